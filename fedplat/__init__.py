@@ -1,0 +1,56 @@
+"""Federated learning for fleets of unequal clients.
+
+The names in `__all__` and in `fedplat.parts` are public. Each is imported on first use, so that importing
+fedplat does not import torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from fedplat.core.errors import DivergedError, FedplatError, InputError, RunError
+from fedplat.core.version import __version__
+
+if TYPE_CHECKING:
+    from fedplat.experiments.api import simulate
+    from fedplat.experiments.benchmarking import bench
+    from fedplat.reports.comparison import Comparison
+    from fedplat.reports.page import report
+    from fedplat.reports.run import Run, load_run
+    from fedplat.server.course import Round
+
+__all__ = [
+    "Comparison",
+    "DivergedError",
+    "FedplatError",
+    "InputError",
+    "Round",
+    "Run",
+    "RunError",
+    "__version__",
+    "bench",
+    "load_run",
+    "report",
+    "simulate",
+]
+
+_HOMES = {
+    "Comparison": "reports.comparison",
+    "Round": "server.course",
+    "Run": "reports.run",
+    "bench": "experiments.benchmarking",
+    "load_run": "reports.run",
+    "report": "reports.page",
+    "simulate": "experiments.api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fedplat' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"fedplat.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

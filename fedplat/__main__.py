@@ -1,0 +1,5 @@
+"""`python -m fedplat`."""
+
+from fedplat.cli.main import main
+
+main()

@@ -1,0 +1,104 @@
+"""Prints to the terminal. Users' text is never read as markup."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from fedplat.core import records, units
+
+if TYPE_CHECKING:
+    from fedplat.reports.run import Run
+    from fedplat.reports.tables import TextTable
+
+_ENDINGS = {
+    "finished": "Finished after",
+    "target": "Stopped at the target after",
+    "plateau": "Stopped on a plateau after",
+}
+
+
+def say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        # The reader has gone, as under `| head`. That is no reason to end a run.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def complain(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class _Notices(logging.Handler):
+    """Shows each distinct message once, however many of a suite's runs give it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            complain(message)
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    log, handler = logging.getLogger("fedplat"), _Notices()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def show_table(table: TextTable) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (
+        Column(name, justify="right" if place else "left", overflow="fold") for place, name in enumerate(table.columns)
+    )
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in table.rows:
+        drawn.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    with console.capture() as captured:
+        console.print(drawn)
+    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    say(table.note)
+
+
+def show_run(run: Run) -> None:
+    from fedplat.reports.tables import time_to_target
+
+    summary = run.summary
+    lost = ", ".join(f"{summary[key]:,} {key}" for key in ("late", "dropped", "refused") if summary[key])
+    lines = {
+        "accuracy": f"{units.percent(summary['accuracy'])} (best {units.percent(summary['best_accuracy'])})",
+        "target": time_to_target(summary),
+        "clock": f"{units.duration(summary['clock_s'])} simulated, {units.percent(summary['idle_share'])} idle",
+        "updates": f"{summary['aggregated']:,} of {summary['selected']:,} used" + (f" ({lost})" if lost else ""),
+        "traffic": f"{units.size(summary['up_bytes'])} up, {units.size(summary['down_bytes'])} down",
+        "wall time": f"{units.duration(summary['wall_s'])} on the {summary['engine']} engine",
+    }
+    say(f"{_ENDINGS[summary['status']]} round {summary['rounds']:,}.")
+    for name, text in lines.items():
+        if text:
+            say(f"  {name:<10} {text}")
+    if not summary["aggregated"]:
+        complain(
+            "No update was used, so the model is untrained. Look at the fleet's dropout and the schedule's deadline."
+        )
+    page = run.path / records.REPORT
+    say(f"Report: {page}" if page.exists() else f"Run folder: {run.path}")

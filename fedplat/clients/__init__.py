@@ -1,0 +1,1 @@
+"""Local training, and the devices that do it."""

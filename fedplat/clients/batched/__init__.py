@@ -1,0 +1,1 @@
+"""Trains an unmodified module for many clients at once."""

@@ -1,0 +1,168 @@
+"""Two ways to hold one parameter for a whole chunk of clients while they train.
+
+The engine folds -lr into each client's loss, so the "errors" and gradients here are ready-made steps. Clients
+are sorted by their number of steps, so those still training are always the first few.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedplat.core.updates import DenseDeltas
+
+#: A linear layer's inputs and the errors at its outputs, each as (clients, rows, features).
+Product = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class StepRule:
+    """SGD for a chunk: a rate for each client, and the settings that all share."""
+
+    lr: Tensor
+    momentum: float
+    weight_decay: float
+    pull: float
+
+    @property
+    def shrinks(self) -> bool:
+        return bool(self.weight_decay or self.pull)
+
+
+class Stacked:
+    """A full copy of the parameter for each client."""
+
+    def __init__(self, start: Tensor, rule: StepRule, values: Tensor | None = None) -> None:
+        self._start, self._rule = start, rule
+        self.values = start.expand(len(rule.lr), *start.shape).clone() if values is None else values
+        self.velocity: Tensor | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.bmm(inputs, self.values[: len(inputs)].mT)
+
+    def backward(self, errors: Tensor) -> Tensor:
+        return torch.bmm(errors, self.values[: len(errors)])
+
+    def step(self, active: int, products: Sequence[Product], gradient: Tensor | None) -> None:
+        rule = self._rule
+        target = values = self.values[:active]
+        if rule.momentum:
+            if self.velocity is None:
+                self.velocity = torch.zeros_like(self.values)
+            target = self.velocity[:active].mul_(rule.momentum)
+        if rule.shrinks:
+            shrink = (values - self._start).mul_(rule.pull) if rule.pull else values * rule.weight_decay
+            if rule.pull and rule.weight_decay:
+                shrink += values * rule.weight_decay
+            target.addcmul_(shrink, rule.lr[:active].view(-1, *[1] * self._start.ndim), value=-1)
+        for inputs, errors in products:
+            # The gradient goes straight into the weights, and is never stored.
+            target.baddbmm_(errors.mT, inputs)
+        if gradient is not None:
+            target += gradient
+        if rule.momentum:
+            values += target
+
+    def finish(self) -> DenseDeltas:
+        return DenseDeltas(self.values.sub_(self._start).reshape(len(self.values), -1))
+
+
+class Factored:
+    """A linear layer's weight as the shared start W0, plus what each client has seen.
+
+    Under SGD a client's weight stays (1 + a) W0 + sum over rows r of c_r error_r input_r'. While the rows are
+    few, one large product with W0 and a small correction replace a product with each client's own copy.
+    Momentum, weight decay and the proximal pull only change a and c. Without them a = 0 and c = 1.
+    """
+
+    def __init__(self, start: Tensor, rule: StepRule, capacity: int) -> None:
+        clients, (outputs, inputs) = len(rule.lr), start.shape
+        self._start, self._rule, self._rows = start, rule, 0
+        self._inputs = start.new_empty(clients, capacity, inputs)
+        self._errors = start.new_empty(clients, capacity, outputs)
+        # Column 0 is a, and the rest are c. The velocity has the same form as the change in the weight.
+        plain = not (rule.momentum or rule.shrinks)
+        self._shares = None if plain else start.new_zeros(clients, 1 + capacity)
+        self._velocity = start.new_zeros(clients, 1 + capacity)
+
+    def has_room(self, products: Sequence[Product]) -> bool:
+        return self._rows + sum(inputs.shape[1] for inputs, _ in products) <= self._inputs.shape[1]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._apply(inputs, self._start.mT, self._inputs, self._errors)
+
+    def backward(self, errors: Tensor) -> Tensor:
+        return self._apply(errors, self._start, self._errors, self._inputs)
+
+    def _apply(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        active, rows = len(values), self._rows
+        result = values.new_empty(*values.shape[:2], shared.shape[1])
+        torch.mm(values.flatten(0, 1), shared, out=result.flatten(0, 1))
+        if rows:
+            overlap = torch.bmm(values, near[:active, :rows].mT)
+            if self._shares is not None:
+                result.addcmul_(result, self._shares[:active, None, :1])
+                overlap *= self._shares[:active, None, 1 : 1 + rows]
+            result.baddbmm_(overlap, far[:active, :rows])
+        return result
+
+    def step(self, active: int, products: Sequence[Product]) -> None:
+        before = self._rows
+        for product in products:
+            end = self._rows + product[0].shape[1]
+            for store, new in zip((self._inputs, self._errors), product, strict=True):
+                store[:active, self._rows : end] = new
+                store[active:, self._rows : end] = 0
+            self._rows = end
+        if self._shares is not None:
+            rule, shares = self._rule, self._shares[:active]
+            lr = rule.lr[:active, None]
+            velocity = self._velocity[:active].mul_(rule.momentum)
+            velocity -= lr * (rule.weight_decay + rule.pull) * shares
+            velocity[:, :1] -= lr * rule.weight_decay
+            velocity[:, 1 + before : 1 + self._rows] = 1
+            shares += velocity
+
+    def to_stacked(self) -> Stacked:
+        stacked = Stacked(self._start, self._rule, self._expand(self._shares).add_(self._start))
+        if self._rule.momentum:
+            stacked.velocity = self._expand(self._velocity)
+        return stacked
+
+    def _expand(self, shares: Tensor | None) -> Tensor:
+        inputs, errors = self._inputs[:, : self._rows], self._errors[:, : self._rows]
+        if shares is None:
+            return torch.bmm(errors.mT, inputs)
+        weighted = errors * shares[:, 1 : 1 + self._rows, None]
+        return torch.bmm(weighted.mT, inputs).addcmul_(shares[:, :1, None], self._start)
+
+    def finish(self) -> Factored:
+        return self
+
+    def finite(self) -> Tensor:
+        # No entry of a product exceeds the product of its factors' norms.
+        bound = torch.linalg.vector_norm(self._inputs[:, : self._rows], dim=(1, 2))
+        bound *= torch.linalg.vector_norm(self._errors[:, : self._rows], dim=(1, 2))
+        if self._shares is not None:
+            bound *= self._shares.abs().amax(1)
+        quick: Tensor = bound.isfinite()
+        return quick if quick.all() else DenseDeltas(self.dense()).finite()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        shares = weights[:, None] if self._shares is None else weights[:, None] * self._shares[:, 1 : 1 + self._rows]
+        errors = self._errors[:, : self._rows] * shares[:, :, None]
+        total = errors.flatten(0, 1).mT @ self._inputs[:, : self._rows].flatten(0, 1)
+        if self._shares is not None:
+            total.addcmul_(self._start, weights @ self._shares[:, 0])
+        return total.flatten()
+
+    def dense(self) -> Tensor:
+        return self._expand(self._shares).flatten(1)
+
+
+def factored_rows(outputs: int, inputs: int) -> int:
+    """The most rows at which the factored form is the faster one. It is then also the smaller."""
+    return int(0.8 * outputs * inputs / (outputs + inputs))

@@ -1,0 +1,72 @@
+"""Runs a forward pass for many clients by taking over each torch function that it calls.
+
+The module's own Python runs as written, once a step. A function with a rule in `rules` is lowered by it. Any
+other goes through `torch.vmap`, one call at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from fedplat.clients.batched.rules import RULES
+from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
+
+# The stand-in and the module's own parameters already answer these as one client's tensor would.
+_DESCRIPTIONS = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point]
+)
+# These have no client's tensor among their arguments, yet each client needs its own result.
+_RANDOM = frozenset(
+    [torch.rand, torch.randn, torch.randint, torch.normal, torch.bernoulli, torch.rand_like, torch.randn_like]
+)
+_WRITABLE = frozenset([torch.empty, torch.zeros, torch.ones, torch.full])
+
+
+class ManyClients(TorchFunctionMode):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self._stage = stage
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _DESCRIPTIONS:
+            return func(*args, **kwargs)
+        if args and (rule := RULES.get(func)):
+            result = rule(self._stage, func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if func in _WRITABLE:
+            return PerClient(self._stage.stacked(func(*args, **kwargs)).clone())
+        return self._mapped(func, args, kwargs)
+
+    def _mapped(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        stacks = {
+            place: stack for place, leaf in enumerate(leaves) if (stack := self._stage.stack_of(leaf)) is not None
+        }
+        if not stacks and func not in _RANDOM:
+            return func(*args, **kwargs)
+        if func.__name__ in ("__set__", "register_hook"):
+            raise NotBatchable("it sets an attribute or a hook on a tensor")
+        returned: list[Any] = []
+
+        def for_one(_: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
+            # vmap passes only tensors, so whatever else the function returns goes around it.
+            mine = dict(zip(stacks, own, strict=True))
+            my_args, my_kwargs = pytree.tree_unflatten([mine.get(i, leaf) for i, leaf in enumerate(leaves)], structure)
+            returned.extend(pytree.tree_flatten(func(*my_args, **my_kwargs)))
+            return _, *(leaf for leaf in returned[0] if isinstance(leaf, Tensor))
+
+        _, *tensors = torch.vmap(for_one, randomness="different")(torch.empty(self._stage.active), *stacks.values())
+        results = map(PerClient, tensors)
+        outputs, output_structure = returned
+        return pytree.tree_unflatten([next(results) if isinstance(o, Tensor) else o for o in outputs], output_structure)

@@ -1,0 +1,60 @@
+"""What a module's forward pass meets when it runs for many clients at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.batched.parameters import ChunkParameter
+
+
+class NotBatchable(Exception):
+    """The module did something that cannot be done for many clients at once."""
+
+
+class PerClient(Tensor):
+    """Looks like one client's tensor, and holds every client's in `stack`, along a new first dimension."""
+
+    stack: Tensor
+
+    def __new__(cls, stack: Tensor) -> PerClient:
+        wrapper: PerClient = Tensor._make_wrapper_subclass(cls, stack.shape[1:], dtype=stack.dtype, device=stack.device)
+        wrapper.stack = stack
+        return wrapper
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"PerClient({tuple(self.stack.shape)})"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NotBatchable(f"it calls {func} from compiled code")
+
+
+@dataclass(slots=True)
+class Stage:
+    """One step of a chunk. The module keeps its own parameters and buffers; they are looked up by identity."""
+
+    parameters: dict[int, ChunkParameter]
+    buffers: dict[int, Tensor]
+    active: int
+    #: Which rows of the batch are real, as (clients, batch); None if none is padding.
+    real: Tensor | None
+
+    def stack_of(self, value: object) -> Tensor | None:
+        """Every client's version of `value`, or None if they all share it."""
+        if isinstance(value, PerClient):
+            return value.stack
+        if parameter := self.parameters.get(id(value)):
+            return parameter.tensor(self.active)
+        buffer = self.buffers.get(id(value))
+        return None if buffer is None else buffer[: self.active]
+
+    def stacked(self, value: Tensor) -> Tensor:
+        """Every client's version of `value`, whether or not they share it."""
+        stack = self.stack_of(value)
+        return value.expand(self.active, *value.shape) if stack is None else stack

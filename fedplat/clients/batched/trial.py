@@ -1,0 +1,145 @@
+"""Decides whether the batched engine may train a module, by trying it against the sequential one.
+
+Nothing is assumed about a user's code. Three made-up clients of different sizes, batch sizes, step counts and
+rates train on both engines, on the CPU, with random draws replaced by constants.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedplat.clients.batched.engine import BatchedEngine
+from fedplat.clients.batched.stage import NotBatchable, PerClient
+from fedplat.clients.local import Batches, LocalTraining, draw_batches
+from fedplat.clients.sequential import SequentialEngine
+from fedplat.core.errors import describe
+from fedplat.core.updates import Updates
+from fedplat.core.watching import Watcher
+from fedplat.core.work import Work
+from fedplat.data.federated import PartitionedData, example
+from fedplat.models.cost import ModelCost
+
+# The first client is padded in its first step, so its layers' outputs show where padding leaks.
+_WORK = [
+    Work(round=1, client=0, samples=9, batch_size=5, steps=2, lr=0.004),
+    Work(round=1, client=1, samples=13, batch_size=7, steps=2, lr=0.002),
+    Work(round=1, client=2, samples=6, batch_size=6, steps=1, lr=0.006),
+]
+_MIXES = "mixes the samples of a batch or depends on their number, so clients of unequal batches cannot share it"
+
+
+class _ConstantDraws(Watcher):
+    def after(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        name = operation.__name__.rstrip("_").removesuffix("_like")
+        if name in ("bernoulli", "normal", "randn", "rand", "uniform"):
+            result.fill_(1 if name == "bernoulli" else 0.5)
+
+
+def obstacle(local: LocalTraining, cost: ModelCost) -> str | None:
+    """Why the batched engine cannot train this module, naming the layer; None if it can."""
+    cpu = torch.device("cpu")
+    owners = np.repeat([w.client for w in _WORK], [w.samples for w in _WORK])
+    pool = example(local.data, len(owners)).to(cpu)
+    data = PartitionedData.from_owners(pool, owners, len(_WORK), local.data.class_names, None)
+    trial = replace(local, data=data, device=cpu)
+    sequential, batched = SequentialEngine(trial), BatchedEngine(trial, cost)
+    weights = local.layout.read(sequential.module)
+    batches = draw_batches(local.seed, _WORK, data.shards([w.client for w in _WORK])[1])
+    padding = np.arange(batches.rows.shape[2]) >= batches.counts[:, :, None]
+    repadded = Batches(np.where(padding, len(pool) - 1, batches.rows), batches.counts)
+
+    with _ConstantDraws():
+        with _first_outputs(sequential.module) as expected_outputs:
+            expected = list(sequential.train(_WORK, weights))
+        try:
+            with _first_outputs(batched.module) as outputs:
+                found = batched.train_chunk(_WORK, pool, batches, weights)
+            with _first_outputs(batched.module) as other_outputs:
+                batched.train_chunk(_WORK, pool, repadded, weights)
+        except Exception as error:
+            reason = str(error) if isinstance(error, NotBatchable) else describe(error)
+            return f"{_name(batched.module, _raiser(batched.module, error))} cannot be batched: {reason}"
+
+    real = _WORK[0].batch_size
+    # Other padding must change nothing at all. Against the other engine there is rounding to allow for.
+    for reference, tolerance in ((other_outputs, 1e-6), (expected_outputs, 1e-3)):
+        if not _close(outputs[""][:real], reference[""][:real], tolerance):
+            return f"{_name(batched.module, _first_to_differ(outputs, reference, tolerance))} {_MIXES}"
+    wrong = _wrong_entry(local, found, expected, weights.vector)
+    if wrong is not None:
+        return (
+            f"{_name(batched.module, wrong.rpartition('.')[0])} trains to another {wrong!r} when batched: it, or a "
+            "later layer, has a backward pass of its own or keeps statistics of the batch"
+        )
+    return None
+
+
+@contextmanager
+def _first_outputs(module: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Collect what each layer first returns for the first client, in the order in which they return."""
+    outputs: dict[str, Tensor] = {}
+
+    def keep(name: str, output: object) -> None:
+        if isinstance(output, Tensor) and name not in outputs:
+            with torch._C.DisableTorchFunction():
+                outputs[name] = (output.stack[0] if isinstance(output, PerClient) else output).detach().clone()
+
+    hooks = [
+        layer.register_forward_hook(lambda _, __, output, name=name: keep(name, output))
+        for name, layer in module.named_modules()
+    ]
+    try:
+        yield outputs
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float, floor: float = 0.0) -> bool:
+    if found.shape != expected.shape:
+        return False
+    found, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (found, expected))
+    return bool((found - expected).norm() <= tolerance * expected.norm() + floor)
+
+
+def _first_to_differ(outputs: dict[str, Tensor], reference: dict[str, Tensor], tolerance: float) -> str:
+    real = _WORK[0].batch_size
+    for name, output in outputs.items():
+        if name in reference and output.ndim and not _close(output[:real], reference[name][:real], tolerance):
+            return name
+    return ""
+
+
+def _wrong_entry(local: LocalTraining, found: Updates, expected: Sequence[Updates], start: Tensor) -> str | None:
+    """The last parameter, or else a buffer, on which the engines disagree."""
+    for client, (delta, reference) in enumerate(zip(found.deltas(), expected, strict=True)):
+        whole = reference.deltas()[0]
+        mine, theirs, starts = (local.layout.views(vector) for vector in (delta, whole, start))
+        for name in reversed(mine):
+            rounding = 1e-3 * whole.nan_to_num(0, 0, 0).norm() + 1e-6 * starts[name].norm()
+            if not _close(mine[name], theirs[name], 0.05, float(rounding)):
+                return name
+        for name, buffer in found.buffers.items():
+            if not _close(buffer[client], reference.buffers[name][0], 1e-2, 1e-5):
+                return name
+    return None
+
+
+def _raiser(module: nn.Module, error: Exception) -> str:
+    """The innermost layer that was running when `error` was raised."""
+    names = {id(layer): name for name, layer in module.named_modules()}
+    owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return ["", *(names[owner] for owner in owners if owner in names)][-1]
+
+
+def _name(module: nn.Module, layer: str) -> str:
+    kind = type(module.get_submodule(layer)).__name__
+    return f"layer {layer!r} ({kind})" if layer else f"{kind}.forward"

@@ -1,0 +1,62 @@
+"""The settings that choose an engine and its hardware."""
+
+from __future__ import annotations
+
+import logging
+import re
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field, field_validator
+
+from fedplat.core.errors import InputError
+from fedplat.core.settings import Settings, bad_key
+
+if TYPE_CHECKING:
+    import torch
+
+    from fedplat.clients.local import Engine, LocalTraining
+    from fedplat.models.cost import ModelCost
+
+log = logging.getLogger("fedplat")
+
+
+class EngineSettings(Settings):
+    """How the simulator does the training. None of it changes the simulated clock."""
+
+    kind: Literal["auto", "batched", "sequential"] = Field(
+        "auto", description="auto is batched where the model allows, else sequential"
+    )
+    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; none: as many as PyTorch chooses")
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", device):
+            raise bad_key("", f"found {device!r}, but it should be auto, cpu, cuda or cuda:N.")
+        return device
+
+    def torch_device(self) -> torch.device:
+        import torch
+
+        gpus = torch.cuda.device_count() if self.device != "cpu" else 0
+        device = torch.device(("cuda" if gpus else "cpu") if self.device == "auto" else self.device)
+        if device.type == "cuda" and (device.index or 0) >= gpus:
+            raise InputError(f"engine.device: found {self.device!r}, but PyTorch sees {gpus} GPUs. Use cpu or auto.")
+        return device
+
+    def build(self, local: LocalTraining, cost: ModelCost) -> tuple[Engine, str | None]:
+        """The engine, and why it is the sequential one if that was not asked for."""
+        from fedplat.clients.batched.engine import BatchedEngine
+        from fedplat.clients.batched.trial import obstacle
+        from fedplat.clients.sequential import SequentialEngine
+
+        if self.kind == "sequential":
+            return SequentialEngine(local), None
+        reason = obstacle(local, cost)
+        if reason is None:
+            return BatchedEngine(local, cost), None
+        if self.kind == "batched":
+            raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
+        log.warning("Using the sequential engine, since %s.", reason)
+        return SequentialEngine(local), reason

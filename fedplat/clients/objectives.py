@@ -1,0 +1,46 @@
+"""Objectives decide the local gradient: cross-entropy, plus whatever holds a client near the global model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from fedplat.core.settings import Part, Slot
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Objective(Part):
+    """Adds to a client's loss."""
+
+    @property
+    def pull(self) -> float:
+        """The mu of a term mu (w - w_global) in the gradient. The engines apply it without autograd."""
+        return 0.0
+
+    def penalty(self, weights: Mapping[str, Tensor], start: Mapping[str, Tensor]) -> Tensor | None:
+        """A scalar to add to one client's loss. `start` is the global model that its task began from."""
+        return None
+
+
+class Plain(Objective):
+    """Cross-entropy alone."""
+
+    kind: str = "plain"
+
+
+class Proximal(Objective):
+    """FedProx: adds mu (w - w_global) to the gradient."""
+
+    kind: str = "proximal"
+    mu: float = Field(0.01, ge=0, description="strength of the pull toward the global model")
+
+    @property
+    def pull(self) -> float:
+        return self.mu
+
+
+OBJECTIVES: Slot[Objective] = Slot("strategy.objective", Plain, Proximal, base=Objective)

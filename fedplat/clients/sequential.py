@@ -1,0 +1,100 @@
+"""The reference engine: one client after another, through the user's module as it is."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedplat.clients.local import LocalTraining, draw_batches
+from fedplat.core import seeding
+from fedplat.core.updates import DenseDeltas, Updates
+from fedplat.core.weights import Weights
+from fedplat.core.work import Work
+
+
+class SequentialEngine:
+    name = "sequential"
+
+    def __init__(self, local: LocalTraining) -> None:
+        self._local = local
+        self.module = copy.deepcopy(local.module).to(local.device).train()
+        named = dict(self.module.named_parameters())
+        self._parameters: dict[str, Tensor] = {name: named[name] for name in local.layout.shapes}
+        self._first_buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+
+    def train(self, work: Sequence[Work], weights: Weights) -> Iterator[Updates]:
+        for one in work:
+            with seeding.seeded_torch(self._local.seed, "layers", one.round, one.client, self._local.device):
+                updates = self._train_one(one, weights)
+            yield updates
+
+    @torch.enable_grad()
+    def _train_one(self, work: Work, weights: Weights) -> Updates:
+        local = self._local
+        # Buffers that are not saved do not travel, so each task finds them as the module was built.
+        local.layout.write(self.module, Weights(weights.vector, self._first_buffers | weights.buffers))
+        start = local.layout.views(weights.vector)
+        pool, shards = local.data.shards([work.client])
+        batches = draw_batches(local.seed, [work], shards)
+        velocities: dict[str, Tensor] = {}
+        loss_sum = weights.vector.new_zeros(1)
+        for rows, count in zip(torch.from_numpy(batches.rows[:, 0]), batches.counts[:, 0].tolist(), strict=True):
+            inputs, labels = pool.take(rows[:count])
+            with _LoneSample() if count == 1 else nullcontext():
+                scores = self.module(inputs)
+            # The reshape undoes a squeeze() that took the batch dimension from a batch of one.
+            loss = functional.cross_entropy(scores.reshape(count, -1), labels)
+            loss_sum += loss.detach() * count
+            penalty = local.objective.penalty(self._parameters, start)
+            (loss if penalty is None else loss + penalty).backward()
+            self._step(work.lr, start, velocities)
+        trained = local.layout.read(self.module)
+        return Updates(
+            [work],
+            loss_sum / work.seen,
+            {name: buffer[None] for name, buffer in trained.buffers.items()},
+            DenseDeltas(trained.vector.sub_(weights.vector)[None]),
+        )
+
+    @torch.no_grad()
+    def _step(self, lr: float, start: dict[str, Tensor], velocities: dict[str, Tensor]) -> None:
+        """The rule of torch.optim.SGD, with the objective's pull added to the gradient."""
+        settings, pull = self._local.settings, self._local.objective.pull
+        # A rate past float32's range must diverge like any other, where torch would refuse to convert it.
+        lr = min(lr, torch.finfo(torch.float32).max)
+        for name, parameter in self._parameters.items():
+            if parameter.grad is None:
+                continue
+            gradient, parameter.grad = parameter.grad.to_dense(), None
+            if settings.weight_decay:
+                gradient = gradient + settings.weight_decay * parameter
+            if pull:
+                gradient = gradient + pull * (parameter - start[name])
+            if settings.momentum:
+                if name in velocities:
+                    gradient = velocities[name].mul_(settings.momentum).add_(gradient)
+                velocities[name] = gradient
+            parameter.sub_(gradient, alpha=lr)
+
+
+class _LoneSample(TorchFunctionMode):
+    """Where BatchNorm would see one value a channel, it uses its running statistics and leaves them alone."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.batch_norm and args[0].numel() == args[0].shape[1]:
+            values, mean, variance = args
+            if mean is None:
+                # With no running statistics, a lone value is its own mean.
+                values, mean, variance = (values * 0, values.new_zeros(values.numel()), values.new_ones(values.numel()))
+            return func(values, mean.clone(), variance.clone(), **kwargs | {"training": False})
+        return func(*args, **kwargs)

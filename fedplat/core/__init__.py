@@ -1,0 +1,1 @@
+"""Records, protocols, flat weights, seeding and errors: what every other package shares."""

@@ -1,0 +1,48 @@
+"""The errors that users see. Each message names the cause and, where there is one, the fix."""
+
+from __future__ import annotations
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class FedplatError(Exception):
+    """Base of every error that fedplat raises on purpose."""
+
+
+class InputError(FedplatError, ValueError):
+    """A setting, file or argument cannot be used. Nothing was trained. Exit status 2."""
+
+
+class RunError(FedplatError, RuntimeError):
+    """A run started and could not go on. Exit status 1."""
+
+
+class DivergedError(RunError):
+    """Training left the finite numbers. The run folder holds the rounds up to that point."""
+
+
+def suggest(found: str, known: Iterable[str]) -> str:
+    """Say which of the `known` names was probably meant, and list them all."""
+    names = list(known)
+    if not names:
+        return "There are none to choose from."
+    nearest = difflib.get_close_matches(found.strip().lower(), names, n=1)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(names)}."
+
+
+def describe(error: BaseException) -> str:
+    """Put a foreign exception on one line, with the last place in the user's own code that it passed."""
+    lines = str(error).strip().splitlines()
+    text = type(error).__name__ + (f": {lines[0]}" if lines else "")
+    package = str(Path(__file__).parents[1])
+    libraries = (package, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    scripts = sysconfig.get_path("scripts")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith((*libraries, scripts)):
+            return f"{text} ({frame.filename}, line {frame.lineno})"
+    return text

@@ -1,0 +1,88 @@
+"""Writing files so that nothing is lost, and so that text stays text."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedplat.core.errors import InputError
+
+LOCK = ".lock"
+_PARTIAL = ".partial"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """After a crash or on a full disk, `path` holds either all of its old content or all of the new."""
+    partial = path.with_name(f".{path.name}{_PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether `folder` is missing, or holds nothing but a lock and unfinished writes."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. The output needs a folder.")
+    return not folder.exists() or all(p.name == LOCK or p.name.endswith(_PARTIAL) for p in folder.iterdir())
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create `folder` and be its only writer. The system frees the lock if the process is killed."""
+    lock = FileLock(folder / LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def numbered_folder(name: str, *, resume: bool) -> Path:
+    """`runs/NAME`, or `runs/NAME-2` and so on: a new one, or with `resume` the latest."""
+    latest = folder = Path("runs", name)
+    number = 1
+    while True:
+        if not resume:
+            try:
+                # Creating it is the claim, so that two processes never choose the same one.
+                folder.mkdir(parents=True)
+            except FileExistsError:
+                pass
+            except OSError as error:
+                raise InputError(f"cannot create {folder}: {error.strerror}. Name a folder with --out.") from error
+            else:
+                return folder
+        elif not folder.exists():
+            return latest
+        number += 1
+        latest, folder = folder, Path("runs", f"{name}-{number}")
+
+
+def as_cell(text: str) -> str:
+    """Guard text with a leading apostrophe where a spreadsheet would run it as a formula."""
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+
+
+def from_cell(cell: str) -> str:
+    return cell.removeprefix("'")

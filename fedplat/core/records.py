@@ -1,0 +1,172 @@
+"""The records in a run folder, which the server writes and reports read."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from fedplat.core.errors import InputError
+
+#: The version of the run folder: every file named below.
+RUN_FORMAT = 1
+
+EXPERIMENT = "experiment.toml"
+SETUP = "setup.json"
+ROUNDS = "rounds.jsonl"
+TASKS = "tasks.csv"
+SUMMARY = "summary.json"
+MODEL = "model.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+REPORT = "report.html"
+
+
+class Outcome(StrEnum):
+    """How a task ended."""
+
+    AGGREGATED = "aggregated"
+    UNUSED = "unused"
+    REFUSED = "refused"
+    LATE = "late"
+    DROPPED = "dropped"
+
+
+class Status(StrEnum):
+    """Why a run is not going on."""
+
+    FINISHED = "finished"
+    TARGET = "target"
+    PLATEAU = "plateau"
+    STOPPED = "stopped"
+    DIVERGED = "diverged"
+    UNFINISHED = "unfinished"
+
+
+@dataclass(slots=True, kw_only=True)
+class RoundRecord:
+    """A line of rounds.jsonl. Times and bytes are cumulative."""
+
+    round: int
+    clock_s: float
+    wall_s: float
+    up_bytes: int
+    down_bytes: int
+    selected: int
+    aggregated: int
+    late: int
+    dropped: int
+    refused: int
+    idle_share: float
+    lr: float
+    train_loss: float | None
+    accuracy: float | None = None
+    loss: float | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """The line's values. JSON has no word for a diverged loss, so that is None."""
+        values = ((field.name, getattr(self, field.name)) for field in fields(RoundRecord))
+        return {name: value if value is None or math.isfinite(value) else None for name, value in values}
+
+
+@dataclass(slots=True, kw_only=True)
+class TaskRecord:
+    """A row of tasks.csv. For a task with no reply, the batch size, steps and epochs are the planned ones."""
+
+    round: int
+    client: int
+    device: str
+    outcome: Outcome
+    samples: int
+    batch_size: int
+    steps: int
+    epochs: float
+    lr: float
+    budget_s: float | None
+    busy_s: float
+    download_s: float | None = None
+    probe_s: float | None = None
+    compute_s: float | None = None
+    upload_s: float | None = None
+    loss: float | None = None
+
+
+TASK_COLUMNS = tuple(field.name for field in fields(TaskRecord))
+
+
+def check_format(found: object, path: Path) -> None:
+    if found != RUN_FORMAT:
+        raise InputError(f"{path} has format {found!r}, and this release reads format {RUN_FORMAT}. Upgrade fedplat.")
+
+
+def read_rounds(path: Path) -> Iterator[RoundRecord]:
+    """The whole lines of a rounds.jsonl. A last line that a crash cut short is left out."""
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.endswith(b"\n"):
+                try:
+                    yield RoundRecord(**json.loads(line))
+                except (ValueError, TypeError) as error:
+                    raise InputError(f"{path}, line {number}: this is not a round's record ({error}).") from error
+
+
+@dataclass
+class Tally:
+    """The summary of a run, folded from its rounds."""
+
+    target_accuracy: float | None
+    last: RoundRecord | None = None
+    last_evaluated: RoundRecord | None = None
+    at_target: RoundRecord | None = None
+    best_accuracy: float | None = None
+    idle_sum: float = 0.0
+    selected: int = 0
+    aggregated: int = 0
+    late: int = 0
+    dropped: int = 0
+    refused: int = 0
+
+    def add(self, record: RoundRecord) -> None:
+        self.last = record
+        self.idle_sum += record.idle_share
+        self.selected += record.selected
+        self.aggregated += record.aggregated
+        self.late += record.late
+        self.dropped += record.dropped
+        self.refused += record.refused
+        if record.accuracy is None:
+            return
+        self.last_evaluated = record
+        self.best_accuracy = max(record.accuracy, self.best_accuracy or 0.0)
+        if self.at_target is None and self.target_accuracy is not None and record.accuracy >= self.target_accuracy:
+            self.at_target = record
+
+    def summary(self, status: Status, engine: str, fallback: str | None) -> dict[str, Any]:
+        last, evaluated, reached = self.last, self.last_evaluated, self.at_target
+        return {
+            "format": RUN_FORMAT,
+            "status": status.value,
+            "engine": engine,
+            "fallback": fallback,
+            "rounds": last.round if last else 0,
+            "accuracy": evaluated.accuracy if evaluated else None,
+            "best_accuracy": self.best_accuracy,
+            "loss": evaluated.as_dict()["loss"] if evaluated else None,
+            "clock_s": last.clock_s if last else 0.0,
+            "wall_s": last.wall_s if last else 0.0,
+            "up_bytes": last.up_bytes if last else 0,
+            "down_bytes": last.down_bytes if last else 0,
+            "idle_share": self.idle_sum / last.round if last else 0.0,
+            "selected": self.selected,
+            "aggregated": self.aggregated,
+            "late": self.late,
+            "dropped": self.dropped,
+            "refused": self.refused,
+            "target_accuracy": self.target_accuracy,
+            "rounds_to_target": reached.round if reached else None,
+            "time_to_target_s": reached.clock_s if reached else None,
+            "up_bytes_to_target": reached.up_bytes if reached else None,
+        }

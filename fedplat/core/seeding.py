@@ -1,0 +1,66 @@
+"""Every random number derives from (seed, purpose, round, client). Nothing uses a global generator."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _sequence(seed: int, purpose: str, *place: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *place))
+
+
+def generator(seed: int, purpose: str, round: int = 0, client: int = 0) -> np.random.Generator:
+    return np.random.default_rng(_sequence(seed, purpose, round, client))
+
+
+def _split(key: NDArray[np.uint64], index: ArrayLike) -> NDArray[np.uint64]:
+    """Output number `index` of the SplitMix64 generator that starts at `key`."""
+    z = key + (np.asarray(index).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed: NDArray[np.uint64] = z ^ (z >> np.uint64(31))
+    return mixed
+
+
+def uniform(seed: int, purpose: str, round: int, clients: ArrayLike, draw: ArrayLike = 0) -> NDArray[np.float64]:
+    """Draw number `draw` of each client's stream, in (0, 1). `clients` and `draw` broadcast.
+
+    A generator for each client would cost more than the client's training. Here a whole cohort takes a few
+    array operations, and a client's numbers still do not depend on who else is asked for.
+    """
+    key = _sequence(seed, purpose, round).generate_state(1, np.uint64).astype(np.uint64)
+    bits = _split(_split(key, np.atleast_1d(clients)), np.atleast_1d(draw))
+    return ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+
+
+def normal(seed: int, purpose: str, round: int, clients: ArrayLike, count: int = 1) -> NDArray[np.float64]:
+    """`count` standard normal draws for each client, as (count, clients)."""
+    draws = uniform(seed, purpose, round, np.asarray(clients)[None, :], np.arange(2 * count)[:, None])
+    normals: NDArray[np.float64] = np.sqrt(-2 * np.log(draws[0::2])) * np.cos(2 * np.pi * draws[1::2])
+    return normals
+
+
+@contextmanager
+def seeded_torch(
+    seed: int, purpose: str, round: int = 0, client: int = 0, device: torch.device | None = None
+) -> Iterator[None]:
+    """Seed torch's global generator around a user's code, and put it back afterwards."""
+    import torch
+
+    value = int(_sequence(seed, purpose, round, client).generate_state(1, np.uint64)[0])
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(value)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(value)
+        yield

@@ -1,0 +1,116 @@
+"""Validated settings, and the slots that parts fill."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Generic, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from fedplat.core import usercode
+from fedplat.core.errors import InputError, suggest
+
+#: TOML has no null, so this word turns an optional setting off.
+NONE = "none"
+#: The version of the files that users write: experiments, recipes, fleets, devices and suites.
+FILE_FORMAT = 1
+
+
+def bad_key(key: str, message: str) -> PydanticCustomError:
+    """An error for a validator to raise about `key`, a dotted path below the table being validated."""
+    return PydanticCustomError("bad_key", "{message}", {"key": key, "message": message})
+
+
+def _known_format(value: object) -> object:
+    if value != FILE_FORMAT:
+        raise bad_key("", f"found {value!r}, and this release reads format {FILE_FORMAT}. Upgrade fedplat.")
+    return value
+
+
+Format = Annotated[int, BeforeValidator(_known_format), Field(exclude=True)]
+
+
+class Settings(BaseModel):
+    """An immutable table of settings. Unknown keys, wrong types and non-finite numbers are refused."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, table: object) -> object:
+        if not isinstance(table, Mapping):
+            return table
+        checked = dict(table)
+        for key, value in table.items():
+            field = cls.model_fields.get(key)
+            if field is None:
+                if cls.model_config["extra"] == "forbid":
+                    raise bad_key(str(key), cls._unknown_key(str(key)))
+            elif isinstance(value, str) and value == NONE and type(None) in get_args(field.annotation):
+                checked[key] = None
+        return checked
+
+    @classmethod
+    def _unknown_key(cls, key: str) -> str:
+        for name, field in cls.model_fields.items():
+            if key in getattr(field.annotation, "model_fields", ()) and key != "kind":
+                return f"unknown key. Did you mean '{name}.{key}'?"
+        return f"unknown key. {suggest(key, cls.model_fields)}"
+
+
+class Part(Settings):
+    """Settings with behaviour. The first paragraph of a part's docstring is what `fedplat list` shows."""
+
+    kind: str = ""
+
+
+P = TypeVar("P", bound=Part)
+
+
+class Slot(Generic[P]):
+    """A place in an experiment that one part fills: a built-in kind, or a user's subclass of `base`."""
+
+    def __init__(self, key: str, *kinds: type[P], base: type[P] | None = None) -> None:
+        self.key = key
+        self.base = base
+        self.kinds: dict[str, type[P]] = {kind.model_fields["kind"].default: kind for kind in kinds}
+        self.default = next(iter(self.kinds))
+
+    @property
+    def own_kind(self) -> str | None:
+        """How users name a part of their own here, if they can."""
+        if self.base is None:
+            return None
+        return f"file.py:Class or module:Class: Your own subclass of fedplat.parts.{self.base.__name__}."
+
+    def parse(self, table: object) -> object:
+        """Build the part that a table describes. From Python, a part may also be given ready-made."""
+        if isinstance(table, Part) and type(table) not in self.kinds.values():
+            return table.model_copy(update={"kind": f"{type(table).__module__}:{type(table).__name__}"})
+        if not isinstance(table, Mapping):
+            return table
+        kind = table.get("kind", self.default)
+        return self.part_class(kind).model_validate({**table, "kind": kind})
+
+    def part_class(self, kind: object) -> type[P]:
+        if not isinstance(kind, str):
+            raise bad_key("kind", f"found {kind!r}, but it should be a name. {suggest('', self.kinds)}")
+        if kind in self.kinds:
+            return self.kinds[kind]
+        if not usercode.is_reference(kind):
+            raise bad_key("kind", f"unknown kind {kind!r}. {suggest(kind, self.kinds)}")
+        return self.users_class(kind)
+
+    def users_class(self, reference: str) -> type[P]:
+        if self.base is None:
+            raise bad_key("kind", f"{self.key} takes only built-in kinds. {suggest('', self.kinds)}")
+        try:
+            found: Any = usercode.load(reference)
+        except InputError as error:
+            raise bad_key("kind", str(error)) from error
+        if not (isinstance(found, type) and issubclass(found, self.base)):
+            raise bad_key("kind", f"{reference} should be a subclass of fedplat.parts.{self.base.__name__}.")
+        if found.__abstractmethods__:
+            raise bad_key("kind", f"{reference} should define {', '.join(sorted(found.__abstractmethods__))}.")
+        return found

@@ -1,0 +1,50 @@
+"""The seam between the round loop and the clients. It shows only what a real server could observe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from fedplat.core.messages import Event, Reply, Task
+    from fedplat.core.updates import Updates
+    from fedplat.core.weights import Weights
+
+
+class Population(Protocol):
+    """What clients say about themselves when they join."""
+
+    def samples(self, clients: Sequence[int]) -> list[int]:
+        """How many training samples each client holds."""
+
+    def max_batch(self, clients: Sequence[int]) -> list[int]:
+        """The largest batch that fits in each client's memory."""
+
+    def device_names(self, clients: Sequence[int]) -> list[str]:
+        """Each client's class of device, as a label for the records."""
+
+
+class Transport(Protocol):
+    @property
+    def population(self) -> Population: ...
+
+    def now(self) -> float:
+        """Seconds since the run began."""
+
+    def available(self) -> NDArray[np.int64]:
+        """The clients that could take a task now, in ascending order."""
+
+    def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
+        """Send tasks that start from `weights`."""
+
+    def next_event(self, until_s: float) -> Event | None:
+        """Wait for the next reply or failure. Return None if `until_s` comes first."""
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        """Give up on unanswered tasks. Their clients abandon them and are free again."""
+
+    def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
+        """The updates behind replies to tasks that started from `weights`, a chunk of clients at a time."""

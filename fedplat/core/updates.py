@@ -1,0 +1,71 @@
+"""A chunk of clients' updates: deltas of the flat vector, with their buffers and losses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from fedplat.core.work import Work
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Deltas(Protocol):
+    """One delta for each client of a chunk, in whatever form is cheapest."""
+
+    def finite(self) -> Tensor:
+        """For each client, whether its whole delta is finite."""
+
+    def weighted_sum(self, weights: Tensor) -> Tensor: ...
+
+    def dense(self) -> Tensor: ...
+
+
+@dataclass
+class DenseDeltas:
+    """Deltas as a matrix, with a row for each client."""
+
+    rows: Tensor
+
+    def finite(self) -> Tensor:
+        # One pass settles the usual case; only a sum that is not finite needs a look at each entry.
+        quick = self.rows.sum(1).isfinite()
+        return quick if quick.all() else self.rows.isfinite().all(1)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return weights @ self.rows
+
+    def dense(self) -> Tensor:
+        return self.rows
+
+
+@dataclass
+class Updates:
+    """What some clients learnt. `work`, `losses` and each of `buffers` have an entry for each client."""
+
+    work: list[Work]
+    losses: Tensor
+    buffers: dict[str, Tensor]
+    _deltas: Deltas
+
+    def weighted_sum(self, weights: Sequence[float]) -> Tensor:
+        """The sum of weight x delta. Much cheaper than `deltas`, since it need not form them."""
+        return self._deltas.weighted_sum(self.losses.new_tensor(weights))
+
+    def deltas(self) -> Tensor:
+        """Every delta, as (clients, parameters)."""
+        return self._deltas.dense()
+
+    def finite(self) -> Tensor:
+        return self._deltas.finite() & self.losses.isfinite()
+
+    def only(self, keep: Tensor) -> Updates:
+        """The updates of the clients for which `keep` is true."""
+        return Updates(
+            [work for work, kept in zip(self.work, keep.tolist(), strict=True) if kept],
+            self.losses[keep],
+            {name: buffer[keep] for name, buffer in self.buffers.items()},
+            DenseDeltas(self.deltas()[keep]),
+        )

@@ -1,0 +1,59 @@
+"""Loads the object that a user names as `file.py:name` or `package.module:name`."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from fedplat.core.errors import InputError, describe, suggest
+
+
+def is_reference(text: str) -> bool:
+    return ":" in text or text.endswith(".py")
+
+
+def relocate(reference: str, folder: Path) -> str:
+    """Make the file in a reference absolute, taking it as relative to `folder`."""
+    where, _, name = reference.rpartition(":")
+    return f"{(folder / Path(where).expanduser()).resolve()}:{name}" if where.endswith(".py") else reference
+
+
+def without_folder(reference: str) -> str:
+    """What stays the same in a reference when its file moves."""
+    where, _, name = reference.rpartition(":")
+    return f"{Path(where).name}:{name}" if where.endswith(".py") else reference
+
+
+def load(reference: str) -> object:
+    where, _, name = reference.rpartition(":")
+    if not where or not name.isidentifier():
+        raise InputError(f"found {reference!r}. Name your own code as 'file.py:name' or 'module:name'.")
+    if where.endswith(".py") and not Path(where).is_file():
+        raise InputError(f"there is no file {where}.")
+    try:
+        if where.endswith(".py"):
+            module = _run_file(Path(where).resolve(), Path(where).read_bytes())
+        else:
+            module = importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"could not import {where}: {describe(error)}") from error
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise InputError(f"{where} defines no {name!r}. {suggest(name, own)}")
+    return getattr(module, name)
+
+
+@functools.cache
+def _run_file(path: Path, source: bytes) -> ModuleType:
+    """Import a file once for each version of its text. As under `python file.py`, it can import its neighbours."""
+    module = ModuleType(f"_fedplat_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,61 @@
+"""A model as one flat vector of trainable parameters, with its buffers beside it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One version of the global model. Frozen parameters never change, so they are not part of it."""
+
+    vector: Tensor
+    buffers: dict[str, Tensor]
+    version: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each trainable parameter lies in the vector. A tied parameter appears once."""
+
+    shapes: dict[str, tuple[int, ...]]
+    buffer_names: tuple[str, ...]
+    buffer_bytes: int
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Layout:
+        saved = module.state_dict().keys()
+        buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved}
+        return cls(
+            shapes={name: tuple(p.shape) for name, p in module.named_parameters() if p.requires_grad},
+            buffer_names=tuple(buffers),
+            buffer_bytes=sum(buffer.nbytes for buffer in buffers.values()),
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes.values())
+
+    def views(self, vector: Tensor) -> dict[str, Tensor]:
+        pieces = vector.split([math.prod(shape) for shape in self.shapes.values()])
+        return {name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
+
+    def read(self, module: nn.Module) -> Weights:
+        """A copy of the module's weights."""
+        parameters, buffers = (dict(module.named_parameters()), dict(module.named_buffers(remove_duplicate=False)))
+        return Weights(
+            torch.cat([parameters[name].detach().reshape(-1) for name in self.shapes]),
+            {name: buffers[name].detach().clone() for name in self.buffer_names},
+        )
+
+    @torch.no_grad()
+    def write(self, module: nn.Module, weights: Weights) -> None:
+        parameters = dict(module.named_parameters())
+        for name, value in self.views(weights.vector).items():
+            parameters[name].copy_(value)
+        for name, value in weights.buffers.items():
+            module.get_buffer(name).copy_(value)

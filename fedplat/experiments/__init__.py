@@ -1,0 +1,1 @@
+"""Experiment files, presets and suites, and running them."""

@@ -1,0 +1,59 @@
+"""`fedplat.simulate`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from fedplat.core.errors import InputError
+from fedplat.data.passed import ClientData, gather, name_clients
+from fedplat.experiments import folder
+from fedplat.experiments.loading import Layer, Source
+from fedplat.experiments.preparation import PassedModel
+from fedplat.experiments.running import run_experiment
+from fedplat.reports.run import Run
+from fedplat.server.course import Round
+
+
+def simulate(
+    experiment: Source | None = None,
+    *,
+    model: PassedModel | None = None,
+    data: Iterable[ClientData] | Mapping[Any, ClientData] | None = None,
+    test_data: ClientData | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    on_round: Callable[[Round], object] | None = None,
+) -> Run:
+    """Run an experiment in the simulator.
+
+    Args:
+        experiment: The path of an experiment file, or its settings as a dict. Every key has a default.
+        model: A module, or a function or class that builds one, in place of [model]. It is copied, not changed.
+        data: For each client, a pair (inputs, labels) or a Dataset of such items, in place of [data].
+        test_data: The test set that goes with `data`, in either form.
+        overrides: Settings to lay over the experiment, as `--set` does. Keys may be dotted.
+        out: The run folder. By default a new one under `runs/`.
+        resume: Go on from the folder's checkpoint.
+        on_round: Called after each round.
+
+    Raises:
+        InputError: Before any training, if the input cannot be used.
+        RunError: If the run diverges or cannot write its folder.
+    """
+    if on_round is not None and not callable(on_round):
+        raise InputError(f"on_round: found a {type(on_round).__name__}, but it should be a function of one argument.")
+    if data is None and test_data is not None:
+        raise InputError("test_data goes with data=...; the built-in data sets bring their own test set.")
+    layers = [Layer.of(overrides or {}, "overrides")]
+    if model is not None:
+        layers.append(Layer.replacing("model", {"kind": "python"}))
+    named = None if data is None else name_clients(data)
+    if named is not None:
+        layers.append(Layer.replacing("data", {"kind": "python", "clients": len(named)}))
+    resolved, path = folder.choose(experiment, layers, out, resume)
+    load = None if named is None else partial(gather, named, test_data)
+    return run_experiment(resolved, path, resume=resume, model=model, load_data=load, on_round=on_round)

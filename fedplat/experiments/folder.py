@@ -1,0 +1,105 @@
+"""Which folder a run may write to, and whether what is there belongs to the same experiment."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedplat.core import records, usercode
+from fedplat.core.errors import InputError
+from fedplat.core.files import LOCK, is_vacant, locked, numbered_folder, write_atomically
+from fedplat.experiments.layers import flattened
+from fedplat.experiments.loading import Layer, Source, resolve
+from fedplat.experiments.schema import Experiment
+
+_HEADING = "# Written by fedplat: every setting of this run."
+# These keys may differ on a resume. The data's own hash stands in for its path.
+_FREE = re.compile(
+    r"format|rounds|data\.path|(engine|output)\..*|evaluate\.(?!every).*"
+    r"|(strategy|fleet|fleet\.devices\[\d+\])\.(preset|description|source)"
+)
+
+
+def choose(
+    source: Source | None, overrides: list[Layer], out: str | os.PathLike[str] | None, resume: bool
+) -> tuple[Experiment, Path]:
+    """The experiment to run and its folder. A resume that names no experiment takes the stored one."""
+    name = Path(source).stem if isinstance(source, str | os.PathLike) else "experiment"
+    folder = Path(out).expanduser() if out is not None else numbered_folder(name, resume=True) if resume else None
+    if source is None and resume and folder is not None and holds_run(folder):
+        source = folder / records.EXPERIMENT
+    experiment = resolve([*([] if source is None else [Layer.of(source)]), *overrides])
+    return experiment, folder or numbered_folder(name, resume=False)
+
+
+def holds_run(folder: Path) -> bool:
+    stored = folder / records.EXPERIMENT
+    return stored.is_file() and stored.read_bytes().startswith(_HEADING.encode())
+
+
+@contextmanager
+def claimed(folder: Path, resume: bool, is_ours: Callable[[Path], bool] = holds_run) -> Iterator[None]:
+    """Be the only writer of `folder`. If it is left with nothing in it, it is removed."""
+
+    def check() -> None:
+        if is_vacant(folder):
+            return
+        if not is_ours(folder):
+            raise InputError(f"{folder} is not empty, and its files are not fedplat's. Choose another folder.")
+        if not resume:
+            raise InputError(f"{folder} already holds a run. Add --resume to go on with it, or choose another folder.")
+
+    check()
+    with locked(folder):
+        check()
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if is_vacant(folder):
+                    (folder / LOCK).unlink(missing_ok=True)
+                    folder.rmdir()
+
+
+def store_experiment(folder: Path, experiment: Experiment) -> None:
+    write_atomically(folder / records.EXPERIMENT, f"{_HEADING}\n{tomli_w.dumps(experiment.table())}")
+
+
+def identity_of(experiment: Experiment) -> dict[str, Any]:
+    """The settings that decide a run's weights and records, by dotted key."""
+    settings = {
+        key: usercode.without_folder(value) if key.endswith(".kind") else value
+        for key, value in flattened(experiment.table()).items()
+        if not _FREE.fullmatch(key)
+    }
+    # What adds keys, rather than changing one, must show too.
+    fleet, arguments = experiment.fleet, experiment.model.model_extra or {}
+    return settings | {
+        "the fleet": [len(fleet.devices), len(fleet.slowdowns)],
+        "the list of the model's arguments": sorted(flattened(arguments)),
+    }
+
+
+def check_same(stored: dict[str, Any], wanted: dict[str, Any], path: Path) -> None:
+    """Refuse to go on from another experiment. A key that only one side has is a newer setting, or follows a kind."""
+    differing = [key for key in stored if key in wanted and stored[key] != wanted[key]]
+    if not differing:
+        return
+    # A changed setting also changes the hashes, and is the better explanation.
+    settings = [f"{key} was {stored[key]!r} and is now {wanted[key]!r}" for key in differing if " " not in key]
+    reasons = settings[:3] or [f"{key} differs" for key in differing]
+    raise InputError(f"{path} is from another experiment: {'; '.join(reasons)}. Undo that, or choose another folder.")
+
+
+def check_finished_is_same(folder: Path, wanted: dict[str, Any]) -> None:
+    """Starting over must not overwrite another experiment's results just because its checkpoint was deleted."""
+    if (folder / records.SUMMARY).exists():
+        with suppress(OSError, json.JSONDecodeError, KeyError):
+            check_same(json.loads((folder / records.SETUP).read_bytes())["identity"], wanted, folder)

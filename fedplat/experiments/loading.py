@@ -1,0 +1,87 @@
+"""From what a user gives to a validated experiment. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedplat.core.errors import InputError
+from fedplat.experiments import presets
+from fedplat.experiments.documents import Document, Table, is_within, validate
+from fedplat.experiments.layers import flattened, overlay, tidy
+from fedplat.experiments.schema import Experiment, spelt_out
+from fedplat.server.strategy import Strategy
+
+#: The path of a TOML file, or the same settings as a mapping.
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Some settings, and a way to say where one of them was written."""
+
+    table: Table
+    place: Callable[[str], str]
+    #: Whether its tables take the place of those below, where otherwise they merge.
+    whole: bool = False
+
+    @classmethod
+    def replacing(cls, section: str, table: Table) -> Layer:
+        return cls({section: table}, lambda key: "", whole=True)
+
+    @classmethod
+    def of(cls, source: Source, origin: str = "", folder: Path = Path()) -> Layer:
+        """A file's paths are relative to the file, and a mapping's to `folder`."""
+        if isinstance(source, Mapping):
+            return cls(tidy(source, folder), lambda key: origin)
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"found a {type(source).__name__}, but settings are the path of a file, or a dict.")
+        document = Document.read(Path(source))
+        return cls(tidy(document.table, document.path.parent), document.place)
+
+
+def resolve(layers: Sequence[Layer]) -> Experiment:
+    """Lay `layers` over each other, the last on top, and those over their presets."""
+
+    def place(key: str) -> str:
+        for layer in reversed(layers):
+            if any(is_within(name, key) or is_within(key, name) for name in flattened(layer.table)):
+                return layer.place(key)
+        return ""
+
+    table: Table = {}
+    for layer in layers:
+        table = (
+            table | layer.table if layer.whole else overlay(_without_former_presets(table, layer.table), layer.table)
+        )
+    for section, expand in (("strategy", presets.with_recipe), ("fleet", presets.with_fleet)):
+        if isinstance(own := table.get(section, {}), dict):
+            table[section] = expand(own, place)
+    return validate(Experiment, table, place)
+
+
+def _without_former_presets(base: Table, layer: Table) -> Table:
+    """Drop what only restates a preset that `layer` replaces. A stored experiment restates all of it."""
+
+    def replaced(section: str) -> bool:
+        old, new = base.get(section), layer.get(section)
+        return (
+            isinstance(old, dict)
+            and isinstance(new, dict)
+            and new.get("preset", old.get("preset")) != old.get("preset")
+        )
+
+    base = dict(base)
+    if replaced("fleet"):
+        base["fleet"] = {key: value for key, value in base["fleet"].items() if key not in ("devices", "description")}
+    if replaced("strategy") and "preset" in base["strategy"]:
+        former: Table = {}
+        with suppress(InputError):
+            recipe = presets.with_recipe({"preset": base["strategy"]["preset"]}, lambda key: "")
+            former = spelt_out(validate(Strategy, recipe, lambda key: "").model_dump(mode="json"))
+        base["strategy"] = {key: value for key, value in base["strategy"].items() if former.get(key) != value}
+    return base

@@ -1,0 +1,106 @@
+"""Loads and checks everything that a run needs. Whatever is wrong with the input is raised here, before training."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import logging
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedplat.clients.local import LocalTraining
+from fedplat.core import seeding
+from fedplat.core.errors import InputError, describe
+from fedplat.core.records import RUN_FORMAT
+from fedplat.core.version import __version__
+from fedplat.core.weights import Layout
+from fedplat.data.federated import FederatedData, example, label_counts
+from fedplat.experiments.folder import identity_of
+from fedplat.experiments.schema import Experiment
+from fedplat.models import cost
+from fedplat.models.fit import check_fit
+from fedplat.models.kinds import call_builder
+from fedplat.simulation.population import SimulatedPopulation
+
+log = logging.getLogger("fedplat")
+
+#: A module, or a function or class that builds one.
+PassedModel = nn.Module | Callable[..., nn.Module]
+#: Loads the clients' data, given the seed.
+LoadData = Callable[[int], FederatedData]
+_CLIENTS_SHOWN = 100
+
+
+@dataclass(frozen=True)
+class Prepared:
+    local: LocalTraining
+    cost: cost.ModelCost
+    population: SimulatedPopulation
+    identity: dict[str, Any]
+
+    def description(self) -> dict[str, Any]:
+        """What setup.json says of the model, the data and the software."""
+        data, sizes = self.local.data, self.local.data.sizes
+        shown = np.unique(np.linspace(0, len(sizes) - 1, _CLIENTS_SHOWN).astype(int))
+        return {
+            "format": RUN_FORMAT,
+            "versions": {"fedplat": __version__, "torch": torch.__version__, "python": platform.python_version()},
+            "device": str(self.local.device),
+            "threads": torch.get_num_threads(),
+            "parameters": self.cost.trainable,
+            "sample_flops": self.cost.sample_flops,
+            "clients": len(sizes),
+            "selectable_clients": len(self.population.able),
+            "samples": int(sizes.sum()),
+            "class_names": list(data.class_names),
+            "label_counts": dict(zip(map(str, shown), label_counts(data, shown.tolist()), strict=True)),
+            "identity": self.identity,
+        }
+
+
+def prepare(experiment: Experiment, model: PassedModel | None = None, load_data: LoadData | None = None) -> Prepared:
+    seed, device = experiment.seed, experiment.engine.torch_device()
+    data = (load_data or experiment.data.load)(seed)
+    if data.test is None:
+        if experiment.evaluate.target_accuracy or experiment.evaluate.plateau_rounds:
+            raise InputError("evaluate: a target or a plateau needs a test set. Pass test_data=... as well.")
+        log.warning("There is no test_data, so accuracy is not measured.")
+    inputs, classes = example(data, 4).inputs, len(data.class_names)
+    with seeding.seeded_torch(seed, "model"), torch.enable_grad():
+        module = _build(experiment, model, tuple(inputs.shape[1:]), classes)
+        check_fit(module, inputs[:3], classes)
+        model_cost = cost.measure(module, inputs)
+    population = SimulatedPopulation(experiment.fleet, data.sizes, model_cost, bool(experiment.train.momentum), seed)
+    local = LocalTraining(
+        module, Layout.of(module), data.to(device), experiment.train, experiment.strategy.objective, seed, device
+    )
+    identity = identity_of(experiment) | {"the data": data.fingerprint(), "the model": _structure(module)}
+    return Prepared(local, model_cost, population, identity)
+
+
+def _build(experiment: Experiment, passed: PassedModel | None, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    try:
+        if isinstance(passed, nn.Module):
+            return copy.deepcopy(passed).cpu()
+        if passed is not None:
+            return copy.deepcopy(call_builder(passed, input_shape, classes, {})).cpu()
+        return experiment.model.build(input_shape, classes).cpu()
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"model: it could not be built or copied: {describe(error)}") from error
+
+
+def _structure(module: nn.Module) -> str:
+    """A hash of the layers and shapes. The values come from the checkpoint, so they need not match."""
+    layers = [(name, type(layer).__name__) for name, layer in module.named_modules()]
+    tensors = [
+        (name, tuple(t.shape), t.requires_grad) for name, t in (*module.named_parameters(), *module.named_buffers())
+    ]
+    return hashlib.sha256(repr((layers, tensors)).encode()).hexdigest()

@@ -1,0 +1,147 @@
+"""Runs one experiment in the simulator, into its folder."""
+
+from __future__ import annotations
+
+import errno
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from fedplat.core import records
+from fedplat.core.errors import DivergedError, InputError, RunError
+from fedplat.core.files import write_json
+from fedplat.core.records import RoundRecord
+from fedplat.core.weights import Weights
+from fedplat.experiments import folder as folders
+from fedplat.experiments.preparation import LoadData, PassedModel, Prepared, prepare
+from fedplat.experiments.schema import Experiment
+from fedplat.reports.run import Run, load_run
+from fedplat.server import journal
+from fedplat.server.checkpoint import Checkpoint
+from fedplat.server.course import Course, Round
+from fedplat.server.evaluation import GlobalModel
+from fedplat.server.loop import Server, ServerState
+from fedplat.simulation.transport import SimulatedTransport
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+
+
+def run_experiment(
+    experiment: Experiment,
+    folder: Path,
+    *,
+    resume: bool = False,
+    model: PassedModel | None = None,
+    load_data: LoadData | None = None,
+    on_round: Callable[[Round], object] | None = None,
+) -> Run:
+    with folders.claimed(folder, resume), _disk_errors(folder):
+        path = folder / records.CHECKPOINT
+        checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
+        # The number of threads can change the last bits, so a resume keeps it unless told otherwise.
+        with _threads(experiment.engine.threads or (checkpoint.threads if checkpoint else None)):
+            prepared = prepare(experiment, model, load_data)
+            past = _restore(experiment, prepared, checkpoint, folder)
+            course = _course(experiment, prepared, checkpoint, past, folder, on_round)
+
+            folders.store_experiment(folder, experiment)
+            for outdated in (records.SUMMARY, records.REPORT):
+                (folder / outdated).unlink(missing_ok=True)
+            write_json(
+                folder / records.SETUP, prepared.description() | {"engine": course.engine, "fallback": course.fallback}
+            )
+            try:
+                course.run(past, checkpoint.tasks_bytes if checkpoint else 0)
+            except DivergedError:
+                _open(folder, experiment)
+                raise
+        return _open(folder, experiment)
+
+
+def _restore(
+    experiment: Experiment, prepared: Prepared, checkpoint: Checkpoint | None, folder: Path
+) -> list[RoundRecord]:
+    """Put the checkpoint's weights into the prepared module, and return the rounds that led to them."""
+    if checkpoint is None:
+        folders.check_finished_is_same(folder, prepared.identity)
+        return []
+    folders.check_same(checkpoint.identity, prepared.identity, folder / records.CHECKPOINT)
+    if experiment.rounds < checkpoint.round:
+        raise InputError(
+            f"rounds: found {experiment.rounds}, but {folder} has already run {checkpoint.round}. Use at least that."
+        )
+    prepared.local.module.load_state_dict(checkpoint.model, strict=False)
+    return journal.read_until(folder, checkpoint.round, checkpoint.tasks_bytes)
+
+
+def _course(
+    experiment: Experiment,
+    prepared: Prepared,
+    checkpoint: Checkpoint | None,
+    past: list[RoundRecord],
+    folder: Path,
+    on_round: Callable[[Round], object] | None,
+) -> Course:
+    local, strategy = prepared.local, experiment.strategy
+    engine, fallback = experiment.engine.build(local, prepared.cost)
+    up_bytes, clock_s = strategy.codec.message_bytes(local.layout), past[-1].clock_s if past else 0.0
+    transport = SimulatedTransport(prepared.population, engine, up_bytes, experiment.fleet.detect_s, clock_s)
+    first = local.layout.read(local.module)
+    state = ServerState(
+        Weights(first.vector.to(local.device), {k: v.to(local.device) for k, v in first.buffers.items()})
+    )
+    if checkpoint:
+        state = ServerState(
+            replace(state.weights, version=checkpoint.version), checkpoint.round, defaultdict(dict, checkpoint.parts)
+        )
+    wanted = min(experiment.clients_per_round, experiment.data.clients)
+    return Course(
+        server=Server(strategy, transport, local.layout, experiment.train, wanted, experiment.seed),
+        state=state,
+        model=GlobalModel(local.module, local.layout, prepared.cost, local.device, experiment.seed),
+        test=local.data.test,
+        rounds=experiment.rounds,
+        evaluation=experiment.evaluate,
+        output=experiment.output,
+        folder=folder,
+        identity=prepared.identity,
+        engine=engine.name,
+        fallback=fallback,
+        on_round=on_round,
+    )
+
+
+def _open(folder: Path, experiment: Experiment) -> Run:
+    run = load_run(folder)
+    if experiment.output.report:
+        from fedplat.reports.page import report
+
+        report([run])
+    return run
+
+
+@contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _disk_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DISK_ERRORS:
+            raise
+        raise RunError(
+            f"could not write to {folder}: {error.strerror}. The last checkpoint, if there was one, is whole. "
+            "Make room, then add --resume."
+        ) from error

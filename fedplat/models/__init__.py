@@ -1,0 +1,1 @@
+"""Built-in models, users' models, and what a model costs to train."""

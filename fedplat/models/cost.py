@@ -1,0 +1,72 @@
+"""What a training step costs in arithmetic and memory, counted by running one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import flop_registry
+
+from fedplat.core.watching import Watcher
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """`sample_flops` and `sample_bytes` are for one sample's forward and backward pass."""
+
+    trainable: int
+    stored_bytes: int
+    sample_flops: float
+    sample_bytes: float
+
+    def resident_bytes(self, copies: int) -> int:
+        """Memory for the module and `copies` more copies of its trainable parameters."""
+        return self.stored_bytes + 4 * self.trainable * copies
+
+
+class _FlopCount(Watcher):
+    """Sums PyTorch's own formulas, which cover matrix products and convolutions."""
+
+    flops = 0
+
+    def after(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if formula := flop_registry.get(operation):
+            self.flops += formula(*args, **kwargs, out_val=result)
+
+
+def _count(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
+    """The FLOPs of a step, and the bytes that it keeps for the backward pass."""
+    kept: dict[int, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    # Fused recurrent and attention kernels have no formulas, so the count uses their plain forms.
+    fused = torch.backends.mkldnn.set_flags(False, None, None, None)
+    try:
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH), _FlopCount() as count:
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+                scores = module(inputs.clone())
+            scores.sum().backward()
+    finally:
+        torch.backends.mkldnn.set_flags(fused[0], None, None, None)
+    return count.flops, sum(kept.values())
+
+
+def measure(module: nn.Module, inputs: Tensor) -> ModelCost:
+    """Count on the CPU, at two batch sizes, so that what does not grow with the batch cancels."""
+    module, inputs = copy.deepcopy(module).cpu().train(), inputs.cpu()
+    (flops_2, bytes_2), (flops_4, bytes_4) = _count(module, inputs[:2]), _count(module, inputs[:4])
+    return ModelCost(
+        trainable=sum(p.numel() for p in module.parameters() if p.requires_grad),
+        stored_bytes=sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())),
+        sample_flops=max(flops_4 - flops_2, 0) / 2,
+        # Each kept activation has a gradient of its own size.
+        sample_bytes=2 * max((bytes_4 - bytes_2) / 2, inputs[0].nbytes),
+    )

@@ -1,0 +1,109 @@
+"""The kinds of model that an experiment can name. Building imports torch; naming does not."""
+
+from __future__ import annotations
+
+import inspect
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import ConfigDict, Field
+
+from fedplat.core import usercode
+from fedplat.core.errors import InputError
+from fedplat.core.settings import Part, Slot
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Model(Part):
+    @abstractmethod
+    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        """A fresh module for inputs of `input_shape`, which leaves out the batch dimension."""
+
+
+class Linear(Model):
+    """Softmax regression on the flattened input."""
+
+    kind: str = "linear"
+
+    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        from fedplat.models.networks import mlp
+
+        return mlp(input_shape, [], classes)
+
+
+class Mlp(Model):
+    """Fully connected layers with ReLU, on the flattened input."""
+
+    kind: str = "mlp"
+    hidden: list[Annotated[int, Field(ge=1, le=100_000)]] = Field([200, 200], description="widths of the hidden layers")
+
+    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        from fedplat.models.networks import mlp
+
+        return mlp(input_shape, self.hidden, classes)
+
+
+class LeNet(Model):
+    """Two 5x5 convolutions of 6 and 16 channels with max-pooling, then layers of 120 and 84."""
+
+    kind: str = "lenet"
+
+    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        from fedplat.models.networks import lenet
+
+        if len(input_shape) != 3 or min(input_shape[1:]) < 16:
+            raise InputError(
+                f"model.kind: lenet needs images of at least 16x16 pixels, but a sample has the shape "
+                f"{input_shape}. Use mlp or linear, or data such as fashion-mnist."
+            )
+        return lenet(input_shape, classes)
+
+
+class PassedModel(Model):
+    """Stands in the stored experiment for a module that was passed from Python."""
+
+    kind: str = "python"
+
+    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        raise InputError("model.kind: 'python' means that the module is passed as fedplat.simulate(..., model=...).")
+
+
+class UsersModel(Model):
+    """A function or class of the user's. The table's other keys are its keyword arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+        try:
+            builder = usercode.load(self.kind)
+        except InputError as error:
+            raise InputError(f"model.kind: {error}") from error
+        return call_builder(builder, input_shape, classes, self.model_extra or {})
+
+
+def call_builder(builder: Any, input_shape: tuple[int, ...], classes: int, arguments: dict[str, Any]) -> nn.Module:
+    """Call a user's builder. It gets `input_shape` and `classes` if it has parameters of those names."""
+    from torch import nn
+
+    if isinstance(builder, nn.Module) or not callable(builder):
+        raise InputError(f"model: found a {type(builder).__name__}. Name a function or class that builds the module.")
+    wanted = inspect.signature(builder).parameters
+    offered = {"input_shape": input_shape, "classes": classes}
+    module = builder(**{name: value for name, value in offered.items() if name in wanted} | arguments)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model: the builder returned a {type(module).__name__}. It should return a torch.nn.Module.")
+    return module
+
+
+class _ModelSlot(Slot[Model]):
+    @property
+    def own_kind(self) -> str:
+        return "file.py:name or module:name: Your own function or class. The other keys are its arguments."
+
+    def users_class(self, reference: str) -> type[Model]:
+        return UsersModel
+
+
+MODELS = _ModelSlot("model", Mlp, Linear, LeNet, PassedModel)

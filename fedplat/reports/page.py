@@ -1,0 +1,115 @@
+"""report.html: one offline file for one run or several."""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedplat.core import records
+from fedplat.core.errors import InputError
+from fedplat.core.files import write_atomically
+from fedplat.reports.digest import Digest
+from fedplat.reports.run import Run, load_run
+from fedplat.reports.tables import TextTable, overview
+
+PathLike = str | os.PathLike[str]
+_MARK = b'<meta name="generator" content="fedplat">'
+
+
+def report(
+    runs: Run | PathLike | Iterable[Run | PathLike], out: PathLike | None = None, *, round: int | None = None
+) -> Path:
+    """Write one report for some runs, and return its path.
+
+    Args:
+        runs: Runs, or their folders.
+        out: The file to write. By default `report.html` in a single run's folder, else in the current one.
+        round: The round whose timeline is shown. By default the last one that every run has.
+    """
+    given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
+    opened = list(
+        {run.path.resolve(): run for run in (r if isinstance(r, Run) else load_run(r) for r in given)}.values()
+    )
+    if not opened:
+        raise InputError("a report needs at least one run.")
+    path = (
+        Path(out).expanduser() if out is not None else (opened[0].path if len(opened) == 1 else Path()) / records.REPORT
+    )
+    if path.is_dir():
+        path /= records.REPORT
+    if path.exists() and _MARK not in path.read_bytes()[:1000]:
+        raise InputError(f"{path} exists, and is not a fedplat report. Choose another file with --out.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {path.parent}: {error.strerror}. Choose another file with --out.") from error
+    write_report(dict(zip(_names(opened), opened, strict=True)), path, round=round)
+    return path
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    """The shortest ends of the runs' paths that tell them apart."""
+    paths, depth = [run.path.resolve().parts for run in runs], 1
+    while len({parts[-depth:] for parts in paths}) < len(paths):
+        depth += 1
+    return [Path(*parts[-depth:]).as_posix() for parts in paths]
+
+
+def write_report(
+    runs: Mapping[str, Run],
+    path: Path,
+    comparison: TextTable | None = None,
+    introduction: str = "",
+    round: int | None = None,
+) -> None:
+    import jinja2
+
+    from fedplat.reports import figures
+
+    shared_rounds = min((len(run.rounds) for run in runs.values() if run.rounds), default=0)
+    if round is not None and not 1 <= round <= shared_rounds:
+        raise InputError(f"round: found {round}, but the rounds that every run has are 1 to {shared_rounds}.")
+    shown_round = round or shared_rounds
+    evaluated = any(run.summary["accuracy"] is not None for run in runs.values())
+    sections: list[dict[str, Any]] = []
+    mixes: dict[str, dict[str, Any]] = {}
+    for name, run in runs.items():
+        digest = Digest.of(run, shown_round)
+        answered = {device: tasks for device, tasks in digest.devices.items() if tasks.sample}
+        sections.append(
+            {
+                "name": name,
+                "run": run,
+                "timeline": figures.timeline(digest.timeline) if digest.timeline else None,
+                "plans": figures.plans(answered) if answered else None,
+                "devices": digest.table(),
+                "settings": (run.path / records.EXPERIMENT).read_text(encoding="utf-8"),
+            }
+        )
+        setup = run.setup
+        if (data := setup["identity"]["the data"]) not in mixes:
+            mixes[data] = {
+                "names": [],
+                "setup": setup,
+                "figure": figures.label_mix(setup["label_counts"].values(), setup["class_names"]),
+            }
+        mixes[data]["names"].append(name)
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedplat.reports", ""), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    templates.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+    page = templates.get_template("report.html.jinja").render(
+        introduction=introduction,
+        comparison=comparison,
+        overview=overview(runs),
+        evaluated=evaluated,
+        progress=figures.progress(runs, "accuracy" if evaluated else "train_loss"),
+        shown_round=shown_round,
+        sections=sections,
+        mixes=list(mixes.values()),
+    )
+    write_atomically(path, page)

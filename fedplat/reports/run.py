@@ -1,0 +1,102 @@
+"""A run folder, opened for reading."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import tomllib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedplat.core import records
+from fedplat.core.errors import InputError
+from fedplat.core.files import from_cell
+from fedplat.core.records import Status, Tally
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_CELL_READERS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("round", "client", "samples", "batch_size", "steps"), int),
+    **dict.fromkeys(("device", "outcome"), from_cell),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run, finished or not. Its attributes hold what its files of the same names hold."""
+
+    path: Path
+    summary: dict[str, Any]
+    experiment: dict[str, Any] = field(repr=False)
+    setup: dict[str, Any] = field(repr=False)
+    rounds: list[dict[str, Any]] = field(repr=False)
+
+    def tasks(self) -> Iterator[dict[str, Any]]:
+        """Each row of tasks.csv, with numbers as numbers and None for an empty cell."""
+        path = self.path / records.TASKS
+        try:
+            with path.open(encoding="utf-8", newline="") as file:
+                rows = csv.DictReader(line for line in file if line.endswith("\n"))
+                for row in rows:
+                    task = {
+                        key: _CELL_READERS.get(key, float)(row[key]) if row[key] else None
+                        for key in records.TASK_COLUMNS
+                    }
+                    if (task["round"] or 0) > len(self.rounds):
+                        return
+                    yield task
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        except (ValueError, KeyError, csv.Error) as error:
+            raise InputError(f"{path}, line {rows.line_num}: this is not a task's record ({error}).") from error
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The trained model, for `module.load_state_dict`."""
+        import safetensors.torch
+
+        path = self.path / records.MODEL
+        if self.summary["status"] == Status.UNFINISHED:
+            raise InputError(f"{self.path} has not finished, so it has no model yet. Resume it first.")
+        try:
+            return safetensors.torch.load(path.read_bytes())
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"cannot read {path}: {error}. Resuming the run writes it again.") from error
+
+
+def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
+    try:
+        content = parse(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged: it holds no table.")
+    return content
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder. For a run that has not ended, the summary covers the rounds so far."""
+    folder = Path(path).expanduser()
+    for name in (records.SETUP, records.ROUNDS):
+        if not (folder / name).is_file():
+            problem = f"it has no {name}" if folder.is_dir() else "there is no such folder"
+            raise InputError(f"{folder} is not a run folder: {problem}. Name a folder that `fedplat simulate` wrote.")
+    setup = _parsed(folder / records.SETUP, json.loads)
+    records.check_format(setup.get("format"), folder / records.SETUP)
+    experiment = _parsed(folder / records.EXPERIMENT, tomllib.loads)
+    rounds = list(records.read_rounds(folder / records.ROUNDS))
+    if (folder / records.SUMMARY).exists():
+        summary = _parsed(folder / records.SUMMARY, json.loads)
+        records.check_format(summary.get("format"), folder / records.SUMMARY)
+    else:
+        target = experiment.get("evaluate", {}).get("target_accuracy")
+        tally = Tally(target if isinstance(target, float) else None)
+        for record in rounds:
+            tally.add(record)
+        summary = tally.summary(Status.UNFINISHED, setup["engine"], setup["fallback"])
+    return Run(folder, summary, experiment, setup, [record.as_dict() for record in rounds])

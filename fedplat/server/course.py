@@ -1,0 +1,167 @@
+"""Takes a run from its first round, or its checkpoint, to its end: evaluating, recording and saving on the way."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedplat.core import records
+from fedplat.core.errors import DivergedError
+from fedplat.core.files import write_atomically, write_json
+from fedplat.core.records import RoundRecord, Status, Tally
+from fedplat.data.federated import Samples
+from fedplat.server.checkpoint import Checkpoint
+from fedplat.server.evaluation import GlobalModel
+from fedplat.server.interrupts import deferred_interrupt
+from fedplat.server.journal import Journal
+from fedplat.server.loop import Server, ServerState
+from fedplat.server.output import Output
+from fedplat.server.stopping import Evaluation, Watch
+
+_CHECKPOINT_SHARE = 0.02
+_CHECKPOINT_GAP_S = 0.5
+
+
+@dataclass(slots=True, kw_only=True)
+class Round(RoundRecord):
+    """What a callback is given: the round's line of rounds.jsonl, and a way to the model."""
+
+    _state_dict: Callable[[], dict[str, Tensor]] = field(repr=False)
+    _stopped: bool = field(default=False, repr=False)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the global model after this round."""
+        return self._state_dict()
+
+    def stop(self) -> None:
+        """End the run after this round."""
+        self._stopped = True
+
+
+@dataclass
+class Course:
+    server: Server
+    state: ServerState
+    model: GlobalModel
+    test: Samples | None
+    rounds: int
+    evaluation: Evaluation
+    output: Output
+    folder: Path
+    identity: dict[str, Any]
+    engine: str
+    fallback: str | None
+    on_round: Callable[[Round], object] | None
+
+    def __post_init__(self) -> None:
+        self._saved_round, self._next_save = self.state.round, 0.0
+
+    def run(self, past: Sequence[RoundRecord], tasks_bytes: int) -> None:
+        """Go on from the rounds in `past`. The folder gets its model and summary even if the run diverges."""
+        try:
+            with closing(Journal(self.folder, tasks_bytes)) as journal:
+                self._replay(past, journal)
+                status = self._advance(journal)
+        except DivergedError as error:
+            self._conclude(Status.DIVERGED)
+            raise DivergedError(
+                f"the run diverged: {error}. Lower train.lr, or look for values in the data that are very large "
+                f"or not finite. The rounds so far are in {self.folder}."
+            ) from None
+        self._conclude(status)
+
+    def _advance(self, journal: Journal) -> Status:
+        state, population, last = self.state, self.server.transport.population, self._tally.last
+        began = time.perf_counter() - (last.wall_s if last else 0.0)
+        stopped = False
+        with deferred_interrupt() as interrupted:
+            while state.round < self.rounds and not (self._watch.stop or stopped or interrupted.is_set()):
+                account = self.server.run_round(state)
+                tasks = account.task_records(population)
+                record = self._evaluated(account.round_record(tasks, self._tally.last))
+                record.wall_s = time.perf_counter() - began
+                journal.append(record, tasks)
+                self._note(record)
+                if sign := self._watch.divergence(record, last=record.round == self.rounds):
+                    raise DivergedError(sign)
+                every = self.output.checkpoint_every
+                if record.round % every == 0 if every else time.perf_counter() >= self._next_save:
+                    self._save(journal)
+                stopped = self._call_back(record, journal)
+            self._save(journal)
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        if self._watch.stop or state.round == self.rounds:
+            return self._watch.stop or Status.FINISHED
+        # The callback made this round the last, so it is due an evaluation.
+        self.rounds = state.round
+        self._replay(list(records.read_rounds(self.folder / records.ROUNDS)), journal)
+        return Status.STOPPED
+
+    def _replay(self, past: Sequence[RoundRecord], journal: Journal) -> None:
+        past = [*past[:-1], self._evaluated(past[-1])] if past else []
+        journal.rewrite(past)
+        self._tally, self._watch = Tally(self.evaluation.target_accuracy), Watch(self.evaluation)
+        for record in past:
+            self._note(record)
+
+    def _note(self, record: RoundRecord) -> None:
+        self._tally.add(record)
+        self._watch.add(record)
+
+    def _evaluated(self, record: RoundRecord) -> RoundRecord:
+        """`record`, the latest round's, with an evaluation if and only if one is due.
+
+        A run's last round is always evaluated. When the run is extended, that round is no longer the last, and
+        loses an evaluation that an uninterrupted run would not have made.
+        """
+        if self.test is None or not (self.evaluation.is_regular(record.round) or record.round == self.rounds):
+            return replace(record, accuracy=None, loss=None)
+        if record.accuracy is not None:
+            return record
+        accuracy, loss = self.model.evaluate(self.state.weights, self.test, record.round)
+        return replace(record, accuracy=accuracy, loss=loss)
+
+    def _call_back(self, record: RoundRecord, journal: Journal) -> bool:
+        """Whether the callback asked to stop. If it raises, the round is saved first."""
+        if self.on_round is None:
+            return False
+        weights = self.state.weights
+        info = Round(**record.as_dict(), _state_dict=lambda: self.model.state_dict(weights))
+        try:
+            self.on_round(info)
+        except BaseException:
+            self._save(journal)
+            raise
+        return info._stopped
+
+    def _save(self, journal: Journal) -> None:
+        state, began = self.state, time.perf_counter()
+        if state.round == self._saved_round:
+            return
+        Checkpoint(
+            round=state.round,
+            version=state.weights.version,
+            threads=torch.get_num_threads(),
+            identity=self.identity,
+            tasks_bytes=journal.sync(),
+            model=self.model.state_dict(state.weights),
+            parts=state.parts,
+        ).save(self.folder / records.CHECKPOINT)
+        now = time.perf_counter()
+        self._saved_round = state.round
+        self._next_save = now + max((now - began) / _CHECKPOINT_SHARE, _CHECKPOINT_GAP_S)
+
+    def _conclude(self, status: Status) -> None:
+        tensors = self.model.state_dict(self.state.weights)
+        write_atomically(self.folder / records.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
+        summary = self._tally.summary(status, self.engine, self.fallback)
+        write_json(self.folder / records.SUMMARY, summary)

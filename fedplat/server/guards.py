@@ -1,0 +1,45 @@
+"""Checks on what parts return, so that a mistake in a user's part is named where it is made."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedplat.core.errors import RunError
+from fedplat.core.messages import Plan
+from fedplat.core.weights import Weights
+
+
+def cohort(selected: Iterable[int], available: NDArray[np.int64]) -> list[int]:
+    clients = [operator.index(client) for client in selected]
+    if len(set(clients)) < len(clients):
+        raise RunError("strategy.selector chose a client twice in one round.")
+    places = np.searchsorted(available, clients).clip(max=len(available) - 1)
+    for client in np.compress(available[places] != clients, clients):
+        raise RunError(f"strategy.selector chose client {client}, which is not available.")
+    return clients
+
+
+def plans(planned: Iterable[Plan], clients: Sequence[int]) -> list[Plan]:
+    checked = list(planned)
+    if len(checked) != len(clients):
+        raise RunError(f"strategy.planner made {len(checked)} plans for {len(clients)} clients.")
+    for plan in checked:
+        whole = isinstance(plan.batch_size, int | np.integer) and isinstance(plan.steps, int | np.integer)
+        if not (whole and plan.batch_size >= 1 and plan.steps >= 1 and 0 <= plan.lr <= math.inf):
+            raise RunError(
+                f"strategy.planner made {plan}. Batch size and steps are whole numbers from 1, and lr is not negative."
+            )
+    return checked
+
+
+def vector(value: object, weights: Weights, part: str) -> Tensor:
+    if not isinstance(value, Tensor) or value.shape != weights.vector.shape:
+        found = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise RunError(f"strategy.{part} returned {found}, but the model is a tensor of {len(weights.vector)} values.")
+    return value.detach().to(weights.vector)

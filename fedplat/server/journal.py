@@ -1,0 +1,75 @@
+"""Appends a run's records, and winds them back to a checkpoint."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedplat.core import records
+from fedplat.core.errors import InputError
+from fedplat.core.files import as_cell, write_atomically
+from fedplat.core.records import RoundRecord, TaskRecord
+
+_task_values = operator.attrgetter(*records.TASK_COLUMNS)
+
+
+def read_until(folder: Path, round: int, tasks_bytes: int) -> list[RoundRecord]:
+    """The rounds up to a checkpoint. Refuses records that have lost some of what the checkpoint saw."""
+    rounds_path, tasks_path = folder / records.ROUNDS, folder / records.TASKS
+    rounds = list(itertools.islice(records.read_rounds(rounds_path), round)) if rounds_path.is_file() else []
+    for path, whole in (
+        (rounds_path, [record.round for record in rounds] == list(range(1, round + 1))),
+        (tasks_path, tasks_path.is_file() and tasks_path.stat().st_size >= tasks_bytes),
+    ):
+        if not whole:
+            raise InputError(
+                f"{path} does not reach the checkpoint's round {round}. Restore it, or delete "
+                f"{records.CHECKPOINT} to start over."
+            )
+    return rounds
+
+
+def _line(record: RoundRecord) -> str:
+    return json.dumps(record.as_dict()) + "\n"
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    return as_cell(value) if isinstance(value, str) else value
+
+
+class Journal:
+    """rounds.jsonl and tasks.csv, open for more. The latter is first cut back to `tasks_bytes`."""
+
+    def __init__(self, folder: Path, tasks_bytes: int) -> None:
+        self._rounds_path = folder / records.ROUNDS
+        self._tasks = (folder / records.TASKS).open("a", encoding="utf-8", newline="")
+        self._tasks.truncate(tasks_bytes)
+        self._rows = csv.writer(self._tasks, lineterminator="\n")
+        if not tasks_bytes:
+            self._rows.writerow(records.TASK_COLUMNS)
+
+    def rewrite(self, rounds: Sequence[RoundRecord]) -> None:
+        write_atomically(self._rounds_path, "".join(map(_line, rounds)))
+
+    def append(self, record: RoundRecord, tasks: Sequence[TaskRecord]) -> None:
+        self._rows.writerows(map(_cell, _task_values(task)) for task in tasks)
+        self._tasks.flush()
+        with self._rounds_path.open("ab") as rounds:
+            rounds.write(_line(record).encode())
+
+    def sync(self) -> int:
+        """Put the records on the disk, as a checkpoint that follows will count on. Returns the length of tasks.csv."""
+        with self._rounds_path.open("ab") as rounds:
+            os.fsync(rounds.fileno())
+        os.fsync(self._tasks.fileno())
+        return os.fstat(self._tasks.fileno()).st_size
+
+    def close(self) -> None:
+        self._tasks.close()

@@ -1,0 +1,74 @@
+"""When a run is evaluated, and when it ends early."""
+
+from __future__ import annotations
+
+import math
+
+from pydantic import Field, model_validator
+
+from fedplat.core.records import RoundRecord, Status
+from fedplat.core.settings import Settings, bad_key
+
+# One client with bad data must not end a run, so refusals count as divergence only when there is nothing else.
+_HOPELESS_ROUNDS = 3
+_HOPELESS_UPDATES = 10
+
+
+class Evaluation(Settings):
+    """Evaluation on the test set, and the reasons to stop early."""
+
+    every: int = Field(1, ge=0, description="rounds between evaluations; 0: only after the last round")
+    target_accuracy: float | None = Field(None, gt=0, le=1, description="from 0 to 1; the time to it is reported")
+    stop_at_target: bool = Field(False, description="end the run once the target is reached")
+    plateau_rounds: int | None = Field(None, ge=1, description="end the run after this many rounds with no gain")
+    plateau_delta: float = Field(0.001, ge=0, le=1, description="the smallest rise in accuracy that counts as a gain")
+    max_loss: float = Field(1e4, gt=0, description="a training or test loss above this ends the run as diverged")
+
+    @model_validator(mode="after")
+    def _can_stop(self) -> Evaluation:
+        if self.stop_at_target and self.target_accuracy is None:
+            raise bad_key("stop_at_target", "there is no target to stop at. Set evaluate.target_accuracy.")
+        if self.every == 0 and (self.stop_at_target or self.plateau_rounds):
+            raise bad_key("every", "found 0, but stopping early needs evaluations on the way. Use 1 or more.")
+        return self
+
+    def is_regular(self, round: int) -> bool:
+        return self.every > 0 and round % self.every == 0
+
+
+class Watch:
+    """Follows a run's rounds. Its state derives from them alone, so a resume replays them."""
+
+    def __init__(self, settings: Evaluation) -> None:
+        self._settings = settings
+        self._best, self._best_round = -math.inf, 0
+        self._refused_rounds = self._refused_updates = 0
+        self._ever_aggregated = False
+        self.stop: Status | None = None
+
+    def add(self, record: RoundRecord) -> None:
+        settings = self._settings
+        if record.aggregated:
+            self._ever_aggregated, self._refused_rounds, self._refused_updates = True, 0, 0
+        elif record.refused:
+            self._refused_rounds += 1
+            self._refused_updates += record.refused
+        if record.accuracy is None:
+            return
+        if record.accuracy > self._best + settings.plateau_delta:
+            self._best, self._best_round = record.accuracy, record.round
+        if settings.stop_at_target and record.accuracy >= (settings.target_accuracy or 1):
+            self.stop = Status.TARGET
+        elif self.stop is not Status.TARGET:
+            flat = settings.plateau_rounds and record.round - self._best_round >= settings.plateau_rounds
+            self.stop = Status.PLATEAU if flat else None
+
+    def divergence(self, record: RoundRecord, last: bool) -> str | None:
+        """What shows that the run has diverged by `record`, the latest round added; None if nothing does."""
+        for name, loss in (("training", record.train_loss), ("test", record.loss)):
+            if loss is not None and not loss <= self._settings.max_loss:
+                return f"the {name} loss is {loss:.3g} in round {record.round}"
+        hopeless = self._refused_rounds >= _HOPELESS_ROUNDS and self._refused_updates >= _HOPELESS_UPDATES
+        if hopeless or (last and self._refused_updates and not self._ever_aggregated):
+            return f"none of the last {self._refused_updates} updates was finite, up to round {record.round}"
+        return None

@@ -1,0 +1,1 @@
+"""A fleet of devices on a virtual clock."""

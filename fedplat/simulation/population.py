@@ -1,0 +1,108 @@
+"""The simulated clients: their data sizes, and their devices, which are derived on demand from the seed."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedplat.core import seeding
+from fedplat.core.errors import InputError
+from fedplat.core.work import StepCost
+from fedplat.models.cost import ModelCost
+from fedplat.simulation.fleet import Fleet
+
+log = logging.getLogger("fedplat")
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Conditions(NamedTuple):
+    """How one client's device truly behaves in one round. No part of a strategy sees this."""
+
+    cost: StepCost
+    down_byte_s: float
+    up_byte_s: float
+    latency_s: float
+    #: How far into its task the client drops out, from 0 to 1; None if it does not.
+    drops_at: float | None
+
+
+class SimulatedPopulation:
+    def __init__(self, fleet: Fleet, sizes: NDArray[np.int64], model: ModelCost, momentum: bool, seed: int) -> None:
+        self._fleet, self._sizes, self._seed = fleet, sizes, seed
+        devices = fleet.devices
+        shares = np.array([device.share for device in devices])
+        self._edges = np.cumsum(shares / shares.sum())[:-1]
+        self._offset = seeding.generator(seed, "device-class").random()
+        self._max_batch = np.array([device.max_batch(model, momentum) for device in devices])
+        costs = [device.step_cost(model) for device in devices]
+        self._times = np.array(
+            [
+                (c.fixed_s, c.sample_s, 8e-6 / d.down_mbps, 8e-6 / d.up_mbps, d.latency_ms / 1e3)
+                for c, d in zip(costs, devices, strict=True)
+            ]
+        )
+        self._chances = np.array([(d.jitter, d.dropout, d.speed_spread, d.link_spread) for d in devices])
+        self.able = self._find_able(model, momentum)
+
+    def _find_able(self, model: ModelCost, momentum: bool) -> NDArray[np.int64]:
+        """The clients that have samples, and room for the model."""
+        filled = np.flatnonzero(self._sizes)
+        able: NDArray[np.int64] = filled[self._max_batch[self.classes(filled)] > 0]
+        if len(able) < len(filled):
+            needed_mb = (model.resident_bytes(2 + momentum) + model.sample_bytes) / 1e6
+            small = ", ".join(d.name for d, most in zip(self._fleet.devices, self._max_batch, strict=True) if not most)
+            problem = f"training this model needs {needed_mb:,.3g} MB, more than the memory_mb of {small}"
+            if not len(able):
+                raise InputError(f"fleet: {problem}. Use a smaller model, or raise fleet.memory_mb.")
+            log.warning("%d clients will never be selected: %s.", len(filled) - len(able), problem)
+        return able
+
+    def classes(self, clients: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+        """Each client's place in the fleet's devices. Golden-ratio steps keep even a few clients near the shares."""
+        points: NDArray[np.float64] = (self._offset + np.asarray(clients) * _GOLDEN) % 1
+        return np.searchsorted(self._edges, points, side="right")
+
+    def samples(self, clients: Sequence[int]) -> list[int]:
+        samples: list[int] = self._sizes[list(clients)].tolist()
+        return samples
+
+    def max_batch(self, clients: Sequence[int]) -> list[int]:
+        largest: list[int] = self._max_batch[self.classes(clients)].tolist()
+        return largest
+
+    def device_names(self, clients: Sequence[int]) -> list[str]:
+        devices = self._fleet.devices
+        return [devices[index].name for index in self.classes(clients).tolist()]
+
+    def conditions(self, clients: Sequence[int], round: int) -> list[Conditions]:
+        seed, ids = self._seed, np.asarray(clients)
+        classes = self.classes(ids)
+        fixed_s, sample_s, down_s, up_s, latency_s = self._times[classes].T
+        jitter, dropout, speed_spread, link_spread = self._chances[classes].T
+        lasting, passing = (seeding.normal(seed, "device", 0, ids, 2), seeding.normal(seed, "jitter", round, ids, 3))
+        slowness = np.exp(speed_spread * lasting[0] + jitter * passing[0]) * self._slowdown(ids, round)
+        down_factor, up_factor = np.exp(link_spread * lasting[1] + jitter * passing[1:])
+        chance, moment = seeding.uniform(seed, "dropout", round, ids, np.arange(2)[:, None])
+        columns = (fixed_s * slowness, sample_s * slowness, down_s * down_factor, up_s * up_factor, latency_s)
+        return [
+            Conditions(StepCost(fixed, sample), down, up, latency, at if drops else None)
+            for fixed, sample, down, up, latency, at, drops in zip(
+                *(c.tolist() for c in (*columns, moment, chance < dropout)), strict=True
+            )
+        ]
+
+    def _slowdown(self, clients: NDArray[np.int64], round: int) -> NDArray[np.float64]:
+        factors = np.ones(len(clients))
+        for number, slowdown in enumerate(self._fleet.slowdowns):
+            if slowdown.round <= round <= (slowdown.until or round):
+                hit = seeding.uniform(self._seed, "slowdown", 0, clients, number) < slowdown.share
+                if slowdown.device is not None:
+                    hit &= np.array(self.device_names(clients.tolist())) == slowdown.device
+                if slowdown.clients is not None:
+                    hit &= np.isin(clients, slowdown.clients)
+                factors[hit] *= slowdown.factor
+        return factors

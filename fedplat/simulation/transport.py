@@ -1,0 +1,100 @@
+"""The transport of the simulator: a heap of future events, and a clock that jumps from one to the next.
+
+A task's timing follows from its plan and its device, so it is known on submission. Training waits until the
+server asks for the updates. A client that drops out, or replies too late, is never trained.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedplat.clients.local import Engine
+from fedplat.core.messages import Event, Failure, Reply, Task
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
+from fedplat.core.work import Work, samples_seen, steps_for
+from fedplat.simulation.population import Conditions, SimulatedPopulation
+
+
+class SimulatedTransport:
+    def __init__(
+        self, population: SimulatedPopulation, engine: Engine, up_bytes: int, detect_s: float, clock_s: float = 0.0
+    ) -> None:
+        self.population = population
+        self._engine, self._up_bytes, self._detect_s, self._clock_s = engine, up_bytes, detect_s, clock_s
+        # Simultaneous events come in the order of their submission.
+        self._events: list[tuple[float, int, Event]] = []
+        self._order = itertools.count()
+
+    def now(self) -> float:
+        return self._clock_s
+
+    def available(self) -> NDArray[np.int64]:
+        return self.population.able
+
+    def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
+        if not tasks:
+            return
+        population, clients = self.population, [task.client for task in tasks]
+        facts = (
+            population.samples(clients),
+            population.max_batch(clients),
+            population.conditions(clients, tasks[0].round),
+        )
+        for event in map(self._play, tasks, *facts):
+            heapq.heappush(self._events, (event.at_s, next(self._order), event))
+
+    def next_event(self, until_s: float) -> Event | None:
+        # A reply that is due exactly at the deadline is in time, whatever rounding did to either.
+        if self._events and (self._events[0][0] <= until_s or math.isclose(self._events[0][0], until_s, rel_tol=1e-12)):
+            self._clock_s, _, event = heapq.heappop(self._events)
+            return event
+        if until_s < math.inf:
+            self._clock_s = max(self._clock_s, until_s)
+        return None
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        cancelled = set(map(id, tasks))
+        self._events = [entry for entry in self._events if id(entry[2].task) not in cancelled]
+        heapq.heapify(self._events)
+
+    def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
+        return self._engine.train([reply.work for reply in replies], weights)
+
+    def _play(self, task: Task, samples: int, max_batch: int, device: Conditions) -> Event:
+        """What a client does with its task, and when the server hears of it."""
+        plan = task.plan
+        batch, steps = min(plan.batch_size, samples), plan.steps
+        if batch > max_batch:
+            # It halves the batch until it fits, and still covers the planned samples.
+            epochs = samples_seen(samples, batch, steps) / samples
+            while batch > max_batch:
+                batch //= 2
+            steps = steps_for(epochs, samples, batch)
+        download_s = device.latency_s + task.down_bytes * device.down_byte_s
+        probe_s = device.cost.step_s(plan.probe_batch) if plan.probe_batch else 0.0
+        if plan.budget_s is not None:
+            left_s = plan.budget_s - download_s * (1 + plan.upload_factor) - probe_s
+            steps = device.cost.steps_within(left_s, samples, batch, steps)
+        compute_s = device.cost.train_s(samples, batch, steps)
+        upload_s = device.latency_s + self._up_bytes * device.up_byte_s
+        busy_s = download_s + probe_s + compute_s + upload_s
+        if device.drops_at is not None:
+            left_at_s = self._clock_s + device.drops_at * busy_s
+            return Failure(task, left_at_s + self._detect_s)
+        return Reply(
+            task=task,
+            at_s=self._clock_s + busy_s,
+            work=Work(task.round, task.client, samples, batch, steps, plan.lr),
+            download_s=download_s,
+            probe_s=probe_s,
+            compute_s=compute_s,
+            upload_s=upload_s,
+            up_bytes=self._up_bytes,
+        )

@@ -1,0 +1,133 @@
+"""AMBLE-style planning, after Park, Yoon, Yeo and Oh (JPDC, 2022).
+
+The paper adjusts mini-batch size and local epochs for each device. The rule here is our own:
+
+1. Client i's step on B samples takes a_i + c_i B, and its transfers take m_i. All three are estimated.
+2. C_i is its time for the base work. The round's target T is a quantile of m_i + C_i over the cohort.
+3. With slack r_i = (T - m_i) / C_i, its batch is B0 r_i^batch_power, within limits.
+4. It takes as many steps as end by T, within limits.
+5. Its rate follows its batch.
+6. The task carries T as a budget, so a client that is unknown, or slower than thought, stops in time.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from fedplat.core.messages import Plan, Reply
+from fedplat.core.work import samples_seen, steps_for
+from fedplat.strategies.context import Context
+from fedplat.strategies.planners import Planner
+from fedplat.strategies.speeds import Speed, Speeds
+
+_RATE_POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
+
+
+class _Base(NamedTuple):
+    """A client's base work: what FedAvg would have it do."""
+
+    samples: int
+    max_batch: int
+    batch: int
+    steps: int
+    speed: Speed | None
+
+    @property
+    def probe_batch(self) -> int:
+        """A batch size well apart from the training's, and cheap."""
+        return self.batch // 4 or min(self.batch + 4, self.max_batch)
+
+
+class Amble(Planner):
+    """AMBLE-style: fits each client's batch size and steps to its measured speed, so that all finish together."""
+
+    kind: str = "amble"
+    adapt: Literal["both", "steps", "batch"] = Field("both", description="what differs between clients")
+    quantile: float = Field(0.5, ge=0, le=1, description="the round's target, as a quantile of the cohort's base times")
+    batch_power: float = Field(0.5, ge=0, le=1, description="batch = base batch x slack ^ this, when both adapt")
+    min_batch_factor: float = Field(0.25, gt=0, le=1, description="smallest batch, over the base batch")
+    max_batch_factor: float = Field(4.0, ge=1, le=1e6, description="largest batch, over the base batch")
+    max_epochs_factor: float = Field(5.0, ge=1, le=1000, description="most epochs, over the base epochs")
+    lr_scaling: Literal["linear", "sqrt", "none"] = Field("linear", description="how the rate follows the batch")
+    max_lr_factor: float = Field(2.0, ge=1, description="highest rate, over the base rate")
+    smoothing: float = Field(0.5, gt=0, le=1, description="weight of the newest reply in a speed estimate")
+    budget: bool = Field(True, description="clients stop at the round's target, whatever their plan says")
+
+    def observe(self, context: Context, replies: Sequence[Reply]) -> None:
+        Speeds(context.state).learn(replies, self.smoothing)
+
+    def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:
+        speeds, train, population = Speeds(context.state), context.train, context.population
+        bases = []
+        for client, samples, most in zip(cohort, population.samples(cohort), population.max_batch(cohort), strict=True):
+            batch = min(train.batch_size, samples, most)
+            bases.append(_Base(samples, most, batch, steps_for(train.epochs, samples, batch), speeds.of(client)))
+        recent = speeds.recent()
+        if not recent:
+            return [Plan(batch_size=b.batch, steps=b.steps, lr=context.lr, probe_batch=b.probe_batch) for b in bases]
+        target_s = self._target_s(bases, recent)
+        typical = Speed(*map(statistics.median, zip(*recent, strict=True)))
+        return [
+            self._plan_unknown(context, base, typical, target_s)
+            if base.speed is None
+            else self._plan_known(context, base, base.speed, target_s)
+            for base in bases
+        ]
+
+    def _target_s(self, bases: Sequence[_Base], recent: Sequence[Speed]) -> float:
+        """An unknown client counts as a mixture of those who replied lately."""
+        speeds = np.tile(np.array(recent), (len(bases), 1, 1))
+        for row, base in zip(speeds, bases, strict=True):
+            if base.speed is not None:
+                row[:] = base.speed
+        amounts = np.array([(b.steps, samples_seen(b.samples, b.batch, b.steps), 1, 1) for b in bases])
+        return float(np.quantile((speeds * amounts[:, None]).sum(2), self.quantile))
+
+    def _plan_unknown(self, context: Context, base: _Base, typical: Speed, target_s: float) -> Plan:
+        """Base batch and as many steps as the budget holds. The budget leaves room for a typical probe."""
+        open_ended = self.budget and self.adapt != "batch"
+        return Plan(
+            batch_size=base.batch,
+            steps=self._most_steps(context, base, base.batch) if open_ended else base.steps,
+            lr=context.lr,
+            budget_s=target_s + typical.cost.step_s(base.probe_batch) if self.budget else None,
+            upload_factor=typical.upload_factor,
+            probe_batch=base.probe_batch,
+        )
+
+    def _plan_known(self, context: Context, base: _Base, speed: Speed, target_s: float) -> Plan:
+        time_s = target_s - speed.transfer_s
+        batch = self._batch(base, speed, time_s)
+        steps = base.steps
+        if self.adapt != "batch":
+            steps = speed.cost.steps_within(time_s, base.samples, batch, self._most_steps(context, base, batch))
+        return Plan(
+            batch_size=batch,
+            steps=steps,
+            lr=context.lr * min((batch / base.batch) ** _RATE_POWERS[self.lr_scaling], self.max_lr_factor),
+            budget_s=target_s if self.budget else None,
+            upload_factor=speed.upload_factor,
+        )
+
+    def _batch(self, base: _Base, speed: Speed, time_s: float) -> int:
+        base_s = speed.cost.train_s(base.samples, base.batch, base.steps)
+        if self.adapt == "steps" or base_s <= 0:
+            return base.batch
+        smallest = min(base.batch, max(2, math.ceil(base.batch * self.min_batch_factor)))
+        largest = min(int(base.batch * self.max_batch_factor), base.max_batch, base.samples)
+        if self.adapt == "both":
+            wanted = base.batch * (max(time_s, 0.0) / base_s) ** self.batch_power
+        else:
+            # The steps are fixed, so the batch alone takes up the slack.
+            sample_s = max(speed.sample_s, 1e-6 * speed.fixed_s)
+            wanted = base.batch + (time_s - base_s) / (base.steps * sample_s)
+        return round(min(max(wanted, smallest), largest))
+
+    def _most_steps(self, context: Context, base: _Base, batch: int) -> int:
+        return steps_for(context.train.epochs * self.max_epochs_factor, base.samples, batch)

@@ -1,0 +1,35 @@
+"""Planners decide each client's batch size, steps, rate and time budget."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from fedplat.core.messages import Plan, Reply
+from fedplat.core.settings import Part
+from fedplat.core.work import steps_for
+from fedplat.strategies.context import Context
+
+
+class Planner(Part):
+    """Plans each client's training."""
+
+    @abstractmethod
+    def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:
+        """A plan for each client of `cohort`, in its order."""
+
+    def observe(self, context: Context, replies: Sequence[Reply]) -> None:
+        """Learn from the round's replies."""
+
+
+class Fixed(Planner):
+    """Every client trains with the batch size, epochs and rate of [train]."""
+
+    kind: str = "fixed"
+
+    def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:
+        train, lr = context.train, context.lr
+        return [
+            Plan(batch_size=train.batch_size, steps=steps_for(train.epochs, samples, train.batch_size), lr=lr)
+            for samples in context.population.samples(cohort)
+        ]
