@@ -100,7 +100,7 @@ def _syntax_problem(path: Path, text: str, error: Exception) -> str:
 
 
 def validate(settings: type[S], table: Mapping[str, Any], place: Callable[[str], str], section: str = "") -> S:
-    """Validate `table`, which lies under `section`. `place` says where a dotted key was set, or returns an empty string."""
+    """Validate `table`, which lies under `section`. `place` says where a dotted key was set, if it can."""
     try:
         return settings.model_validate(table)
     except ValidationError as error:

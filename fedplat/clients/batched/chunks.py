@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import nn
 
 from fedplat.clients.batched.forms import factored_rows
@@ -13,6 +14,15 @@ from fedplat.models.cost import ModelCost
 
 #: A chunk's working set. Larger ones fall out of the cache; smaller ones spend their time in Python.
 CHUNK_BYTES = 16e6
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning a step's memory to the system, only to fault it in again for the next step.
+
+    It keeps up to twice the largest block that it has seen freed, counting blocks of up to 32 MiB. So freeing
+    one that large, never touched, is enough. Other allocators are not affected.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
 class Chunker:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedplat.clients.batched.chunks import Chunker
+from fedplat.clients.batched.chunks import Chunker, keep_freed_memory
 from fedplat.clients.batched.forms import StepRule
 from fedplat.clients.batched.mode import ManyClients
 from fedplat.clients.batched.parameters import ChunkParameter, JoinedDeltas
@@ -32,6 +32,7 @@ class BatchedEngine:
     name = "batched"
 
     def __init__(self, local: LocalTraining, cost: ModelCost) -> None:
+        keep_freed_memory()
         self._local = local
         self._chunker = Chunker(local.module, cost, bool(local.settings.momentum))
         self._spare: SequentialEngine | None = None
