@@ -46,7 +46,7 @@ class Experiment(Settings):
             raise bad_key(
                 "clients_per_round",
                 f"found {self.clients_per_round:,}, but there are only {clients:,} clients. "
- "Use at most that, or raise data.clients.",
+                "Use at most that, or raise data.clients.",
             )
         for place, slowdown in enumerate(self.fleet.slowdowns):
             for client in slowdown.clients or ():

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fedplat.clients.batched.chunks import Chunker, keep_freed_memory
 from fedplat.clients.batched.forms import StepRule
-from fedplat.clients.batched.mode import ManyClients
+from fedplat.clients.batched.mode import ManyClients, suited_to_vmap
 from fedplat.clients.batched.parameters import ChunkParameter, JoinedDeltas
 from fedplat.clients.batched.stage import PerClient, Stage
 from fedplat.clients.local import Batches, LocalTraining, draw_batches
@@ -67,6 +67,7 @@ class BatchedEngine:
             log.warning("Some clients are trained one by one, since the batched engine met %s", describe(cause))
 
     @torch.enable_grad()
+    @suited_to_vmap()
     def train_chunk(self, chunk: Sequence[Work], pool: Samples, batches: Batches, weights: Weights) -> Updates:
         """Train clients that are sorted by their number of steps, most first."""
         local, settings = self._local, self._local.settings

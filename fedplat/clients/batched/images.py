@@ -55,6 +55,21 @@ def pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any)
     return _narrow(func(_widen(input.stack), *args, **kwargs), stage.active)
 
 
+def group_norm(
+    stage: Stage,
+    func: Function,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    wide = func(
+        _widen(stage.stacked(input)), num_groups * stage.active, _joined(stage, weight), _joined(stage, bias), eps
+    )
+    return _narrow(wide, stage.active)
+
+
 def batch_norm(
     stage: Stage,
     func: Function,

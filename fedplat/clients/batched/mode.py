@@ -6,11 +6,13 @@ other goes through `torch.vmap`, one call at a time.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -27,6 +29,18 @@ _RANDOM = frozenset(
     [torch.rand, torch.randn, torch.randint, torch.normal, torch.bernoulli, torch.rand_like, torch.randn_like]
 )
 _WRITABLE = frozenset([torch.empty, torch.zeros, torch.ones, torch.full])
+
+
+@contextmanager
+def suited_to_vmap() -> Iterator[None]:
+    """Attention takes its plain form, which vmap can batch. Where vmap has to loop, users are not told to report it."""
+    warn = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    warn(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        warn(True)
 
 
 class ManyClients(TorchFunctionMode):

@@ -110,6 +110,7 @@ _ELEMENTWISE = (
 RULES: dict[Function, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
+    functional.group_norm: images.group_norm,
     functional.batch_norm: images.batch_norm,
     **dict.fromkeys(_functions(functional, "conv1d conv2d"), images.convolution),
     **dict.fromkeys(_functions(functional, "max_pool2d avg_pool2d adaptive_avg_pool2d"), images.pool),

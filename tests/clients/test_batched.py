@@ -1,0 +1,180 @@
+"""The batched engine gives what the sequential one does."""
+
+import logging
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import fedplat
+from fedplat.clients.batched import chunks
+from fedplat.clients.batched.engine import BatchedEngine
+from fedplat.clients.batched.forms import Factored
+from fedplat.clients.batched.trial import obstacle
+from fedplat.clients.objectives import Objective, Proximal
+from fedplat.clients.sequential import SequentialEngine
+from fedplat.core.weights import Weights
+from fedplat.core.work import Work
+from tests import zoo
+from tests.helpers import by_client, clients_of, local_training
+
+# (samples, batch size, steps, rate). Among them: one sample, and a batch + 1.
+RAGGED = [(11, 6, 5, 0.05), (1, 8, 2, 0.02), (9, 8, 4, 0.03), (21, 7, 2, 0.1), (5, 5, 1, 0.2), (12, 4, 6, 0.04)]
+RULES = {
+    "plain": {},
+    "momentum": {"momentum": 0.9},
+    "decay": {"weight_decay": 0.1},
+    "proximal": {"objective": Proximal(mu=2.0)},
+    "all": {"momentum": 0.5, "weight_decay": 0.05, "objective": Proximal(mu=1.0)},
+}
+
+
+@pytest.fixture
+def no_fallback(monkeypatch):
+    def refuse(self, chunk, weights, cause):
+        raise cause
+
+    monkeypatch.setattr(BatchedEngine, "_train_one_by_one", refuse)
+
+
+def work_of(plans):
+    return [Work(1, client, *plan) for client, plan in enumerate(plans)]
+
+
+def assert_engines_agree(module, plans, data, tolerance=2e-5, **settings):
+    local, cost = local_training(module, clients_of([plan[0] for plan in plans], **data), **settings)
+    start, work = local.layout.read(module), work_of(plans)
+    weights = Weights(start.vector.to(local.device), {k: v.to(local.device) for k, v in start.buffers.items()})
+    expected = by_client(SequentialEngine(local).train(work, weights))
+    found = list(BatchedEngine(local, cost).train(work, weights))
+    torch.testing.assert_close(by_client(found), expected, rtol=1e-3, atol=tolerance)
+    for chunk in found:
+        shares = [1.0 + one.client for one in chunk.work]
+        total = sum(share * expected[one.client][0] for share, one in zip(shares, chunk.work, strict=True))
+        torch.testing.assert_close(chunk.weighted_sum(shares), total, rtol=1e-3, atol=10 * tolerance)
+        assert chunk.finite().all()
+    assert max(delta.abs().max() for delta, _, _ in expected.values()) > 100 * tolerance
+    return local, cost, found
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("rule", ["plain", "all"])
+@pytest.mark.parametrize("name", zoo.BATCHABLE)
+def test_users_modules(name, rule):
+    build, data = zoo.BATCHABLE[name]
+    local, cost, found = assert_engines_agree(build(), RAGGED, data, **RULES[rule])
+    assert len(found) < len(RAGGED)
+    assert obstacle(local, cost) is None
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("name", zoo.BATCHABLE)
+def test_an_even_cohort(name):
+    build, data = zoo.BATCHABLE[name]
+    assert_engines_agree(build(), [(8, 4, 3, 0.1)] * 3, data)
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule_in_the_factored_form(rule):
+    build, data = zoo.BATCHABLE["wide"]
+    *_, found = assert_engines_agree(build(), RAGGED, data, **RULES[rule])
+    assert all(isinstance(chunk._deltas.pieces[0], Factored) for chunk in found)
+
+
+plans = st.tuples(st.integers(1, 30), st.integers(1, 12), st.integers(1, 7), st.sampled_from([0.03, 0.1]))
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(plans, min_size=1, max_size=6),
+    st.sampled_from(sorted(RULES)),
+    st.sampled_from(["wide", "reused", "layernorm"]),
+)
+def test_any_cohort(cohort, rule, name):
+    torch.manual_seed(0)
+    build, data = zoo.BATCHABLE[name]
+    assert_engines_agree(build(), cohort, data, **RULES[rule])
+
+
+@pytest.mark.usefixtures("no_fallback")
+def test_chunks_of_one(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
+    *_, found = assert_engines_agree(zoo.Tutorial(), RAGGED, zoo.IMAGE)
+    assert len(found) == len(RAGGED)
+
+
+@pytest.mark.usefixtures("no_fallback")
+def test_a_users_penalty():
+    class Lasso(Objective):
+        def penalty(self, weights, start):
+            return sum((weights[name] - start[name]).norm() + 0.1 * weights[name].abs().sum() for name in weights)
+
+    assert_engines_agree(zoo.around(nn.Tanh()), RAGGED, zoo.VECTOR, objective=Lasso())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("name", zoo.BATCHABLE)
+def test_on_cuda(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    build, data = zoo.BATCHABLE[name]
+    assert_engines_agree(build(), RAGGED, data, device="cuda", **RULES["all"])
+
+
+@pytest.mark.parametrize("name", zoo.UNBATCHABLE)
+def test_a_fallback_names_the_layer(name, simulate, caplog):
+    build, layer = zoo.UNBATCHABLE[name]
+    arguments = {"model": build(), "data": clients_of([9, 4, 7], **zoo.VECTOR)}
+    run = simulate(**arguments)
+    assert run.summary["engine"] == "sequential"
+    assert layer in run.summary["fallback"]
+    assert layer in caplog.text
+    with pytest.raises(fedplat.InputError, match=r"engine\.kind") as error:
+        simulate({"engine.kind": "batched"}, **arguments)
+    assert layer in str(error.value)
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Dropout(0.5), zoo.Apply(lambda x: x + torch.randn(x.shape)), zoo.Apply(lambda x: x * torch.rand_like(x))],
+)
+def test_random_layers_draw_for_each_client_and_repeat(layer):
+    module = zoo.around(layer)
+    local, cost = local_training(module, clients_of([1], **zoo.VECTOR) * 4)
+    assert obstacle(local, cost) is None
+    work, weights = work_of([(1, 1, 4, 0.1)] * 4), local.layout.read(module)
+    first, again = (next(BatchedEngine(local, cost).train(work, weights)).deltas() for _ in range(2))
+    assert torch.equal(first, again)
+    assert len(first.unique(dim=0)) == 4
+
+
+def test_a_branch_that_only_later_differs_is_trained_one_by_one(caplog):
+    module = nn.Sequential(zoo.Apply(lambda x: x / 100 if x.max() > 50 else x), nn.Linear(6, 3))
+    clients = clients_of([8] * 6, **zoo.VECTOR)
+    clients[5][0].mul_(100)
+    local, cost = local_training(module, clients)
+    assert obstacle(local, cost) is None
+    work, weights = work_of([(8, 8, 2, 0.1)] * 6), local.layout.read(module)
+    with caplog.at_level(logging.WARNING):
+        found = by_client(BatchedEngine(local, cost).train(work, weights))
+    torch.testing.assert_close(found, by_client(SequentialEngine(local).train(work, weights)))
+    assert "one by one" in caplog.text
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("name", ["wide", "tutorial", "residual-batchnorm"])
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_one_clients_bad_values_stay_its_own(name, poison):
+    build, data = zoo.BATCHABLE[name]
+    module, clients = build(), clients_of([7, 8, 5], **data)
+    clients[1][0][2] = poison
+    local, cost = local_training(module, clients)
+    work, weights = work_of([(7, 8, 2, 0.1), (8, 8, 2, 0.1), (5, 8, 2, 0.1)]), local.layout.read(module)
+    (chunk,) = BatchedEngine(local, cost).train(work, weights)
+    assert chunk.finite().tolist() == [True, False, True]
+    expected = by_client(SequentialEngine(local).train([work[0], work[2]], weights))
+    torch.testing.assert_close(by_client([chunk.only(chunk.finite())]), expected, rtol=1e-3, atol=1e-5)

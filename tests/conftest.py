@@ -1,0 +1,39 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import settings
+
+import fedplat
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDPLAT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("FEDPLAT_DEBUG", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    """`fedplat.simulate` on a small digits experiment, into a new folder unless one is named."""
+    numbers = itertools.count()
+    small = {
+        "rounds": 3,
+        "data": {"clients": 12},
+        "model": {"kind": "linear"},
+        "engine": {"device": "cpu"},
+        "output": {"report": False},
+    }
+
+    def run(overrides=None, **arguments):
+        arguments.setdefault("out", tmp_path / f"run-{next(numbers)}")
+        return fedplat.simulate(small, overrides=overrides, **arguments)
+
+    return run

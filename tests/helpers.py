@@ -1,0 +1,99 @@
+"""Builders and comparisons that several test files share."""
+
+import copy
+import gzip
+import struct
+import subprocess
+import sys
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedplat.clients.local import LocalTraining
+from fedplat.clients.objectives import Plain
+from fedplat.core.weights import Layout
+from fedplat.core.work import Training
+from fedplat.data import idx
+from fedplat.data.federated import example
+from fedplat.data.passed import gather, name_clients
+from fedplat.models.cost import measure
+
+
+def clients_of(sizes, shape=(4,), classes=3, seed=0, tokens=None):
+    rng = torch.Generator().manual_seed(seed)
+
+    def inputs(size):
+        if tokens:
+            return torch.randint(tokens, (size, *shape), generator=rng)
+        return torch.randn(size, *shape, generator=rng)
+
+    return [(inputs(size), torch.randint(classes, (size,), generator=rng)) for size in sizes]
+
+
+def local_training(module, clients, objective=None, device="cpu", **train):
+    data, device = gather(name_clients(clients), None, 0), torch.device(device)
+    local = LocalTraining(
+        module, Layout.of(module), data.to(device), Training(**train), objective or Plain(), 0, device
+    )
+    return local, measure(module, example(data, 4).inputs)
+
+
+def by_client(chunks):
+    """Each client's (delta, buffers, loss)."""
+    results = {}
+    for chunk in chunks:
+        for row, (work, delta) in enumerate(zip(chunk.work, chunk.deltas(), strict=True)):
+            results[work.client] = (delta, {name: b[row] for name, b in chunk.buffers.items()}, chunk.losses[row])
+    return results
+
+
+def trained_by_hand(module, inputs, labels, steps=1, mu=0.0, **sgd):
+    """Full-batch training with nothing but PyTorch."""
+    own, start = copy.deepcopy(module).train(), [p.detach().clone() for p in module.parameters()]
+    optimizer = torch.optim.SGD([p for p in own.parameters() if p.requires_grad], **sgd)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(own(inputs), labels)
+        if mu:
+            loss = loss + mu / 2 * sum(((p - s) ** 2).sum() for p, s in zip(own.parameters(), start, strict=True))
+        loss.backward()
+        optimizer.step()
+    return own.state_dict()
+
+
+def assert_same_run(found, expected):
+    """The same weights and records, bit for bit, but for wall time."""
+
+    def timeless(record):
+        return {key: value for key, value in record.items() if key != "wall_s"}
+
+    for name in ("model.safetensors", "tasks.csv"):
+        assert (found.path / name).read_bytes() == (expected.path / name).read_bytes(), name
+    assert [timeless(line) for line in found.rounds] == [timeless(line) for line in expected.rounds]
+    assert timeless(found.summary) == timeless(expected.summary)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+
+
+def write_idx_folder(folder, train=40, test=10, side=16, gzipped=True):
+    rng = np.random.default_rng(0)
+    arrays = [
+        rng.integers(high, size=shape, dtype=np.uint8)
+        for n in (train, test)
+        for high, shape in ((256, (n, side, side)), (10, (n,)))
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in zip(idx.FILES, arrays, strict=True):
+        content = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()
+        (folder / (f"{name}.gz" if gzipped else name)).write_bytes(gzip.compress(content) if gzipped else content)
+    return arrays
+
+
+FEDPLAT = [sys.executable, "-m", "fedplat"]
+
+
+def command(*arguments, **options):
+    return subprocess.run([*FEDPLAT, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)

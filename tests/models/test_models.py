@@ -1,0 +1,75 @@
+import pytest
+import torch
+from torch import nn
+
+import fedplat
+from fedplat.models.cost import measure
+from fedplat.models.kinds import LeNet, Linear, Mlp
+from tests import zoo
+
+
+@pytest.mark.parametrize(("kind", "parameters"), [(Linear, 7850), (Mlp, 199_210), (LeNet, 44_426)])
+def test_the_reference_models(kind, parameters):
+    module = kind().build((1, 28, 28), 10)
+    assert sum(p.numel() for p in module.parameters()) == parameters
+    assert module(torch.zeros(2, 1, 28, 28)).shape == (2, 10)
+
+
+def test_flops_worked_by_hand():
+    # Two FLOPs a weight in each of three products. The first layer's input needs no gradient.
+    cost = measure(Mlp().build((784,), 10), torch.zeros(4, 784))
+    assert cost.sample_flops == 4 * 784 * 200 + 6 * (200 * 200 + 200 * 10)
+    assert cost.sample_bytes == 2 * 4 * (784 + 200 + 200)
+    convolution = nn.Sequential(nn.Conv2d(2, 3, 5), nn.Flatten())
+    assert measure(convolution, torch.zeros(4, 2, 8, 8)).sample_flops == 4 * (2 * 25) * (3 * 16)
+
+
+def test_recurrent_layers_are_counted():
+    assert measure(zoo.Recurrent(), torch.zeros(4, 6)).sample_flops >= 4 * 3 * (16 * (2 + 4))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), r"does not fit.*\(3, 1, 8, 8\).*784"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 5)), r"\(3, 5\), but 10 classes"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10), zoo.Apply(lambda x: (x, x))), "returned a tuple"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10)).double(), "float32"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10)).requires_grad_(False), "no trainable"),
+        (
+            lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10), zoo.Apply(torch.Tensor.detach)),
+            "does not require grad",
+        ),
+        (lambda: 3, "returned a int"),
+        (lambda: 1 / 0, r"ZeroDivisionError.*test_models\.py, line"),
+    ],
+)
+def test_a_model_that_cannot_be_trained(simulate, build, message):
+    with pytest.raises(fedplat.InputError, match=message):
+        simulate(model=build)
+
+
+def test_lazy_layers_and_builders_are_seeded(simulate):
+    def build(classes):
+        return nn.Sequential(nn.Flatten(), nn.LazyLinear(classes))
+
+    first, second = simulate(model=build), simulate(model=build(10))
+    assert first.summary["engine"] == "batched"
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_file_with_arguments_and_a_neighbour(tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "my_neighbour.py").write_text("from math import prod\n")
+    (project / "net.py").write_text(
+        "from torch import nn\nfrom my_neighbour import prod\n"
+        "def build(input_shape, classes, width):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(prod(input_shape), width), nn.Linear(width, classes))\n"
+    )
+    (project / "e.toml").write_text('rounds = 1\noutput.report = false\n[model]\nkind = "net.py:build"\nwidth = 7\n')
+    assert fedplat.simulate(project / "e.toml").state_dict()["1.weight"].shape == (7, 64)
+    with pytest.raises(fedplat.InputError, match="Did you mean 'build'"):
+        fedplat.simulate(project / "e.toml", overrides={"model.kind": "project/net.py:biuld"})
+    with pytest.raises(fedplat.InputError, match="unexpected keyword argument 'depth'"):
+        fedplat.simulate(project / "e.toml", overrides={"model.depth": 2})

@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedplat.core.work import Training
+from fedplat.strategies.amble import Amble
+from fedplat.strategies.context import Context
+from tests.helpers import clients_of
+
+AMBLES = ["amble", "amble-steps", "amble-batch"]
+
+
+class Known:
+    """Three clients of 200 samples."""
+
+    def __init__(self, max_batch=1000):
+        self.most = max_batch
+
+    def samples(self, clients):
+        return [200] * len(clients)
+
+    def max_batch(self, clients):
+        return [self.most] * len(clients)
+
+
+def plans(population=None, **settings):
+    # Ten base steps take 0.25, 1 and 4 s, and transfers 0.5 s, so the target is 1.5 s and the slacks 4, 1 and 1/4.
+    known = {client: (0.04 * s, 0.003 * s, 0.25, 0.25) for client, s in enumerate([0.25, 1, 4])}
+    state = {"known": known, "recent": list(known.values())}
+    context = Context(1, 0, Training(batch_size=20, lr=0.1), population or Known(), state)
+    published = {"batch_power": 0.5, "lr_scaling": "linear", "max_lr_factor": 2.0, "quantile": 0.5}
+    return Amble(**published | settings).plan(context, [0, 1, 2])
+
+
+def triples(planned):
+    return [(plan.batch_size, plan.steps, pytest.approx(plan.lr)) for plan in planned]
+
+
+def test_the_rule_worked_by_hand():
+    assert triples(plans()) == [(40, 25, 0.2), (20, 10, 0.1), (10, 3, 0.05)]
+    assert [plan.budget_s for plan in plans()] == pytest.approx([1.5] * 3)
+
+
+def test_each_half_worked_by_hand():
+    assert triples(plans(adapt="steps")) == [(20, 40, 0.1), (20, 10, 0.1), (20, 2, 0.1)]
+    assert triples(plans(adapt="batch")) == [(80, 10, 0.2), (20, 10, 0.1), (5, 10, 0.025)]
+
+
+def test_the_limits():
+    assert plans(Known(max_batch=25))[0].batch_size == 25
+    assert plans(max_epochs_factor=2)[0].steps == 10
+    assert plans(max_lr_factor=1.5)[0].lr == pytest.approx(0.15)
+    assert plans(lr_scaling="sqrt")[0].lr == pytest.approx(0.1 * 2**0.5)
+    assert plans(lr_scaling="none")[2].lr == 0.1
+    assert plans(quantile=1.0)[0].budget_s == pytest.approx(4.5)
+
+
+@pytest.mark.parametrize("preset", AMBLES)
+@pytest.mark.parametrize(
+    ("samples", "batch", "epochs"), [(40, 10, 1), (21, 10, 2), (3, 10, 1), (6, 1, 1), (50, 8, 0.5)]
+)
+def test_identical_clients_reproduce_fedavg(simulate, preset, samples, batch, epochs):
+    settings = {"rounds": 6, "clients_per_round": 4, "train": {"batch_size": batch, "epochs": epochs}}
+    arguments = {"model": nn.Linear(4, 3), "data": clients_of([samples] * 12)}
+    amble, fedavg = (simulate(settings | {"strategy.preset": name}, **arguments) for name in (preset, "fedavg"))
+    torch.testing.assert_close(amble.state_dict(), fedavg.state_dict(), rtol=0, atol=0)
+
+
+def test_a_probe_is_paid_for_once(simulate):
+    settings = {"train.batch_size": 20, "fleet": {"down_mbps": 1e12, "up_mbps": 1e12}, "strategy.preset": "amble"}
+    run = simulate(settings, model=nn.Linear(4, 3), data=clients_of([40, 40]))
+    # Two steps of 30 + 3 x 20 ms, and at first a probe of 30 + 3 x 5 ms.
+    assert np.diff([0, *(line["clock_s"] for line in run.rounds)]) == pytest.approx([0.225, 0.18, 0.18])
+    assert [task["probe_s"] for task in run.tasks()] == [0.045, 0.045, 0, 0, 0, 0]
+
+
+@pytest.fixture
+def unequal(simulate):
+    def run(overrides=None, **fleet):
+        settings = {"rounds": 12, "strategy.preset": "amble", "fleet": {"preset": "lognormal", **fleet}}
+        return simulate(settings | (overrides or {}), model=nn.Linear(4, 3), data=clients_of([400] * 30))
+
+    return run
+
+
+def test_a_finish_lies_within_one_step_of_the_target(unequal):
+    # With no budget to stop it, only a right estimate brings a client in on time.
+    settings = {"clients_per_round": 30, "rounds": 2, "strategy.schedule.grace": "none"}
+    target_s = next(task["budget_s"] for task in unequal(settings).tasks() if task["round"] == 2)
+    run = unequal(settings | {"strategy.planner.budget": False})
+    free = [task for task in run.tasks() if task["round"] == 2 and task["steps"] > 1 and task["epochs"] < 5]
+    assert len(free) > 20
+    for task in free:
+        assert -1e-5 <= target_s - task["busy_s"] <= 1.1 * task["compute_s"] / task["steps"]
+
+
+def test_an_unknown_device_cannot_hold_up_a_round(unequal):
+    amble, fedavg = unequal(), unequal({"strategy.preset": "fedavg"})
+    strangers = [task for task in amble.tasks() if task["round"] > 1 and task["probe_s"] and task["steps"] > 1]
+    assert len(strangers) > 10
+    assert all(task["busy_s"] <= task["budget_s"] * (1 + 1e-6) for task in strangers)
+    assert amble.summary["idle_share"] < 0.15 < 0.5 < fedavg.summary["idle_share"]
+
+
+@pytest.mark.parametrize("budget", [True, False])
+def test_it_follows_a_device_that_slows_down(unequal, budget):
+    planner = {"budget": budget, "batch_power": 0.5}
+    settings = {"clients_per_round": 30, "rounds": 14, "strategy": {"planner": planner, "schedule.grace": "none"}}
+    run = unequal(settings, speed_spread=0, link_spread=0, slowdowns=[{"round": 4, "factor": 4, "clients": [7]}])
+    tasks = [task for task in run.tasks() if task["client"] == 7]
+    before, surprised, after = tasks[2], tasks[3], tasks[-1]
+    # Twenty steps of 90 ms. Then steps take 360 ms, and the budget has room for only five.
+    assert (before["compute_s"], surprised["compute_s"]) == pytest.approx((1.8, 1.8 if budget else 7.2))
+    assert (before["batch_size"], surprised["batch_size"], after["batch_size"]) == (20, 20, 10)
+    assert after["busy_s"] == pytest.approx(before["busy_s"], rel=0.15)
