@@ -29,9 +29,13 @@ class Mean(Aggregator):
     """The weighted mean of the deltas, as in FedAvg."""
 
     kind: str = "mean"
-    weighting: Literal["samples", "equal"] = Field("samples", description="a client's weight in the mean")
+    weighting: Literal["samples", "processed", "equal"] = Field(
+        "samples", description="weight by samples held, by samples processed, or equally"
+    )
 
     def weight(self, work: Work) -> float:
+        if self.weighting == "processed":
+            return work.seen
         return work.samples if self.weighting == "samples" else 1
 
     def effort(self, work: Work) -> float:

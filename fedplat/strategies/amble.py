@@ -8,6 +8,9 @@ The paper adjusts mini-batch size and local epochs for each device. The rule her
 4. It takes as many steps as end by T, within limits.
 5. Its rate follows its batch.
 6. The task carries T as a budget, so a client that is unknown, or slower than thought, stops in time.
+
+The default limits are tight upward because larger batches mean fewer steps, and a rate above a well-tuned base
+rate diverges.
 """
 
 from __future__ import annotations
@@ -49,13 +52,13 @@ class Amble(Planner):
 
     kind: str = "amble"
     adapt: Literal["both", "steps", "batch"] = Field("both", description="what differs between clients")
-    quantile: float = Field(0.5, ge=0, le=1, description="the round's target, as a quantile of the cohort's base times")
+    quantile: float = Field(0.6, ge=0, le=1, description="the round's target, as a quantile of the cohort's base times")
     batch_power: float = Field(0.5, ge=0, le=1, description="batch = base batch x slack ^ this, when both adapt")
     min_batch_factor: float = Field(0.25, gt=0, le=1, description="smallest batch, over the base batch")
-    max_batch_factor: float = Field(4.0, ge=1, le=1e6, description="largest batch, over the base batch")
+    max_batch_factor: float = Field(1.5, ge=1, le=1e6, description="largest batch, over the base batch")
     max_epochs_factor: float = Field(5.0, ge=1, le=1000, description="most epochs, over the base epochs")
     lr_scaling: Literal["linear", "sqrt", "none"] = Field("linear", description="how the rate follows the batch")
-    max_lr_factor: float = Field(2.0, ge=1, description="highest rate, over the base rate")
+    max_lr_factor: float = Field(1.0, ge=1, description="highest rate, over the base rate")
     smoothing: float = Field(0.5, gt=0, le=1, description="weight of the newest reply in a speed estimate")
     budget: bool = Field(True, description="clients stop at the round's target, whatever their plan says")
 

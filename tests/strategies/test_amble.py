@@ -29,8 +29,8 @@ def plans(population=None, **settings):
     known = {client: (0.04 * s, 0.003 * s, 0.25, 0.25) for client, s in enumerate([0.25, 1, 4])}
     state = {"known": known, "recent": list(known.values())}
     context = Context(1, 0, Training(batch_size=20, lr=0.1), population or Known(), state)
-    published = {"batch_power": 0.5, "lr_scaling": "linear", "max_lr_factor": 2.0, "quantile": 0.5}
-    return Amble(**published | settings).plan(context, [0, 1, 2])
+    wide = {"max_batch_factor": 4.0, "max_lr_factor": 2.0, "quantile": 0.5}
+    return Amble(**wide | settings).plan(context, [0, 1, 2])
 
 
 def triples(planned):
@@ -105,7 +105,7 @@ def test_an_unknown_device_cannot_hold_up_a_round(unequal):
 
 @pytest.mark.parametrize("budget", [True, False])
 def test_it_follows_a_device_that_slows_down(unequal, budget):
-    planner = {"budget": budget, "batch_power": 0.5}
+    planner = {"budget": budget}
     settings = {"clients_per_round": 30, "rounds": 14, "strategy": {"planner": planner, "schedule.grace": "none"}}
     run = unequal(settings, speed_spread=0, link_spread=0, slowdowns=[{"round": 4, "factor": 4, "clients": [7]}])
     tasks = [task for task in run.tasks() if task["client"] == 7]

@@ -27,6 +27,7 @@ def test_aggregators_worked_by_hand():
     chunks = [chunk(1, 2, 0.5, [4.0, 0.0]), chunk(3, 8, 0.5, [8.0, -4.0])]
     assert Mean().combine(context(), chunks).tolist() == [7, -3]
     assert Mean(weighting="equal").combine(context(), chunks).tolist() == [6, -2]
+    assert Mean(weighting="processed").combine(context(), chunks).tolist() == pytest.approx([7.2, -3.2])
     # h is 1 and 4, its mean 3.25, and the mean of delta / h is (2.5, -0.75).
     assert Normalised().combine(context(), chunks).tolist() == pytest.approx([8.125, -2.4375])
 
