@@ -1,0 +1,68 @@
+"""The manual's examples run as printed, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import fedplat
+from fedplat import parts
+from fedplat.experiments.loading import Layer, resolve
+from fedplat.experiments.suite import plan
+
+ROOT = Path(__file__).parents[2]
+PAGES = [
+    "README.md",
+    "clients/README.md",
+    "strategies/README.md",
+    *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md"))),
+]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_examples_learn(page):
+    (code,), names = blocks(page, "python"), {}
+    exec(code, names)
+    assert names["run"].summary["accuracy"] > 0.9
+
+
+def test_the_example_part_learns(simulate):
+    Path("mine.py").write_text(*blocks("strategies/README.md", "python"))
+    run = simulate({"rounds": 10, "strategy.aggregator": {"kind": "mine.py:TrimmedMean", "trim": 0.2}})
+    assert run.summary["accuracy"] > 0.5
+
+
+def test_the_example_files_are_valid():
+    names = ("experiment.toml", "suite.toml", "gateway.toml", "our-fleet.toml")
+    texts = (
+        text for page in ("docs/experiments.md", "docs/suites.md", "clients/README.md") for text in blocks(page, "toml")
+    )
+    for name, text in zip(names, texts, strict=True):
+        Path(name).write_text(text)
+    experiment = resolve([Layer.of("experiment.toml"), Layer.of({"fleet": "our-fleet.toml"})])
+    assert [device.name for device in experiment.fleet.devices] == ["gateway", "office"]
+    assert len(plan("suite.toml", [])[1]) == 2 * (2 + 4)
+
+
+def test_the_manual_names_what_is_public_and_what_is_stored(simulate):
+    run = simulate()
+    for page, names in (
+        ("docs/python.md", set(fedplat.__all__) - {"__version__"}),
+        ("strategies/README.md", parts.__all__),
+        (
+            "docs/runs.md",
+            [*run.rounds[0], *run.summary, *next(run.tasks()), *(p.name for p in run.path.glob("[a-z]*"))],
+        ),
+    ):
+        text = (ROOT / page).read_text(encoding="utf-8")
+        assert [name for name in names if f"`{name}" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    targets = re.findall(r"\]\(([^)#]+)", (ROOT / page).read_text(encoding="utf-8"))
+    assert [target for target in targets if not (ROOT / page).parent.joinpath(target).exists()] == []
