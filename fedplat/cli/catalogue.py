@@ -58,10 +58,9 @@ def _settings(settings: type[Settings]) -> Iterator[str]:
 
 
 def _kinds(slot: Slot[Any]) -> Iterator[str]:
-    for kind, part in slot.kinds.items():
-        if kind != "python":
-            yield f"{kind}{' (default)' if kind == slot.default else ''}: {_summary(part)}"
-            yield from (f"  {line}" for line in _fields(part))
+    for kind, part in slot.offered.items():
+        yield f"{kind}{' (default)' if kind == slot.default else ''}: {_summary(part)}"
+        yield from (f"  {line}" for line in _fields(part))
     if slot.own_kind:
         yield slot.own_kind
 

@@ -13,6 +13,8 @@ from fedplat.core.errors import InputError, suggest
 
 #: TOML has no null, so this word turns an optional setting off.
 NONE = "none"
+#: The kind that stands, in a stored experiment, for data or a module that was passed from Python.
+PASSED = "python"
 #: The version of the files that users write: experiments, recipes, fleets, devices and suites.
 FILE_FORMAT = 1
 
@@ -23,7 +25,7 @@ def bad_key(key: str, message: str) -> PydanticCustomError:
 
 
 def _known_format(value: object) -> object:
-    if value != FILE_FORMAT:
+    if isinstance(value, int) and value != FILE_FORMAT:
         raise bad_key("", f"found {value!r}, and this release reads format {FILE_FORMAT}. Upgrade fedplat.")
     return value
 
@@ -64,6 +66,13 @@ class Part(Settings):
 
     kind: str = ""
 
+    @classmethod
+    def _unknown_key(cls, key: str) -> str:
+        name = cls.model_fields["kind"].default or cls.__name__
+        if len(cls.model_fields) == 1:
+            return f"unknown key: the kind here is {name!r}, which has no settings."
+        return f"unknown key for the kind {name!r}. {suggest(key, cls.model_fields)}"
+
 
 P = TypeVar("P", bound=Part)
 
@@ -76,6 +85,11 @@ class Slot(Generic[P]):
         self.base = base
         self.kinds: dict[str, type[P]] = {kind.model_fields["kind"].default: kind for kind in kinds}
         self.default = next(iter(self.kinds))
+
+    @property
+    def offered(self) -> dict[str, type[P]]:
+        """The built-in kinds that a file can name."""
+        return {kind: part for kind, part in self.kinds.items() if kind != PASSED}
 
     @property
     def own_kind(self) -> str | None:
@@ -95,11 +109,11 @@ class Slot(Generic[P]):
 
     def part_class(self, kind: object) -> type[P]:
         if not isinstance(kind, str):
-            raise bad_key("kind", f"found {kind!r}, but it should be a name. {suggest('', self.kinds)}")
+            raise bad_key("kind", f"found {kind!r}, but it should be a name. {suggest('', self.offered)}")
         if kind in self.kinds:
             return self.kinds[kind]
         if not usercode.is_reference(kind):
-            raise bad_key("kind", f"unknown kind {kind!r}. {suggest(kind, self.kinds)}")
+            raise bad_key("kind", f"unknown kind {kind!r}. {suggest(kind, self.offered)}")
         return self.users_class(kind)
 
     def users_class(self, reference: str) -> type[P]:

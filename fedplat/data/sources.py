@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
-from fedplat.core.settings import Part, Slot
+from fedplat.core.settings import PASSED, Part, Slot
 from fedplat.data import downloads, idx
 from fedplat.data.partitions import PARTITIONS, Iid, Partition
 
@@ -124,7 +124,7 @@ class Synthetic(Source):
 class PassedData(Source):
     """Stands in the stored experiment for data that was passed from Python."""
 
-    kind: str = "python"
+    kind: str = PASSED
 
     def load(self, seed: int) -> FederatedData:
         raise InputError("data.kind: 'python' means that the data is passed as fedplat.simulate(..., data=...).")

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from fedplat.core.errors import InputError
+from fedplat.core.settings import PASSED
 from fedplat.data.passed import ClientData, gather, name_clients
 from fedplat.experiments import folder
 from fedplat.experiments.loading import Layer, Source
@@ -50,10 +51,10 @@ def simulate(
         raise InputError("test_data goes with data=...; the built-in data sets bring their own test set.")
     layers = [Layer.of(overrides or {}, "overrides")]
     if model is not None:
-        layers.append(Layer.replacing("model", {"kind": "python"}))
+        layers.append(Layer.replacing("model", {"kind": PASSED}))
     named = None if data is None else name_clients(data)
     if named is not None:
-        layers.append(Layer.replacing("data", {"kind": "python", "clients": len(named)}))
+        layers.append(Layer.replacing("data", {"kind": PASSED, "clients": len(named)}))
     resolved, path = folder.choose(experiment, layers, out, resume)
     load = None if named is None else partial(gather, named, test_data)
     return run_experiment(resolved, path, resume=resume, model=model, load_data=load, on_round=on_round)

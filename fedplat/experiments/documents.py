@@ -94,6 +94,8 @@ def _syntax_problem(path: Path, text: str, error: Exception) -> str:
     hint = "Write key = value, with text in straight quotes, decimals as 0.5, and true or false in lower case."
     if re.search(r"overwrite|twice|Duplicate", match[1]):
         hint = "Give each key and table once."
+    elif re.search(r"[^\S \t]|[\u200b-\u200f\ufeff]", text.split("\n")[int(match[2]) - 1]):
+        hint = "The line has a no-break or invisible space, as text copied from a page may. Type it again."
     elif "\\" in line:
         hint = "Put a path with backslashes in single quotes."
     return f"{path}, line {match[2]}: this is not valid TOML ({match[1].lower()}): {line!r}. {hint}"

@@ -34,9 +34,10 @@ class Shelf:
     def open(self, name: object, key: str = "", place: Place = lambda key: "") -> Document:
         """The preset that `key` names."""
         if isinstance(name, str) and is_path(name):
-            if Path(name).is_file():
-                return Document.read(Path(name))
-            problem = f"there is no file {name}."
+            document = Document.read(Path(name)) if Path(name).is_file() else None
+            if document and document.table:
+                return document
+            problem = f"{name} holds no settings." if document else f"there is no file {name}."
         elif name in self.names():
             return Document.read(self.folder / f"{name}.toml")
         else:

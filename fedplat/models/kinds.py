@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from fedplat.core import usercode
 from fedplat.core.errors import InputError
-from fedplat.core.settings import Part, Slot
+from fedplat.core.settings import PASSED, Part, Slot
 
 if TYPE_CHECKING:
     from torch import nn
@@ -64,7 +64,7 @@ class LeNet(Model):
 class PassedModel(Model):
     """Stands in the stored experiment for a module that was passed from Python."""
 
-    kind: str = "python"
+    kind: str = PASSED
 
     def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
         raise InputError("model.kind: 'python' means that the module is passed as fedplat.simulate(..., model=...).")

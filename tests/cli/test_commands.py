@@ -66,7 +66,8 @@ def test_errors(line, status, message):
 
 def test_an_error_in_a_users_code_names_its_line():
     Path("bad.py").write_text(
-        "from fedplat.parts import Planner\nclass Bad(Planner):\n    def plan(self, context, cohort):\n        return {}['x']"
+        "from fedplat.parts import Planner\nclass Bad(Planner):\n"
+        "    def plan(self, context, cohort):\n        return {}['x']"
     )
     result = fedplat(f"simulate {QUICK} --set strategy.planner=bad.py:Bad")
     assert result.exit_code == 1

@@ -47,12 +47,12 @@ def load(tmp_path):
         ("engine.device = 'gpu'", "engine.device: found 'gpu', but it should be auto, cpu, cuda or cuda:N."),
         ("data.kind = 'fashion_mnist'", "data.kind: unknown kind 'fashion_mnist'. Did you mean 'fashion-mnist'?"),
         ("data.partition = { kind = 'dirichlet', alpha = 0 }", "data.partition.alpha: found 0"),
-        ("data = { kind = 'synthetic', partition = 'iid' }", "data.partition: unknown key."),
+        ("data = { kind = 'synthetic', partition = 'iid' }", "data.partition: unknown key for the kind 'synthetic'."),
         ("model.hidden = [10, 0]", "model.hidden[1]: found 0"),
         ("[strategy]\npreset = 'ambel'", "line 2: strategy.preset: unknown recipe 'ambel'. Did you mean 'amble'?"),
         ("strategy.preset = 'mine.toml'", "strategy.preset: there is no file"),
         ("strategy.codec = 'topk'", "strategy.codec.kind: unknown kind 'topk'. Choose from: dense."),
-        ("strategy.planner.quantile = 0.5", "strategy.planner.quantile: unknown key."),
+        ("strategy.planner.quantile = 0.5", "strategy.planner.quantile: unknown key: the kind here is 'fixed'"),
         ("strategy.planner = 'json:JSONDecoder'", "should be a subclass of fedplat.parts.Planner"),
         ("strategy.planner = 'fedplat.parts:Planner'", "should define plan"),
         ("strategy.planner = 'mine.py'", "Name your own code as 'file.py:name'"),
@@ -67,6 +67,8 @@ def load(tmp_path):
         ("fleet.slowdowns = [{ device = 'phone' }]", "fleet.slowdowns[0].device: found 'phone'."),
         ("fleet.slowdowns = [{ clients = [50] }]", "clients run from 0 to 49"),
         ("seed = 1\n[data]\nkind = digits", "e.toml, line 3: this is not valid TOML"),
+        ("seed =\u00a01", "no-break or invisible space"),
+        ("format = '1'", "format: found '1', but it should be a whole number."),
         ("seed = 1\nseed = 2\n", "line 2: this is not valid TOML"),
         ("x = " + "[" * 5000, "nested too deeply"),
     ],
@@ -81,6 +83,9 @@ def test_an_error_in_an_override_or_a_preset_points_there(load, tmp_path):
         load("train.lr = 1", "train.lr=0")
     with pytest.raises(InputError, match="KEY=VALUE"):
         load("", "rounds")
+    (tmp_path / "empty.toml").write_text("")
+    with pytest.raises(InputError, match=r"empty\.toml holds no settings"):
+        load("strategy = 'empty.toml'")
     (tmp_path / "board.toml").write_text("step_ms = 5\ngflop = 3")
     (tmp_path / "lab.toml").write_text("[[devices]]\nprofile = 'board.toml'")
     with pytest.raises(InputError, match=r"board\.toml, line 2: gflop: unknown key\. Did you mean 'gflops'"):
