@@ -18,6 +18,7 @@ from fedplat.data import idx
 from fedplat.data.federated import example
 from fedplat.data.passed import gather, name_clients
 from fedplat.models.cost import measure
+from fedplat.models.fit import smallest_batch
 
 
 def clients_of(sizes, shape=(4,), classes=3, seed=0, tokens=None):
@@ -33,8 +34,9 @@ def clients_of(sizes, shape=(4,), classes=3, seed=0, tokens=None):
 
 def local_training(module, clients, objective=None, device="cpu", **train):
     data, device = gather(name_clients(clients), None, 0), torch.device(device)
+    smallest = smallest_batch(module, example(data, 4).inputs)
     local = LocalTraining(
-        module, Layout.of(module), data.to(device), Training(**train), objective or Plain(), 0, device
+        module, Layout.of(module), data.to(device), Training(**train), objective or Plain(), 0, device, smallest
     )
     return local, measure(module, example(data, 4).inputs)
 

@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 VECTOR, IMAGE, TOKENS = {"shape": (6,)}, {"shape": (2, 8, 8)}, {"shape": (5,), "tokens": 11}
 
@@ -129,6 +131,19 @@ class PerStep(nn.Module):
         return self.net(x.view(-1, 2)).view(-1, 3, 3).mean(1)
 
 
+class FrozenNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = around(nn.BatchNorm1d(5))
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.net[1].eval()
+
+    def forward(self, x):
+        return self.net(x)
+
+
 def frozen():
     module = Tutorial()
     module.conv1.requires_grad_(False)
@@ -175,6 +190,13 @@ BATCHABLE = {
     "weight-norm": (lambda: around(nn.utils.parametrizations.weight_norm(nn.Linear(5, 5))), VECTOR),
     "frozen": (frozen, IMAGE),
     "hooked": (hooked, VECTOR),
+    "numpy-sizes": (
+        lambda: nn.Sequential(nn.Conv2d(2, 3, 7), Apply(lambda x: x.view(-1, np.prod(x.shape[1:]))), nn.Linear(12, 3)),
+        IMAGE,
+    ),
+    "squeezing": (lambda: around(Apply(torch.squeeze), Apply(F.normalize), nn.BatchNorm1d(5)), VECTOR),
+    "pruned": (lambda: around(prune.l1_unstructured(nn.Linear(5, 5), "weight", 0.4)), VECTOR),
+    "own-train-method": (FrozenNorm, VECTOR),
 }
 
 
@@ -216,6 +238,30 @@ class RunningInputMean(nn.Module):
         return x
 
 
+class GuardedNorm(nn.BatchNorm1d):
+    def __init__(self):
+        super().__init__(5)
+
+    def forward(self, x):
+        return super().forward(x) if len(x) > 1 else x
+
+
+class SampleCounter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.tensor(10**6))
+
+    def forward(self, x):
+        self.seen += len(x)
+        return x
+
+
+def with_backward_hook():
+    module = around(nn.Tanh())
+    module[1].register_full_backward_hook(lambda layer, gradients, _: (gradients[0].clamp(-9, 9),))
+    return module
+
+
 #: Each with the layer that a fallback should name.
 UNBATCHABLE = {
     "recurrent": (Recurrent, "'lstm' (LSTM)"),
@@ -224,6 +270,12 @@ UNBATCHABLE = {
     "batch-size": (lambda: around(Apply(lambda x: x / len(x))), "'1' (Apply)"),
     "branching": (lambda: around(Apply(lambda x: x * x.max().item())), "'1' (Apply)"),
     "numpy": (lambda: around(Apply(lambda x: x + torch.from_numpy(x.detach().numpy().round()))), "'1' (Apply)"),
-    "own-backward": (lambda: around(Apply(Reverse.apply)), "'0' (Linear)"),
+    "own-backward": (lambda: around(Apply(Reverse.apply)), "'1' (Apply)"),
+    "own-backward-behind-a-zero": (lambda: around(Apply(lambda x: x + 0 * Reverse.apply(x))), "'1' (Apply)"),
+    "backward-hook": (with_backward_hook, "'1' (Tanh)"),
+    "guarded-batchnorm": (lambda: around(GuardedNorm()), "(Linear)"),
+    "sample-counter": (lambda: around(SampleCounter()), "'1' (SampleCounter)"),
+    "shared-noise": (lambda: around(Apply(lambda x: x + torch.FloatTensor(x.size()).normal_())), "'1' (Apply)"),
+    "scripted": (lambda: around(torch.jit.trace(nn.Tanh(), torch.zeros(2))), "'1' (RecursiveScriptModule)"),
     "batch-statistic": (lambda: around(RunningInputMean()), "'1' (RunningInputMean)"),
 }

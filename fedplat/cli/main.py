@@ -171,7 +171,7 @@ def list_(
 @_exits
 def init(path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("experiment.toml")) -> None:
     """Write a commented experiment file."""
-    path = path / "experiment.toml" if path.is_dir() else path
+    path = path / "experiment.toml" if path.is_dir() or not path.suffix else path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as file:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, field_validator
@@ -45,18 +46,36 @@ class EngineSettings(Settings):
             raise InputError(f"engine.device: found {self.device!r}, but PyTorch sees {gpus} GPUs. Use cpu or auto.")
         return device
 
-    def build(self, local: LocalTraining, cost: ModelCost) -> tuple[Engine, str | None]:
-        """The engine, and why it is the sequential one if that was not asked for."""
-        from fedplat.clients.batched.engine import BatchedEngine
+    def choose(self, local: LocalTraining, cost: ModelCost, earlier: Choice | None = None) -> Choice:
+        """Which engine to use. A resumed run keeps its `earlier` one, unless the other is asked for."""
         from fedplat.clients.batched.trial import obstacle
-        from fedplat.clients.sequential import SequentialEngine
 
+        if earlier is not None and self.kind in ("auto", earlier.engine):
+            return earlier
         if self.kind == "sequential":
-            return SequentialEngine(local), None
+            return Choice("sequential")
         reason = obstacle(local, cost)
         if reason is None:
-            return BatchedEngine(local, cost), None
+            return Choice("batched")
         if self.kind == "batched":
             raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
         log.warning("Using the sequential engine, since %s.", reason)
-        return SequentialEngine(local), reason
+        return Choice("sequential", reason)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An engine, and why it is the sequential one if that was not asked for."""
+
+    engine: str
+    fallback: str | None = None
+
+    def build(self, local: LocalTraining, cost: ModelCost) -> Engine:
+        from fedplat.clients.batched.chunks import keep_freed_memory
+        from fedplat.clients.batched.engine import BatchedEngine
+        from fedplat.clients.sequential import SequentialEngine
+
+        if self.engine == "sequential":
+            return SequentialEngine(local)
+        keep_freed_memory()
+        return BatchedEngine(local, cost)

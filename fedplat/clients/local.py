@@ -30,11 +30,11 @@ class LocalTraining:
     objective: Objective
     seed: int
     device: torch.device
+    #: 2 if a lone sample must be given to the module twice.
+    smallest_batch: int = 1
 
 
 class Engine(Protocol):
-    name: str
-
     def train(self, work: Sequence[Work], weights: Weights) -> Iterator[Updates]:
         """Train each client from `weights`. The chunks may come in any order."""
 
@@ -43,7 +43,7 @@ class Engine(Protocol):
 class Batches:
     """The pool rows of every step. Past `counts[step, client]`, a batch is padded with its first sample."""
 
-    rows: NDArray[np.int64]  # (steps, clients, widest batch)
+    rows: NDArray[np.int64]  # (steps, clients, widest batch or 2)
     counts: NDArray[np.int64]  # (steps, clients); 0 once a client has finished
 
 
@@ -70,6 +70,6 @@ def draw_batches(seed: int, work: Sequence[Work], shards: Sequence[NDArray[np.in
     epoch, first = np.divmod(np.minimum(step, steps - 1), per_epoch)
     first *= batch
     counts = np.where(step < steps, np.minimum(batch, sizes - first), 0)
-    slot = np.arange(counts.max())
+    slot = np.arange(max(counts.max(), 2))
     places = (starts + epoch * sizes + first)[:, :, None] + np.where(slot < counts[:, :, None], slot, 0)
     return Batches(shuffled[places], counts)

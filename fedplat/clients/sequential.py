@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from fedplat.clients.local import LocalTraining, draw_batches
 from fedplat.core import seeding
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
+from fedplat.models.copies import copy_of
+from fedplat.models.lone import score_lone
 
 
 class SequentialEngine:
-    name = "sequential"
-
     def __init__(self, local: LocalTraining) -> None:
         self._local = local
-        self.module = copy.deepcopy(local.module).to(local.device).train()
+        self.module = copy_of(local.module, local.device)
         named = dict(self.module.named_parameters())
         self._parameters: dict[str, Tensor] = {name: named[name] for name in local.layout.shapes}
         self._first_buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
@@ -47,10 +43,8 @@ class SequentialEngine:
         loss_sum = weights.vector.new_zeros(1)
         for rows, count in zip(torch.from_numpy(batches.rows[:, 0]), batches.counts[:, 0].tolist(), strict=True):
             inputs, labels = pool.take(rows[:count])
-            with _LoneSample() if count == 1 else nullcontext():
-                scores = self.module(inputs)
-            # The reshape undoes a squeeze() that took the batch dimension from a batch of one.
-            loss = functional.cross_entropy(scores.reshape(count, -1), labels)
+            scores = self.module(inputs) if count > 1 else score_lone(self.module, inputs, local.smallest_batch)
+            loss = functional.cross_entropy(scores, labels)
             loss_sum += loss.detach() * count
             penalty = local.objective.penalty(self._parameters, start)
             (loss if penalty is None else loss + penalty).backward()
@@ -82,19 +76,3 @@ class SequentialEngine:
                     gradient = velocities[name].mul_(settings.momentum).add_(gradient)
                 velocities[name] = gradient
             parameter.sub_(gradient, alpha=lr)
-
-
-class _LoneSample(TorchFunctionMode):
-    """Where BatchNorm would see one value a channel, it uses its running statistics and leaves them alone."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.batch_norm and args[0].numel() == args[0].shape[1]:
-            values, mean, variance = args
-            if mean is None:
-                # With no running statistics, a lone value is its own mean.
-                values, mean, variance = (values * 0, values.new_zeros(values.numel()), values.new_ones(values.numel()))
-            return func(values, mean.clone(), variance.clone(), **kwargs | {"training": False})
-        return func(*args, **kwargs)

@@ -36,9 +36,19 @@ def write_json(path: Path, value: object) -> None:
 
 def is_vacant(folder: Path) -> bool:
     """Whether `folder` is missing, or holds nothing but a lock and unfinished writes."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. The output needs a folder.")
-    return not folder.exists() or all(p.name == LOCK or p.name.endswith(_PARTIAL) for p in folder.iterdir())
+    try:
+        return all(path.name == LOCK or path.name.endswith(_PARTIAL) for path in folder.iterdir())
+    except FileNotFoundError:
+        return True
+    except NotADirectoryError:
+        raise InputError(f"{folder} is a file, or lies under one. The output needs a folder.") from None
+    except OSError as error:
+        raise InputError(f"cannot use {folder}: {error.strerror}. Choose another folder.") from error
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """As a shell would, expand a leading ~ where it names a home, and leave it otherwise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager
@@ -67,6 +77,7 @@ def numbered_folder(name: str, *, resume: bool) -> Path:
             try:
                 # Creating it is the claim, so that two processes never choose the same one.
                 folder.mkdir(parents=True)
+                (folder / LOCK).touch()
             except FileExistsError:
                 pass
             except OSError as error:

@@ -51,10 +51,11 @@ class Reply:
 
 @dataclass(slots=True)
 class Failure:
-    """The news that a task will never be answered."""
+    """The news that a task will never be answered. It comes at `at_s`; the client was last at work at `left_s`."""
 
     task: Task
     at_s: float
+    left_s: float
 
 
 Event = Reply | Failure

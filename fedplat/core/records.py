@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from fedplat.core.errors import InputError
 
@@ -23,6 +24,8 @@ SUMMARY = "summary.json"
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 REPORT = "report.html"
+#: What marks a folder of many runs.
+SUITE = "suite.json"
 
 
 class Outcome(StrEnum):
@@ -94,10 +97,13 @@ class TaskRecord:
     loss: float | None = None
 
 
+_ROUND = TypeAdapter(RoundRecord)
 TASK_COLUMNS = tuple(field.name for field in fields(TaskRecord))
 
 
 def check_format(found: object, path: Path) -> None:
+    if not isinstance(found, int):
+        raise InputError(f"{path} is damaged: it states no format.")
     if found != RUN_FORMAT:
         raise InputError(f"{path} has format {found!r}, and this release reads format {RUN_FORMAT}. Upgrade fedplat.")
 
@@ -108,9 +114,11 @@ def read_rounds(path: Path) -> Iterator[RoundRecord]:
         for number, line in enumerate(lines, 1):
             if line.endswith(b"\n"):
                 try:
-                    yield RoundRecord(**json.loads(line))
-                except (ValueError, TypeError) as error:
-                    raise InputError(f"{path}, line {number}: this is not a round's record ({error}).") from error
+                    yield _ROUND.validate_json(line, strict=True)
+                except ValidationError as error:
+                    first = error.errors()[0]
+                    cause = ": ".join([*map(str, first["loc"]), first["msg"].lower()])
+                    raise InputError(f"{path}, line {number}: this is not a round's record ({cause}).") from error
 
 
 @dataclass

@@ -100,7 +100,11 @@ class Slot(Generic[P]):
 
     def parse(self, table: object) -> object:
         """Build the part that a table describes. From Python, a part may also be given ready-made."""
+        if isinstance(table, type):
+            raise bad_key("", f"found the class {table.__name__}. Pass an instance: {table.__name__}().")
         if isinstance(table, Part) and type(table) not in self.kinds.values():
+            if self.base is None or not isinstance(table, self.base):
+                raise bad_key("", f"found a {type(table).__name__}, which is not a part for this place.")
             return table.model_copy(update={"kind": f"{type(table).__module__}:{type(table).__name__}"})
         if not isinstance(table, Mapping):
             return table

@@ -61,6 +61,14 @@ def samples_seen(samples: int, batch_size: int, steps: int) -> int:
     return epochs * samples + rest * batch_size
 
 
+def fitting_batch(batch_size: int, samples: int, max_batch: int) -> int:
+    """The batch that a client really takes: no more than it holds, and halved until it fits in memory."""
+    batch_size = min(batch_size, samples)
+    while batch_size > max_batch:
+        batch_size //= 2
+    return batch_size
+
+
 @dataclass(slots=True)
 class StepCost:
     """A step on B samples takes `fixed_s + sample_s * B`."""

@@ -50,6 +50,9 @@ def simulate(
     if data is None and test_data is not None:
         raise InputError("test_data goes with data=...; the built-in data sets bring their own test set.")
     layers = [Layer.of(overrides or {}, "overrides")]
+    for section, passed in (("model", model), ("data", data)):
+        if passed is not None and section in layers[0].table:
+            raise InputError(f"overrides: {section}: these settings have no effect when {section}=... is passed.")
     if model is not None:
         layers.append(Layer.replacing("model", {"kind": PASSED}))
     named = None if data is None else name_clients(data)

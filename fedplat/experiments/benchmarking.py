@@ -9,14 +9,13 @@ from typing import Any
 
 from fedplat.core import records
 from fedplat.core.errors import DivergedError
-from fedplat.core.files import numbered_folder, write_json
+from fedplat.core.files import numbered_folder, user_path, write_json
 from fedplat.experiments import folder as folders
 from fedplat.experiments.loading import Layer, Source
 from fedplat.experiments.suite import PlannedRun, plan
 from fedplat.reports.comparison import Comparison, Trial, compare
 from fedplat.reports.run import Run, load_run
 
-SUITE = "suite.json"
 #: Told the number of runs done, the number of all, and the run just finished.
 OnRun = Callable[[int, int, Trial], object]
 
@@ -44,11 +43,12 @@ def run_suite(
 ) -> Comparison:
     suite, planned = plan(source, overrides)
     name = "suite" if isinstance(source, Mapping) else Path(source).stem
-    folder = numbered_folder(name, resume=resume) if out is None else Path(out).expanduser()
-    with folders.claimed(folder, resume, lambda path: (path / SUITE).is_file()):
+    folder = numbered_folder(name, resume=resume) if out is None else user_path(out)
+    with folders.claimed(folder, resume, lambda path: (path / records.SUITE).is_file()):
         _rehearse(planned)
         write_json(
-            folder / SUITE, {"format": records.RUN_FORMAT, "runs": [run.subfolder.as_posix() for run in planned]}
+            folder / records.SUITE,
+            {"format": records.RUN_FORMAT, "runs": [run.subfolder.as_posix() for run in planned]},
         )
         trials: list[Trial] = []
         for run in planned:
@@ -67,13 +67,13 @@ def _rehearse(planned: Sequence[PlannedRun]) -> None:
     for experiment in {repr((e.data, e.model, e.fleet, e.engine)): e for e in experiments}.values():
         prepared = prepare(experiment)
         if experiment.engine.kind == "batched":
-            experiment.engine.build(prepared.local, prepared.cost)
+            experiment.engine.choose(prepared.local, prepared.cost)
 
 
 def _run(run: PlannedRun, folder: Path, resume: bool) -> Run:
     from fedplat.experiments.running import run_experiment
 
     try:
-        return run_experiment(run.experiment, folder, resume=resume)
+        return run_experiment(run.experiment, folder, resume=resume and folder.exists())
     except DivergedError:
         return load_run(folder)

@@ -125,5 +125,9 @@ def _problem(details: ErrorDetails, section: str) -> tuple[str, str]:
     found = found if len(found) <= 80 else f"{found[:77]}..."
     if details["type"] in ("model_type", "dict_type"):
         return key, f"found {found}, but it should be a table of settings."
+    if details["type"] == "int_type" and isinstance(details["input"], float):
+        return key, f"found {found}, but it should be a whole number. Write it with no point or exponent."
+    if details["type"] == "float_type" and isinstance(details["input"], str):
+        return key, f"found {found}, but it should be a number. Write it as 0.5 or 5e-1, with no quotes."
     rule = re.sub(r"^(Input|List|String) should", "it should", details["msg"]).replace("a valid ", "a ")
     return (key, f"found {found}, but {rule.replace('a integer', 'a whole number').partition(' after validation')[0]}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -14,10 +13,11 @@ import tomli_w
 
 from fedplat.core import records, usercode
 from fedplat.core.errors import InputError
-from fedplat.core.files import LOCK, is_vacant, locked, numbered_folder, write_atomically
+from fedplat.core.files import LOCK, is_vacant, locked, numbered_folder, user_path, write_atomically
 from fedplat.experiments.layers import flattened
 from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.schema import Experiment
+from fedplat.reports.run import load_run
 
 _HEADING = "# Written by fedplat: every setting of this run."
 # These keys may differ on a resume. The data's own hash stands in for its path.
@@ -32,8 +32,8 @@ def choose(
 ) -> tuple[Experiment, Path]:
     """The experiment to run and its folder. A resume that names no experiment takes the stored one."""
     name = Path(source).stem if isinstance(source, str | os.PathLike) else "experiment"
-    folder = Path(out).expanduser() if out is not None else numbered_folder(name, resume=True) if resume else None
-    if source is None and resume and folder is not None and holds_run(folder):
+    folder = user_path(out) if out is not None else numbered_folder(name, resume=True) if resume else None
+    if source is None and resume and folder is not None and not is_vacant(folder) and holds_run(folder):
         source = folder / records.EXPERIMENT
     experiment = resolve([*([] if source is None else [Layer.of(source)]), *overrides])
     return experiment, folder or numbered_folder(name, resume=False)
@@ -41,12 +41,13 @@ def choose(
 
 def holds_run(folder: Path) -> bool:
     stored = folder / records.EXPERIMENT
-    return stored.is_file() and stored.read_bytes().startswith(_HEADING.encode())
+    signed = stored.is_file() and stored.read_bytes().startswith(_HEADING.encode())
+    return signed or all((folder / name).is_file() for name in (records.SETUP, records.ROUNDS, records.TASKS))
 
 
 @contextmanager
 def claimed(folder: Path, resume: bool, is_ours: Callable[[Path], bool] = holds_run) -> Iterator[None]:
-    """Be the only writer of `folder`. If it is left with nothing in it, it is removed."""
+    """Be the only writer of `folder`. One that was made for nothing is removed again."""
 
     def check() -> None:
         if is_vacant(folder):
@@ -57,6 +58,7 @@ def claimed(folder: Path, resume: bool, is_ours: Callable[[Path], bool] = holds_
             raise InputError(f"{folder} already holds a run. Add --resume to go on with it, or choose another folder.")
 
     check()
+    users_own = folder.exists() and not (folder / LOCK).exists()
     with locked(folder):
         check()
         try:
@@ -65,7 +67,8 @@ def claimed(folder: Path, resume: bool, is_ours: Callable[[Path], bool] = holds_
             with suppress(OSError):
                 if is_vacant(folder):
                     (folder / LOCK).unlink(missing_ok=True)
-                    folder.rmdir()
+                    if not users_own:
+                        folder.rmdir()
 
 
 def store_experiment(folder: Path, experiment: Experiment) -> None:
@@ -98,8 +101,13 @@ def check_same(stored: dict[str, Any], wanted: dict[str, Any], path: Path) -> No
     raise InputError(f"{path} is from another experiment: {'; '.join(reasons)}. Undo that, or choose another folder.")
 
 
-def check_finished_is_same(folder: Path, wanted: dict[str, Any]) -> None:
-    """Starting over must not overwrite another experiment's results just because its checkpoint was deleted."""
-    if (folder / records.SUMMARY).exists():
-        with suppress(OSError, json.JSONDecodeError, KeyError):
-            check_same(json.loads((folder / records.SETUP).read_bytes())["identity"], wanted, folder)
+def check_start_over(folder: Path, wanted: dict[str, Any], rounds: int) -> None:
+    """With no checkpoint a resume starts over, which must only lose what it will make again."""
+    if (folder / records.ROUNDS).is_file() and (past := load_run(folder)).rounds:
+        check_same(past.setup["identity"], wanted, folder)
+        check_not_shorter(folder, len(past.rounds), rounds)
+
+
+def check_not_shorter(folder: Path, done: int, rounds: int) -> None:
+    if rounds < done:
+        raise InputError(f"rounds: found {rounds}, but {folder} has already run {done}. Use at least that.")

@@ -14,6 +14,7 @@ from fedplat.core import usercode
 from fedplat.core.errors import InputError
 from fedplat.experiments.documents import Table, dotted
 from fedplat.experiments.schema import SLOTS
+from fedplat.simulation.fleet import FLEET_WIDE
 
 PRESET_SECTIONS = ("strategy", "fleet")
 _PRESET_KEYS = ("strategy.preset", "fleet.preset", "fleet.devices.profile")
@@ -27,6 +28,8 @@ def parse_assignments(assignments: Iterable[str]) -> Table:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not all(key.split(".")):
             raise InputError(f"--set: found {assignment!r}. Write KEY=VALUE, as in --set train.lr=0.05.")
+        if "[" in key:
+            raise InputError(f"--set: found {key!r}, but an item of a list cannot be set. Set the whole list.")
         try:
             (value,) = tomllib.loads(f"value = {text}").values()
         except (ValueError, RecursionError):
@@ -75,7 +78,7 @@ def _anchored(text: str, folder: Path, key: str) -> str:
 
 
 def overlay(base: Table, layer: Table, key: str = "") -> Table:
-    """`base` with `layer` over it. Tables merge, but a part of another kind starts from its own defaults."""
+    """`base` with `layer` over it. Tables merge, but a part of another kind keeps only what the kinds share."""
     if key in SLOTS and "kind" in base and layer.get("kind", base["kind"]) != base["kind"]:
         base = _kept_across_kinds(base, key, layer["kind"])
     merged = dict(base)
@@ -87,11 +90,20 @@ def overlay(base: Table, layer: Table, key: str = "") -> Table:
 
 
 def _kept_across_kinds(base: Table, key: str, kind: object) -> Table:
-    """The number of clients and the partition describe the federation, so they outlast a change of data set."""
-    source = SLOTS[key].kinds.get(str(kind)) if key == "data" else None
-    return {
-        name: base[name] for name in ("clients", "partition") if source and name in base and name in source.model_fields
-    }
+    """The settings that both kinds inherit from one class, such as `clients`. A path is of one data set only."""
+    old, new = (SLOTS[key].kinds.get(str(name), object) for name in (base["kind"], kind))
+    shared = getattr(next(parent for parent in old.__mro__ if issubclass(new, parent)), "model_fields", ())
+    return {name: value for name, value in base.items() if name in shared and name not in ("kind", "path")}
+
+
+def with_fleet_keys_pushed_down(fleet: Any) -> Any:
+    """Where one table has both devices and fleet-wide keys, a device's own value wins."""
+    devices = fleet.get("devices") if isinstance(fleet, dict) else None
+    if not (isinstance(devices, list) and all(isinstance(device, dict) for device in devices)):
+        return fleet
+    wide = {key: value for key, value in fleet.items() if key in FLEET_WIDE}
+    rest = {key: value for key, value in fleet.items() if key not in wide}
+    return {"description": ""} | rest | {"devices": [wide | device for device in devices]}
 
 
 def flattened(table: Mapping[str, Any], key: str = "", *, lists: bool = True) -> Table:

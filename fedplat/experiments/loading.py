@@ -12,7 +12,7 @@ from typing import Any
 from fedplat.core.errors import InputError
 from fedplat.experiments import presets
 from fedplat.experiments.documents import Document, Table, is_within, validate
-from fedplat.experiments.layers import flattened, overlay, tidy
+from fedplat.experiments.layers import flattened, overlay, tidy, with_fleet_keys_pushed_down
 from fedplat.experiments.schema import Experiment, spelt_out
 from fedplat.server.strategy import Strategy
 
@@ -55,12 +55,13 @@ def resolve(layers: Sequence[Layer]) -> Experiment:
 
     table: Table = {}
     for layer in layers:
-        table = (
-            table | layer.table if layer.whole else overlay(_without_former_presets(table, layer.table), layer.table)
-        )
+        own = {
+            key: with_fleet_keys_pushed_down(value) if key == "fleet" else value for key, value in layer.table.items()
+        }
+        table = table | own if layer.whole else overlay(_without_former_presets(table, own), own)
     for section, expand in (("strategy", presets.with_recipe), ("fleet", presets.with_fleet)):
-        if isinstance(own := table.get(section, {}), dict):
-            table[section] = expand(own, place)
+        if isinstance(given := table.get(section, {}), dict):
+            table[section] = expand(given, place)
     return validate(Experiment, table, place)
 
 

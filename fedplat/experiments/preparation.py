@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import logging
 import platform
@@ -24,7 +23,8 @@ from fedplat.data.federated import FederatedData, example, label_counts
 from fedplat.experiments.folder import identity_of
 from fedplat.experiments.schema import Experiment
 from fedplat.models import cost
-from fedplat.models.fit import check_fit
+from fedplat.models.copies import copy_of
+from fedplat.models.fit import check_fit, smallest_batch
 from fedplat.models.kinds import call_builder
 from fedplat.simulation.population import SimulatedPopulation
 
@@ -75,10 +75,17 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
     with seeding.seeded_torch(seed, "model"), torch.enable_grad():
         module = _build(experiment, model, tuple(inputs.shape[1:]), classes)
         check_fit(module, inputs[:3], classes)
-        model_cost = cost.measure(module, inputs)
+        model_cost, smallest = cost.measure(module, inputs), smallest_batch(module, inputs)
     population = SimulatedPopulation(experiment.fleet, data.sizes, model_cost, bool(experiment.train.momentum), seed)
     local = LocalTraining(
-        module, Layout.of(module), data.to(device), experiment.train, experiment.strategy.objective, seed, device
+        module,
+        Layout.of(module),
+        data.to(device),
+        experiment.train,
+        experiment.strategy.objective,
+        seed,
+        device,
+        smallest,
     )
     identity = identity_of(experiment) | {"the data": data.fingerprint(), "the model": _structure(module)}
     return Prepared(local, model_cost, population, identity)
@@ -87,13 +94,13 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
 def _build(experiment: Experiment, passed: PassedModel | None, input_shape: tuple[int, ...], classes: int) -> nn.Module:
     try:
         if isinstance(passed, nn.Module):
-            return copy.deepcopy(passed).cpu()
+            return copy_of(passed)
         if passed is not None:
-            return copy.deepcopy(call_builder(passed, input_shape, classes, {})).cpu()
-        return experiment.model.build(input_shape, classes).cpu()
+            return copy_of(call_builder(passed, input_shape, classes, {}))
+        return copy_of(experiment.model.build(input_shape, classes))
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"model: it could not be built or copied: {describe(error)}") from error
 
 

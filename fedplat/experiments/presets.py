@@ -11,7 +11,7 @@ from fedplat.clients.devices import Device
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.settings import NONE
 from fedplat.experiments.documents import Document, Table, dotted, located, validate
-from fedplat.experiments.layers import is_path, overlay, tidy
+from fedplat.experiments.layers import is_path, overlay, tidy, with_fleet_keys_pushed_down
 from fedplat.server import strategy
 from fedplat.server.strategy import Strategy
 from fedplat.simulation.fleet import FLEET_WIDE, Fleet
@@ -85,7 +85,7 @@ def with_fleet(table: Table, place: Place) -> Table:
     under: Table = {}
     if not _is_spent(preset, "devices" in table):
         document = FLEETS.open(preset, "fleet.preset", place)
-        under = _with_profiles(_own_table(document, "fleet"), document.place, "")
+        under = _with_profiles(with_fleet_keys_pushed_down(_own_table(document, "fleet")), document.place, "")
         validate(Fleet, under, document.place)
     return _with_profiles(overlay(under, table | {"preset": preset}, "fleet"), place, "fleet")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,14 +12,16 @@ from pathlib import Path
 
 import torch
 
+from fedplat.clients.engines import Choice
 from fedplat.core import records
-from fedplat.core.errors import DivergedError, InputError, RunError
+from fedplat.core.errors import DivergedError, RunError
 from fedplat.core.files import write_json
 from fedplat.core.records import RoundRecord
 from fedplat.core.weights import Weights
 from fedplat.experiments import folder as folders
 from fedplat.experiments.preparation import LoadData, PassedModel, Prepared, prepare
 from fedplat.experiments.schema import Experiment
+from fedplat.reports.page import check_replaceable, report
 from fedplat.reports.run import Run, load_run
 from fedplat.server import journal
 from fedplat.server.checkpoint import Checkpoint
@@ -27,6 +30,7 @@ from fedplat.server.evaluation import GlobalModel
 from fedplat.server.loop import Server, ServerState
 from fedplat.simulation.transport import SimulatedTransport
 
+log = logging.getLogger("fedplat")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
@@ -42,6 +46,9 @@ def run_experiment(
     with folders.claimed(folder, resume), _disk_errors(folder):
         path = folder / records.CHECKPOINT
         checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
+        if resume and checkpoint is None:
+            log.info("%s has no checkpoint, so the run starts from round 1.", folder)
+        check_replaceable(folder / records.REPORT)
         # The number of threads can change the last bits, so a resume keeps it unless told otherwise.
         with _threads(experiment.engine.threads or (checkpoint.threads if checkpoint else None)):
             prepared = prepare(experiment, model, load_data)
@@ -67,14 +74,13 @@ def _restore(
 ) -> list[RoundRecord]:
     """Put the checkpoint's weights into the prepared module, and return the rounds that led to them."""
     if checkpoint is None:
-        folders.check_finished_is_same(folder, prepared.identity)
+        folders.check_start_over(folder, prepared.identity, experiment.rounds)
         return []
     folders.check_same(checkpoint.identity, prepared.identity, folder / records.CHECKPOINT)
-    if experiment.rounds < checkpoint.round:
-        raise InputError(
-            f"rounds: found {experiment.rounds}, but {folder} has already run {checkpoint.round}. Use at least that."
-        )
-    prepared.local.module.load_state_dict(checkpoint.model, strict=False)
+    folders.check_not_shorter(folder, checkpoint.round, experiment.rounds)
+    module = prepared.local.module
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        tensor.detach().copy_(checkpoint.model[name])
     return journal.read_until(folder, checkpoint.round, checkpoint.tasks_bytes)
 
 
@@ -87,7 +93,9 @@ def _course(
     on_round: Callable[[Round], object] | None,
 ) -> Course:
     local, strategy = prepared.local, experiment.strategy
-    engine, fallback = experiment.engine.build(local, prepared.cost)
+    earlier = Choice(checkpoint.engine, checkpoint.fallback) if checkpoint else None
+    choice = experiment.engine.choose(local, prepared.cost, earlier)
+    engine = choice.build(local, prepared.cost)
     up_bytes, clock_s = strategy.codec.message_bytes(local.layout), past[-1].clock_s if past else 0.0
     transport = SimulatedTransport(prepared.population, engine, up_bytes, experiment.fleet.detect_s, clock_s)
     first = local.layout.read(local.module)
@@ -109,8 +117,8 @@ def _course(
         output=experiment.output,
         folder=folder,
         identity=prepared.identity,
-        engine=engine.name,
-        fallback=fallback,
+        engine=choice.engine,
+        fallback=choice.fallback,
         on_round=on_round,
     )
 
@@ -118,8 +126,6 @@ def _course(
 def _open(folder: Path, experiment: Experiment) -> Run:
     run = load_run(folder)
     if experiment.output.report:
-        from fedplat.reports.page import report
-
         report([run])
     return run
 

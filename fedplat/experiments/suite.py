@@ -24,6 +24,14 @@ MOST_RUNS = 10_000
 Measure = Literal["time_to_target_s", "rounds_to_target", "up_bytes_to_target", "accuracy"]
 
 
+def _keys(settings: Table) -> set[str]:
+    return set(flattened(tidy(settings, Path()), lists=False))
+
+
+def _tuned_keys(tune: Mapping[str, list[Any]]) -> set[str]:
+    return {name for key, values in tune.items() for value in values for name in _keys({key: value})}
+
+
 class _Tuned(Settings):
     tune: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field({}, description="values to try, by dotted key")
 
@@ -56,8 +64,6 @@ class Suite(_Tuned):
                 raise bad_key(f"variants[{place}].name", f"{variant.name!r} is used twice. Give each its own name.")
             if "seed" in (self.tune | variant.tune | variant.set):
                 raise bad_key(f"variants[{place}]", "the seed cannot be set or tuned. List it under seeds.")
-            for key in flattened(variant.set).keys() & (self.tune | variant.tune).keys():
-                raise bad_key(f"variants[{place}].set", f"{key} is both set and tuned. Give the variant its own tune.")
         if self.baseline is not None and self.baseline not in names:
             raise bad_key("baseline", f"there is no variant {self.baseline!r}. {suggest(self.baseline, names)}")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
@@ -121,12 +127,15 @@ def plan(source: Source, overrides: Sequence[Layer]) -> tuple[Suite, list[Planne
 
 
 def _refuse_clashes(suite: Suite, overrides: Sequence[Layer]) -> None:
-    """An override goes into the base, where the suite's own values would hide it."""
-    tuned = {key for variant in suite.variants for key in suite.tune | variant.tune} | (
-        {"seed"} if suite.seeds else set()
-    )
+    """Refuse a value that another would hide. An override goes into the base, under the suite's own values."""
+    varied = {"seed"} if suite.seeds else set()
+    for variant in suite.variants:
+        fixed, tuned = _keys(variant.set), _tuned_keys(suite.tune | variant.tune)
+        for key in fixed & tuned:
+            raise InputError(f"variant {variant.name!r}: {key} is both set and tuned. Give the variant its own tune.")
+        varied |= fixed | tuned
     for override in overrides:
-        for key in flattened(override.table).keys() & tuned:
+        for key in flattened(override.table).keys() & varied:
             raise InputError(
                 f"{override.place(key)}: {key}: the suite varies this key. Change its values in the suite."
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
 from fedplat.core.watching import Watcher
+from fedplat.models.copies import copy_of
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _count(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
 
 def measure(module: nn.Module, inputs: Tensor) -> ModelCost:
     """Count on the CPU, at two batch sizes, so that what does not grow with the batch cancels."""
-    module, inputs = copy.deepcopy(module).cpu().train(), inputs.cpu()
+    module, inputs = copy_of(module), inputs.cpu()
     (flops_2, bytes_2), (flops_4, bytes_4) = _count(module, inputs[:2]), _count(module, inputs[:4])
     return ModelCost(
         trainable=sum(p.numel() for p in module.parameters() if p.requires_grad),

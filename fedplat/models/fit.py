@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
 from fedplat.core.errors import InputError, describe
+from fedplat.models.copies import copy_of
+from fedplat.models.lone import score_lone
 
 
 def check_fit(module: nn.Module, inputs: Tensor, classes: int) -> None:
@@ -18,14 +18,15 @@ def check_fit(module: nn.Module, inputs: Tensor, classes: int) -> None:
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("model: it has no trainable parameters.")
     try:
-        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            with torch.no_grad():
-                module.eval()(inputs.clone())
-        trial = copy.deepcopy(module)
         with torch.no_grad():
-            _check_scores(trial.eval()(inputs.clone()), len(inputs), classes)
-        scores = trial.train()(inputs.clone())
+            if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+                module.train(False)
+                module(inputs.clone())
+            _check_scores(copy_of(module, training=False)(inputs.clone()), len(inputs), classes)
+        trial = copy_of(module)
+        scores = trial(inputs.clone())
         _check_scores(scores, len(inputs), classes)
+        _check_ownership(trial, scores)
         scores.sum().backward()
     except InputError:
         raise
@@ -34,9 +35,20 @@ def check_fit(module: nn.Module, inputs: Tensor, classes: int) -> None:
             f"model: it does not fit the data. On a batch of shape {tuple(inputs.shape)} and type {inputs.dtype} "
             f"it raised {describe(error)}"
         ) from error
-    for name, parameter in module.named_parameters():
+    for (name, parameter), after in zip(module.named_parameters(), trial.parameters(), strict=False):
         if not parameter.isfinite().all():
             raise InputError(f"model: {name} holds values that are not finite.")
+        if not parameter.requires_grad and not torch.equal(parameter, after):
+            raise InputError(f"model: forward changes the frozen {name}, which is never sent. Make it a buffer.")
+
+
+def smallest_batch(module: nn.Module, inputs: Tensor) -> int:
+    """1, or 2 for a module that fails on a batch of one, as after squeeze()."""
+    try:
+        score_lone(copy_of(module), inputs[:1], 1)
+    except Exception:
+        return 2
+    return 1
 
 
 def _check_scores(scores: object, batch: int, classes: int) -> None:
@@ -47,3 +59,19 @@ def _check_scores(scores: object, batch: int, classes: int) -> None:
         f"model: it does not fit the data. For {batch} samples it returned {found}, but {classes} classes "
         f"need scores of shape ({batch}, {classes})."
     )
+
+
+def _check_ownership(module: nn.Module, scores: Tensor) -> None:
+    """Refuse a module whose scores depend on a trainable parameter that would never be trained or saved."""
+    own = set(map(id, module.parameters()))
+    seen, nodes = set(), [scores.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += (earlier for earlier, _ in node.next_functions)
+        if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and id(leaf) not in own:
+            raise InputError(
+                f"model: it uses a parameter of shape {tuple(leaf.shape)} that a copy of it does not own. Keep layers "
+                "in an nn.ModuleList and not a plain list, and use a method in place of a lambda that refers to self."
+            )

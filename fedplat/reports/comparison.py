@@ -74,9 +74,12 @@ def compare(trials: Sequence[Trial], best_by: str, baseline: str, folder: Path, 
         groups.setdefault(trial.variant, {}).setdefault(trial.tuned, []).append(trial)
     best = {name: min(tuned.values(), key=lambda group: _rank(_row(group), best_by)) for name, tuned in groups.items()}
     rows = [_row(group) for group in best.values()]
-    baseline_s = _row(best[baseline])["time_to_target_s"]
+    base = _row(best[baseline])
     for row in rows:
-        row["speedup"] = baseline_s / row["time_to_target_s"] if baseline_s and row["time_to_target_s"] else None
+        comparable = (
+            base["time_to_target_s"] and row["time_to_target_s"] and row["target_accuracy"] == base["target_accuracy"]
+        )
+        row["speedup"] = base["time_to_target_s"] / row["time_to_target_s"] if comparable else None
     _write_csv(folder / "table.csv", rows)
     _write_csv(
         folder / "runs.csv",
@@ -120,6 +123,7 @@ def as_text(comparison: Comparison) -> TextTable:
         return {
             "variant": row["variant"],
             "best of": row["tuned"],
+            "target": units.percent(row["target_accuracy"]) if len(targets) > 1 else "",
             f"time to {goal}": time if row["target_accuracy"] else "",
             "sooner": f"{row['speedup']:.2f}x" if row["speedup"] else "",
             "rounds": f"{row['rounds_to_target']:.0f}" if reached else "",

@@ -10,7 +10,7 @@ from typing import Any
 
 from fedplat.core import records
 from fedplat.core.errors import InputError
-from fedplat.core.files import write_atomically
+from fedplat.core.files import user_path, write_atomically
 from fedplat.reports.digest import Digest
 from fedplat.reports.run import Run, load_run
 from fedplat.reports.tables import TextTable, overview
@@ -35,19 +35,21 @@ def report(
     )
     if not opened:
         raise InputError("a report needs at least one run.")
-    path = (
-        Path(out).expanduser() if out is not None else (opened[0].path if len(opened) == 1 else Path()) / records.REPORT
-    )
-    if path.is_dir():
+    path = user_path(out) if out is not None else (opened[0].path if len(opened) == 1 else Path()) / records.REPORT
+    if path.is_dir() or not path.suffix:
         path /= records.REPORT
-    if path.exists() and _MARK not in path.read_bytes()[:1000]:
-        raise InputError(f"{path} exists, and is not a fedplat report. Choose another file with --out.")
+    check_replaceable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot create {path.parent}: {error.strerror}. Choose another file with --out.") from error
     write_report(dict(zip(_names(opened), opened, strict=True)), path, round=round)
     return path
+
+
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not (path.is_file() and _MARK in path.read_bytes()[:1000]):
+        raise InputError(f"{path} exists, and is not a fedplat report. Move it, or write somewhere else.")
 
 
 def _names(runs: Sequence[Run]) -> list[str]:

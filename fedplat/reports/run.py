@@ -6,19 +6,29 @@ import csv
 import json
 import os
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedplat.core import records
 from fedplat.core.errors import InputError
-from fedplat.core.files import from_cell
+from fedplat.core.files import from_cell, user_path
 from fedplat.core.records import Status, Tally
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_SETUP_KEYS = (
+    "engine",
+    "fallback",
+    "identity",
+    "clients",
+    "selectable_clients",
+    "samples",
+    "class_names",
+    "label_counts",
+)
 _CELL_READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("round", "client", "samples", "batch_size", "steps"), int),
     **dict.fromkeys(("device", "outcome"), from_cell),
@@ -42,6 +52,8 @@ class Run:
             with path.open(encoding="utf-8", newline="") as file:
                 rows = csv.DictReader(line for line in file if line.endswith("\n"))
                 for row in rows:
+                    if None in row or None in row.values():
+                        raise ValueError("it has another number of cells than the header")
                     task = {
                         key: _CELL_READERS.get(key, float)(row[key]) if row[key] else None
                         for key in records.TASK_COLUMNS
@@ -79,20 +91,32 @@ def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     return content
 
 
+def _versioned(path: Path, keys: Iterable[str]) -> dict[str, Any]:
+    content = _parsed(path, json.loads)
+    records.check_format(content.get("format"), path)
+    if missing := [key for key in keys if key not in content]:
+        raise InputError(f"{path} is damaged: it has no {missing[0]!r}.")
+    return content
+
+
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder. For a run that has not ended, the summary covers the rounds so far."""
-    folder = Path(path).expanduser()
+    folder = user_path(path)
+    if (folder / records.SUITE).is_file():
+        raise InputError(f"{folder} holds a suite, which has its own report. Its runs.csv lists its run folders.")
     for name in (records.SETUP, records.ROUNDS):
         if not (folder / name).is_file():
             problem = f"it has no {name}" if folder.is_dir() else "there is no such folder"
             raise InputError(f"{folder} is not a run folder: {problem}. Name a folder that `fedplat simulate` wrote.")
-    setup = _parsed(folder / records.SETUP, json.loads)
-    records.check_format(setup.get("format"), folder / records.SETUP)
+    setup = _versioned(folder / records.SETUP, _SETUP_KEYS)
     experiment = _parsed(folder / records.EXPERIMENT, tomllib.loads)
     rounds = list(records.read_rounds(folder / records.ROUNDS))
     if (folder / records.SUMMARY).exists():
-        summary = _parsed(folder / records.SUMMARY, json.loads)
-        records.check_format(summary.get("format"), folder / records.SUMMARY)
+        summary = _versioned(folder / records.SUMMARY, Tally(None).summary(Status.FINISHED, "", None))
+        if summary["rounds"] != len(rounds):
+            raise InputError(
+                f"{folder / records.ROUNDS} has {len(rounds)} rounds, but the run had {summary['rounds']}."
+            )
     else:
         target = experiment.get("evaluate", {}).get("target_accuracy")
         tally = Tally(target if isinstance(target, float) else None)

@@ -24,7 +24,7 @@ class RoundAccount:
     def task_records(self, population: Population) -> list[TaskRecord]:
         exchange = self.exchange
         replies = {reply.task.client: reply for reply in exchange.replies}
-        failed_s = {failure.task.client: failure.at_s for failure in exchange.failures}
+        failed_s = {failure.task.client: failure.left_s for failure in exchange.failures}
         clients = [task.client for task in exchange.tasks]
         records = []
         for task, samples, device in zip(

@@ -29,6 +29,8 @@ class Checkpoint:
     round: int
     version: int
     threads: int
+    engine: str
+    fallback: str | None
     #: What must be the same for a run to go on from here, by dotted key.
     identity: dict[str, Any]
     tasks_bytes: int
@@ -73,11 +75,12 @@ def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
     """JSON for `value`, with its tensors moved into `tensors`. A JSON object's one key names a type."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, list):
+    # Exact types, since a Counter or a named tuple would come back as something else.
+    if type(value) is list:
         return [_pack(item, tensors) for item in value]
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return {"tuple": [_pack(item, tensors) for item in value]}
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {"dict": [[_pack(key, tensors), _pack(item, tensors)] for key, item in value.items()]}
     if isinstance(value, np.generic):
         return {"scalar": [value.dtype.name, value.item()]}
@@ -88,7 +91,7 @@ def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
         return {kind: name}
     raise RunError(
         f"a part's state holds a {type(value).__name__}, which a checkpoint cannot store. Use tensors, arrays, "
-        "numbers, strings, lists, tuples and dicts."
+        "numbers, strings, and plain lists, tuples and dicts."
     )
 
 

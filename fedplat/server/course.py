@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -26,6 +27,7 @@ from fedplat.server.loop import Server, ServerState
 from fedplat.server.output import Output
 from fedplat.server.stopping import Evaluation, Watch
 
+log = logging.getLogger("fedplat")
 _CHECKPOINT_SHARE = 0.02
 _CHECKPOINT_GAP_S = 0.5
 
@@ -82,6 +84,9 @@ class Course:
         state, population, last = self.state, self.server.transport.population, self._tally.last
         began = time.perf_counter() - (last.wall_s if last else 0.0)
         stopped = False
+        if self._watch.stop and state.round < self.rounds:
+            setting = "stop_at_target=false" if self._watch.stop is Status.TARGET else "plateau_rounds=none"
+            log.info("%s stopped early. To go past that, set evaluate.%s.", self.folder, setting)
         with deferred_interrupt() as interrupted:
             while state.round < self.rounds and not (self._watch.stop or stopped or interrupted.is_set()):
                 account = self.server.run_round(state)
@@ -151,10 +156,12 @@ class Course:
             round=state.round,
             version=state.weights.version,
             threads=torch.get_num_threads(),
+            engine=self.engine,
+            fallback=self.fallback,
             identity=self.identity,
             tasks_bytes=journal.sync(),
-            model=self.model.state_dict(state.weights),
-            parts=state.parts,
+            model=self.model.tensors(state.weights),
+            parts=dict(state.parts),
         ).save(self.folder / records.CHECKPOINT)
         now = time.perf_counter()
         self._saved_round = state.round

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,6 +9,7 @@ from torch.nn import functional
 from fedplat.core import seeding
 from fedplat.core.weights import Layout, Weights
 from fedplat.data.federated import Samples
+from fedplat.models.copies import copy_of
 from fedplat.models.cost import ModelCost
 
 _BATCH_BYTES = 16e6
@@ -18,7 +17,8 @@ _BATCH_BYTES = 16e6
 
 class GlobalModel:
     def __init__(self, module: nn.Module, layout: Layout, cost: ModelCost, device: torch.device, seed: int) -> None:
-        self._module = copy.deepcopy(module).to(device).eval()
+        self._module = copy_of(module, device, training=False)
+        self._built: dict[str, Tensor] = dict((*module.named_parameters(), *module.named_buffers()))
         self._layout, self._device, self._seed = layout, device, seed
         self._batch_size = min(max(int(_BATCH_BYTES / cost.sample_bytes), 32), 2000)
 
@@ -35,6 +35,10 @@ class GlobalModel:
                 correct += int((scores.argmax(1) == labels).sum())
                 loss += float(functional.cross_entropy(scores, labels, reduction="sum"))
         return correct / len(test), loss / len(test)
+
+    def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        """Every parameter and buffer, for a checkpoint. Those that do not travel are as the module was built."""
+        return self._built | self._layout.views(weights.vector) | weights.buffers
 
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
         """Every entry that the user's module loads, frozen ones too. A tied tensor is copied under each name."""

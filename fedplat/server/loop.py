@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedplat.core.errors import DivergedError
-from fedplat.core.messages import Reply, Task
+from fedplat.core.messages import Task
 from fedplat.core.transport import Transport
 from fedplat.core.weights import Layout, Weights
 from fedplat.core.work import Training
@@ -42,8 +42,10 @@ class Server:
         """Advance `state` by one round."""
         strategy, transport, weights, number = self.strategy, self.transport, state.weights, state.round + 1
 
+        deadline_s = strategy.schedule.longest_s
+
         def context(part: str) -> Context:
-            return Context(number, self.seed, self.train, transport.population, state.parts[part])
+            return Context(number, self.seed, self.train, transport.population, state.parts[part], deadline_s)
 
         available = transport.available()
         count = min(strategy.schedule.cohort_size(self.clients_per_round), len(available))
@@ -54,12 +56,13 @@ class Server:
             Task(number, client, weights.version, plan, down_bytes) for client, plan in zip(cohort, plans, strict=True)
         ]
 
-        exchange = self._exchange(tasks, weights)
+        exchange, end_s = self._exchange(tasks, weights), transport.now()
         # In the cohort's order, so that nothing below depends on the order of arrival.
         arrived = {reply.task.client: reply for reply in exchange.replies}
         replies = [arrived[client] for client in cohort if client in arrived]
         strategy.selector.observe(context("selector"), replies)
         strategy.planner.observe(context("planner"), replies)
+        strategy.planner.observe_late(context("planner"), list(exchange.unanswered.values()), end_s - exchange.start_s)
 
         intake = Intake(transport.updates(replies, weights), weights)
         delta = strategy.aggregator.combine(context("aggregator"), intake) if replies else None
@@ -71,22 +74,17 @@ class Server:
                 raise DivergedError(f"the global model is not finite after round {number}")
             state.weights = Weights(vector, intake.mean_buffers(), weights.version + 1)
         state.round = number
-        return RoundAccount(number, self.train.lr_at(number), exchange, transport.now(), intake, delta is not None)
+        return RoundAccount(number, self.train.lr_at(number), exchange, end_s, intake, delta is not None)
 
     def _exchange(self, tasks: Sequence[Task], weights: Weights) -> Exchange:
         """Send tasks, and gather answers until the schedule closes the round."""
-        exchange = Exchange(self.transport.now(), self.clients_per_round, tasks)
-        unanswered = {task.client: task for task in tasks}
-        self.transport.submit(tasks, weights)
-        while unanswered:
-            until_s = self.strategy.schedule.closes_at(exchange)
-            event = None if until_s is None else self.transport.next_event(until_s)
+        transport, schedule = self.transport, self.strategy.schedule
+        exchange = Exchange(transport.now(), self.clients_per_round, tasks)
+        transport.submit(tasks, weights)
+        while exchange.unanswered and (until_s := schedule.closes_at(exchange)) is not None:
+            event = transport.next_event(min(until_s, exchange.start_s + schedule.longest_s))
             if event is None:
                 break
-            del unanswered[event.task.client]
-            if isinstance(event, Reply):
-                exchange.replies.append(event)
-            else:
-                exchange.failures.append(event)
-        self.transport.cancel(list(unanswered.values()))
+            exchange.add(event)
+        transport.cancel(list(exchange.unanswered.values()))
         return exchange

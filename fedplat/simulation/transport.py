@@ -18,7 +18,7 @@ from fedplat.clients.local import Engine
 from fedplat.core.messages import Event, Failure, Reply, Task
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
-from fedplat.core.work import Work, samples_seen, steps_for
+from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for
 from fedplat.simulation.population import Conditions, SimulatedPopulation
 
 
@@ -70,13 +70,10 @@ class SimulatedTransport:
     def _play(self, task: Task, samples: int, max_batch: int, device: Conditions) -> Event:
         """What a client does with its task, and when the server hears of it."""
         plan = task.plan
-        batch, steps = min(plan.batch_size, samples), plan.steps
-        if batch > max_batch:
-            # It halves the batch until it fits, and still covers the planned samples.
-            epochs = samples_seen(samples, batch, steps) / samples
-            while batch > max_batch:
-                batch //= 2
-            steps = steps_for(epochs, samples, batch)
+        batch, steps = fitting_batch(plan.batch_size, samples, max_batch), plan.steps
+        if batch < min(plan.batch_size, samples):
+            # Smaller batches still cover the planned samples.
+            steps = steps_for(samples_seen(samples, plan.batch_size, steps) / samples, samples, batch)
         download_s = device.latency_s + task.down_bytes * device.down_byte_s
         probe_s = device.cost.step_s(plan.probe_batch) if plan.probe_batch else 0.0
         if plan.budget_s is not None:
@@ -87,7 +84,7 @@ class SimulatedTransport:
         busy_s = download_s + probe_s + compute_s + upload_s
         if device.drops_at is not None:
             left_at_s = self._clock_s + device.drops_at * busy_s
-            return Failure(task, left_at_s + self._detect_s)
+            return Failure(task, left_at_s + self._detect_s, left_at_s)
         return Reply(
             task=task,
             at_s=self._clock_s + busy_s,

@@ -38,7 +38,7 @@ class Mean(Aggregator):
             return work.seen
         return work.samples if self.weighting == "samples" else 1
 
-    def effort(self, work: Work) -> float:
+    def effort(self, context: Context, work: Work) -> float:
         """Each delta is divided by its effort, and the mean is multiplied by the mean effort."""
         return 1.0
 
@@ -46,7 +46,7 @@ class Mean(Aggregator):
         total: Tensor | None = None
         weight_sum = effort_sum = 0.0
         for chunk in chunks:
-            pairs = [(self.weight(work), self.effort(work)) for work in chunk.work]
+            pairs = [(self.weight(work), self.effort(context, work)) for work in chunk.work]
             folded = chunk.weighted_sum([weight / effort if effort else 0.0 for weight, effort in pairs])
             total = folded if total is None else total.add_(folded)
             weight_sum += sum(weight for weight, _ in pairs)
@@ -59,8 +59,9 @@ class Normalised(Mean):
 
     kind: str = "normalised"
 
-    def effort(self, work: Work) -> float:
-        return work.lr * work.steps
+    def effort(self, context: Context, work: Work) -> float:
+        # In units of the base rate, which cancels, so that a decayed rate overflows nothing.
+        return work.steps * (work.lr / context.lr if context.lr else 0.0)
 
 
 AGGREGATORS: Slot[Aggregator] = Slot("strategy.aggregator", Mean, Normalised, base=Aggregator)

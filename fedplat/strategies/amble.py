@@ -16,19 +16,20 @@ rate diverges.
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from fedplat.core.messages import Plan, Reply
-from fedplat.core.work import samples_seen, steps_for
+from fedplat.core.messages import Plan, Reply, Task
+from fedplat.core.work import fitting_batch, samples_seen, steps_for
 from fedplat.strategies.context import Context
 from fedplat.strategies.planners import Planner
 from fedplat.strategies.speeds import Speed, Speeds
 
+#: The share of a deadline that plans may fill. The rest is for uploads that take longer than expected.
+_DEADLINE_SHARE = 0.9
 _RATE_POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 
 
@@ -40,6 +41,7 @@ class _Base(NamedTuple):
     batch: int
     steps: int
     speed: Speed | None
+    missed: bool
 
     @property
     def probe_batch(self) -> int:
@@ -64,24 +66,53 @@ class Amble(Planner):
 
     def observe(self, context: Context, replies: Sequence[Reply]) -> None:
         Speeds(context.state).learn(replies, self.smoothing)
+        if replies:
+            context.state.update(heard=context.round, stretch=1)
+
+    def observe_late(self, context: Context, tasks: Sequence[Task], waited_s: float) -> None:
+        due = [task.client for task in tasks if task.plan.budget_s is not None and waited_s > task.plan.budget_s]
+        Speeds(context.state).note_missed(due)
+        if due and context.state.get("heard") != context.round:
+            # Nobody made it, so nothing can be learnt until rounds are longer.
+            context.state["stretch"] = min(2 * context.state.get("stretch", 1), 1024)
 
     def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:
         speeds, train, population = Speeds(context.state), context.train, context.population
         bases = []
         for client, samples, most in zip(cohort, population.samples(cohort), population.max_batch(cohort), strict=True):
-            batch = min(train.batch_size, samples, most)
-            bases.append(_Base(samples, most, batch, steps_for(train.epochs, samples, batch), speeds.of(client)))
-        recent = speeds.recent()
-        if not recent:
-            return [Plan(batch_size=b.batch, steps=b.steps, lr=context.lr, probe_batch=b.probe_batch) for b in bases]
-        target_s = self._target_s(bases, recent)
-        typical = Speed(*map(statistics.median, zip(*recent, strict=True)))
+            batch = fitting_batch(train.batch_size, samples, most)
+            bases.append(
+                _Base(
+                    samples,
+                    most,
+                    batch,
+                    steps_for(train.epochs, samples, batch),
+                    speeds.of(client),
+                    speeds.missed(client),
+                )
+            )
+        typical = speeds.typical()
+        if typical is None:
+            return [self._plan_blind(context, base) for base in bases]
+        target_s = self._target_s(bases, speeds.recent()) * context.state.get("stretch", 1)
+        target_s = min(target_s, _DEADLINE_SHARE * context.deadline_s)
         return [
             self._plan_unknown(context, base, typical, target_s)
             if base.speed is None
             else self._plan_known(context, base, base.speed, target_s)
             for base in bases
         ]
+
+    def _plan_blind(self, context: Context, base: _Base) -> Plan:
+        """Nobody has replied yet, so only a deadline can give a budget. Each round that all missed halves it."""
+        budget_s = _DEADLINE_SHARE * context.deadline_s * 0.5 ** min(context.round - 1, 20)
+        return Plan(
+            batch_size=base.batch,
+            steps=base.steps,
+            lr=context.lr,
+            budget_s=budget_s if self.budget and budget_s < math.inf else None,
+            probe_batch=base.probe_batch,
+        )
 
     def _target_s(self, bases: Sequence[_Base], recent: Sequence[Speed]) -> float:
         """An unknown client counts as a mixture of those who replied lately."""
@@ -94,14 +125,16 @@ class Amble(Planner):
 
     def _plan_unknown(self, context: Context, base: _Base, typical: Speed, target_s: float) -> Plan:
         """Base batch and as many steps as the budget holds. The budget leaves room for a typical probe."""
+        budget_s = min(target_s + typical.cost.step_s(base.probe_batch), _DEADLINE_SHARE * context.deadline_s)
         open_ended = self.budget and self.adapt != "batch"
+        batch = self._smallest_batch(base) if base.missed else base.batch
         return Plan(
-            batch_size=base.batch,
-            steps=self._most_steps(context, base, base.batch) if open_ended else base.steps,
-            lr=context.lr,
-            budget_s=target_s + typical.cost.step_s(base.probe_batch) if self.budget else None,
+            batch_size=batch,
+            steps=self._most_steps(context, base, batch) if open_ended else base.steps,
+            lr=self._lr(context, base, batch),
+            budget_s=budget_s if self.budget else None,
             upload_factor=typical.upload_factor,
-            probe_batch=base.probe_batch,
+            probe_batch=0 if base.missed else base.probe_batch,
         )
 
     def _plan_known(self, context: Context, base: _Base, speed: Speed, target_s: float) -> Plan:
@@ -113,7 +146,7 @@ class Amble(Planner):
         return Plan(
             batch_size=batch,
             steps=steps,
-            lr=context.lr * min((batch / base.batch) ** _RATE_POWERS[self.lr_scaling], self.max_lr_factor),
+            lr=self._lr(context, base, batch),
             budget_s=target_s if self.budget else None,
             upload_factor=speed.upload_factor,
         )
@@ -122,7 +155,9 @@ class Amble(Planner):
         base_s = speed.cost.train_s(base.samples, base.batch, base.steps)
         if self.adapt == "steps" or base_s <= 0:
             return base.batch
-        smallest = min(base.batch, max(2, math.ceil(base.batch * self.min_batch_factor)))
+        smallest = self._smallest_batch(base)
+        if base.missed:
+            return smallest
         largest = min(int(base.batch * self.max_batch_factor), base.max_batch, base.samples)
         if self.adapt == "both":
             wanted = base.batch * (max(time_s, 0.0) / base_s) ** self.batch_power
@@ -131,6 +166,15 @@ class Amble(Planner):
             sample_s = max(speed.sample_s, 1e-6 * speed.fixed_s)
             wanted = base.batch + (time_s - base_s) / (base.steps * sample_s)
         return round(min(max(wanted, smallest), largest))
+
+    def _smallest_batch(self, base: _Base) -> int:
+        if self.adapt == "steps":
+            return base.batch
+        return min(base.batch, max(2, math.ceil(base.batch * self.min_batch_factor)))
+
+    def _lr(self, context: Context, base: _Base, batch: int) -> float:
+        factor: float = (batch / base.batch) ** _RATE_POWERS[self.lr_scaling]
+        return context.lr * min(factor, self.max_lr_factor)
 
     def _most_steps(self, context: Context, base: _Base, batch: int) -> int:
         return steps_for(context.train.epochs * self.max_epochs_factor, base.samples, batch)

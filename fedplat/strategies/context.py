@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ class Context:
     """One part's view of one round.
 
     `state` is the part's own memory. It lasts across rounds and is kept in checkpoints, so it may hold only
-    tensors, arrays, numbers, strings, None, and lists, tuples and dicts of those.
+    tensors, arrays, numbers, strings, None, and plain lists, tuples and dicts of those.
     """
 
     round: int
@@ -25,6 +26,8 @@ class Context:
     train: Training
     population: Population
     state: dict[str, Any]
+    #: The longest that the schedule lets a round last.
+    deadline_s: float = math.inf
 
     @property
     def lr(self) -> float:

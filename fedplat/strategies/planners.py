@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from fedplat.core.messages import Plan, Reply
+from fedplat.core.messages import Plan, Reply, Task
 from fedplat.core.settings import Part
 from fedplat.core.work import steps_for
 from fedplat.strategies.context import Context
@@ -20,6 +20,9 @@ class Planner(Part):
 
     def observe(self, context: Context, replies: Sequence[Reply]) -> None:
         """Learn from the round's replies."""
+
+    def observe_late(self, context: Context, tasks: Sequence[Task], waited_s: float) -> None:
+        """Learn from the tasks that were still unanswered when the round closed."""
 
 
 class Fixed(Planner):

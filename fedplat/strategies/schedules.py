@@ -10,7 +10,7 @@ from functools import cached_property
 
 from pydantic import Field
 
-from fedplat.core.messages import Failure, Reply, Task
+from fedplat.core.messages import Event, Failure, Reply, Task
 from fedplat.core.settings import Part, Slot
 
 
@@ -24,6 +24,16 @@ class Exchange:
     replies: list[Reply] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.unanswered = {task.client: task for task in self.tasks}
+
+    def add(self, event: Event) -> None:
+        del self.unanswered[event.task.client]
+        if isinstance(event, Reply):
+            self.replies.append(event)
+        else:
+            self.failures.append(event)
+
     @cached_property
     def longest_budget_s(self) -> float:
         return max((task.plan.budget_s or 0.0 for task in self.tasks), default=0.0)
@@ -31,6 +41,11 @@ class Exchange:
 
 class Schedule(Part):
     """Times a round. Every round also ends once no task is left to wait for."""
+
+    @property
+    def longest_s(self) -> float:
+        """No round lasts longer. Planners are told, so that they can keep within it."""
+        return math.inf
 
     def cohort_size(self, wanted: int) -> int:
         """How many clients to select when the experiment wants `wanted` updates a round."""
@@ -47,7 +62,7 @@ class Barrier(Schedule):
     kind: str = "barrier"
     extra: float = Field(0.0, ge=0, le=100, description="share of extra clients to select; the slowest are dropped")
     grace: float | None = Field(
-        None, ge=1, description="wait at most this many times the longer of the budget and a majority's time to reply"
+        None, ge=1, description="wait at most this many times the budget, or without one a majority's time to reply"
     )
 
     def cohort_size(self, wanted: int) -> int:
@@ -56,11 +71,14 @@ class Barrier(Schedule):
     def closes_at(self, exchange: Exchange) -> float | None:
         if len(exchange.replies) >= exchange.wanted:
             return None
-        middle = len(exchange.tasks) // 2
-        if self.grace is None or len(exchange.replies) <= middle:
+        if self.grace is None:
             return math.inf
-        majority_s = exchange.replies[middle].at_s - exchange.start_s
-        return exchange.start_s + self.grace * max(majority_s, exchange.longest_budget_s)
+        if exchange.longest_budget_s:
+            return exchange.start_s + self.grace * exchange.longest_budget_s
+        middle = (len(exchange.tasks) - len(exchange.failures)) // 2
+        if len(exchange.replies) <= middle:
+            return math.inf
+        return exchange.start_s + self.grace * (exchange.replies[middle].at_s - exchange.start_s)
 
 
 class Deadline(Barrier):
@@ -69,9 +87,9 @@ class Deadline(Barrier):
     kind: str = "deadline"
     deadline_s: float = Field(10.0, gt=0, description="longest round, in seconds on the clock")
 
-    def closes_at(self, exchange: Exchange) -> float | None:
-        barrier_s = super().closes_at(exchange)
-        return None if barrier_s is None else min(barrier_s, exchange.start_s + self.deadline_s)
+    @property
+    def longest_s(self) -> float:
+        return self.deadline_s
 
 
 SCHEDULES: Slot[Schedule] = Slot("strategy.schedule", Barrier, Deadline, base=Schedule)

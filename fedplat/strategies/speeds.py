@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fedplat.core.messages import Reply
@@ -37,6 +38,7 @@ class Speeds:
     def __init__(self, state: dict[str, Any]) -> None:
         self._known: dict[int, Sequence[float]] = state.setdefault("known", {})
         self._recent: list[Sequence[float]] = state.setdefault("recent", [])
+        self._missed: dict[int, None] = state.setdefault("missed", {})
 
     def of(self, client: int) -> Speed | None:
         known = self._known.get(client)
@@ -45,12 +47,24 @@ class Speeds:
     def recent(self) -> list[Speed]:
         return [Speed(*speed) for speed in self._recent]
 
+    def typical(self) -> Speed | None:
+        return Speed(*map(statistics.median, zip(*self._recent, strict=True))) if self._recent else None
+
+    def missed(self, client: int) -> bool:
+        """Whether its last task was due, and never answered. It may have slowed down, or only dropped out."""
+        return client in self._missed
+
+    def note_missed(self, clients: Iterable[int]) -> None:
+        self._missed.update(dict.fromkeys(clients))
+
     def learn(self, replies: Sequence[Reply], smoothing: float) -> None:
         for reply in replies:
-            before = self.of(reply.work.client)
-            speed = _first_estimate(reply) if before is None else _follow(before, reply, smoothing)
-            self._known[reply.work.client] = speed
-            self._recent.append(speed)
+            client, before = reply.work.client, self.of(reply.work.client)
+            # After a miss, the old estimate is worth nothing.
+            weight = 1.0 if self.missed(client) else smoothing
+            self._known[client] = tuple(_first_estimate(reply) if before is None else _follow(before, reply, weight))
+            self._recent.append(self._known[client])
+            self._missed.pop(client, None)
         del self._recent[:-_RECENT]
 
 

@@ -1,6 +1,7 @@
 """Every recipe and every part trains, on both engines alike, and resumes."""
 
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,7 @@ def returning(base, method, result):
             r"aggregator returned the shape \(1,\)",
         ),
         ("selector", returning(parts.Selector, "select", lambda c: c.state.update(x={1}) or [1]), "holds a set"),
+        ("selector", returning(parts.Selector, "select", lambda c: c.state.update(x=Counter()) or [1]), "a Counter"),
     ],
 )
 def test_a_parts_mistake_is_named(simulate, key, part, message):

@@ -62,6 +62,7 @@ X, Y = torch.zeros(3, 4), torch.tensor([0, 1, 2])
         ({"data": [(X, Y / 2)]}, "label 0.5"),
         ({"data": [(X, ["cat", "dog", "cat"])]}, r"data\[0\]: could not read"),
         ({"data": [(X, Y)], "test_data": (X / 0, Y)}, "test_data.*finite"),
+        ({"data": [(X, Y)], "overrides": {"data.partition": "iid"}}, "no effect"),
         ({"test_data": (X, Y)}, "goes with data"),
         ({"data": [(X, Y)], "overrides": {"evaluate.target_accuracy": 0.5}}, "needs a test set"),
         ({"data": [(X, Y)], "overrides": {"clients_per_round": 2}}, "only 1 clients"),

@@ -63,7 +63,10 @@ def test_an_interrupt_exits_130_and_loses_no_round(expected, number):
     with start_and_wait_for(20) as process:
         process.send_signal(number)
         assert process.wait() == 130
-        assert process.stderr.read() == "Interrupted. To go on: fedplat simulate --resume --out out\n"
+        assert process.stderr.read().splitlines() == [
+            "out has no checkpoint, so the run starts from round 1.",
+            "Interrupted. To go on: fedplat simulate --resume --out out",
+        ]
     done, rounds = len(fedplat.load_run("out").rounds), []
     assert_same_run(fedplat.simulate(out="out", resume=True, on_round=lambda info: rounds.append(info.round)), expected)
     assert rounds[0] == done + 1

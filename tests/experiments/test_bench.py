@@ -107,3 +107,13 @@ def test_a_bad_suite_is_refused_before_any_run(change, message):
 def test_the_shipped_suites_are_valid(path):
     suite, runs = plan(path, [])
     assert {run.variant for run in runs} == {variant.name for variant in suite.variants}
+
+
+def test_an_override_that_a_variant_would_hide_is_refused():
+    with pytest.raises(fedplat.InputError, match="the suite varies this key"):
+        fedplat.bench({"base": BASE, "variants": VARIANTS}, overrides={"strategy": "fedprox"})
+
+
+def test_times_to_different_targets_are_not_compared():
+    variants = [{"name": str(target), "set": {"evaluate.target_accuracy": target}} for target in (0.3, 0.05)]
+    assert [row["speedup"] for row in fedplat.bench({"base": BASE, "variants": variants}).rows] == [1, None]

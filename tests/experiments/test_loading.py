@@ -217,3 +217,15 @@ def test_a_damaged_file_resolves_or_is_refused_by_name(load, start, length, nois
         assert load(content[:start] + noise + content[start + length :]).rounds >= 1
     except InputError as error:
         assert "e.toml" in str(error) or "path" in str(error)  # noqa: PT017
+
+
+def test_a_deadline_keeps_the_recipes_other_schedule_settings(load):
+    schedule = load("strategy = 'overselect'", "strategy.schedule.kind=deadline").strategy.schedule
+    assert (schedule.kind, schedule.extra) == ("deadline", 0.3)
+    assert load("data = { kind = 'mnist', path = 'x' }", "data.kind=fashion-mnist").data.path is None
+
+
+def test_a_devices_own_value_wins_in_its_table_and_loses_to_a_later_layer(load):
+    text = "[fleet]\ndropout = 0.1\ndevices = [{ profile = 'laptop', dropout = 0.9 }, { profile = 'phone-fast' }]"
+    assert [device.dropout for device in load(text).fleet.devices] == [0.9, 0.1]
+    assert [device.dropout for device in load(text, "fleet.dropout=0.5").fleet.devices] == [0.5, 0.5]

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -28,9 +30,40 @@ def test_recurrent_layers_are_counted():
     assert measure(zoo.Recurrent(), torch.zeros(4, 6)).sample_flops >= 4 * 3 * (16 * (2 + 4))
 
 
+class Closure(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 10)
+        self.encode = lambda x: self.layer(x.flatten(1))
+
+    def forward(self, x):
+        return self.encode(x)
+
+
+class Teacher(Closure):
+    def forward(self, x):
+        self.layer.bias.add_(1)
+        return self.layer(x.flatten(1))
+
+
+def teacher():
+    module = Teacher()
+    module.layer.bias.requires_grad_(False)
+    return module
+
+
+def with_gradient_hook():
+    module = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    module[1].bias.register_hook(torch.zeros_like)
+    return module
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
+        (Closure, "lambda that refers to self"),
+        (teacher, r"changes the frozen layer\.bias"),
+        (with_gradient_hook, r"1\.bias has a gradient hook"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), r"does not fit.*\(3, 1, 8, 8\).*784"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 5)), r"\(3, 5\), but 10 classes"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10), zoo.Apply(lambda x: (x, x))), "returned a tuple"),
@@ -40,6 +73,7 @@ def test_recurrent_layers_are_counted():
             lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10), zoo.Apply(torch.Tensor.detach)),
             "does not require grad",
         ),
+        (lambda: sys.exit(0), "SystemExit"),
         (lambda: 3, "returned a int"),
         (lambda: 1 / 0, r"ZeroDivisionError.*test_models\.py, line"),
     ],
@@ -51,7 +85,7 @@ def test_a_model_that_cannot_be_trained(simulate, build, message):
 
 def test_lazy_layers_and_builders_are_seeded(simulate):
     def build(classes):
-        return nn.Sequential(nn.Flatten(), nn.LazyLinear(classes))
+        return nn.Sequential(nn.Flatten(), nn.LazyBatchNorm1d(), nn.LazyLinear(classes))
 
     first, second = simulate(model=build), simulate(model=build(10))
     assert first.summary["engine"] == "batched"

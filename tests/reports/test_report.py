@@ -93,6 +93,11 @@ def test_what_cannot_be_reported_is_named(simulate):
     [
         ("summary.json", lambda text: text[:50], r"summary\.json is damaged"),
         ("summary.json", lambda text: json.dumps(json.loads(text) | {"format": 2}), "Upgrade fedplat"),
+        ("summary.json", lambda text: "{}", "states no format"),
+        ("setup.json", lambda text: '{"format": 1}', r"setup\.json is damaged"),
+        ("rounds.jsonl", lambda text: text.replace('"round": 2', '"round": "x"'), r"line 2.*round: "),
+        ("rounds.jsonl", lambda text: text[:-9], "has 2 rounds, but the run had 3"),
+        ("tasks.csv", lambda text: text.replace("\n2,", "\n2,1\n2,", 1), r"tasks\.csv, line 12"),
         ("rounds.jsonl", lambda text: text.replace('"round": 2', "oops"), r"rounds\.jsonl, line 2"),
         ("tasks.csv", lambda text: text.replace("\n2,", "\nx,", 1), r"tasks\.csv, line 12"),
     ],

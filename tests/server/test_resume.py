@@ -44,6 +44,28 @@ def test_extending_a_finished_run(simulate, engine, every):
     assert_same_run(simulate(settings, model=build(), out=short.path, resume=True), simulate(settings, model=module))
 
 
+class Projected(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 10))
+        self.register_buffer("projection", torch.randn(64, 8), persistent=False)
+
+    def forward(self, x):
+        return self.layer(x.flatten(1) @ self.projection)
+
+
+def test_state_that_does_not_travel_is_resumed_too(simulate):
+    module = Projected()
+    short = simulate({"rounds": 1}, model=module)
+    assert_same_run(simulate(model=Projected(), out=short.path, resume=True), simulate(model=module))
+
+
+def test_a_resume_keeps_its_engine_unless_the_other_is_named(simulate):
+    out = simulate({"rounds": 1, "engine.kind": "sequential"}).path
+    assert simulate({"rounds": 2}, out=out, resume=True).summary["engine"] == "sequential"
+    assert simulate({"engine.kind": "batched"}, out=out, resume=True).summary["engine"] == "batched"
+
+
 def test_a_crash_at_every_write(simulate, tmp_path, monkeypatch):
     settings = STATEFUL | {"rounds": 5, "output.checkpoint_every": 2}
     expected, real_fsync = simulate(settings), os.fsync
@@ -191,8 +213,10 @@ def test_a_flipped_bit_and_a_newer_format_are_refused(simulate):
 def test_results_outlive_their_deleted_checkpoint(simulate):
     run = simulate()
     (run.path / "checkpoint.safetensors").unlink()
-    with pytest.raises(fedplat.InputError, match="another experiment"):
-        simulate({"seed": 1}, out=run.path, resume=True)
+    (run.path / "summary.json").unlink()
+    for change, message in (({"seed": 1}, "another experiment"), ({"rounds": 1}, "already run 3")):
+        with pytest.raises(fedplat.InputError, match=message):
+            simulate(change, out=run.path, resume=True)
     assert_same_run(simulate(out=run.path, resume=True), simulate())
 
 
@@ -203,7 +227,7 @@ def test_any_plain_state_comes_back_as_it_was(tmp_path):
         "tensor": torch.eye(2).bfloat16().T,
         "empty": torch.zeros(0),
     }
-    Checkpoint(1, 1, 1, {}, 0, {}, {"plain": plain, "arrays": arrays}).save(tmp_path / "c")
+    Checkpoint(1, 1, 1, "batched", None, {}, 0, {}, {"plain": plain, "arrays": arrays}).save(tmp_path / "c")
     parts = Checkpoint.load(tmp_path / "c", torch.device("cpu")).parts
     assert repr(parts["plain"]) == repr(plain)
     assert repr(parts["arrays"]) == repr(arrays)
@@ -228,3 +252,14 @@ def test_a_folder_is_never_overwritten(simulate, tmp_path):
 def test_default_folders_are_numbered_and_the_latest_is_resumed(simulate):
     assert [simulate(out=None).path for _ in range(2)] == [Path("runs/experiment"), Path("runs/experiment-2")]
     assert simulate({"rounds": 4}, out=None, resume=True).path == Path("runs/experiment-2")
+
+
+def test_a_users_own_files_and_folders_stay(simulate, tmp_path):
+    run = simulate()
+    (run.path / "report.html").write_text("mine")
+    (tmp_path / "empty").mkdir()
+    for change, out in (({}, run.path), ({"model": "lenet"}, "empty"), ({}, "x" * 300)):
+        with pytest.raises(fedplat.InputError):
+            simulate(change, out=out, resume=True)
+    assert (run.path / "report.html").read_text() == "mine"
+    assert list((tmp_path / "empty").iterdir()) == []

@@ -63,9 +63,10 @@ def test_grace_counts_from_the_majoritys_reply(timed):
 
 
 def test_a_dropout_is_noticed_late(timed):
-    at_once, late = (timed([10], {"rounds": 1}, dropout=1, detect_s=s).summary["clock_s"] for s in (0, 30))
-    assert 0 < at_once < 3.7
-    assert late == pytest.approx(at_once + 30)
+    at_once, late = (timed([10], {"rounds": 1}, dropout=1, detect_s=s).summary for s in (0, 30))
+    assert 0 < at_once["clock_s"] < 3.7
+    assert late["clock_s"] == pytest.approx(at_once["clock_s"] + 30)
+    assert late["idle_share"] == pytest.approx(30 / late["clock_s"])
 
 
 def test_a_slowdown_lasts_for_its_rounds(timed):

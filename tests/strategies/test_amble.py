@@ -114,3 +114,42 @@ def test_it_follows_a_device_that_slows_down(unequal, budget):
     assert (before["compute_s"], surprised["compute_s"]) == pytest.approx((1.8, 1.8 if budget else 7.2))
     assert (before["batch_size"], surprised["batch_size"], after["batch_size"]) == (20, 20, 10)
     assert after["busy_s"] == pytest.approx(before["busy_s"], rel=0.15)
+
+
+def alike(simulate, samples, overrides):
+    torch.manual_seed(0)
+    return simulate(
+        {"rounds": 8, "strategy.preset": "amble"} | overrides, model=nn.Linear(4, 3), data=clients_of([samples] * 10)
+    )
+
+
+def test_a_device_too_slow_to_be_heard_gets_a_smaller_batch(simulate):
+    # The round waits 3 x 0.18 s. After the slowdown a step takes 0.72 s at batch 20, and 0.36 s at batch 5.
+    run = alike(simulate, 40, {"fleet.slowdowns": [{"round": 3, "factor": 8, "clients": [0]}]})
+    outcomes = [task["outcome"] for task in run.tasks() if task["client"] == 0]
+    assert outcomes[2:] == ["late"] + ["aggregated"] * 5
+
+
+def test_it_recovers_when_the_whole_fleet_slows_down(simulate):
+    run = alike(simulate, 40, {"fleet.slowdowns": [{"round": 3, "factor": 30}]})
+    assert [line["aggregated"] for line in run.rounds] == [10, 10, 0, 0, 10, 10, 10, 10]
+
+
+@pytest.mark.parametrize(("up_mbps", "first_heard"), [(32, 1), (0.001, 2)])
+def test_plans_keep_within_a_deadline(simulate, up_mbps, first_heard):
+    # The base work takes 1.8 s. At the lower rate an upload takes 0.48 s, far more than a download suggests.
+    run = alike(simulate, 400, {"strategy.schedule": {"kind": "deadline", "deadline_s": 1}, "fleet.up_mbps": up_mbps})
+    assert [line["aggregated"] for line in run.rounds] == [0] * (first_heard - 1) + [10] * (9 - first_heard)
+
+
+def test_silent_dropouts_cannot_hold_up_a_round(simulate):
+    run = alike(simulate, 40, {"fleet": {"dropout": 0.6, "detect_s": 100}})
+    assert run.summary["clock_s"] - run.rounds[0]["clock_s"] < 20
+
+
+def test_identical_clients_reproduce_fedavg_under_a_memory_limit(simulate):
+    amble, fedavg = (
+        alike(simulate, 60, {"strategy.preset": name, "fleet.memory_mb": 800e-6}) for name in ("amble", "fedavg")
+    )
+    assert {task["batch_size"] for task in amble.tasks()} == {10}
+    torch.testing.assert_close(amble.state_dict(), fedavg.state_dict(), rtol=0, atol=0)

@@ -74,3 +74,8 @@ def test_a_method_at_its_neutral_setting_is_fedavg(simulate, neutral):
     found, expected = simulate(fleet | {"strategy": neutral}), simulate(fleet)
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert found.summary["clock_s"] == expected.summary["clock_s"]
+
+
+def test_normalised_survives_a_rate_that_decays_to_nothing(simulate):
+    run = simulate({"strategy.aggregator": "normalised", "train.lr_decay": 1e-40, "rounds": 10})
+    assert run.rounds[-1]["loss"] == run.rounds[0]["loss"]

@@ -28,8 +28,9 @@ def keep_freed_memory() -> None:
 class Chunker:
     def __init__(self, module: nn.Module, cost: ModelCost, momentum: bool) -> None:
         self._cost, self._copies = cost, 1 + momentum
-        layers = (layer for layer in module.modules() if isinstance(layer, nn.Linear))
-        self._matrices = [(layer.out_features, layer.in_features) for layer in layers if layer.weight.requires_grad]
+        # Reading layer.weight would run a parametrisation, which may change the module.
+        weights = (layer._parameters.get("weight") for layer in module.modules() if isinstance(layer, nn.Linear))
+        self._matrices = [weight.shape for weight in weights if weight is not None and weight.requires_grad]
 
     def _client_bytes(self, batch: int, steps: int) -> float:
         rows, values = batch * steps, self._cost.trainable * self._copies

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedplat.clients.batched.chunks import Chunker, keep_freed_memory
+from fedplat.clients.batched.chunks import Chunker
 from fedplat.clients.batched.forms import StepRule
 from fedplat.clients.batched.mode import ManyClients, suited_to_vmap
 from fedplat.clients.batched.parameters import ChunkParameter, JoinedDeltas
@@ -23,20 +22,18 @@ from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples
+from fedplat.models.copies import copy_of
 from fedplat.models.cost import ModelCost
 
 log = logging.getLogger("fedplat")
 
 
 class BatchedEngine:
-    name = "batched"
-
     def __init__(self, local: LocalTraining, cost: ModelCost) -> None:
-        keep_freed_memory()
         self._local = local
         self._chunker = Chunker(local.module, cost, bool(local.settings.momentum))
         self._spare: SequentialEngine | None = None
-        self.module = copy.deepcopy(local.module).to(local.device).train()
+        self.module = copy_of(local.module, local.device)
         named = dict(self.module.named_parameters())
         self._parameters: dict[str, Tensor] = {name: named[name] for name in local.layout.shapes}
         self._buffers = dict(self.module.named_buffers())
@@ -73,7 +70,7 @@ class BatchedEngine:
         local, settings = self._local, self._local.settings
         lr = weights.vector.new_tensor([one.lr for one in chunk])
         rule = StepRule(lr, settings.momentum, settings.weight_decay, local.objective.pull)
-        widths = batches.counts.max(1).tolist()
+        widths = batches.counts.max(1).clip(min=local.smallest_batch).tolist()
         start = local.layout.views(weights.vector)
         parameters = {
             id(p): ChunkParameter(start[name], rule, sum(widths) / widths[0]) for name, p in self._parameters.items()

@@ -54,9 +54,9 @@ class Stacked:
                 self.velocity = torch.zeros_like(self.values)
             target = self.velocity[:active].mul_(rule.momentum)
         if rule.shrinks:
-            shrink = (values - self._start).mul_(rule.pull) if rule.pull else values * rule.weight_decay
-            if rule.pull and rule.weight_decay:
-                shrink += values * rule.weight_decay
+            shrink = values * rule.weight_decay
+            if rule.pull:
+                shrink += (values - self._start).mul_(rule.pull)
             target.addcmul_(shrink, rule.lr[:active].view(-1, *[1] * self._start.ndim), value=-1)
         for inputs, errors in products:
             # The gradient goes straight into the weights, and is never stored.

@@ -24,10 +24,21 @@ _DESCRIPTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point]
 )
-# These have no client's tensor among their arguments, yet each client needs its own result.
-_RANDOM = frozenset(
-    [torch.rand, torch.randn, torch.randint, torch.normal, torch.bernoulli, torch.rand_like, torch.randn_like]
-)
+# Even with no client's tensor among their arguments, each client needs its own result of these.
+_RANDOM = {
+    "rand",
+    "randn",
+    "randint",
+    "randperm",
+    "rand_like",
+    "randn_like",
+    "randint_like",
+    "normal",
+    "bernoulli",
+    "multinomial",
+    "dropout",
+}
+_RANDOM_FILLS = {"normal_", "uniform_", "bernoulli_", "exponential_", "random_", "log_normal_"}
 _WRITABLE = frozenset([torch.empty, torch.zeros, torch.ones, torch.full])
 
 
@@ -54,6 +65,9 @@ class ManyClients(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _DESCRIPTIONS:
             return func(*args, **kwargs)
+        if not torch._C._is_fwd_grad_enabled():
+            # Only the forward of an autograd.Function runs so. It would see stand-ins, and lose the gradient.
+            raise NotBatchable("it uses a custom autograd.Function")
         if args and (rule := RULES.get(func)):
             result = rule(self._stage, func, *args, **kwargs)
             if result is not NotImplemented:
@@ -67,20 +81,24 @@ class ManyClients(TorchFunctionMode):
         stacks = {
             place: stack for place, leaf in enumerate(leaves) if (stack := self._stage.stack_of(leaf)) is not None
         }
-        if not stacks and func not in _RANDOM:
+        if func.__name__ in _RANDOM_FILLS and 0 not in stacks:
+            raise NotBatchable(f"it calls {func.__name__} on a tensor that clients would share")
+        if not stacks and func.__name__ not in _RANDOM:
             return func(*args, **kwargs)
         if func.__name__ in ("__set__", "register_hook"):
             raise NotBatchable("it sets an attribute or a hook on a tensor")
-        returned: list[Any] = []
+        # vmap passes only tensors, so the shape of the result and its other values go around it.
+        outputs: list[Any] = []
+        output_structure: Any = None
 
-        def for_one(_: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
-            # vmap passes only tensors, so whatever else the function returns goes around it.
+        def for_one(slot: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
+            nonlocal outputs, output_structure
             mine = dict(zip(stacks, own, strict=True))
             my_args, my_kwargs = pytree.tree_unflatten([mine.get(i, leaf) for i, leaf in enumerate(leaves)], structure)
-            returned.extend(pytree.tree_flatten(func(*my_args, **my_kwargs)))
-            return _, *(leaf for leaf in returned[0] if isinstance(leaf, Tensor))
+            outputs, output_structure = pytree.tree_flatten(func(*my_args, **my_kwargs))
+            return slot, *(output for output in outputs if isinstance(output, Tensor))
 
-        _, *tensors = torch.vmap(for_one, randomness="different")(torch.empty(self._stage.active), *stacks.values())
-        results = map(PerClient, tensors)
-        outputs, output_structure = returned
+        # It also needs a tensor in and a tensor out, which a random factory or an assignment would not give it.
+        slots = torch.empty(self._stage.active)
+        results = map(PerClient, torch.vmap(for_one, randomness="different")(slots, *stacks.values())[1:])
         return pytree.tree_unflatten([next(results) if isinstance(o, Tensor) else o for o in outputs], output_structure)

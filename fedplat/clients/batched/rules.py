@@ -6,6 +6,7 @@ A rule takes the stage, the function and its arguments. It returns NotImplemente
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -72,8 +73,9 @@ def _flatten(stage: Stage, func: Function, input: object, start_dim: object = 0,
 
 def _reshape(stage: Stage, func: Function, input: object, *shape: Any, **kwargs: Any) -> Any:
     # A view becomes a reshape, since the stack may lie in memory otherwise than one client's tensor would.
+    shape = (*shape, *kwargs.values())
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-    if not isinstance(input, PerClient) or kwargs or not all(isinstance(size, int) for size in sizes):
+    if not isinstance(input, PerClient) or not all(isinstance(size, numbers.Integral) for size in sizes):
         return NotImplemented
     return PerClient(input.stack.reshape(stage.active, *sizes))
 
@@ -81,6 +83,10 @@ def _reshape(stage: Stage, func: Function, input: object, *shape: Any, **kwargs:
 def _detached(stage: Stage, func: Function, input: Tensor) -> Any:
     stack = stage.stack_of(input)
     return NotImplemented if stack is None else PerClient(stack.detach())
+
+
+def _requires_grad(stage: Stage, func: Function, input: Tensor) -> Any:
+    return (input.stack if isinstance(input, PerClient) else input).requires_grad
 
 
 def _python_value(stage: Stage, func: Function, input: Tensor) -> Any:
@@ -108,6 +114,7 @@ _ELEMENTWISE = (
 )
 
 RULES: dict[Function, Callable[..., Any]] = {
+    Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
     functional.linear: _linear,
     functional.embedding: _embedding,
     functional.group_norm: images.group_norm,

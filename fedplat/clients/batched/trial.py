@@ -1,6 +1,6 @@
 """Decides whether the batched engine may train a module, by trying it against the sequential one.
 
-Nothing is assumed about a user's code. Three made-up clients of different sizes, batch sizes, step counts and
+Nothing is assumed about a user's code. Four made-up clients of different sizes, batch sizes, step counts and
 rates train on both engines, on the CPU, with random draws replaced by constants.
 """
 
@@ -23,28 +23,36 @@ from fedplat.clients.sequential import SequentialEngine
 from fedplat.core.errors import describe
 from fedplat.core.updates import Updates
 from fedplat.core.watching import Watcher
+from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import PartitionedData, example
 from fedplat.models.cost import ModelCost
 
 # The first client is padded in its first step, so its layers' outputs show where padding leaks.
+# The third ends on a lone sample.
 _WORK = [
     Work(round=1, client=0, samples=9, batch_size=5, steps=2, lr=0.004),
     Work(round=1, client=1, samples=13, batch_size=7, steps=2, lr=0.002),
-    Work(round=1, client=2, samples=6, batch_size=6, steps=1, lr=0.006),
+    Work(round=1, client=2, samples=7, batch_size=6, steps=2, lr=0.003),
+    Work(round=1, client=3, samples=6, batch_size=6, steps=1, lr=0.006),
 ]
-_MIXES = "mixes the samples of a batch or depends on their number, so clients of unequal batches cannot share it"
+_WHY = "the module may mix the samples of a batch, depend on their number, or keep state outside its buffers"
 
 
 class _ConstantDraws(Watcher):
     def after(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         name = operation.__name__.rstrip("_").removesuffix("_like")
-        if name in ("bernoulli", "normal", "randn", "rand", "uniform"):
+        if name in ("bernoulli", "normal", "randn", "rand", "uniform", "exponential"):
             result.fill_(1 if name == "bernoulli" else 0.5)
 
 
 def obstacle(local: LocalTraining, cost: ModelCost) -> str | None:
     """Why the batched engine cannot train this module, naming the layer; None if it can."""
+    for name, layer in local.module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            return f"{_name(local.module, name)} is compiled by TorchScript"
+        if layer._backward_hooks or layer._backward_pre_hooks:
+            return f"{_name(local.module, name)} has a backward hook"
     cpu = torch.device("cpu")
     owners = np.repeat([w.client for w in _WORK], [w.samples for w in _WORK])
     pool = example(local.data, len(owners)).to(cpu)
@@ -66,19 +74,17 @@ def obstacle(local: LocalTraining, cost: ModelCost) -> str | None:
                 batched.train_chunk(_WORK, pool, repadded, weights)
         except Exception as error:
             reason = str(error) if isinstance(error, NotBatchable) else describe(error)
-            return f"{_name(batched.module, _raiser(batched.module, error))} cannot be batched: {reason}"
+            return f"{_name(batched.module, _raiser(batched.module, error))} cannot be batched: {reason.rstrip('.')}"
 
     real = _WORK[0].batch_size
     # Other padding must change nothing at all. Against the other engine there is rounding to allow for.
     for reference, tolerance in ((other_outputs, 1e-6), (expected_outputs, 1e-3)):
         if not _close(outputs[""][:real], reference[""][:real], tolerance):
-            return f"{_name(batched.module, _first_to_differ(outputs, reference, tolerance))} {_MIXES}"
-    wrong = _wrong_entry(local, found, expected, weights.vector)
+            layer = _first_to_differ(outputs, reference, tolerance)
+            return f"{_name(batched.module, layer)} gives other outputs when batched: {_WHY}"
+    wrong = _wrong_entry(local, found, expected, weights)
     if wrong is not None:
-        return (
-            f"{_name(batched.module, wrong.rpartition('.')[0])} trains to another {wrong!r} when batched: it, or a "
-            "later layer, has a backward pass of its own or keeps statistics of the batch"
-        )
+        return f"{_name(batched.module, wrong.rpartition('.')[0])} trains to another {wrong!r} when batched: {_WHY}"
     return None
 
 
@@ -118,17 +124,22 @@ def _first_to_differ(outputs: dict[str, Tensor], reference: dict[str, Tensor], t
     return ""
 
 
-def _wrong_entry(local: LocalTraining, found: Updates, expected: Sequence[Updates], start: Tensor) -> str | None:
+def _wrong_entry(local: LocalTraining, found: Updates, expected: Sequence[Updates], start: Weights) -> str | None:
     """The last parameter, or else a buffer, on which the engines disagree."""
     for client, (delta, reference) in enumerate(zip(found.deltas(), expected, strict=True)):
         whole = reference.deltas()[0]
-        mine, theirs, starts = (local.layout.views(vector) for vector in (delta, whole, start))
+        mine, theirs, starts = (local.layout.views(vector) for vector in (delta, whole, start.vector))
         for name in reversed(mine):
             rounding = 1e-3 * whole.nan_to_num(0, 0, 0).norm() + 1e-6 * starts[name].norm()
             if not _close(mine[name], theirs[name], 0.05, float(rounding)):
                 return name
         for name, buffer in found.buffers.items():
-            if not _close(buffer[client], reference.buffers[name][0], 1e-2, 1e-5):
+            found_values, values, before = buffer[client], reference.buffers[name][0], start.buffers[name]
+            if values.is_floating_point():
+                rounding = 1e-6 * (1 + before.nan_to_num(0, 0, 0).norm())
+                if not _close(found_values - before, values - before, 1e-2, float(rounding)):
+                    return name
+            elif not torch.equal(found_values, values):
                 return name
     return None
 

@@ -1,0 +1,38 @@
+"""Training on a batch of one sample, which the last batch of an epoch may be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+
+def score_lone(module: nn.Module, sample: Tensor, copies: int) -> Tensor:
+    """Scores of shape (1, classes). A module that cannot take a batch of one is given two `copies` of it."""
+    with _LoneSample(copies):
+        scores: Tensor = module(sample.repeat_interleave(copies, 0))
+    # The reshape undoes a squeeze() that took the batch dimension.
+    return scores.reshape(copies, -1)[:1]
+
+
+class _LoneSample(TorchFunctionMode):
+    """Where BatchNorm would see one value a channel, it uses its running statistics and leaves them alone."""
+
+    def __init__(self, copies: int) -> None:
+        super().__init__()
+        self._copies = copies
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.batch_norm and args[0].numel() == self._copies * args[0].shape[1]:
+            values, mean, variance = args
+            if mean is None:
+                # With no running statistics, a lone value is its own mean.
+                values, mean, variance = values * 0, values.new_zeros(values.shape[1]), values.new_ones(values.shape[1])
+            return func(values, mean.clone(), variance.clone(), **kwargs | {"training": False})
+        return func(*args, **kwargs)
