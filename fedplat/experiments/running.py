@@ -106,7 +106,9 @@ def _course(
         state = ServerState(
             replace(state.weights, version=checkpoint.version), checkpoint.round, defaultdict(dict, checkpoint.parts)
         )
-    wanted = min(experiment.clients_per_round, experiment.data.clients)
+    wanted, able = min(experiment.clients_per_round, experiment.data.clients), len(prepared.population.able)
+    if (asked := strategy.schedule.cohort_size(wanted)) > able:
+        log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
     return Course(
         server=Server(strategy, transport, local.layout, experiment.train, wanted, experiment.seed),
         state=state,

@@ -131,3 +131,8 @@ def test_the_clock_and_the_cohorts_do_not_depend_on_the_engine(simulate):
     )
     assert [t | {"loss": 0} for t in batched.tasks()] == [t | {"loss": 0} for t in sequential.tasks()]
     torch.testing.assert_close(batched.state_dict(), sequential.state_dict())
+
+
+def test_overselect_says_when_there_are_no_extra_clients(timed, caplog):
+    assert timed([10, 10], {"strategy.preset": "overselect"}).summary["late"] == 0
+    assert "would select 3 clients, but only 2" in caplog.text
