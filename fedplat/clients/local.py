@@ -36,7 +36,7 @@ class LocalTraining:
 
 class Engine(Protocol):
     def train(self, work: Sequence[Work], weights: Weights) -> Iterator[Updates]:
-        """Train each client from `weights`. The chunks may come in any order."""
+        """Train one round's clients from `weights`. The chunks may come in any order."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fedplat.clients.objectives import Objective, Proximal
 from fedplat.clients.sequential import SequentialEngine
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
+from fedplat.models.cost import ModelCost
 from tests import zoo
 from tests.helpers import by_client, clients_of, local_training
 
@@ -178,3 +179,12 @@ def test_one_clients_bad_values_stay_its_own(name, poison):
     assert chunk.finite().tolist() == [True, False, True]
     expected = by_client(SequentialEngine(local).train([work[0], work[2]], weights))
     torch.testing.assert_close(by_client([chunk.only(chunk.finite())]), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sample_flops", "expected"), [(10, [[1, 3, 2, 0]]), (1e7, [[1, 0], [3, 2]]), (1e10, [[0], [1], [2], [3]])]
+)
+def test_batch_sizes_share_a_chunk_while_padding_costs_less_than_steps(sample_flops, expected):
+    chunker = chunks.Chunker(nn.Linear(1, 1), ModelCost(2, 8, sample_flops, 8), momentum=False)
+    work = work_of([(99, 4, 5, 0.1), (99, 5, 8, 0.1), (99, 40, 6, 0.1), (99, 41, 7, 0.1)])
+    assert [[one.client for one in chunk] for chunk in chunker.split(work)] == expected

@@ -14,6 +14,9 @@ from fedplat.models.cost import ModelCost
 
 #: A chunk's working set. Larger ones fall out of the cache; smaller ones spend their time in Python.
 CHUNK_BYTES = 16e6
+#: A step's time in Python, and the time to move a byte, as the FLOPs that a core does meanwhile.
+_STEP_FLOPS = 25e6
+_FLOPS_A_BYTE = 10
 
 
 def keep_freed_memory() -> None:
@@ -40,18 +43,36 @@ class Chunker:
         return 4 * max(values, 0) + batch * self._cost.sample_bytes
 
     def split(self, work: Sequence[Work]) -> Iterator[list[Work]]:
-        """Chunks of one round and one octave of batch sizes, each with its longest-running client first."""
-
-        def bucket(one: Work) -> tuple[int, int]:
-            return one.round, (min(one.batch_size, one.samples) - 1).bit_length()
-
-        ordered = sorted(work, key=lambda one: (bucket(one), -one.steps, one.client))
-        for _, group in itertools.groupby(ordered, bucket):
-            left = list(group)
-            batch = max(min(one.batch_size, one.samples) for one in left)
+        """Chunks of clients with similar batch sizes, each with its longest-running client first."""
+        for band in self._bands(work):
+            left, batch = sorted(band, key=lambda one: (-one.steps, one.client)), _width(band[-1])
             while left:
                 most = max(1, int(CHUNK_BYTES / self._client_bytes(batch, left[0].steps)))
                 # Even chunks, so that the last is not a few clients paying for whole steps.
                 size = -(-len(left) // -(-len(left) // most))
                 yield left[:size]
                 left = left[size:]
+
+    def _bands(self, work: Sequence[Work]) -> list[list[Work]]:
+        """Divide by batch size at the least cost. A wide band pays for padding, and each band for its own steps."""
+        groups = [list(group) for _, group in itertools.groupby(sorted(work, key=_width), _width)]
+        steps = [[one.steps for one in group] for group in groups]
+        totals, longest = list(map(sum, steps)), list(map(max, steps))
+        row_flops = self._cost.sample_flops + _FLOPS_A_BYTE * self._cost.sample_bytes
+        # best[i] is the least cost of the first i groups, and where the last of their bands begins.
+        best = [(0.0, 0)]
+        for last, group in enumerate(groups):
+            options, total, most = [], 0, 0
+            for first in range(last, -1, -1):
+                total, most = total + totals[first], max(most, longest[first])
+                options.append((best[first][0] + _STEP_FLOPS * most + row_flops * _width(group[0]) * total, first))
+            best.append(min(options))
+        bands, end = [], len(groups)
+        while end:
+            bands.append(list(itertools.chain(*groups[best[end][1] : end])))
+            end = best[end][1]
+        return bands
+
+
+def _width(work: Work) -> int:
+    return min(work.batch_size, work.samples)
