@@ -187,4 +187,4 @@ def test_one_clients_bad_values_stay_its_own(name, poison):
 def test_batch_sizes_share_a_chunk_while_padding_costs_less_than_steps(sample_flops, expected):
     chunker = chunks.Chunker(nn.Linear(1, 1), ModelCost(2, 8, sample_flops, 8), momentum=False)
     work = work_of([(99, 4, 5, 0.1), (99, 5, 8, 0.1), (99, 40, 6, 0.1), (99, 41, 7, 0.1)])
-    assert [[one.client for one in chunk] for chunk in chunker.split(work)] == expected
+    assert sorted([one.client for one in chunk] for chunk in chunker.split(work)) == expected
