@@ -17,6 +17,7 @@ import typer
 from fedplat.cli import terminal
 from fedplat.core import records
 from fedplat.core.errors import FedplatError, InputError, describe
+from fedplat.core.files import file_in
 from fedplat.core.version import __version__
 
 P = ParamSpec("P")
@@ -171,7 +172,7 @@ def list_(
 @_exits
 def init(path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("experiment.toml")) -> None:
     """Write a commented experiment file."""
-    path = path / "experiment.toml" if path.is_dir() or not path.suffix else path
+    path = file_in(path, "experiment.toml")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as file:

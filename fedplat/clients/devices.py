@@ -45,6 +45,5 @@ class Device(Settings):
         """The largest batch that fits in memory; 0 if the model does not."""
         if self.memory_mb is None:
             return UNLIMITED_BATCH
-        # Beside the module: the gradient, the weights that the task began from, and any momentum.
-        free = self.memory_mb * 1e6 - model.resident_bytes(copies=2 + momentum)
+        free = self.memory_mb * 1e6 - model.resident_bytes(momentum)
         return min(UNLIMITED_BATCH, max(0, int(free / model.sample_bytes)))

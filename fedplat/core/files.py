@@ -46,6 +46,11 @@ def is_vacant(folder: Path) -> bool:
         raise InputError(f"cannot use {folder}: {error.strerror}. Choose another folder.") from error
 
 
+def file_in(path: Path, name: str) -> Path:
+    """`path`, or the file `name` inside it if it is a folder or, having no suffix, is meant as one."""
+    return path / name if path.is_dir() or not path.suffix else path
+
+
 def user_path(path: str | os.PathLike[str]) -> Path:
     """As a shell would, expand a leading ~ where it names a home, and leave it otherwise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

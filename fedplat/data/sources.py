@@ -19,8 +19,6 @@ from fedplat.data.partitions import PARTITIONS, Iid, Partition
 if TYPE_CHECKING:
     from fedplat.data.federated import FederatedData
 
-Images = tuple[NDArray[np.uint8], NDArray[np.int64]]
-
 
 class Source(Part):
     clients: int = Field(50, ge=1, le=10**7, description="number of clients")
@@ -39,7 +37,7 @@ class PooledImages(Source):
     white: ClassVar[int] = 255
 
     @abstractmethod
-    def read(self) -> tuple[Images, Images]:
+    def read(self) -> tuple[idx.Labelled, idx.Labelled]:
         """The training and test sets, with pixels as (N, H, W)."""
 
     def load(self, seed: int) -> FederatedData:
@@ -74,7 +72,7 @@ class Digits(PooledImages):
     kind: str = "digits"
     white: ClassVar[int] = 16
 
-    def read(self) -> tuple[Images, Images]:
+    def read(self) -> tuple[idx.Labelled, idx.Labelled]:
         from sklearn.datasets import load_digits
 
         digits = load_digits()
@@ -91,7 +89,7 @@ class Mnist(PooledImages):
     path: str | None = Field(None, description="folder with the four IDX files; else they are found or downloaded")
     origin: ClassVar[downloads.Origin] = downloads.MNIST
 
-    def read(self) -> tuple[Images, Images]:
+    def read(self) -> tuple[idx.Labelled, idx.Labelled]:
         return idx.read_folder(downloads.locate(self.origin, self.path), len(self.class_names))
 
 

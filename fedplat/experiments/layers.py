@@ -12,6 +12,7 @@ import numpy as np
 
 from fedplat.core import usercode
 from fedplat.core.errors import InputError
+from fedplat.core.settings import NONE
 from fedplat.experiments.documents import Table, dotted
 from fedplat.experiments.schema import SLOTS
 from fedplat.simulation.fleet import FLEET_WIDE
@@ -70,7 +71,7 @@ def _anchored(text: str, folder: Path, key: str) -> str:
     try:
         if key.endswith(".kind") and key.removesuffix(".kind") in SLOTS:
             return usercode.relocate(text, folder)
-        if (key == "data.path" and text != "none") or (key in _PRESET_KEYS and is_path(text)):
+        if (key == "data.path" and text != NONE) or (key in _PRESET_KEYS and is_path(text)):
             return str((folder / Path(text).expanduser()).resolve())
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{key}: found {text!r}, which is not a usable path ({error}).") from error

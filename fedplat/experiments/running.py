@@ -106,7 +106,7 @@ def _course(
         state = ServerState(
             replace(state.weights, version=checkpoint.version), checkpoint.round, defaultdict(dict, checkpoint.parts)
         )
-    wanted, able = min(experiment.clients_per_round, experiment.data.clients), len(prepared.population.able)
+    wanted, able = experiment.wanted, len(prepared.population.able)
     if (asked := strategy.schedule.cohort_size(wanted)) > able:
         log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
     return Course(

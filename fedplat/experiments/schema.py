@@ -56,9 +56,14 @@ class Experiment(Settings):
                     )
         return self
 
+    @property
+    def wanted(self) -> int:
+        """Updates wanted in a round. Only the default can exceed the number of clients."""
+        return min(self.clients_per_round, self.data.clients)
+
     def table(self) -> dict[str, Any]:
         """Every setting, as an experiment file would give it."""
-        settings = self.model_dump(mode="json") | {"clients_per_round": min(self.clients_per_round, self.data.clients)}
+        settings = self.model_dump(mode="json") | {"clients_per_round": self.wanted}
         return {"format": FILE_FORMAT, **spelt_out(settings)}
 
 

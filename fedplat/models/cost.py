@@ -23,9 +23,9 @@ class ModelCost:
     sample_flops: float
     sample_bytes: float
 
-    def resident_bytes(self, copies: int) -> int:
-        """Memory for the module and `copies` more copies of its trainable parameters."""
-        return self.stored_bytes + 4 * self.trainable * copies
+    def resident_bytes(self, momentum: bool) -> int:
+        """Memory for the module, its gradient, the weights that a task began from, and any momentum."""
+        return self.stored_bytes + 4 * self.trainable * (2 + momentum)
 
 
 class _FlopCount(Watcher):

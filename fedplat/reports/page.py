@@ -10,7 +10,7 @@ from typing import Any
 
 from fedplat.core import records
 from fedplat.core.errors import InputError
-from fedplat.core.files import user_path, write_atomically
+from fedplat.core.files import file_in, user_path, write_atomically
 from fedplat.reports.digest import Digest
 from fedplat.reports.run import Run, load_run
 from fedplat.reports.tables import TextTable, overview
@@ -35,9 +35,8 @@ def report(
     )
     if not opened:
         raise InputError("a report needs at least one run.")
-    path = user_path(out) if out is not None else (opened[0].path if len(opened) == 1 else Path()) / records.REPORT
-    if path.is_dir() or not path.suffix:
-        path /= records.REPORT
+    default = opened[0].path if len(opened) == 1 else Path()
+    path = file_in(default if out is None else user_path(out), records.REPORT)
     check_replaceable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

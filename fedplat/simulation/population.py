@@ -53,7 +53,7 @@ class SimulatedPopulation:
         filled = np.flatnonzero(self._sizes)
         able: NDArray[np.int64] = filled[self._max_batch[self.classes(filled)] > 0]
         if len(able) < len(filled):
-            needed_mb = (model.resident_bytes(2 + momentum) + model.sample_bytes) / 1e6
+            needed_mb = (model.resident_bytes(momentum) + model.sample_bytes) / 1e6
             small = ", ".join(d.name for d, most in zip(self._fleet.devices, self._max_batch, strict=True) if not most)
             problem = f"training this model needs {needed_mb:,.3g} MB, more than the memory_mb of {small}"
             if not len(able):
