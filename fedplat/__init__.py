@@ -15,9 +15,15 @@ from fedplat.core.version import __version__
 if TYPE_CHECKING:
     from fedplat.experiments.api import simulate
     from fedplat.experiments.benchmarking import bench
+    from fedplat.experiments.bundles import make_keys, revoke
+    from fedplat.experiments.hosting import flower_grid
+    from fedplat.experiments.joining import join
+    from fedplat.experiments.serving import launch, serve
+    from fedplat.experiments.stock import flower_apps
     from fedplat.reports.comparison import Comparison
     from fedplat.reports.page import report
     from fedplat.reports.run import Run, load_run
+    from fedplat.reports.status import status
     from fedplat.server.course import Round
 
 __all__ = [
@@ -30,9 +36,17 @@ __all__ = [
     "RunError",
     "__version__",
     "bench",
+    "flower_apps",
+    "flower_grid",
+    "join",
+    "launch",
     "load_run",
+    "make_keys",
     "report",
+    "revoke",
+    "serve",
     "simulate",
+    "status",
 ]
 
 _HOMES = {
@@ -40,9 +54,17 @@ _HOMES = {
     "Round": "server.course",
     "Run": "reports.run",
     "bench": "experiments.benchmarking",
+    "flower_apps": "experiments.stock",
+    "flower_grid": "experiments.hosting",
+    "join": "experiments.joining",
+    "launch": "experiments.serving",
     "load_run": "reports.run",
+    "make_keys": "experiments.bundles",
     "report": "reports.page",
+    "revoke": "experiments.bundles",
+    "serve": "experiments.serving",
     "simulate": "experiments.api",
+    "status": "reports.status",
 }
 
 if not TYPE_CHECKING:

@@ -1,26 +1,25 @@
 """The `fedplat` command. Each subcommand imports what it needs, so that help and errors come at once."""
 
-import functools
 import json
-import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
-from importlib import resources
 from pathlib import Path
-from typing import Annotated, ParamSpec
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedplat.cli import terminal
+from fedplat.cli import deploy, terminal
+from fedplat.cli.common import ExperimentFile, Json, Out, Resume, Sets, exits, run_and_show, set_layers, show_result
 from fedplat.core import records
-from fedplat.core.errors import FedplatError, InputError, describe
-from fedplat.core.files import file_in
+from fedplat.core.errors import InputError
 from fedplat.core.version import __version__
 
-P = ParamSpec("P")
+if TYPE_CHECKING:
+    from fedplat.cli.common import Show
+    from fedplat.experiments.schema import Experiment
+    from fedplat.reports.run import Run
 
 app = typer.Typer(
     help="Federated learning for fleets of unequal clients.",
@@ -30,35 +29,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Sets = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key. A value that is not TOML is a string."),
-]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write. By default a new one under runs/.")]
-
-
-def _exits(command: Callable[P, None]) -> Callable[P, None]:
-    """Exit with 2 on bad input, 1 on a failed run and 130 when interrupted, and never with a traceback."""
-
-    @functools.wraps(command)
-    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
-        try:
-            with terminal.notices():
-                command(*args, **kwargs)
-        except KeyboardInterrupt as interrupt:
-            terminal.complain(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]))
-            raise typer.Exit(130) from None
-        except Exception as error:
-            if os.environ.get("FEDPLAT_DEBUG"):
-                raise
-            known = isinstance(error, FedplatError)
-            terminal.complain(
-                f"Error: {error}" if known else f"Error: {describe(error)}\nFEDPLAT_DEBUG=1 shows the traceback."
-            )
-            raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-
-    return guarded
 
 
 def _version(asked: bool) -> None:
@@ -78,41 +48,51 @@ def _options(
 
 
 @app.command()
-@_exits
+@exits
 def simulate(
-    experiment: Annotated[Path | None, typer.Argument(help="An experiment file. Every key has a default.")] = None,
+    experiment: ExperimentFile = None,
     sets: Sets = None,
     out: Out = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the checkpoint, or extend a finished run.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only summary.json on standard output.")] = False,
+    resume: Resume = False,
+    as_json: Json = False,
+    flower_app: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Run this Flower app, unmodified, on the experiment's fleet.")
+    ] = None,
 ) -> None:
     """Run an experiment in the simulator."""
-    from fedplat.cli.progress import RoundDisplay
-    from fedplat.experiments import folder as folders
-    from fedplat.experiments.layers import parse_assignments
-    from fedplat.experiments.loading import Layer
+    if flower_app is not None:
+        _simulate_flower_app(flower_app, experiment, sets, out, resume, as_json)
+        return
 
+    def run(resolved: "Experiment", folder: Path, show: "Show") -> "Run":
+        from fedplat.experiments.running import run_experiment
+
+        return run_experiment(resolved, folder, resume=resume, on_round=show)
+
+    run_and_show(run, experiment, set_layers(sets), out, resume, as_json, "simulate")
+
+
+def _simulate_flower_app(
+    project: Path, experiment: Path | None, sets: list[str] | None, out: Path | None, resume: bool, as_json: bool
+) -> None:
+    from fedplat.experiments.folder import choose
+
+    if resume:
+        raise InputError("--resume: a Flower app holds its own state, so fedplat cannot resume it.")
+    resolved, folder = choose(experiment, set_layers(sets), out, resume)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        resolved, folder = folders.choose(experiment, [Layer.of(parse_assignments(sets or []), "--set")], out, resume)
-        try:
-            from fedplat.experiments.running import run_experiment
+        from fedplat.experiments.hosting import run_project
 
-            with RoundDisplay(resolved.rounds) as display:
-                run = run_experiment(resolved, folder, resume=resume, on_round=display.show)
-        except KeyboardInterrupt as interrupt:
-            if folders.holds_run(folder):
-                interrupt.add_note(f"To go on: fedplat simulate --resume --out {shlex.quote(str(folder))}")
-            raise
-    if as_json:
-        terminal.say((folder / records.SUMMARY).read_text(encoding="utf-8").rstrip())
-    else:
-        terminal.show_run(run)
+        run = run_project(project, resolved, folder)
+    show_result(run, as_json)
+
+
+for command in deploy.COMMANDS:
+    app.command()(exits(command))
 
 
 @app.command()
-@_exits
+@exits
 def bench(
     suite: Annotated[Path, typer.Argument(help="A suite file.")],
     sets: Sets = None,
@@ -123,13 +103,11 @@ def bench(
     """Run a suite of variants, and compare them in one table."""
     from fedplat.cli.progress import show_trial
     from fedplat.experiments.benchmarking import run_suite
-    from fedplat.experiments.layers import parse_assignments
-    from fedplat.experiments.loading import Layer
     from fedplat.reports.comparison import as_text
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         try:
-            comparison = run_suite(suite, [Layer.of(parse_assignments(sets or []), "--set")], out, resume, show_trial)
+            comparison = run_suite(suite, set_layers(sets), out, resume, show_trial)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note("To go on, add --resume to the same command.")
             raise
@@ -141,7 +119,7 @@ def bench(
 
 
 @app.command()
-@_exits
+@exits
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
     out: Annotated[
@@ -156,7 +134,7 @@ def report(
 
 
 @app.command(name="list")
-@_exits
+@exits
 def list_(
     topic: Annotated[
         str | None, typer.Argument(help="One heading, such as planner, recipes, devices or train.")
@@ -169,17 +147,26 @@ def list_(
 
 
 @app.command()
-@_exits
-def init(path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("experiment.toml")) -> None:
-    """Write a commented experiment file."""
-    path = file_in(path, "experiment.toml")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            file.write(resources.files("fedplat.experiments").joinpath("template.toml").read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Name another file.") from error
-    terminal.say(f"Wrote {path}. Run it with: fedplat simulate {shlex.quote(str(path))}")
+@exits
+def init(
+    path: Annotated[Path | None, typer.Argument(help="The file to write. By default experiment.toml.")] = None,
+    flower_app: Annotated[
+        bool,
+        typer.Option("--flower-app", help="Make the folder PATH an app for `flwr run`, around its experiment.toml."),
+    ] = False,
+) -> None:
+    """Write a commented experiment file, or a Flower app."""
+    from fedplat.experiments import templates
+
+    if flower_app:
+        folder = path or Path("fedplat-app")
+        written = ", ".join(templates.write_flower_app(folder))
+        terminal.say(
+            f"Wrote {written} in {folder}. Run it with: flwr run {shlex.quote(str(folder))} YOUR_SUPERLINK --stream"
+        )
+    else:
+        path = templates.write_experiment(path or Path(records.EXPERIMENT))
+        terminal.say(f"Wrote {path}. Run it with: fedplat simulate {shlex.quote(str(path))}")
 
 
 def main() -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from fedplat.core import records, units
+from fedplat.core.logs import logging_to
 
 if TYPE_CHECKING:
     from fedplat.reports.run import Run
@@ -36,29 +37,22 @@ def complain(text: str) -> None:
 
 
 class _Notices(logging.Handler):
-    """Shows each distinct message once, however many of a suite's runs give it."""
+    """Shows each distinct notice once, however many of a suite's runs give it, and every event with its time."""
 
     def __init__(self) -> None:
         super().__init__()
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._shown:
+        if record.name == "fedplat.events":
+            complain(f"{time.strftime('%H:%M:%S')} {record.getMessage()}")
+        elif (message := record.getMessage()) not in self._shown:
             self._shown.add(message)
             complain(message)
 
 
-@contextmanager
-def notices() -> Iterator[None]:
-    log, handler = logging.getLogger("fedplat"), _Notices()
-    level = log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
+def notices() -> AbstractContextManager[None]:
+    return logging_to(_Notices())
 
 
 def show_table(table: TextTable) -> None:
@@ -76,21 +70,24 @@ def show_table(table: TextTable) -> None:
     with console.capture() as captured:
         console.print(drawn)
     say("\n".join(line.rstrip() for line in captured.get().splitlines()))
-    say(table.note)
+    if table.note:
+        say(table.note)
 
 
 def show_run(run: Run) -> None:
-    from fedplat.reports.tables import time_to_target
+    from fedplat.reports.tables import is_real, time_to_target
 
     summary = run.summary
     lost = ", ".join(f"{summary[key]:,} {key}" for key in ("late", "dropped", "refused") if summary[key])
+    clock = "measured" if is_real(summary) else "simulated"
+    engine = f" on the {summary['engine']} engine" if summary["mode"] == records.Mode.SIMULATION else ""
     lines = {
         "accuracy": f"{units.percent(summary['accuracy'])} (best {units.percent(summary['best_accuracy'])})",
         "target": time_to_target(summary),
-        "clock": f"{units.duration(summary['clock_s'])} simulated, {units.percent(summary['idle_share'])} idle",
+        "clock": f"{units.duration(summary['clock_s'])} {clock}, {units.percent(summary['idle_share'])} idle",
         "updates": f"{summary['aggregated']:,} of {summary['selected']:,} used" + (f" ({lost})" if lost else ""),
         "traffic": f"{units.size(summary['up_bytes'])} up, {units.size(summary['down_bytes'])} down",
-        "wall time": f"{units.duration(summary['wall_s'])} on the {summary['engine']} engine",
+        "wall time": f"{units.duration(summary['wall_s'])}{engine}",
     }
     say(f"{_ENDINGS[summary['status']]} round {summary['rounds']:,}.")
     for name, text in lines.items():
@@ -98,7 +95,12 @@ def show_run(run: Run) -> None:
             say(f"  {name:<10} {text}")
     if not summary["aggregated"]:
         complain(
-            "No update was used, so the model is untrained. Look at the fleet's dropout and the schedule's deadline."
+            "No update was used, so the model is untrained. Look at "
+            + (
+                f"the causes in {records.TASKS}."
+                if is_real(summary)
+                else "the fleet's dropout and the schedule's deadline."
+            )
         )
     page = run.path / records.REPORT
     say(f"Report: {page}" if page.exists() else f"Run folder: {run.path}")

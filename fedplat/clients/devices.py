@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import Field
 
+from fedplat.core.messages import Task
 from fedplat.core.settings import FILE_FORMAT, Format, Settings
 from fedplat.core.work import StepCost
 
@@ -25,6 +27,7 @@ class Device(Settings):
     sample_ms: float = Field(0.0, ge=0, le=1e9, description="cost of each sample, whatever the model")
     gflops: float | None = Field(None, ge=1e-6, description="sustained training rate; none: the model costs nothing")
     memory_mb: float | None = Field(None, gt=0, le=1e12, description="memory for training; none: no limit")
+    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads of a client that emulates it")
     down_mbps: float = Field(32.0, ge=1e-6, description="download rate, Mbit/s")
     up_mbps: float = Field(32.0, ge=1e-6, description="upload rate, Mbit/s")
     latency_ms: float = Field(0.0, ge=0, le=1e9, description="delay of each message, one way")
@@ -47,3 +50,46 @@ class Device(Settings):
             return UNLIMITED_BATCH
         free = self.memory_mb * 1e6 - model.resident_bytes(momentum)
         return min(UNLIMITED_BATCH, max(0, int(free / model.sample_bytes)))
+
+
+class Timing(NamedTuple):
+    """What a client does with a task, and how long each phase takes."""
+
+    batch_size: int
+    steps: int
+    download_s: float
+    probe_s: float
+    compute_s: float
+    upload_s: float
+
+    @property
+    def busy_s(self) -> float:
+        return self.download_s + self.probe_s + self.compute_s + self.upload_s
+
+
+class Conditions(NamedTuple):
+    """How one client's device truly behaves in one round. No part of a strategy sees this."""
+
+    cost: StepCost
+    down_byte_s: float
+    up_byte_s: float
+    latency_s: float
+    #: How far into its task the client drops out, from 0 to 1; None if it does not.
+    drops_at: float | None
+
+    def download_s(self, size: int) -> float:
+        return self.latency_s + size * self.down_byte_s
+
+    def upload_s(self, size: int) -> float:
+        return self.latency_s + size * self.up_byte_s
+
+    def play(self, task: Task, samples: int, max_batch: int, up_bytes: int, overhead_s: float = 0.0) -> Timing:
+        """The task's course on this device. Each transfer bears half of the protocol's overhead."""
+        plan, cost = task.plan, self.cost
+        batch, steps = plan.fitted(samples, max_batch)
+        download_s = self.download_s(task.down_bytes) + overhead_s / 2
+        probe_s = cost.step_s(plan.probe_batch) if plan.probe_batch else 0.0
+        if (left_s := plan.training_s(download_s, probe_s)) < math.inf:
+            steps = cost.steps_within(left_s, samples, batch, steps)
+        compute_s = cost.train_s(samples, batch, steps)
+        return Timing(batch, steps, download_s, probe_s, compute_s, self.upload_s(up_bytes) + overhead_s / 2)

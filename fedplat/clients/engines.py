@@ -19,6 +19,24 @@ if TYPE_CHECKING:
     from fedplat.models.cost import ModelCost
 
 log = logging.getLogger("fedplat")
+_DEVICES = r"auto|cpu|cuda(:(0|[1-9]\d?))?"
+
+
+def find_device(name: str, key: str) -> torch.device:
+    """The hardware that the setting `key` names. Only a client's option may name mps."""
+    import torch
+
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError(f"{key}: found 'mps', but PyTorch sees no Apple GPU. Use cpu or auto.")
+        return torch.device(name)
+    if not re.fullmatch(_DEVICES, name):
+        raise InputError(f"{key}: found {name!r}, but it should be auto, cpu, cuda, cuda:N or mps.")
+    gpus = torch.cuda.device_count() if name != "cpu" else 0
+    device = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+    if device.type == "cuda" and (device.index or 0) >= gpus:
+        raise InputError(f"{key}: found {name!r}, but PyTorch sees {gpus} GPUs. Use cpu or auto.")
+    return device
 
 
 class EngineSettings(Settings):
@@ -33,18 +51,12 @@ class EngineSettings(Settings):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", device):
+        if not re.fullmatch(_DEVICES, device):
             raise bad_key("", f"found {device!r}, but it should be auto, cpu, cuda or cuda:N.")
         return device
 
     def torch_device(self) -> torch.device:
-        import torch
-
-        gpus = torch.cuda.device_count() if self.device != "cpu" else 0
-        device = torch.device(("cuda" if gpus else "cpu") if self.device == "auto" else self.device)
-        if device.type == "cuda" and (device.index or 0) >= gpus:
-            raise InputError(f"engine.device: found {self.device!r}, but PyTorch sees {gpus} GPUs. Use cpu or auto.")
-        return device
+        return find_device(self.device, "engine.device")
 
     def choose(self, local: LocalTraining, cost: ModelCost, earlier: Choice | None = None) -> Choice:
         """Which engine to use. A resumed run keeps its `earlier` one, unless the other is asked for."""

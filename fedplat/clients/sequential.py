@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from fedplat.core.work import Work
 from fedplat.models.copies import copy_of
 from fedplat.models.lone import score_lone
 
+Pacing = Callable[[list[int]], Iterator[int]]
+
 
 class SequentialEngine:
     def __init__(self, local: LocalTraining) -> None:
@@ -27,12 +30,19 @@ class SequentialEngine:
 
     def train(self, work: Sequence[Work], weights: Weights) -> Iterator[Updates]:
         for one in work:
-            with seeding.seeded_torch(self._local.seed, "layers", one.round, one.client, self._local.device):
-                updates = self._train_one(one, weights)
-            yield updates
+            yield self.train_one(one, weights)
+
+    def train_one(self, work: Work, weights: Weights, pace: Pacing = iter) -> Updates:
+        """`pace` is given each step's batch size, and passes on those of the steps to take."""
+        with seeding.seeded_torch(self._local.seed, "layers", work.round, work.client, self._local.device):
+            try:
+                return self._train(work, weights, pace)
+            except BaseException:
+                self.module.zero_grad()
+                raise
 
     @torch.enable_grad()
-    def _train_one(self, work: Work, weights: Weights) -> Updates:
+    def _train(self, work: Work, weights: Weights, pace: Pacing) -> Updates:
         local = self._local
         # Buffers that are not saved do not travel, so each task finds them as the module was built.
         local.layout.write(self.module, Weights(weights.vector, self._first_buffers | weights.buffers))
@@ -41,15 +51,17 @@ class SequentialEngine:
         batches = draw_batches(local.seed, [work], shards)
         velocities: dict[str, Tensor] = {}
         loss_sum = weights.vector.new_zeros(1)
-        for rows, count in zip(torch.from_numpy(batches.rows[:, 0]), batches.counts[:, 0].tolist(), strict=True):
-            inputs, labels = pool.take(rows[:count])
+        rows, steps = torch.from_numpy(batches.rows[:, 0]), 0
+        for count in pace(batches.counts[:, 0].tolist()):
+            inputs, labels = pool.take(rows[steps, :count])
             scores = self.module(inputs) if count > 1 else score_lone(self.module, inputs, local.smallest_batch)
             loss = functional.cross_entropy(scores, labels)
             loss_sum += loss.detach() * count
             penalty = local.objective.penalty(self._parameters, start)
             (loss if penalty is None else loss + penalty).backward()
             self._step(work.lr, start, velocities)
-        trained = local.layout.read(self.module)
+            steps += 1
+        work, trained = replace(work, steps=steps), local.layout.read(self.module)
         return Updates(
             [work],
             loss_sum / work.seen,

@@ -25,6 +25,10 @@ class DivergedError(RunError):
     """Training left the finite numbers. The run folder holds the rounds up to that point."""
 
 
+class MessageError(FedplatError):
+    """What another machine sent cannot be used. The text completes "the message was refused, since ..."."""
+
+
 def suggest(found: str, known: Iterable[str]) -> str:
     """Say which of the `known` names was probably meant, and list them all."""
     names = list(known)
@@ -46,3 +50,10 @@ def describe(error: BaseException) -> str:
         if not frame.filename.startswith((*libraries, scripts)):
             return f"{text} ({frame.filename}, line {frame.lineno})"
     return text
+
+
+def printable(text: str, most: int = 300) -> str:
+    """Text from another machine, made safe for one line of a terminal."""
+    line = "".join(c if c.isprintable() else " " for c in text[: 4 * most])
+    line = " ".join(line.split())
+    return line if len(line) <= most else f"{line[: most - 3]}..."

@@ -17,14 +17,18 @@ _PARTIAL = ".partial"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def write_atomically(path: Path, content: bytes | str, *, secret: bool = False, durable: bool = True) -> None:
     """After a crash or on a full disk, `path` holds either all of its old content or all of the new."""
     partial = path.with_name(f".{path.name}{_PARTIAL}")
     try:
+        if secret:
+            partial.unlink(missing_ok=True)
+            partial.touch(0o600)
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -57,16 +61,16 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, option: str = "") -> Iterator[None]:
     """Create `folder` and be its only writer. The system frees the lock if the process is killed."""
-    lock = FileLock(folder / LOCK)
+    lock, other = FileLock(folder / LOCK), f"folder with --{option}" if option else "folder"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
-        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another folder.") from None
+        raise InputError(f"another process is writing to {folder}. Wait for it, or choose another {other}.") from None
     except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another {other}.") from error
     try:
         yield
     finally:

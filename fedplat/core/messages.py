@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from fedplat.core.work import Work
+from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for
 
 
 @dataclass(slots=True, kw_only=True)
@@ -22,6 +23,17 @@ class Plan:
     budget_s: float | None = None
     upload_factor: float = 1.0
     probe_batch: int = 0
+
+    def fitted(self, samples: int, max_batch: int) -> tuple[int, int]:
+        """The batch size and steps for a client. A batch that it had to halve still covers the planned samples."""
+        batch = fitting_batch(self.batch_size, samples, max_batch)
+        if batch == min(self.batch_size, samples):
+            return batch, self.steps
+        return batch, steps_for(samples_seen(samples, self.batch_size, self.steps) / samples, samples, batch)
+
+    def training_s(self, download_s: float, probe_s: float) -> float:
+        """What the budget leaves for training."""
+        return math.inf if self.budget_s is None else self.budget_s - download_s * (1 + self.upload_factor) - probe_s
 
 
 @dataclass(slots=True)
@@ -51,11 +63,14 @@ class Reply:
 
 @dataclass(slots=True)
 class Failure:
-    """The news that a task will never be answered. It comes at `at_s`; the client was last at work at `left_s`."""
+    """The news that a task will have no usable answer. It comes at `at_s`; the client was last at work at `left_s`."""
 
     task: Task
     at_s: float
     left_s: float
+    cause: str = ""
+    #: Whether an answer came, and failed the server's checks.
+    refused: bool = False
 
 
 Event = Reply | Failure

@@ -24,8 +24,21 @@ SUMMARY = "summary.json"
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 REPORT = "report.html"
+#: Present while a server runs.
+STATUS = "status.json"
+#: The logs and state of launched clients.
+CLIENTS = "clients"
 #: What marks a folder of many runs.
 SUITE = "suite.json"
+
+
+class Mode(StrEnum):
+    """Where a run's clients are."""
+
+    SIMULATION = "simulation"
+    DEPLOYMENT = "deployment"
+    #: A user's own Flower app, on the simulated fleet.
+    FLOWER_APP = "flower-app"
 
 
 class Outcome(StrEnum):
@@ -64,7 +77,7 @@ class RoundRecord:
     dropped: int
     refused: int
     idle_share: float
-    lr: float
+    lr: float | None
     train_loss: float | None
     accuracy: float | None = None
     loss: float | None = None
@@ -87,7 +100,7 @@ class TaskRecord:
     batch_size: int
     steps: int
     epochs: float
-    lr: float
+    lr: float | None
     budget_s: float | None
     busy_s: float
     download_s: float | None = None
@@ -95,17 +108,18 @@ class TaskRecord:
     compute_s: float | None = None
     upload_s: float | None = None
     loss: float | None = None
+    cause: str = ""
 
 
 _ROUND = TypeAdapter(RoundRecord)
 TASK_COLUMNS = tuple(field.name for field in fields(TaskRecord))
 
 
-def check_format(found: object, path: Path) -> None:
+def check_format(found: object, path: Path, known: int = RUN_FORMAT) -> None:
     if not isinstance(found, int):
         raise InputError(f"{path} is damaged: it states no format.")
-    if found != RUN_FORMAT:
-        raise InputError(f"{path} has format {found!r}, and this release reads format {RUN_FORMAT}. Upgrade fedplat.")
+    if found != known:
+        raise InputError(f"{path} has format {found!r}, and this release reads format {known}. Upgrade fedplat.")
 
 
 def read_rounds(path: Path) -> Iterator[RoundRecord]:
@@ -152,11 +166,12 @@ class Tally:
         if self.at_target is None and self.target_accuracy is not None and record.accuracy >= self.target_accuracy:
             self.at_target = record
 
-    def summary(self, status: Status, engine: str, fallback: str | None) -> dict[str, Any]:
+    def summary(self, status: Status, mode: str, engine: str, fallback: str | None) -> dict[str, Any]:
         last, evaluated, reached = self.last, self.last_evaluated, self.at_target
         return {
             "format": RUN_FORMAT,
             "status": status.value,
+            "mode": str(mode),
             "engine": engine,
             "fallback": fallback,
             "rounds": last.round if last else 0,

@@ -57,10 +57,13 @@ def seeded_torch(
     import torch
 
     value = int(_sequence(seed, purpose, round, client).generate_state(1, np.uint64)[0])
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+    gpus = [device] if device is not None and device.type != "cpu" else []
+    with torch.random.fork_rng(devices=gpus, device_type=gpus[0].type if gpus else "cuda"):
         torch.default_generator.manual_seed(value)
         for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(value)
+            if gpu.type == "mps":
+                torch.mps.manual_seed(value)
+            else:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(value)
         yield

@@ -90,6 +90,18 @@ class PartitionedData:
         return replace(self, pool=self.pool.to(device), test=self.test and self.test.to(device))
 
 
+def held_by(samples: Samples, client: int, classes: int, test: Samples | None = None) -> PartitionedData:
+    """Data of which one client has all. Its number decides the order of its samples."""
+    owners = np.full(len(samples), client)
+    return PartitionedData.from_owners(samples, owners, client + 1, [str(label) for label in range(classes)], test)
+
+
+def shard_of(data: FederatedData, client: int) -> Samples:
+    """A copy of one client's samples as they are stored, so that the pool can be freed."""
+    pool, (rows,) = data.shards([client])
+    return replace(pool, inputs=pool.inputs[torch.from_numpy(rows)], labels=pool.labels[torch.from_numpy(rows)])
+
+
 def example(data: FederatedData, count: int) -> Samples:
     """`count` training samples to try a model on, repeated if there are few, with any non-finite value zeroed."""
     pool, shards = data.shards(np.flatnonzero(data.sizes)[:count].tolist())

@@ -67,6 +67,15 @@ def read_folder(folder: Path, classes: int) -> tuple[Labelled, Labelled]:
     return train, test
 
 
+def read_set(folder: Path, *, test: bool) -> Labelled:
+    """The training set in `folder`, or the test set. The other need not be there."""
+    names = FILES[2:] if test else FILES[:2]
+    images, labels = (find(folder, name) for name in names)
+    if images is None or labels is None:
+        raise InputError(f"{folder} needs, gzipped or not, {' and '.join(names)}.")
+    return _read_pair(images, labels, 256)
+
+
 def _read_pair(images_path: Path, labels_path: Path, classes: int) -> Labelled:
     images, labels = read(images_path, 3), read(labels_path, 1)
     if len(images) != len(labels):

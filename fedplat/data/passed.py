@@ -34,8 +34,8 @@ def gather(clients: dict[str, ClientData], test: ClientData | None, seed: int) -
     """Copy the clients' data into one pool."""
     # A Dataset may draw random augmentations. They are drawn once, here, from the experiment's seed.
     with seeding.seeded_torch(seed, "data"):
-        shards = {name: _read(name, entry) for name, entry in clients.items()}
-        held_out = None if test is None else _read("test_data", test)
+        shards = {name: read_samples(name, entry) for name, entry in clients.items()}
+        held_out = None if test is None else read_samples("test_data", test)
     filled = {name: shard for name, shard in shards.items() if len(shard)}
     if not filled:
         raise InputError("data: no client has any samples.")
@@ -57,7 +57,7 @@ def _check_alike(named: dict[str, Samples]) -> None:
             raise InputError(f"{name}: its inputs are {form}, but those of {first} are {forms[first]}.")
 
 
-def _read(name: str, entry: Any) -> Samples:
+def read_samples(name: str, entry: Any) -> Samples:
     if isinstance(entry, TensorDataset) and type(entry) is TensorDataset:
         entry = entry.tensors
     is_pair = isinstance(entry, tuple | list) and len(entry) == 2

@@ -125,7 +125,9 @@ class PassedData(Source):
     kind: str = PASSED
 
     def load(self, seed: int) -> FederatedData:
-        raise InputError("data.kind: 'python' means that the data is passed as fedplat.simulate(..., data=...).")
+        raise InputError(
+            "data.kind: 'python' means that the data is passed from Python, or with --data and --test-data."
+        )
 
 
 SOURCES: Slot[Source] = Slot("data", Digits, FashionMnist, Mnist, Synthetic, PassedData)

@@ -12,7 +12,7 @@ from fedplat.core.settings import PASSED
 from fedplat.data.passed import ClientData, gather, name_clients
 from fedplat.experiments import folder
 from fedplat.experiments.loading import Layer, Source
-from fedplat.experiments.preparation import PassedModel
+from fedplat.experiments.preparation import LoadData, PassedModel
 from fedplat.experiments.running import run_experiment
 from fedplat.reports.run import Run
 from fedplat.server.course import Round
@@ -45,19 +45,31 @@ def simulate(
         InputError: Before any training, if the input cannot be used.
         RunError: If the run diverges or cannot write its folder.
     """
-    if on_round is not None and not callable(on_round):
-        raise InputError(f"on_round: found a {type(on_round).__name__}, but it should be a function of one argument.")
     if data is None and test_data is not None:
         raise InputError("test_data goes with data=...; the built-in data sets bring their own test set.")
+    layers, load = passed_layers(overrides, model, data, test_data, on_round)
+    resolved, path = folder.choose(experiment, layers, out, resume)
+    return run_experiment(resolved, path, resume=resume, model=model, load_data=load, on_round=on_round)
+
+
+def passed_layers(
+    overrides: Mapping[str, Any] | None,
+    model: PassedModel | None,
+    data: Iterable[ClientData] | Mapping[Any, ClientData] | None = None,
+    test_data: ClientData | None = None,
+    on_round: Callable[[Round], object] | None = None,
+) -> tuple[list[Layer], LoadData | None]:
+    """What Python's arguments lay over an experiment, and how to load the data among them."""
+    if on_round is not None and not callable(on_round):
+        raise InputError(f"on_round: found a {type(on_round).__name__}, but it should be a function of one argument.")
     layers = [Layer.of(overrides or {}, "overrides")]
     for section, passed in (("model", model), ("data", data)):
         if passed is not None and section in layers[0].table:
             raise InputError(f"overrides: {section}: these settings have no effect when {section}=... is passed.")
     if model is not None:
         layers.append(Layer.replacing("model", {"kind": PASSED}))
-    named = None if data is None else name_clients(data)
-    if named is not None:
-        layers.append(Layer.replacing("data", {"kind": PASSED, "clients": len(named)}))
-    resolved, path = folder.choose(experiment, layers, out, resume)
-    load = None if named is None else partial(gather, named, test_data)
-    return run_experiment(resolved, path, resume=resume, model=model, load_data=load, on_round=on_round)
+    if data is None:
+        return layers, None
+    named = name_clients(data)
+    layers.append(Layer.replacing("data", {"kind": PASSED, "clients": len(named)}))
+    return layers, partial(gather, named, test_data)

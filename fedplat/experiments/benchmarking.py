@@ -61,11 +61,12 @@ def run_suite(
 
 def _rehearse(planned: Sequence[PlannedRun]) -> None:
     """Load each distinct set-up once, so that bad data or a bad model is refused before the first run."""
-    from fedplat.experiments.preparation import prepare
+    from fedplat.experiments.preparation import fleet_of, prepare
 
     experiments = (run.experiment for run in planned)
     for experiment in {repr((e.data, e.model, e.fleet, e.engine)): e for e in experiments}.values():
         prepared = prepare(experiment)
+        _ = fleet_of(experiment, prepared.local.data.sizes, prepared.cost).able
         if experiment.engine.kind == "batched":
             experiment.engine.choose(prepared.local, prepared.cost)
 

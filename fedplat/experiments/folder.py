@@ -22,8 +22,8 @@ from fedplat.reports.run import load_run
 _HEADING = "# Written by fedplat: every setting of this run."
 # These keys may differ on a resume. The data's own hash stands in for its path.
 _FREE = re.compile(
-    r"format|rounds|data\.path|(engine|output)\..*|evaluate\.(?!every).*"
-    r"|(strategy|fleet|fleet\.devices\[\d+\])\.(preset|description|source)"
+    r"format|rounds|data\.path|(engine|output|deploy)\..*|evaluate\.(?!every).*"
+    r"|(strategy|fleet|fleet\.devices\[\d+\])\.(preset|description|source|threads)"
 )
 
 
@@ -69,6 +69,18 @@ def claimed(folder: Path, resume: bool, is_ours: Callable[[Path], bool] = holds_
                     (folder / LOCK).unlink(missing_ok=True)
                     if not users_own:
                         folder.rmdir()
+
+
+@contextmanager
+def discarded_if_unused(folder: Path) -> Iterator[None]:
+    """Give back a numbered folder that `choose` made, if the input is refused before the folder is claimed."""
+    try:
+        yield
+    except InputError:
+        if (folder / LOCK).exists():
+            with suppress(InputError), claimed(folder, resume=False):
+                pass
+        raise
 
 
 def store_experiment(folder: Path, experiment: Experiment) -> None:

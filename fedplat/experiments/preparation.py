@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import platform
 from collections.abc import Callable
@@ -11,7 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from fedplat.clients.local import LocalTraining
 from fedplat.core import seeding
@@ -23,7 +23,7 @@ from fedplat.data.federated import FederatedData, example, label_counts
 from fedplat.experiments.folder import identity_of
 from fedplat.experiments.schema import Experiment
 from fedplat.models import cost
-from fedplat.models.copies import copy_of
+from fedplat.models.copies import copy_of, structure
 from fedplat.models.fit import check_fit, smallest_batch
 from fedplat.models.kinds import call_builder
 from fedplat.simulation.population import SimulatedPopulation
@@ -41,7 +41,7 @@ _CLIENTS_SHOWN = 100
 class Prepared:
     local: LocalTraining
     cost: cost.ModelCost
-    population: SimulatedPopulation
+    input_shape: tuple[int, ...]
     identity: dict[str, Any]
 
     def description(self) -> dict[str, Any]:
@@ -56,7 +56,6 @@ class Prepared:
             "parameters": self.cost.trainable,
             "sample_flops": self.cost.sample_flops,
             "clients": len(sizes),
-            "selectable_clients": len(self.population.able),
             "samples": int(sizes.sum()),
             "class_names": list(data.class_names),
             "label_counts": dict(zip(map(str, shown), label_counts(data, shown.tolist()), strict=True)),
@@ -71,24 +70,29 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
         if experiment.evaluate.target_accuracy or experiment.evaluate.plateau_rounds:
             raise InputError("evaluate: a target or a plateau needs a test set. Pass test_data=... as well.")
         log.warning("There is no test_data, so accuracy is not measured.")
-    inputs, classes = example(data, 4).inputs, len(data.class_names)
+    inputs = example(data, 4).inputs
+    local, model_cost = local_training(experiment, model, data, inputs, device)
+    identity = identity_of(experiment) | {"the data": data.fingerprint(), "the model": structure(local.module)}
+    return Prepared(local, model_cost, tuple(inputs.shape[1:]), identity)
+
+
+def local_training(
+    experiment: Experiment, model: PassedModel | None, data: FederatedData, inputs: Tensor, device: torch.device
+) -> tuple[LocalTraining, cost.ModelCost]:
+    """Build the model, and try it on `inputs`, which are four samples."""
+    seed, classes = experiment.seed, len(data.class_names)
     with seeding.seeded_torch(seed, "model"), torch.enable_grad():
         module = _build(experiment, model, tuple(inputs.shape[1:]), classes)
         check_fit(module, inputs[:3], classes)
         model_cost, smallest = cost.measure(module, inputs), smallest_batch(module, inputs)
-    population = SimulatedPopulation(experiment.fleet, data.sizes, model_cost, bool(experiment.train.momentum), seed)
-    local = LocalTraining(
-        module,
-        Layout.of(module),
-        data.to(device),
-        experiment.train,
-        experiment.strategy.objective,
-        seed,
-        device,
-        smallest,
-    )
-    identity = identity_of(experiment) | {"the data": data.fingerprint(), "the model": _structure(module)}
-    return Prepared(local, model_cost, population, identity)
+    layout, objective = Layout.of(module), experiment.strategy.objective
+    return LocalTraining(
+        module, layout, data.to(device), experiment.train, objective, seed, device, smallest
+    ), model_cost
+
+
+def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], model_cost: cost.ModelCost) -> SimulatedPopulation:
+    return SimulatedPopulation(experiment.fleet, sizes, model_cost, bool(experiment.train.momentum), experiment.seed)
 
 
 def _build(experiment: Experiment, passed: PassedModel | None, input_shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -102,12 +106,3 @@ def _build(experiment: Experiment, passed: PassedModel | None, input_shape: tupl
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"model: it could not be built or copied: {describe(error)}") from error
-
-
-def _structure(module: nn.Module) -> str:
-    """A hash of the layers and shapes. The values come from the checkpoint, so they need not match."""
-    layers = [(name, type(layer).__name__) for name, layer in module.named_modules()]
-    tensors = [
-        (name, tuple(t.shape), t.requires_grad) for name, t in (*module.named_parameters(), *module.named_buffers())
-    ]
-    return hashlib.sha256(repr((layers, tensors)).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Runs one experiment in the simulator, into its folder."""
+"""Runs one experiment into its folder, in the simulator or with real clients."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
-from fedplat.clients.engines import Choice
 from fedplat.core import records
 from fedplat.core.errors import DivergedError, RunError
 from fedplat.core.files import write_json
-from fedplat.core.records import RoundRecord
+from fedplat.core.records import Mode, RoundRecord
 from fedplat.core.weights import Weights
 from fedplat.experiments import folder as folders
 from fedplat.experiments.preparation import LoadData, PassedModel, Prepared, prepare
 from fedplat.experiments.schema import Experiment
+from fedplat.experiments.venues import Opening, Simulator, Stage, Venue
 from fedplat.reports.page import check_replaceable, report
 from fedplat.reports.run import Run, load_run
 from fedplat.server import journal
@@ -28,7 +28,6 @@ from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.course import Course, Round
 from fedplat.server.evaluation import GlobalModel
 from fedplat.server.loop import Server, ServerState
-from fedplat.simulation.transport import SimulatedTransport
 
 log = logging.getLogger("fedplat")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
@@ -42,31 +41,33 @@ def run_experiment(
     model: PassedModel | None = None,
     load_data: LoadData | None = None,
     on_round: Callable[[Round], object] | None = None,
+    venue: Venue | None = None,
 ) -> Run:
-    with folders.claimed(folder, resume), _disk_errors(folder):
+    venue = venue or Simulator()
+    with folders.claimed(folder, resume), disk_errors(folder):
         path = folder / records.CHECKPOINT
         checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
         if resume and checkpoint is None:
             log.info("%s has no checkpoint, so the run starts from round 1.", folder)
         check_replaceable(folder / records.REPORT)
         # The number of threads can change the last bits, so a resume keeps it unless told otherwise.
-        with _threads(experiment.engine.threads or (checkpoint.threads if checkpoint else None)):
+        with torch_threads(experiment.engine.threads or (checkpoint.threads if checkpoint else None)):
             prepared = prepare(experiment, model, load_data)
+            prepared.identity["mode"] = str(venue.mode)
             past = _restore(experiment, prepared, checkpoint, folder)
-            course = _course(experiment, prepared, checkpoint, past, folder, on_round)
-
-            folders.store_experiment(folder, experiment)
-            for outdated in (records.SUMMARY, records.REPORT):
-                (folder / outdated).unlink(missing_ok=True)
-            write_json(
-                folder / records.SETUP, prepared.description() | {"engine": course.engine, "fallback": course.fallback}
-            )
             try:
-                course.run(past, checkpoint.tasks_bytes if checkpoint else 0)
+                with venue.open(Opening(experiment, prepared, checkpoint, past, folder)) as stage:
+                    course = _course(experiment, prepared, checkpoint, folder, venue.mode, stage, on_round)
+                    folders.store_experiment(folder, experiment)
+                    for outdated in (records.SUMMARY, records.REPORT):
+                        (folder / outdated).unlink(missing_ok=True)
+                    setup = prepared.description() | {"mode": venue.mode} | asdict(stage.choice) | stage.facts
+                    write_json(folder / records.SETUP, setup)
+                    course.run(past, checkpoint.tasks_bytes if checkpoint else 0)
             except DivergedError:
-                _open(folder, experiment)
+                open_run(folder, experiment)
                 raise
-        return _open(folder, experiment)
+        return open_run(folder, experiment)
 
 
 def _restore(
@@ -88,16 +89,12 @@ def _course(
     experiment: Experiment,
     prepared: Prepared,
     checkpoint: Checkpoint | None,
-    past: list[RoundRecord],
     folder: Path,
+    mode: Mode,
+    stage: Stage,
     on_round: Callable[[Round], object] | None,
 ) -> Course:
-    local, strategy = prepared.local, experiment.strategy
-    earlier = Choice(checkpoint.engine, checkpoint.fallback) if checkpoint else None
-    choice = experiment.engine.choose(local, prepared.cost, earlier)
-    engine = choice.build(local, prepared.cost)
-    up_bytes, clock_s = strategy.codec.message_bytes(local.layout), past[-1].clock_s if past else 0.0
-    transport = SimulatedTransport(prepared.population, engine, up_bytes, experiment.fleet.detect_s, clock_s)
+    local = prepared.local
     first = local.layout.read(local.module)
     state = ServerState(
         Weights(first.vector.to(local.device), {k: v.to(local.device) for k, v in first.buffers.items()})
@@ -106,26 +103,33 @@ def _course(
         state = ServerState(
             replace(state.weights, version=checkpoint.version), checkpoint.round, defaultdict(dict, checkpoint.parts)
         )
-    wanted, able = experiment.wanted, len(prepared.population.able)
-    if (asked := strategy.schedule.cohort_size(wanted)) > able:
-        log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
+
+    def after_round(info: Round) -> None:
+        stage.on_round(info)
+        if on_round is not None:
+            on_round(info)
+
     return Course(
-        server=Server(strategy, transport, local.layout, experiment.train, wanted, experiment.seed),
+        server=Server(
+            experiment.strategy, stage.transport, local.layout, experiment.train, experiment.wanted, experiment.seed
+        ),
         state=state,
         model=GlobalModel(local.module, local.layout, prepared.cost, local.device, experiment.seed),
         test=local.data.test,
         rounds=experiment.rounds,
         evaluation=experiment.evaluate,
-        output=experiment.output,
+        output=stage.output,
         folder=folder,
         identity=prepared.identity,
-        engine=choice.engine,
-        fallback=choice.fallback,
-        on_round=on_round,
+        mode=mode,
+        engine=stage.choice.engine,
+        fallback=stage.choice.fallback,
+        on_round=after_round,
+        gather=stage.gather,
     )
 
 
-def _open(folder: Path, experiment: Experiment) -> Run:
+def open_run(folder: Path, experiment: Experiment) -> Run:
     run = load_run(folder)
     if experiment.output.report:
         report([run])
@@ -133,7 +137,7 @@ def _open(folder: Path, experiment: Experiment) -> Run:
 
 
 @contextmanager
-def _threads(count: int | None) -> Iterator[None]:
+def torch_threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:
@@ -143,7 +147,7 @@ def _threads(count: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def _disk_errors(folder: Path) -> Iterator[None]:
+def disk_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

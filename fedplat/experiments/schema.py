@@ -11,6 +11,7 @@ from fedplat.core.settings import FILE_FORMAT, NONE, Format, Settings, Slot, bad
 from fedplat.core.work import Training
 from fedplat.data.partitions import PARTITIONS
 from fedplat.data.sources import SOURCES, Digits, Source
+from fedplat.flower.settings import Deploy
 from fedplat.models.kinds import MODELS, Mlp, Model
 from fedplat.server import strategy
 from fedplat.server.output import Output
@@ -38,6 +39,7 @@ class Experiment(Settings):
     evaluate: Evaluation = Evaluation()
     engine: EngineSettings = EngineSettings()
     output: Output = Output()
+    deploy: Deploy = Deploy()
 
     @model_validator(mode="after")
     def _check_clients(self) -> Experiment:
@@ -47,6 +49,10 @@ class Experiment(Settings):
                 "clients_per_round",
                 f"found {self.clients_per_round:,}, but there are only {clients:,} clients. "
                 "Use at most that, or raise data.clients.",
+            )
+        if (self.deploy.min_clients or 0) > clients:
+            raise bad_key(
+                "deploy.min_clients", f"found {self.deploy.min_clients:,}, but data.clients is only {clients:,}."
             )
         for place, slowdown in enumerate(self.fleet.slowdowns):
             for client in slowdown.clients or ():

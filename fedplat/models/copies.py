@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 from typing import Any
 
 import torch
@@ -31,3 +32,12 @@ def copy_of(module: nn.Module, device: torch.device | str = "cpu", *, training: 
     own.to(device)
     own.train(training)
     return own
+
+
+def structure(module: nn.Module) -> str:
+    """A hash of the layers and shapes, and not of the values."""
+    layers = [(name, type(layer).__name__) for name, layer in module.named_modules()]
+    tensors = [
+        (name, tuple(t.shape), t.requires_grad) for name, t in (*module.named_parameters(), *module.named_buffers())
+    ]
+    return hashlib.sha256(repr((layers, tensors)).encode()).hexdigest()

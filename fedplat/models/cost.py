@@ -28,7 +28,7 @@ class ModelCost:
         return self.stored_bytes + 4 * self.trainable * (2 + momentum)
 
 
-class _FlopCount(Watcher):
+class FlopCount(Watcher):
     """Sums PyTorch's own formulas, which cover matrix products and convolutions."""
 
     flops = 0
@@ -50,7 +50,7 @@ def _count(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
     # Fused recurrent and attention kernels have no formulas, so the count uses their plain forms.
     fused = torch.backends.mkldnn.set_flags(False, None, None, None)
     try:
-        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH), _FlopCount() as count:
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH), FlopCount() as count:
             with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
                 scores = module(inputs.clone())
             scores.sum().backward()

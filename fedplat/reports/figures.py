@@ -19,6 +19,7 @@ from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, Nul
 from fedplat.core.records import Outcome
 from fedplat.reports.digest import DeviceDigest, Task
 from fedplat.reports.run import Run
+from fedplat.reports.tables import is_real
 
 P = ParamSpec("P")
 
@@ -37,7 +38,8 @@ _COLOURS = (
     "#c9c92c",
 )
 _PHASES = {"download": "#56b4e9", "probe": "#6a3d9a", "compute": "#0072b2", "upload": "#009e73"}
-_ENDINGS = {"waiting": "#e3e3e3", "late, abandoned": "#e69f00", "dropped out": "#d55e00"}
+_ENDINGS = {"waiting": "#e3e3e3", "late, abandoned": "#e69f00", "dropped out": "#d55e00", "refused": "#000000"}
+_ENDING_NAMES = {Outcome.LATE: "late, abandoned", Outcome.REFUSED: "refused"}
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedplat",
@@ -105,7 +107,8 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
                 **style,
             )
     targets = {run.summary["target_accuracy"] for run in runs.values()} - {None} if measure == "accuracy" else set()
-    for axes, label in zip(panels, ("round", "simulated clock (s)", "bytes uploaded"), strict=True):
+    clock = "clock (s)" if any(is_real(run.summary) for run in runs.values()) else "simulated clock (s)"
+    for axes, label in zip(panels, ("round", clock, "bytes uploaded"), strict=True):
         axes.set(xlabel=label, xlim=(0, None))
         axes.grid(alpha=0.25)
         for target in targets:
@@ -131,7 +134,7 @@ def timeline(tasks: Sequence[Task]) -> Figure:
     colours, used = _PHASES | _ENDINGS, set()
     for row, task in enumerate(shown):
         if task["compute_s"] is None:
-            spans = {"late, abandoned" if task["outcome"] == Outcome.LATE else "dropped out": task["busy_s"]}
+            spans = {_ENDING_NAMES.get(task["outcome"], "dropped out"): task["busy_s"]}
         else:
             spans = {phase: task[f"{phase}_s"] for phase in _PHASES} | {"waiting": end_s - task["busy_s"]}
         used |= {name for name, length in spans.items() if length > 0}

@@ -91,7 +91,9 @@ def write_report(
             }
         )
         setup = run.setup
-        if (data := setup["identity"]["the data"]) not in mixes:
+        if not setup["label_counts"]:
+            continue
+        if (data := repr((setup["identity"]["the data"], list(setup["label_counts"])))) not in mixes:
             mixes[data] = {
                 "names": [],
                 "setup": setup,

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 from fedplat.core import records
 from fedplat.core.errors import InputError
 from fedplat.core.files import from_cell, user_path
-from fedplat.core.records import Status, Tally
+from fedplat.core.records import Mode, Status, Tally
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _SETUP_KEYS = (
+    "mode",
     "engine",
     "fallback",
     "identity",
@@ -31,7 +32,7 @@ _SETUP_KEYS = (
 )
 _CELL_READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("round", "client", "samples", "batch_size", "steps"), int),
-    **dict.fromkeys(("device", "outcome"), from_cell),
+    **dict.fromkeys(("device", "outcome", "cause"), from_cell),
 }
 
 
@@ -71,6 +72,8 @@ class Run:
         import safetensors.torch
 
         path = self.path / records.MODEL
+        if self.summary["mode"] == Mode.FLOWER_APP:
+            raise InputError(f"{self.path} is from a Flower app, which saves its own model.")
         if self.summary["status"] == Status.UNFINISHED:
             raise InputError(f"{self.path} has not finished, so it has no model yet. Resume it first.")
         try:
@@ -107,12 +110,12 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     for name in (records.SETUP, records.ROUNDS):
         if not (folder / name).is_file():
             problem = f"it has no {name}" if folder.is_dir() else "there is no such folder"
-            raise InputError(f"{folder} is not a run folder: {problem}. Name a folder that `fedplat simulate` wrote.")
+            raise InputError(f"{folder} is not a run folder: {problem}. Name a folder that fedplat wrote.")
     setup = _versioned(folder / records.SETUP, _SETUP_KEYS)
     experiment = _parsed(folder / records.EXPERIMENT, tomllib.loads)
     rounds = list(records.read_rounds(folder / records.ROUNDS))
     if (folder / records.SUMMARY).exists():
-        summary = _versioned(folder / records.SUMMARY, Tally(None).summary(Status.FINISHED, "", None))
+        summary = _versioned(folder / records.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
         if summary["rounds"] != len(rounds):
             raise InputError(
                 f"{folder / records.ROUNDS} has {len(rounds)} rounds, but the run had {summary['rounds']}."
@@ -122,5 +125,5 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         tally = Tally(target if isinstance(target, float) else None)
         for record in rounds:
             tally.add(record)
-        summary = tally.summary(Status.UNFINISHED, setup["engine"], setup["fallback"])
+        summary = tally.summary(Status.UNFINISHED, setup["mode"], setup["engine"], setup["fallback"])
     return Run(folder, summary, experiment, setup, [record.as_dict() for record in rounds])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedplat.core import units
+from fedplat.core.records import Mode
 from fedplat.reports.run import Run
 
 
@@ -23,6 +24,11 @@ class TextTable:
         """Leaves out a column that is blank in every row."""
         columns = [column for column in rows[0] if any(row[column] for row in rows)]
         return cls(columns, [[row[column] for column in columns] for row in rows], note)
+
+
+def is_real(summary: Mapping[str, Any]) -> bool:
+    """Whether the run's clock was measured, and not simulated."""
+    return bool(summary["mode"] == Mode.DEPLOYMENT)
 
 
 def time_to_target(summary: Mapping[str, Any]) -> str:
@@ -43,7 +49,7 @@ def overview(runs: Mapping[str, Run]) -> TextTable:
                 "rounds": f"{run.summary['rounds']:,}",
                 "accuracy": units.percent(run.summary["accuracy"]),
                 "target": time_to_target(run.summary),
-                "clock": units.duration(run.summary["clock_s"]),
+                "clock": units.duration(run.summary["clock_s"]) + (" (real)" if is_real(run.summary) else ""),
                 "idle": units.percent(run.summary["idle_share"]),
                 "upload": units.size(run.summary["up_bytes"]),
                 "download": units.size(run.summary["down_bytes"]),

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from fedplat.core.messages import Failure
 from fedplat.core.records import Outcome, RoundRecord, TaskRecord
 from fedplat.core.transport import Population
 from fedplat.core.work import samples_seen
-from fedplat.server.intake import Intake
+from fedplat.server.intake import NOT_FINITE, Intake
 from fedplat.strategies.schedules import Exchange
 
 
@@ -24,27 +25,29 @@ class RoundAccount:
     def task_records(self, population: Population) -> list[TaskRecord]:
         exchange = self.exchange
         replies = {reply.task.client: reply for reply in exchange.replies}
-        failed_s = {failure.task.client: failure.left_s for failure in exchange.failures}
+        failures = {failure.task.client: failure for failure in exchange.failures}
         clients = [task.client for task in exchange.tasks]
         records = []
         for task, samples, device in zip(
             exchange.tasks, population.samples(clients), population.device_names(clients), strict=True
         ):
-            client, reply = task.client, replies.get(task.client)
+            client, reply, failure = task.client, replies.get(task.client), failures.get(task.client)
+            outcome, cause = self._outcome(client, bool(reply), failure)
             done = reply.work if reply else task.plan
             record = TaskRecord(
                 round=self.round,
                 client=client,
                 device=device,
-                outcome=self._outcome(client) if reply else Outcome.DROPPED if client in failed_s else Outcome.LATE,
+                outcome=outcome,
                 samples=samples,
                 batch_size=done.batch_size,
                 steps=done.steps,
                 epochs=samples_seen(samples, done.batch_size, done.steps) / samples,
                 lr=done.lr,
                 budget_s=task.plan.budget_s,
-                busy_s=(reply.at_s if reply else failed_s.get(client, self.end_s)) - exchange.start_s,
+                busy_s=(reply.at_s if reply else failure.left_s if failure else self.end_s) - exchange.start_s,
                 loss=self.intake.losses.get(client),
+                cause=cause,
             )
             if reply:
                 record.download_s, record.probe_s = reply.download_s, reply.probe_s
@@ -52,10 +55,14 @@ class RoundAccount:
             records.append(record)
         return records
 
-    def _outcome(self, client: int) -> Outcome:
+    def _outcome(self, client: int, replied: bool, failure: Failure | None) -> tuple[Outcome, str]:
+        if failure:
+            return Outcome.REFUSED if failure.refused else Outcome.DROPPED, failure.cause
+        if not replied:
+            return Outcome.LATE, ""
         if client in self.intake.refused:
-            return Outcome.REFUSED
-        return Outcome.AGGREGATED if self.committed and client in self.intake.losses else Outcome.UNUSED
+            return Outcome.REFUSED, NOT_FINITE
+        return Outcome.AGGREGATED if self.committed and client in self.intake.losses else Outcome.UNUSED, ""
 
     def round_record(self, tasks: list[TaskRecord], previous: RoundRecord | None) -> RoundRecord:
         """The round's line, without its evaluation and its wall time."""

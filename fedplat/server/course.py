@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -17,7 +18,7 @@ from torch import Tensor
 from fedplat.core import records
 from fedplat.core.errors import DivergedError
 from fedplat.core.files import write_atomically, write_json
-from fedplat.core.records import RoundRecord, Status, Tally
+from fedplat.core.records import Mode, RoundRecord, Status, Tally
 from fedplat.data.federated import Samples
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.evaluation import GlobalModel
@@ -59,9 +60,12 @@ class Course:
     output: Output
     folder: Path
     identity: dict[str, Any]
+    mode: Mode
     engine: str
     fallback: str | None
     on_round: Callable[[Round], object] | None
+    #: Waits until a round has clients enough, or until the event is set.
+    gather: Callable[[threading.Event], None] | None = None
 
     def __post_init__(self) -> None:
         self._saved_round, self._next_save = self.state.round, 0.0
@@ -89,6 +93,8 @@ class Course:
             log.info("%s stopped early. To go past that, set evaluate.%s.", self.folder, setting)
         with deferred_interrupt() as interrupted:
             while state.round < self.rounds and not (self._watch.stop or stopped or interrupted.is_set()):
+                if not self._gathered(journal, interrupted):
+                    break
                 account = self.server.run_round(state)
                 tasks = account.task_records(population)
                 record = self._evaluated(account.round_record(tasks, self._tally.last))
@@ -110,6 +116,15 @@ class Course:
         self.rounds = state.round
         self._replay(list(records.read_rounds(self.folder / records.ROUNDS)), journal)
         return Status.STOPPED
+
+    def _gathered(self, journal: Journal, interrupted: threading.Event) -> bool:
+        if self.gather is not None:
+            try:
+                self.gather(interrupted)
+            except BaseException:
+                self._save(journal)
+                raise
+        return not interrupted.is_set()
 
     def _replay(self, past: Sequence[RoundRecord], journal: Journal) -> None:
         past = [*past[:-1], self._evaluated(past[-1])] if past else []
@@ -170,5 +185,5 @@ class Course:
     def _conclude(self, status: Status) -> None:
         tensors = self.model.state_dict(self.state.weights)
         write_atomically(self.folder / records.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
-        summary = self._tally.summary(status, self.engine, self.fallback)
+        summary = self._tally.summary(status, self.mode, self.engine, self.fallback)
         write_json(self.folder / records.SUMMARY, summary)

@@ -17,6 +17,8 @@ from fedplat.core.weights import Weights
 
 def cohort(selected: Iterable[int], available: NDArray[np.int64]) -> list[int]:
     clients = [operator.index(client) for client in selected]
+    if clients and not len(available):
+        raise RunError(f"strategy.selector chose client {clients[0]}, but none is available.")
     if len(set(clients)) < len(clients):
         raise RunError("strategy.selector chose a client twice in one round.")
     places = np.searchsorted(available, clients).clip(max=len(available) - 1)

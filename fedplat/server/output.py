@@ -12,5 +12,5 @@ class Output(Settings):
 
     report: bool = Field(True, description="write report.html when the run ends")
     checkpoint_every: int | None = Field(
-        None, ge=1, description="rounds between checkpoints; none: as often as 2% of the wall time pays for"
+        None, ge=1, description="rounds between checkpoints; none: 1 if deployed, else as 2% of the wall time pays for"
     )

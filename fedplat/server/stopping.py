@@ -70,5 +70,5 @@ class Watch:
                 return f"the {name} loss is {loss:.3g} in round {record.round}"
         hopeless = self._refused_rounds >= _HOPELESS_ROUNDS and self._refused_updates >= _HOPELESS_UPDATES
         if hopeless or (last and self._refused_updates and not self._ever_aggregated):
-            return f"none of the last {self._refused_updates} updates was finite, up to round {record.round}"
+            return f"none of the last {self._refused_updates} updates was finite and sound, up to round {record.round}"
         return None

@@ -37,6 +37,7 @@ class Fleet(Settings):
     format: Format = FILE_FORMAT
     description: str = Field("", description="what the fleet is")
     detect_s: float = Field(0.0, ge=0, le=1e9, description="how long the server takes to notice a dropout")
+    overhead_ms: float = Field(0.0, ge=0, le=1e9, description="what the protocol adds to each simulated task")
     devices: list[DeviceClass] = Field([DeviceClass()], min_length=1, description="the classes of device")
     slowdowns: list[Slowdown] = Field([], description="changes of speed during the run")
 

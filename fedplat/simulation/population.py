@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedplat.clients.devices import Conditions
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.work import StepCost
@@ -17,17 +18,6 @@ from fedplat.simulation.fleet import Fleet
 
 log = logging.getLogger("fedplat")
 _GOLDEN = (5**0.5 - 1) / 2
-
-
-class Conditions(NamedTuple):
-    """How one client's device truly behaves in one round. No part of a strategy sees this."""
-
-    cost: StepCost
-    down_byte_s: float
-    up_byte_s: float
-    latency_s: float
-    #: How far into its task the client drops out, from 0 to 1; None if it does not.
-    drops_at: float | None
 
 
 class SimulatedPopulation:
@@ -46,16 +36,16 @@ class SimulatedPopulation:
             ]
         )
         self._chances = np.array([(d.jitter, d.dropout, d.speed_spread, d.link_spread) for d in devices])
-        self.able = self._find_able(model, momentum)
+        self._needed_mb = (model.resident_bytes(momentum) + model.sample_bytes) / 1e6
 
-    def _find_able(self, model: ModelCost, momentum: bool) -> NDArray[np.int64]:
+    @cached_property
+    def able(self) -> NDArray[np.int64]:
         """The clients that have samples, and room for the model."""
         filled = np.flatnonzero(self._sizes)
         able: NDArray[np.int64] = filled[self._max_batch[self.classes(filled)] > 0]
         if len(able) < len(filled):
-            needed_mb = (model.resident_bytes(momentum) + model.sample_bytes) / 1e6
             small = ", ".join(d.name for d, most in zip(self._fleet.devices, self._max_batch, strict=True) if not most)
-            problem = f"training this model needs {needed_mb:,.3g} MB, more than the memory_mb of {small}"
+            problem = f"training this model needs {self._needed_mb:,.3g} MB, more than the memory_mb of {small}"
             if not len(able):
                 raise InputError(f"fleet: {problem}. Use a smaller model, or raise fleet.memory_mb.")
             log.warning("%d clients will never be selected: %s.", len(filled) - len(able), problem)

@@ -14,20 +14,22 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fedplat.clients.devices import Conditions
 from fedplat.clients.local import Engine
 from fedplat.core.messages import Event, Failure, Reply, Task
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
-from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for
-from fedplat.simulation.population import Conditions, SimulatedPopulation
+from fedplat.core.work import Work
+from fedplat.simulation.fleet import Fleet
+from fedplat.simulation.population import SimulatedPopulation
 
 
 class SimulatedTransport:
     def __init__(
-        self, population: SimulatedPopulation, engine: Engine, up_bytes: int, detect_s: float, clock_s: float = 0.0
+        self, population: SimulatedPopulation, engine: Engine, up_bytes: int, fleet: Fleet, clock_s: float = 0.0
     ) -> None:
         self.population = population
-        self._engine, self._up_bytes, self._detect_s, self._clock_s = engine, up_bytes, detect_s, clock_s
+        self._engine, self._up_bytes, self._fleet, self._clock_s = engine, up_bytes, fleet, clock_s
         # Simultaneous events come in the order of their submission.
         self._events: list[tuple[float, int, Event]] = []
         self._order = itertools.count()
@@ -69,29 +71,17 @@ class SimulatedTransport:
 
     def _play(self, task: Task, samples: int, max_batch: int, device: Conditions) -> Event:
         """What a client does with its task, and when the server hears of it."""
-        plan = task.plan
-        batch, steps = fitting_batch(plan.batch_size, samples, max_batch), plan.steps
-        if batch < min(plan.batch_size, samples):
-            # Smaller batches still cover the planned samples.
-            steps = steps_for(samples_seen(samples, plan.batch_size, steps) / samples, samples, batch)
-        download_s = device.latency_s + task.down_bytes * device.down_byte_s
-        probe_s = device.cost.step_s(plan.probe_batch) if plan.probe_batch else 0.0
-        if plan.budget_s is not None:
-            left_s = plan.budget_s - download_s * (1 + plan.upload_factor) - probe_s
-            steps = device.cost.steps_within(left_s, samples, batch, steps)
-        compute_s = device.cost.train_s(samples, batch, steps)
-        upload_s = device.latency_s + self._up_bytes * device.up_byte_s
-        busy_s = download_s + probe_s + compute_s + upload_s
+        timing = device.play(task, samples, max_batch, self._up_bytes, self._fleet.overhead_ms / 1e3)
         if device.drops_at is not None:
-            left_at_s = self._clock_s + device.drops_at * busy_s
-            return Failure(task, left_at_s + self._detect_s, left_at_s)
+            left_at_s = self._clock_s + device.drops_at * timing.busy_s
+            return Failure(task, left_at_s + self._fleet.detect_s, left_at_s)
         return Reply(
             task=task,
-            at_s=self._clock_s + busy_s,
-            work=Work(task.round, task.client, samples, batch, steps, plan.lr),
-            download_s=download_s,
-            probe_s=probe_s,
-            compute_s=compute_s,
-            upload_s=upload_s,
+            at_s=self._clock_s + timing.busy_s,
+            work=Work(task.round, task.client, samples, timing.batch_size, timing.steps, task.plan.lr),
+            download_s=timing.download_s,
+            probe_s=timing.probe_s,
+            compute_s=timing.compute_s,
+            upload_s=timing.upload_s,
             up_bytes=self._up_bytes,
         )

@@ -13,7 +13,7 @@ from fedplat.experiments import presets
 from fedplat.experiments.layers import flattened, parse_assignments
 from fedplat.experiments.loading import Layer, resolve
 
-TEMPLATE = resources.files("fedplat.experiments").joinpath("template.toml").read_text()
+TEMPLATE = resources.files("fedplat.experiments").joinpath("templates/experiment.toml").read_text()
 
 
 @pytest.fixture

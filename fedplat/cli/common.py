@@ -1,0 +1,99 @@
+"""What the commands share: options, exit statuses, and showing a run as it goes."""
+
+import functools
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
+
+import typer
+
+from fedplat.cli import terminal
+from fedplat.core import records
+from fedplat.core.errors import FedplatError, InputError, describe
+
+if TYPE_CHECKING:
+    from fedplat.core.records import RoundRecord
+    from fedplat.experiments.loading import Layer
+    from fedplat.experiments.schema import Experiment
+    from fedplat.reports.run import Run
+
+P = ParamSpec("P")
+Show = Callable[["RoundRecord"], None]
+
+ExperimentFile = Annotated[Path | None, typer.Argument(help="An experiment file. Every key has a default.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint, or extend a finished run.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only summary.json on standard output.")]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key. A value that is not TOML is a string."),
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write. By default a new one under runs/.")]
+
+
+def exits(command: Callable[P, None]) -> Callable[P, None]:
+    """Exit with 2 on bad input, 1 on a failed run and 130 when interrupted, and never with a traceback."""
+
+    @functools.wraps(command)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            with terminal.notices():
+                command(*args, **kwargs)
+        except KeyboardInterrupt as interrupt:
+            terminal.complain(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]))
+            raise typer.Exit(130) from None
+        except Exception as error:
+            if os.environ.get("FEDPLAT_DEBUG"):
+                raise
+            known = isinstance(error, FedplatError)
+            terminal.complain(
+                f"Error: {error}" if known else f"Error: {describe(error)}\nFEDPLAT_DEBUG=1 shows the traceback."
+            )
+            raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+
+    return guarded
+
+
+def set_layers(sets: list[str] | None, **options: tuple[str, Any]) -> list["Layer"]:
+    """The layers of `--set`, and of options that each stand for a dotted key."""
+    from fedplat.experiments.layers import parse_assignments
+    from fedplat.experiments.loading import Layer
+
+    given = ((name, key, value) for name, (key, value) in options.items() if value is not None)
+    shorthands = [Layer.of({key: value}, f"--{name.replace('_', '-')}") for name, key, value in given]
+    return [Layer.of(parse_assignments(sets or []), "--set"), *shorthands]
+
+
+def run_and_show(
+    run: Callable[["Experiment", Path, Show], "Run"],
+    source: Path | None,
+    layers: list["Layer"],
+    out: Path | None,
+    resume: bool,
+    as_json: bool,
+    again: str,
+) -> None:
+    """`again` is the command that goes on with an interrupted run, but for --resume and --out."""
+    from fedplat.cli.progress import RoundDisplay
+    from fedplat.experiments import folder as folders
+
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        experiment, folder = folders.choose(source, layers, out, resume)
+        try:
+            with folders.discarded_if_unused(folder), RoundDisplay(experiment.rounds) as display:
+                finished = run(experiment, folder, display.show)
+        except KeyboardInterrupt as interrupt:
+            if folders.holds_run(folder):
+                interrupt.add_note(f"To go on: fedplat {again} --resume --out {shlex.quote(str(folder))}")
+            raise
+    show_result(finished, as_json)
+
+
+def show_result(run: "Run", as_json: bool) -> None:
+    if as_json:
+        terminal.say((run.path / records.SUMMARY).read_text(encoding="utf-8").rstrip())
+    else:
+        terminal.show_run(run)

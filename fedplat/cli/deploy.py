@@ -1,0 +1,183 @@
+"""The commands of a real deployment."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedplat.cli import terminal
+from fedplat.cli.common import ExperimentFile, Json, Out, Resume, Sets, Show, run_and_show, set_layers
+from fedplat.flower.address import DEFAULT_ADDRESS
+
+if TYPE_CHECKING:
+    from fedplat.experiments.schema import Experiment
+    from fedplat.reports.run import Run
+
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow an address beyond loopback with no TLS or keys.")]
+Wait = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="The longest wait for the other side: deploy.wait_s.")
+]
+KeysFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of the keys.")]
+
+
+def _options(**values: object) -> list[str]:
+    """Options as they would be typed again."""
+    given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
+    return [flag if value is True else f"{flag} {shlex.quote(str(value))}" for flag, value in given.items()]
+
+
+def server(
+    experiment: ExperimentFile = None,
+    sets: Sets = None,
+    out: Out = None,
+    resume: Resume = False,
+    as_json: Json = False,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The address for clients.")] = DEFAULT_ADDRESS,
+    keys: Annotated[Path | None, typer.Option(metavar="DIR", help="Use TLS and node keys from `fedplat keys`.")] = None,
+    insecure: Insecure = False,
+    health: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="For gRPC health checks. By default the next port, on loopback."),
+    ] = None,
+    min_clients: Annotated[
+        int | None, typer.Option(metavar="N", help="Clients that each round waits for: deploy.min_clients.")
+    ] = None,
+    wait: Wait = None,
+    test_data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="A test set in place of [data], if all clients have their own.")
+    ] = None,
+) -> None:
+    """Run an experiment as a server for real clients."""
+    from fedplat.experiments.serving import run_server
+    from fedplat.flower.listening import Listening
+
+    listening = Listening.of(listen, health, keys, insecure)
+    layers = set_layers(sets, min_clients=("deploy.min_clients", min_clients), wait=("deploy.wait_s", wait))
+
+    def run(resolved: "Experiment", folder: Path, show: Show) -> "Run":
+        return run_server(resolved, folder, listening, resume, show, test_data=test_data)
+
+    again = _options(
+        listen=listen != DEFAULT_ADDRESS and listen, keys=keys, insecure=insecure, health=health, test_data=test_data
+    )
+    run_and_show(run, experiment, layers, out, resume, as_json, " ".join(["server", *again]))
+
+
+def client(
+    experiment: Annotated[Path | None, typer.Argument(help="The server's experiment file.")] = None,
+    sets: Sets = None,
+    number: Annotated[
+        int | None,
+        typer.Option("--number", "--partition", metavar="N", help="Which client this is, from 0. A bundle states it."),
+    ] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help=f"By default the bundle's, or else {DEFAULT_ADDRESS}.")
+    ] = None,
+    bundle: Annotated[Path | None, typer.Option(metavar="FILE", help="This client's file from `fedplat keys`.")] = None,
+    insecure: Insecure = False,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Its own samples, as .npz or a folder of IDX files. By default partition N."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    emulate: Annotated[
+        str | None,
+        typer.Option(metavar="PROFILE", help="Behave as this device, or with `fleet` as in the experiment's fleet."),
+    ] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For what lasts across restarts. By default runs/clients/N.")
+    ] = None,
+    wait: Wait = None,
+    launched: Annotated[bool, typer.Option("--launched", hidden=True)] = False,
+) -> None:
+    """Train for a server until its run ends."""
+    from fedplat.experiments.bundles import credentials_for
+    from fedplat.experiments.joining import run_client
+    from fedplat.experiments.loading import Layer, resolve
+    from fedplat.flower.launcher import exit_with_launcher
+
+    if launched:
+        exit_with_launcher()
+    layers = [*([] if experiment is None else [Layer.of(experiment)]), *set_layers(sets, wait=("deploy.wait_s", wait))]
+    resolved, credentials = resolve(layers), credentials_for(server, bundle, insecure, number)
+    tasks = run_client(resolved, credentials, data=data, device=device, emulate=emulate, state=state)
+    terminal.say(f"The run is over. Client {credentials.client} finished {tasks:,} task{'s' * (tasks != 1)}.")
+
+
+def launch(
+    experiment: ExperimentFile = None,
+    sets: Sets = None,
+    out: Out = None,
+    resume: Resume = False,
+    as_json: Json = False,
+    emulate: Annotated[bool, typer.Option("--emulate", help="Each client behaves as its device in the fleet.")] = False,
+) -> None:
+    """Run a server and a process for each client on this machine."""
+    from fedplat.experiments.serving import run_launch
+
+    def run(resolved: "Experiment", folder: Path, show: Show) -> "Run":
+        return run_launch(resolved, folder, resume, show, emulate)
+
+    run_and_show(
+        run, experiment, set_layers(sets), out, resume, as_json, " ".join(["launch", *_options(emulate=emulate)])
+    )
+
+
+def status(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="The server's run folder. By default the one under runs/.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Show a running server's round and clients."""
+    from fedplat.reports.status import client_table, headline, read_status
+
+    found = read_status(folder)
+    terminal.say(found.model_dump_json(indent=2) if as_json else headline(found))
+    if not as_json and (table := client_table(found)):
+        terminal.show_table(table)
+
+
+def keys(
+    folder: KeysFolder,
+    server: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The address that clients will dial. Needed the first time.")
+    ] = None,
+    clients: Annotated[
+        int, typer.Option(metavar="N", help="Clients 0 to N-1 get a bundle, if they never had one.")
+    ] = 0,
+    renew: Annotated[
+        list[int] | None, typer.Option(metavar="CLIENT", help="Give this client a new bundle, and revoke its old one.")
+    ] = None,
+) -> None:
+    """Make a server's certificate and a bundle for each client."""
+    from fedplat.experiments.bundles import make_keys
+    from fedplat.flower.keys import Keys
+
+    bundles = make_keys(folder, server=server, clients=clients, renew=renew or ())
+    if not bundles:
+        terminal.say("Each of those clients has had a bundle already. --renew replaces one.")
+        return
+    address = Keys(folder).server
+    listen = address if address.is_loopback else f"{'[::]' if ':' in address.host else '0.0.0.0'}:{address.port}"
+    terminal.say(
+        f"Wrote {len(bundles):,} bundle{'s' * (len(bundles) != 1)} in {bundles[0].parent}. Each holds a private key: "
+        "move it to its client.\n"
+        f"  Server: fedplat server EXPERIMENT.toml --keys {shlex.quote(str(folder))} --listen {listen}\n"
+        f"  Client: fedplat client EXPERIMENT.toml --bundle {bundles[0].name}"
+    )
+
+
+def revoke(folder: KeysFolder, client: Annotated[int, typer.Argument(help="The client's number.")]) -> None:
+    """Shut a client out, from a running server too."""
+    from fedplat.experiments import bundles
+
+    bundles.revoke(folder, client)
+    terminal.say(
+        f"Revoked client {client}. To let it back in: fedplat keys {shlex.quote(str(folder))} --renew {client}"
+    )
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (server, client, launch, status, keys, revoke)

@@ -1,0 +1,47 @@
+"""Runs a real client's steps against the clock."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+from fedplat.core.work import StepCost
+
+
+class Withdrawn(Exception):
+    """The server no longer wants the task."""
+
+
+def wait_until(moment_s: float, withdrawn: threading.Event) -> None:
+    """Sleep until a time on `time.monotonic`."""
+    if withdrawn.wait(max(moment_s - time.monotonic(), 0.0)):
+        raise Withdrawn
+
+
+class Pace:
+    """Times steps, and ends them before one would pass `limit_s`. With `cost`, steps last as long as it says."""
+
+    def __init__(
+        self, device: torch.device, withdrawn: threading.Event, cost: StepCost | None, limit_s: float = math.inf
+    ) -> None:
+        self._device, self._withdrawn, self._cost, self._limit_s = device, withdrawn, cost, limit_s
+        self.elapsed_s = self.due_s = 0.0
+
+    def __call__(self, counts: list[int]) -> Iterator[int]:
+        began_s, worked_s = time.monotonic(), 0.0
+        for taken, count in enumerate(counts):
+            paced_s = self._cost.step_s(count) if self._cost else 0.0
+            # Sleeps overshoot, and the next step makes up for it.
+            if taken and max(self.due_s + paced_s, self.elapsed_s + worked_s / taken) > self._limit_s:
+                return
+            yield count
+            if self._device.type != "cpu":
+                torch.accelerator.synchronize(self._device)
+            worked_s += time.monotonic() - began_s - self.elapsed_s
+            self.due_s += paced_s
+            wait_until(began_s + self.due_s, self._withdrawn)
+            self.elapsed_s = time.monotonic() - began_s

@@ -1,0 +1,194 @@
+"""`fedplat.serve` and `fedplat.launch`. Whatever can be refused at once is, before torch and Flower are loaded."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedplat.core import records
+from fedplat.core.errors import InputError
+from fedplat.core.files import user_path
+from fedplat.core.settings import PASSED
+from fedplat.experiments import folder as folders
+from fedplat.experiments.loading import Source
+from fedplat.experiments.schema import Experiment
+from fedplat.flower import launcher
+from fedplat.flower.address import DEFAULT_ADDRESS
+from fedplat.flower.listening import Listening, bind
+from fedplat.server.strategy import Strategy
+
+if TYPE_CHECKING:
+    from fedplat.data.federated import FederatedData
+    from fedplat.data.passed import ClientData
+    from fedplat.experiments.deployment import Check, StartClients
+    from fedplat.experiments.preparation import LoadData, PassedModel
+    from fedplat.experiments.venues import Opening
+    from fedplat.flower.apps import Config, Grid
+    from fedplat.flower.link import Link
+    from fedplat.reports.run import Run
+    from fedplat.server.course import Round
+
+PathLike = str | os.PathLike[str]
+OnRound = Callable[["Round"], object]
+# A client holds the model as built, as trained, as received, its gradient, the delta, and those two as bytes.
+_MODEL_COPIES = 8
+
+
+def serve(
+    experiment: Source | None = None,
+    *,
+    model: PassedModel | None = None,
+    data: Iterable[ClientData] | Mapping[Any, ClientData] | None = None,
+    test_data: ClientData | PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    on_round: OnRound | None = None,
+    listen: str = DEFAULT_ADDRESS,
+    health: str | None = None,
+    keys: PathLike | None = None,
+    insecure: bool = False,
+) -> Run:
+    """Run an experiment as a server for real clients. The arguments that `simulate` has mean the same here.
+
+    Args:
+        test_data: Without `data`, every client brings its own, and this is all that the server needs. It may then
+            also be the path of an .npz file or of a folder of IDX files.
+        listen: The address for clients.
+        health: The address for gRPC health checks. By default the next port, on loopback.
+        keys: A folder that `make_keys` wrote. It turns on TLS and node keys.
+        insecure: Allow an address beyond loopback with no keys.
+
+    Raises:
+        InputError: Before any training, if the input cannot be used.
+        RunError: If the run diverges, cannot write its folder, or waits too long for clients.
+    """
+    from fedplat.experiments.api import passed_layers
+
+    listening = Listening.of(listen, health, None if keys is None else user_path(keys), insecure)
+    if data is not None and isinstance(test_data, str | os.PathLike):
+        raise InputError("test_data: beside data=..., pass it in the same form and not as a path.")
+    layers, load = passed_layers(
+        overrides, model, data, None if isinstance(test_data, str | os.PathLike) else test_data, on_round
+    )
+    resolved, folder = folders.choose(experiment, layers, out, resume)
+    own_test = test_data if data is None else None
+    with folders.discarded_if_unused(folder):
+        return run_server(
+            resolved, folder, listening, resume, on_round, model=model, load_data=load, test_data=own_test
+        )
+
+
+def launch(
+    experiment: Source | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    on_round: OnRound | None = None,
+    emulate: bool = False,
+) -> Run:
+    """Run an experiment with a server in this process, and a process for each client on this machine.
+
+    The model and data are those that the experiment names, since an object cannot be handed to another process.
+    With `emulate`, each client behaves as its device in the experiment's fleet.
+    """
+    from fedplat.experiments.api import passed_layers
+
+    resolved, folder = folders.choose(experiment, passed_layers(overrides, None, on_round=on_round)[0], out, resume)
+    with folders.discarded_if_unused(folder):
+        return run_launch(resolved, folder, resume, on_round, emulate)
+
+
+def run_server(
+    experiment: Experiment,
+    folder: Path,
+    listening: Listening,
+    resume: bool,
+    on_round: OnRound | None,
+    *,
+    model: PassedModel | None = None,
+    load_data: LoadData | None = None,
+    test_data: ClientData | PathLike | None = None,
+    start_clients: StartClients | None = None,
+) -> Run:
+    with bind(listening.address, "--listen") as bound:
+        from fedplat.experiments.deployment import Deployment
+        from fedplat.experiments.running import run_experiment
+        from fedplat.flower.apps import server_app
+        from fedplat.flower.link import super_link
+
+        if test_data is not None:
+            experiment, load_data = without_partitions(experiment, test_data)
+        runs: list[Run] = []
+
+        def run(grid: Grid, config: Config) -> None:
+            venue = Deployment(grid, link, test_data is None, start_clients)
+            runs.append(
+                run_experiment(
+                    experiment, folder, resume=resume, model=model, load_data=load_data, on_round=on_round, venue=venue
+                )
+            )
+
+        with super_link(listening, bound, experiment.deploy.silence_s) as link:
+            server_app(run)(link.grid, link.grid.context)
+        return runs[0]
+
+
+def without_partitions(experiment: Experiment, test_data: ClientData | PathLike) -> tuple[Experiment, LoadData]:
+    """For a server that has only a test set. It gives the shape of a sample, and the number of classes."""
+    from fedplat.data.federated import held_by
+    from fedplat.data.own import take_own
+    from fedplat.data.sources import PassedData
+
+    def load(seed: int) -> FederatedData:
+        test = take_own("test_data", test_data, seed, test=True)
+        if not (len(test) and test.inputs.isfinite().all()):
+            raise InputError("test_data: it should hold at least one sample, and only finite values.")
+        return held_by(test, 0, int(test.labels.max()) + 1, test)
+
+    return experiment.model_copy(update={"data": PassedData(clients=experiment.data.clients)}), load
+
+
+def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnRound | None, emulate: bool) -> Run:
+    launcher.check_room(experiment.data.clients)
+    data = experiment.data
+    parts = (data, getattr(data, "partition", data), experiment.model, experiment.strategy.objective)
+    if any(part.kind == PASSED or part.kind.startswith("__main__:") for part in parts):
+        raise InputError(
+            "launch starts other processes, which cannot be handed objects from Python. Name the model and any part "
+            "as 'file.py:name', or use serve and join."
+        )
+    listening = Listening.of("127.0.0.1:0", None, None, False)
+    return run_server(experiment, folder, listening, resume, on_round, start_clients=partial(_clients, emulate))
+
+
+@contextmanager
+def _clients(emulate: bool, opening: Opening, link: Link) -> Iterator[Check]:
+    experiment, prepared, home = opening.experiment, opening.prepared, opening.folder / records.CLIENTS
+    count, cost = experiment.data.clients, prepared.cost
+    pool, _ = prepared.local.data.shards([0])
+    # Each client reads the whole data set before it keeps its share.
+    data_bytes, batch_bytes = 2 * pool.inputs.nbytes, cost.sample_bytes * experiment.train.batch_size
+    server_bytes = 3 * cost.stored_bytes * min(experiment.strategy.schedule.cohort_size(experiment.wanted), count)
+    launcher.check_room(count, data_bytes + batch_bytes + _MODEL_COPIES * cost.stored_bytes + server_bytes / count)
+    home.mkdir(exist_ok=True)
+    # The server's own parts may be objects that no other process can import.
+    strategy = Strategy(preset=None).model_copy(
+        update={"objective": experiment.strategy.objective, "codec": experiment.strategy.codec}
+    )
+    for_clients = experiment.model_copy(update={"strategy": strategy})
+    folders.store_experiment(home, for_clients)
+    arguments = [str(home / records.EXPERIMENT), "--server", str(link.address), *["--emulate", "fleet"] * emulate]
+    threads = experiment.engine.threads or max(1, (os.cpu_count() or 1) // count)
+    # The clients must find what this process imported, fedplat included.
+    environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
+    with launcher.launched(home) as clients:
+        for client in range(count):
+            clients.start(client, arguments, environment)
+        yield clients.check

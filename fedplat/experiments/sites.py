@@ -1,0 +1,97 @@
+"""Assembles a real client from an experiment."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedplat.clients.engines import find_device
+from fedplat.clients.memory import ClientMemory
+from fedplat.clients.worker import Emulation, Worker
+from fedplat.core.errors import InputError, describe
+from fedplat.data.federated import Samples, example, held_by, shard_of
+from fedplat.data.own import take_own
+from fedplat.data.passed import ClientData
+from fedplat.experiments.folder import identity_of
+from fedplat.experiments.preparation import PassedModel, fleet_of, local_training
+from fedplat.experiments.running import torch_threads
+from fedplat.experiments.schema import Experiment
+from fedplat.flower import terms
+from fedplat.flower.site import Equipment, Site
+from fedplat.models.cost import ModelCost
+from fedplat.simulation.fleet import Fleet
+
+
+@contextmanager
+def open_site(
+    experiment: Experiment,
+    client: int,
+    model: PassedModel | None,
+    data: ClientData | str | os.PathLike[str] | None,
+    device_name: str | None,
+    emulated: Fleet | None,
+    state: Path,
+    *,
+    long_lived: bool,
+) -> Iterator[Site]:
+    device = experiment.engine.torch_device() if device_name is None else find_device(device_name, "--device")
+    samples, inputs, least_classes, partition = _load(experiment, client, data)
+
+    def equip(classes: int) -> Equipment:
+        if classes < least_classes:
+            raise InputError(
+                f"its data has the label {least_classes - 1}, and the server's model has {classes} classes"
+            )
+        local, cost = local_training(experiment, model, held_by(samples, client, classes), inputs, device)
+        agreed = terms.terms_of(local, identity_of(experiment), tuple(inputs.shape[1:]))
+        emulation = None if emulated is None else _emulation(experiment, emulated, client, cost)
+        identity = hashlib.sha256(repr((agreed.structure, agreed.input_shape, str(device))).encode()).hexdigest()
+        if emulated and emulation:
+            threads = next(kind.threads for kind in emulated.devices if kind.name == emulation.name)
+            torch.set_num_threads(min(threads or 1024, torch.get_num_threads()))
+        worker = Worker(local, client, ClientMemory(state, identity, device), emulation)
+        try:
+            worker.warm_up()
+        except Exception as error:
+            raise InputError(f"model: it cannot be trained on {device}: {describe(error)}") from error
+        return Equipment(classes, worker, agreed)
+
+    named = len(getattr(experiment.data, "class_names", ()))
+    with torch_threads(experiment.engine.threads):
+        yield Site(equip, max(least_classes, 0 if partition else named), partition, long_lived)
+
+
+def _load(
+    experiment: Experiment, client: int, data: ClientData | str | os.PathLike[str] | None
+) -> tuple[Samples, torch.Tensor, int, str | None]:
+    """The client's samples, four inputs to try a model on, the classes that it knows of, and its partition's hash."""
+    if data is None:
+        whole = experiment.data.load(experiment.seed)
+        return (
+            shard_of(whole, client),
+            example(whole, 4).inputs,
+            len(whole.class_names),
+            terms.partition_hash(whole, client),
+        )
+    samples = take_own("data", data, experiment.seed, test=False)
+    if not len(samples):
+        raise InputError("data: it holds no samples.")
+    classes = int(samples.labels.max()) + 1
+    return samples, example(held_by(samples, 0, classes), 4).inputs, classes, None
+
+
+def _emulation(experiment: Experiment, fleet: Fleet, client: int, cost: ModelCost) -> Emulation:
+    """The client draws the speeds, jitter and dropouts that the simulator would draw for it."""
+    population = fleet_of(experiment.model_copy(update={"fleet": fleet}), np.ones(0, np.int64), cost)
+    return Emulation(
+        name=population.device_names([client])[0],
+        conditions=lambda round: population.conditions([client], round)[0],
+        max_batch=population.max_batch([client])[0],
+        detect_s=fleet.detect_s,
+    )

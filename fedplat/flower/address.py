@@ -1,0 +1,45 @@
+"""A host and a port, as users write them."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+from fedplat.core.errors import InputError
+
+DEFAULT_PORT = 9460
+DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
+_FORM = re.compile(
+    r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*))(?::(?P<port>\d{1,5}))?"
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, key: str) -> Address:
+        """HOST:PORT, HOST alone, or a port alone, which is on loopback. `key` names the setting in errors."""
+        bare = str(text).strip().lower()
+        match = _FORM.fullmatch(f"127.0.0.1:{bare}" if bare.isdecimal() else bare) if bare.isascii() else None
+        if match:
+            address = cls(match["six"] or match["name"], int(match["port"] or DEFAULT_PORT))
+            if address.port < 2**16 and (address.ip or not re.fullmatch(r"[\d.]+|.*:.*", address.host)):
+                return address
+        raise InputError(f"{key}: found {text!r}. Write HOST:PORT, as in {DEFAULT_ADDRESS} or [::1]:{DEFAULT_PORT}.")
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        try:
+            return ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.ip.is_loopback if self.ip else self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

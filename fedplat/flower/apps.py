@@ -1,0 +1,64 @@
+"""fedplat's server and client as Flower apps."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from fedplat.core.errors import FedplatError
+from fedplat.core.logs import logging_to
+from fedplat.flower import protocol
+from fedplat.flower.internals import ErrorCode
+from fedplat.flower.site import Site
+
+__all__ = ["ClientApp", "Config", "Grid", "ServerApp", "client_app", "flower_log", "server_app"]
+
+Config = Mapping[str, bool | float | int | str]
+
+
+@contextmanager
+def flower_log() -> Iterator[None]:
+    """Pass fedplat's messages to Flower's log, which is what `flwr run --stream` shows."""
+
+    class Relay(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            logging.getLogger("flwr").log(record.levelno, "%s", record.getMessage())
+
+    with logging_to(Relay()):
+        yield
+
+
+def server_app(run: Callable[[Grid, Config], object]) -> ServerApp:
+    """`run` is given the grid and the run's config."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        run(grid, context.run_config)
+
+    return app
+
+
+def client_app(open_site: Callable[[Config], AbstractContextManager[Site]]) -> ClientApp:
+    """`open_site` is given the node's config. A stock SuperNode starts a process, and so a site, for each message."""
+    app = ClientApp()
+
+    def answer(message: Message, context: Context) -> Message:
+        began_s = time.monotonic()
+        try:
+            with flower_log(), open_site(context.node_config) as site:
+                return site.answer(message, began_s, threading.Event())
+        except FedplatError as error:
+            return Message(Error(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, str(error)), reply_to=message)
+
+    app.train()(answer)
+    for kind in (protocol.HELLO, protocol.FAREWELL):
+        app.query(kind.partition(".")[2])(answer)
+    return app

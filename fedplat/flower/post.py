@@ -1,0 +1,89 @@
+"""Sends messages over any `Grid`, and hands each answer to whoever asked, once."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from flwr.app import Error, Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedplat.core.errors import RunError, printable
+from fedplat.flower.grids import LinkGrid
+from fedplat.flower.internals import ErrorCode
+
+_STOCK_LOOK_S = 0.1
+#: Flower's own SuperLink counts a node as online for two heartbeats of 30 s.
+_STOCK_SILENCE_S = 60.0
+
+
+@dataclass(frozen=True)
+class Letter:
+    node: int
+    kind: str
+    content: RecordDict
+    on_answer: Callable[[Message], None]
+
+
+def error_text(answer: Message) -> str:
+    """Why an error came in place of an answer."""
+    if answer.error.code == ErrorCode.NODE_UNAVAILABLE:
+        return "it went silent or lost its connection"
+    return printable(answer.error.reason or "") or f"it failed with Flower's error code {answer.error.code}"
+
+
+class Post:
+    """A grid of Flower's own cannot withdraw a message, wake us, or say whose key a node has. Ours can."""
+
+    def __init__(self, grid: Grid, silence_s: float) -> None:
+        self._grid = grid
+        self._desk = grid.desk if isinstance(grid, LinkGrid) else None
+        self._waiting: dict[str, Callable[[Message], None]] = {}
+        #: The longest that a dead node stays listed.
+        self.silence_s = silence_s if self._desk else _STOCK_SILENCE_S
+
+    def nodes(self) -> set[int]:
+        return set(self._grid.get_node_ids())
+
+    def allow_payloads(self, size: int) -> None:
+        if self._desk:
+            self._desk.payload_bytes = size
+
+    def owner_of(self, node: int) -> int | None:
+        return self._desk.owners.get(node) if self._desk else None
+
+    def name(self, node: int, name: str) -> None:
+        if self._desk:
+            self._desk.names[node] = name
+
+    def send(self, letters: Sequence[Letter], ttl_s: float | None = None) -> list[str]:
+        messages = [Message(letter.content, letter.node, letter.kind, ttl=ttl_s) for letter in letters]
+        ids = list(self._grid.push_messages(messages)) if messages else []
+        if len(ids) != len(letters):
+            raise RunError(f"the SuperLink took {len(ids)} of {len(letters)} messages. Its own log says why.")
+        for message_id, message, letter in zip(ids, messages, letters, strict=True):
+            if message_id:
+                self._waiting[message_id] = letter.on_answer
+            else:
+                letter.on_answer(Message(Error(ErrorCode.NODE_UNAVAILABLE), reply_to=message))
+        return ids
+
+    def withdraw(self, message_id: str) -> None:
+        if self._desk:
+            self._waiting.pop(message_id, None)
+            self._desk.withdraw(message_id)
+        elif message_id in self._waiting:
+            # The late answer is still collected, or the SuperLink would keep it.
+            self._waiting[message_id] = lambda answer: None
+
+    def deliver(self) -> None:
+        for answer in self._grid.pull_messages(list(self._waiting)) if self._waiting else ():
+            if on_answer := self._waiting.pop(answer.metadata.reply_to_message_id, None):
+                on_answer(answer)
+
+    def wait(self, most_s: float) -> None:
+        if isinstance(self._grid, LinkGrid):
+            self._grid.wait(max(most_s, 0.0))
+        else:
+            time.sleep(min(max(most_s, 0.0), _STOCK_LOOK_S))

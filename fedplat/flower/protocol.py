@@ -1,0 +1,165 @@
+"""What a fedplat server and its clients say to each other: a JSON header and raw bytes, inside Flower's messages."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, TypeVar
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedplat.core.errors import MessageError, printable
+
+#: The version of the headers below. Both sides must have the same.
+PROTOCOL = 1
+
+HELLO, TRAIN, FAREWELL = "query.hello", "train", "query.farewell"
+#: Error codes of our own, beside Flower's.
+REFUSED, STRANGER = 100, 101
+
+#: A poll's header that lists the messages that the node is at work on. One that it lost on the way is sent again.
+HOLDING_HEADER = "fedplat-holding"
+#: The answer's header that lists those of them that are no longer wanted.
+WITHDRAWN_HEADER = "fedplat-withdrawn"
+
+#: Room in a message for everything but the payload.
+HEADER_BYTES = 2**18
+# Each Flower object costs a request. A small payload rides beside the header; a large one is an array, which Flower
+# sends in chunks and stores once for the whole cohort.
+_INLINE_BYTES = 2**20
+_RECORD, _ARRAYS, _RAW = "fedplat", "fedplat.payload", "fedplat.raw"
+
+Count = Annotated[int, Field(ge=0, le=10**12)]
+Positive = Annotated[int, Field(ge=1, le=10**12)]
+Seconds = Annotated[float, Field(ge=0, le=1e12)]
+
+
+class ProtocolError(MessageError):
+    """The other side speaks another version."""
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class Terms(Header):
+    """What a client and the server must agree on."""
+
+    settings: dict[str, Any]
+    structure: str
+    parameters: Count
+    input_shape: list[int]
+    #: The sum of the magnitudes in each tensor that never travels.
+    frozen: list[float]
+
+
+class Hello(Header):
+    classes: Annotated[int, Field(ge=1, le=10**6)]
+
+
+class Introduction(Header):
+    client: Count
+    samples: Annotated[int, Field(ge=0, le=10**9)]
+    max_batch: Count
+    device: Annotated[str, Field(min_length=1, max_length=200)]
+    #: A hash of the partition's labels; None for a client with its own data.
+    partition: str | None
+    #: Whether one process serves every message. A stock SuperNode starts one for each.
+    long_lived: bool
+    terms: Terms
+
+
+class Order(Hello):
+    """A task. Its payload is the global model."""
+
+    round: Positive
+    version: Count
+    #: A hash of the introduction that the server accepted.
+    seal: str
+    batch_size: Positive
+    steps: Positive
+    lr: Annotated[float, Field(ge=0)]
+    budget_s: float | None
+    upload_factor: float
+    probe_batch: Count
+
+
+class Result(Header):
+    """A finished task. Its payload is the delta, with the buffers as training left them."""
+
+    client: Count
+    round: Count
+    version: Count
+    samples: Count
+    max_batch: Positive
+    batch_size: Positive
+    steps: Positive
+    #: None if it is not finite.
+    loss: Annotated[float, Field(ge=0)] | None
+    download_s: Seconds
+    probe_s: Seconds
+    compute_s: Seconds
+
+
+class Farewell(Header):
+    """The run is over; or, with a `refusal`, this client cannot take part."""
+
+    refusal: str | None = None
+
+
+H = TypeVar("H", bound=Header)
+
+
+class Payload:
+    """Bytes for one message or many. Flower hashes an array once, however many messages hold it."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.inline = data if len(data) <= _INLINE_BYTES else b""
+        self.arrays = None if len(self.inline) == len(data) else ArrayRecord()
+        if self.arrays is not None:
+            self.arrays[_RECORD] = Array("uint8", (len(data),), _RAW, data)
+
+
+def pack(header: Header, payload: Payload | None = None) -> RecordDict:
+    payload = payload or Payload()
+    record = ConfigRecord({"protocol": PROTOCOL, "header": json.dumps(header.model_dump()), "payload": payload.inline})
+    return RecordDict({_RECORD: record} if payload.arrays is None else {_RECORD: record, _ARRAYS: payload.arrays})
+
+
+def apology(client: int) -> RecordDict:
+    """What every release answers to a message in another protocol."""
+    return RecordDict({_RECORD: ConfigRecord({"protocol": PROTOCOL, "client": client})})
+
+
+def apologist(message: Message) -> int | None:
+    """The client that an apology is from."""
+    record = message.content.config_records.get(_RECORD)
+    client = None if record is None else record.get("client")
+    return client if isinstance(client, int) else None
+
+
+def unpack(message: Message, kind: type[H]) -> tuple[H, bytes]:
+    """The header and payload of a message that may hold anything."""
+    record = message.content.config_records.get(_RECORD) if message.has_content() else None
+    if record is None:
+        raise MessageError("it is not a fedplat message")
+    if (found := record.get("protocol")) != PROTOCOL:
+        raise ProtocolError(
+            f"it speaks protocol {printable(repr(found), 20)}, and this side {PROTOCOL}. "
+            "Install the same release of fedplat on both"
+        )
+    text, payload = record.get("header"), record.get("payload")
+    if (arrays := message.content.array_records.get(_ARRAYS)) is not None:
+        array = arrays.get(_RECORD)
+        is_raw = array is not None and (array.dtype, array.stype, array.shape) == ("uint8", _RAW, (len(array.data),))
+        payload = array.data if array is not None and is_raw else None
+    if not isinstance(payload, bytes):
+        raise MessageError("its payload is not raw bytes")
+    if not isinstance(text, str) or len(text) > HEADER_BYTES:
+        raise MessageError(f"its header is not text of at most {HEADER_BYTES:,} characters")
+    try:
+        return kind.model_validate_json(text), payload
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"].lower()])
+        raise MessageError(f"its header is malformed ({printable(cause, 120)})") from None

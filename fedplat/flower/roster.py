@@ -1,0 +1,196 @@
+"""Which node is which client. A client's number is its own to state, so it does not depend on when it joins."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+
+from fedplat.core.errors import MessageError, printable
+from fedplat.core.messages import Reply, Task
+from fedplat.flower import protocol, terms
+from fedplat.flower.internals import ErrorCode
+from fedplat.flower.post import Letter, Post, error_text
+from fedplat.flower.protocol import Farewell, Hello, Introduction, Terms
+from fedplat.flower.settings import WEIGHT_FACTOR
+
+events = logging.getLogger("fedplat.events")
+_FAREWELL_S = 5.0
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What the server knows of its clients before any has joined."""
+
+    clients: int
+    classes: int
+    terms: Terms
+    #: A numbered partition's size and hash; None if the server does not have the data set.
+    partition: Callable[[int], tuple[int, str] | None]
+    max_samples: int | None
+
+
+@dataclass
+class Member:
+    introduction: Introduction
+    node: int | None
+    max_batch: int
+    #: What its claim counts for. It changes only between rounds.
+    samples: int = 0
+    task: Task | None = None
+    busy: bool = False
+    reply: Reply | None = None
+    #: Why its latest task failed.
+    trouble: str = ""
+
+    @property
+    def device(self) -> str:
+        return printable(self.introduction.device, 60) or "device"
+
+
+class Roster:
+    """The `Population` of a deployment."""
+
+    def __init__(self, post: Post, expected: Expectation) -> None:
+        self._post, self.expected = post, expected
+        self.members: dict[int, Member] = {}
+        #: Why the latest nodes were turned away.
+        self.refusals: list[str] = []
+        self._greeted: set[int] = set()
+        # Nodes that claim a number in use. Its holder may be dead, and not yet missed.
+        self._queued: dict[int, tuple[Introduction, float]] = {}
+        self._capped: set[int] = set()
+
+    def samples(self, clients: Sequence[int]) -> list[int]:
+        return [self.members[client].samples for client in clients]
+
+    def max_batch(self, clients: Sequence[int]) -> list[int]:
+        return [self.members[client].max_batch for client in clients]
+
+    def device_names(self, clients: Sequence[int]) -> list[str]:
+        return [self.members[client].device for client in clients]
+
+    @property
+    def present(self) -> list[int]:
+        return sorted(client for client, member in self.members.items() if member.node is not None)
+
+    def able(self) -> NDArray[np.int64]:
+        """The clients that could train now. This also settles what each one's samples count for."""
+        claims = [member.introduction.samples for member in self.members.values() if member.introduction.samples]
+        most = self.expected.max_samples or WEIGHT_FACTOR * statistics.median_low(claims or [0])
+        for client, member in self.members.items():
+            claim = member.introduction.samples
+            member.samples = claim if member.introduction.partition is not None else min(claim, most)
+            if member.samples < claim and client not in self._capped:
+                self._capped.add(client)
+                events.warning(
+                    "Client %d claims %s samples, and counts for %s. deploy.max_samples sets that limit.",
+                    *(client, f"{claim:,}", f"{member.samples:,}"),
+                )
+        return np.array([c for c in self.present if self.members[c].samples and self.members[c].max_batch], np.int64)
+
+    def refresh(self) -> None:
+        """Notice who has gone, and greet who has come."""
+        online = self._post.nodes()
+        for client, member in self.members.items():
+            if member.node is not None and member.node not in online:
+                member.node = None
+                events.warning("Client %d is gone.", client)
+        for node, (introduction, until_s) in list(self._queued.items()):
+            if node not in online:
+                del self._queued[node]
+            elif self.members[introduction.client].node is None or time.monotonic() > until_s:
+                del self._queued[node]
+                self._seat(node, introduction)
+        hello = Hello(classes=self.expected.classes)
+        newcomers, self._greeted = online - self._greeted, online
+        self._post.send([Letter(n, protocol.HELLO, protocol.pack(hello), partial(self._hear, n)) for n in newcomers])
+
+    def greet_again(self, node: int) -> None:
+        """The node is no longer the client that was accepted."""
+        self._greeted.discard(node)
+        for member in self.members.values():
+            if member.node == node:
+                member.node = None
+
+    def _hear(self, node: int, answer: Message) -> None:
+        owner = self._post.owner_of(node)
+        name = "a node" if owner is None else f"client {owner}"
+        if answer.has_error():
+            if answer.error.code == ErrorCode.NODE_UNAVAILABLE:
+                self._greeted.discard(node)
+            else:
+                self._refuse(node, name, error_text(answer))
+            return
+        try:
+            introduction, _ = protocol.unpack(answer, Introduction)
+        except MessageError as error:
+            claimed = protocol.apologist(answer)
+            self._refuse(node, name if claimed is None or owner is not None else f"client {claimed}", str(error))
+            return
+        client = introduction.client
+        if objection := self._objection(introduction, owner):
+            self._refuse(node, f"client {client if owner is None else owner}", objection)
+        elif client in self.members and self.members[client].node is not None:
+            self._queued[node] = introduction, time.monotonic() + self._post.silence_s + 1
+        else:
+            self._seat(node, introduction)
+
+    def _objection(self, introduction: Introduction, owner: int | None) -> str | None:
+        expected, client = self.expected, introduction.client
+        if owner is not None and client != owner:
+            return f"it has the key of client {owner}, and claims to be client {client}"
+        if client >= expected.clients:
+            return f"the experiment's clients run from 0 to {expected.clients - 1}. Raise data.clients on the server"
+        own_data = introduction.partition is None
+        known = None if own_data else expected.partition(client)
+        if not own_data and known is None:
+            return "it uses a partition of a data set that the server does not have. Give it its own data"
+        if disagreement := terms.disagreement(expected.terms, introduction.terms, own_data):
+            return disagreement
+        if known is not None and known != (introduction.samples, introduction.partition):
+            return (
+                f"its partition of {introduction.samples:,} samples is not the server's of {known[0]:,}. "
+                "Give both the same copy of the data set"
+            )
+        return None
+
+    def _seat(self, node: int, introduction: Introduction) -> None:
+        client = introduction.client
+        before = self.members.get(client)
+        if before and before.node is not None:
+            self._refuse(node, f"client {client}", "another node with that number is connected")
+            return
+        member = self.members[client] = replace(before or Member(introduction, node, 0), introduction=introduction)
+        member.node, member.max_batch = node, introduction.max_batch
+        self._post.name(node, f"client {client}")
+        idle = "" if introduction.samples and introduction.max_batch else " It cannot train, and is never selected."
+        events.info(
+            "Client %d %s, with %s samples on %s%s.%s",
+            *(client, "is back" if before else "joined", f"{introduction.samples:,}", member.device),
+            *("" if introduction.max_batch else ", whose memory is too small", idle),
+        )
+
+    def _refuse(self, node: int, name: str, reason: str) -> None:
+        self.refusals = [*self.refusals[-2:], f"Refused {name}: {reason}."]
+        events.warning("%s", self.refusals[-1])
+        farewell = protocol.pack(Farewell(refusal=reason))
+        self._post.send([Letter(node, protocol.FAREWELL, farewell, lambda answer: None)])
+
+    def dismiss(self) -> None:
+        """Tell the nodes that the run is over, and give them a moment to hear it. Stock nodes stay for the next."""
+        stock = {member.node for member in self.members.values() if not member.introduction.long_lived}
+        nodes = self._post.nodes() - stock
+        answers: list[Message] = []
+        self._post.send([Letter(node, protocol.FAREWELL, protocol.pack(Farewell()), answers.append) for node in nodes])
+        until_s = time.monotonic() + _FAREWELL_S
+        while len(answers) < len(nodes) and time.monotonic() < until_s:
+            self._post.wait(until_s - time.monotonic())
+            self._post.deliver()

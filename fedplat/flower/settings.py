@@ -1,0 +1,26 @@
+"""The settings that only real processes have."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from fedplat.core.settings import Settings
+
+#: How many times the median client's samples a client with its own data may count for, by default.
+WEIGHT_FACTOR = 10
+
+
+class Deploy(Settings):
+    """How a real server and its clients wait for each other. The simulator ignores these."""
+
+    min_clients: int | None = Field(
+        None, ge=1, description="clients that every round waits for; none: all at the start, then any one"
+    )
+    wait_s: float = Field(600.0, gt=0, le=1e9, description="longest wait of a server for clients, or a client for it")
+    silence_s: float = Field(15.0, ge=1, le=1e6, description="a client that is silent this long counts as gone")
+    task_s: float = Field(3600.0, gt=0, le=1e9, description="a task that is unanswered this long counts as dropped")
+    max_samples: int | None = Field(
+        None,
+        ge=1,
+        description=f"most samples that a client's own data counts for; none: {WEIGHT_FACTOR} x the median client",
+    )

@@ -1,0 +1,181 @@
+"""The transport of a deployment: tasks go out over a `Grid`, and the clock is real.
+
+The clock runs while a task is out. Like the simulator's, it leaves out the server's own work between rounds.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+
+from fedplat.compression import dense
+from fedplat.core import units
+from fedplat.core.errors import MessageError, RunError
+from fedplat.core.messages import Event, Failure, Reply, Task
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
+from fedplat.flower import protocol, terms
+from fedplat.flower.post import Letter, Post, error_text
+from fedplat.flower.protocol import Order, Payload
+from fedplat.flower.replies import Sent, read_reply
+from fedplat.flower.roster import Roster
+from fedplat.flower.settings import Deploy
+from fedplat.server.intake import NOT_FINITE
+
+events = logging.getLogger("fedplat.events")
+_SPARE_TTL_S = 3600.0
+
+
+def listed(clients: Sequence[int], most: int = 10) -> str:
+    numbers = ", ".join(map(str, clients[:most])) + (
+        f" and {len(clients) - most:,} more" if len(clients) > most else ""
+    )
+    return f"client{'s' * (len(clients) != 1)} {numbers}"
+
+
+class FlowerTransport:
+    def __init__(self, post: Post, roster: Roster, settings: Deploy, max_loss: float, clock_s: float) -> None:
+        self.population = roster
+        self._post, self._settings, self._max_loss = post, settings, max_loss
+        self._clock_s, self._running_since_s = clock_s, 0.0
+        self._out: dict[int, tuple[Sent, str]] = {}
+        self._events: deque[Event] = deque()
+        self._updates: dict[int, Updates] = {}
+
+    def now(self) -> float:
+        return self._clock_s + (time.monotonic() - self._running_since_s if self._out else 0.0)
+
+    def available(self) -> NDArray[np.int64]:
+        return self.population.able()
+
+    def has(self, count: int) -> bool:
+        """Whether `count` clients are here, and one of them can train."""
+        self._listen()
+        return len(self.population.present) >= count and len(self.population.able()) > 0
+
+    def gather(self, count: int, stop: threading.Event, check: Callable[[], None]) -> None:
+        """Wait for `count` clients, or for `stop`. `check` may end the wait by raising."""
+        roster, wait_s = self.population, self._settings.wait_s
+        until_s = time.monotonic() + wait_s
+        events.info("Waiting up to %s for %d client%s.", units.duration(wait_s), count, "s" * (count > 1))
+        while not (self.has(count) or stop.is_set()):
+            check()
+            if len(roster.present) == roster.expected.clients:
+                raise RunError("no client can train: each has no samples, or too little memory for the model.")
+            if time.monotonic() > until_s:
+                missing = sorted(set(range(roster.expected.clients)) - set(roster.present))
+                problem = (
+                    f"only {len(roster.present)} of {count} clients are here"
+                    if len(roster.present) < count
+                    else "none of the clients here can train"
+                )
+                advice = "Start them, lower --min-clients, or raise --wait."
+                raise RunError(
+                    " ".join(
+                        [
+                            f"after {units.duration(wait_s)}, {problem}. Missing: {listed(missing)}.",
+                            *roster.refusals,
+                            advice,
+                        ]
+                    )
+                )
+            self._post.wait(until_s - time.monotonic())
+
+    def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
+        if not tasks:
+            return
+        began_s, at_s = time.monotonic(), self.now()
+        payload, roster, letters = Payload(dense.encode(weights)), self.population, []
+        if not self._out:
+            self._running_since_s = began_s
+        for task in tasks:
+            member, plan = roster.members[task.client], task.plan
+            member.task, member.busy = task, True
+            self._out[task.client] = Sent(task, weights, at_s, member.introduction.samples, member.samples), ""
+            order = Order.model_validate(
+                asdict(plan)
+                | {"round": task.round, "version": task.version, "classes": roster.expected.classes}
+                | {"seal": terms.seal(member.introduction)},
+                strict=False,
+            )
+            node = member.node or 0
+            letters.append(Letter(node, protocol.TRAIN, protocol.pack(order, payload), partial(self._hear, task, node)))
+        ids = self._post.send(letters, self._settings.task_s + _SPARE_TTL_S)
+        for task, message_id in zip(tasks, ids, strict=True):
+            if task.client in self._out:
+                self._out[task.client] = self._out[task.client][0], message_id
+
+    def next_event(self, until_s: float) -> Event | None:
+        while not self._events:
+            self._listen()
+            if self._events or not self._out or self.now() >= until_s:
+                break
+            self._post.wait(until_s - self.now())
+        return self._events.popleft() if self._events and self._events[0].at_s <= until_s else None
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        late = {task.client for task in tasks}
+        for client in late:
+            self._updates.pop(client, None)
+            self.population.members[client].trouble = "it was late"
+            if client in self._out:
+                self._close(client)
+        self._events = deque(event for event in self._events if event.task.client not in late)
+        if tasks:
+            events.info("Round %d closed before %s replied.", tasks[0].round, listed(sorted(late)))
+
+    def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
+        for reply in replies:
+            yield self._updates.pop(reply.task.client)
+
+    def _listen(self) -> None:
+        self._post.deliver()
+        self.population.refresh()
+        limit_s = self._settings.task_s
+        for sent, _ in [entry for entry in self._out.values() if self.now() > entry[0].at_s + limit_s]:
+            self._fail(sent.task, f"it did not reply within deploy.task_s, {units.duration(limit_s)}")
+
+    def _close(self, client: int) -> None:
+        if len(self._out) == 1:
+            self._clock_s = self.now()
+        self._post.withdraw(self._out.pop(client)[1])
+        self.population.members[client].busy = False
+
+    def _hear(self, task: Task, node: int, answer: Message) -> None:
+        if answer.has_error():
+            if answer.error.code == protocol.STRANGER:
+                self.population.greet_again(node)
+            self._fail(task, error_text(answer), refused=answer.error.code == protocol.REFUSED)
+            return
+        member = self.population.members[task.client]
+        try:
+            reply, updates, most = read_reply(answer, self._out[task.client][0], self.now(), self._max_loss)
+        except MessageError as error:
+            self._fail(task, str(error), refused=True)
+            return
+        member.reply, member.max_batch, member.trouble = reply, most, ""
+        if not updates.finite().all():
+            # The intake refuses it, as it does in the simulator.
+            self._tell(task, NOT_FINITE, refused=True)
+        self._updates[task.client] = updates
+        self._events.append(reply)
+        self._close(task.client)
+
+    def _fail(self, task: Task, cause: str, refused: bool = False) -> None:
+        self._tell(task, cause, refused)
+        self._events.append(Failure(task, now_s := self.now(), now_s, cause, refused))
+        self._close(task.client)
+
+    def _tell(self, task: Task, cause: str, refused: bool) -> None:
+        self.population.members[task.client].trouble = cause
+        what = "Round %d: refused the reply of client %d: %s." if refused else "Round %d: client %d dropped out: %s."
+        events.warning(what, task.round, task.client, cause.rstrip("."))

@@ -1,0 +1,105 @@
+"""Reads the status of a running server from its run folder."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pydantic import ValidationError
+
+from fedplat.core import records, units
+from fedplat.core.errors import InputError, RunError
+from fedplat.core.files import user_path
+from fedplat.core.status import ServerStatus
+from fedplat.reports.run import load_run
+from fedplat.reports.tables import TextTable
+
+# A server writes twice a second. One in another container has a process number that means nothing here.
+_FRESH_S, _STALE_S = 2.0, 30.0
+
+
+def status(folder: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """The round and the clients of the server that is writing to `folder`; by default the only one under `runs/`.
+
+    Raises:
+        InputError: If there is no such folder, or several servers to choose from.
+        RunError: If no server is running there.
+    """
+    return read_status(folder).model_dump()
+
+
+def read_status(folder: str | os.PathLike[str] | None) -> ServerStatus:
+    if folder is not None:
+        return _running(user_path(folder))
+    found = {}
+    for path in sorted(Path("runs").glob(f"*/{records.STATUS}")):
+        with suppress(InputError, RunError):
+            found[str(path.parent)] = _running(path.parent)
+    if len(found) > 1:
+        raise InputError(f"several servers are running. Name one's folder: {', '.join(found)}.")
+    if not found:
+        raise RunError("no server is writing to a folder under runs/. Name the folder that its --out named.")
+    return found.popitem()[1]
+
+
+def _running(folder: Path) -> ServerStatus:
+    path = folder / records.STATUS
+    try:
+        found = ServerStatus.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        if not folder.is_dir():
+            raise InputError(f"there is no folder {folder}. Name a running server's run folder.") from None
+        summary = load_run(folder).summary
+        raise RunError(
+            f"no server is running in {folder}. Its status is {summary['status']}, after round {summary['rounds']}."
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except ValidationError:
+        raise InputError(f"{path} is damaged, or is from another release of fedplat.") from None
+    records.check_format(found.format, path)
+    age_s = time.time() - found.written_at
+    if age_s > _STALE_S or (age_s > _FRESH_S and not psutil.pid_exists(found.pid)):
+        raise RunError(
+            f"the server in {folder} was last heard of {units.duration(age_s)} ago, after round {found.round}. "
+            "It has died or is frozen. Start it again with --resume."
+        )
+    return found
+
+
+def headline(server: ServerStatus) -> str:
+    here = sum(client.state != "gone" for client in server.clients)
+    doing = f"Training round {min(server.round + 1, server.rounds):,} of {server.rounds:,}"
+    if server.state == "waiting":
+        doing = f"Waiting for clients, after {server.round:,} of {server.rounds:,} rounds"
+    accuracy = "" if server.accuracy is None else f" Accuracy {units.percent(server.accuracy)}."
+    where = f" at {server.address}" if server.address else ""
+    return f"{doing}.{accuracy} {here:,} of {server.expected_clients:,} clients are connected{where}."
+
+
+def client_table(server: ServerStatus) -> TextTable | None:
+    def shown(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    rows = [
+        {
+            "client": str(client.client),
+            "device": client.device,
+            "state": client.state,
+            "samples": f"{client.samples:,}",
+            "samples/s": shown(client.samples_per_s, ",.0f" if (client.samples_per_s or 0) >= 100 else ".3g"),
+            "transfers": "" if client.transfer_s is None else units.duration(client.transfer_s),
+            "round": shown(client.round, ","),
+            "batch": shown(client.batch_size, ","),
+            "steps": shown(client.steps, ","),
+            "lr": shown(client.lr, ".3g"),
+            "budget": "" if client.budget_s is None else units.duration(client.budget_s),
+        }
+        for client in server.clients
+    ]
+    troubles = (f"Client {client.client}'s last task: {client.trouble}." for client in server.clients if client.trouble)
+    return TextTable.of(rows, "\n".join(troubles)) if rows else None
