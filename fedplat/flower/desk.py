@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -16,7 +17,7 @@ from flwr.app import Error, Message, RecordDict
 
 from fedplat.core.errors import MessageError
 from fedplat.flower import internals
-from fedplat.flower.internals import ErrorCode, SuperLinkCore, fleet_pb2
+from fedplat.flower.internals import ErrorCode, SuperLinkCore, fleet_pb2, message_pb2, node_pb2
 from fedplat.flower.protocol import HEADER_BYTES, REFUSED
 
 events = logging.getLogger("fedplat.events")
@@ -37,6 +38,8 @@ class _Open:
     message: Message
     #: The reply's objects, with the children first; empty until the node announces it.
     objects: list[str] = field(default_factory=list)
+    #: Flower's sessions for pushing them.
+    uploads: list[str] = field(default_factory=list)
     uploaded: dict[str, int] = field(default_factory=dict)
     error: Error | None = None
 
@@ -77,7 +80,7 @@ class Desk:
         with self._lock:
             if (entry := self._open.pop(message_id, None)) is None:
                 return
-            self.core.forget(message_id, reversed(entry.objects))
+            self.core.forget(message_id, reversed(entry.objects), entry.uploads)
         self.wake(entry.node)
 
     def collect(self, message_ids: Iterable[str]) -> list[Message]:
@@ -91,11 +94,9 @@ class Desk:
                 whole = not entry.error and self._is_whole(entry)
                 contents = {name: self.core.content(name) for name in entry.objects} if whole else {}
                 del self._open[message_id]
-                self.core.forget(message_id, reversed(entry.objects))
+                self.core.forget(message_id, reversed(entry.objects), entry.uploads)
             # Whatever the node wrote as sender and subject, this is the answer to this message.
-            body = self._read(entry, contents)
-            answer = Message(body, reply_to=entry.message)
-            answers.append(answer)
+            answers.append(Message(self._read(entry, contents), reply_to=entry.message))
         return answers
 
     def _read(self, entry: _Open, contents: dict[str, bytes]) -> Error | RecordDict:
@@ -124,8 +125,11 @@ class Desk:
             waiting = any(not entry.message.metadata.delivered_at for entry in own.values())
             return waiting, [name for name in holding or () if name not in own]
 
-    def admit_reply(self, node: int, request: fleet_pb2.PushMessagesRequest) -> str:
-        """Take note of a reply that is about to be passed on. Returns the id of the message that it answers."""
+    def hand_over(self, node: int) -> fleet_pb2.PullMessagesResponse:
+        with self._lock:
+            return self.core.pull_messages(fleet_pb2.PullMessagesRequest(node=node_pb2.Node(node_id=node)))
+
+    def take_reply(self, node: int, request: fleet_pb2.PushMessagesRequest) -> fleet_pb2.PushMessagesResponse:
         if len(request.messages_list) != 1 or len(request.message_object_trees) != 1:
             raise Refusal(HTTPStatus.BAD_REQUEST, "a request holds one reply")
         metadata, objects = request.messages_list[0].metadata, internals.object_ids(request.message_object_trees[0])
@@ -141,23 +145,28 @@ class Desk:
             if len(objects) > self._most_bytes // internals.CHUNK_BYTES + _SPARE_OBJECTS:
                 raise self._refuse(entry, f"it comes in {len(objects):,} pieces, more than this model needs")
             entry.objects = objects
-        return metadata.reply_to_message_id
+            # Flower has checks of its own. It raises on some, and drops the reply without a word on others.
+            with suppress(Exception):
+                response = self.core.push_messages(request)
+                entry.uploads.append(response.session_id)
+                if self.core.has_reply(metadata.reply_to_message_id):
+                    self.news.set()
+                    return response
+            raise self._refuse(entry, "Flower finds its metadata invalid")
 
-    def confirm_reply(self, message_id: str) -> None:
-        """Flower has checks of its own, and drops a reply that fails them without a word."""
+    def take_object(self, node: int, request: message_pb2.PushObjectRequest) -> message_pb2.PushObjectResponse:
+        name, request.run_id = request.object_id, self.core.run.run_id
         with self._lock:
-            if (entry := self._open.get(message_id)) and not self.core.has_reply(message_id):
-                self._fail(entry, Error(REFUSED, "Flower found its metadata invalid"))
-        self.news.set()
-
-    def admit_object(self, node: int, object_id: str, size: int) -> None:
-        with self._lock:
-            awaiting = (e for e in self._open.values() if e.node == node and not e.error and object_id in e.objects)
+            awaiting = (e for e in self._open.values() if e.node == node and not e.error and name in e.objects)
             if (entry := next(awaiting, None)) is None:
                 raise Refusal(HTTPStatus.GONE, "that object is not awaited from this node")
-            entry.uploaded[object_id] = max(size, entry.uploaded.get(object_id, 0))
+            entry.uploaded[name] = max(len(request.object_content), entry.uploaded.get(name, 0))
             if sum(entry.uploaded.values()) > self._most_bytes:
                 raise self._refuse(entry, f"it is larger than the {self._most_bytes:,} bytes that this model needs")
+            response = self.core.push_object(request)
+            if self._is_whole(entry):
+                self.news.set()
+            return response
 
     def refuse_upload(self, node: int, reason: str) -> None:
         """The node sent a request too large to read, so its reply will never be whole."""

@@ -21,6 +21,7 @@ from typing import Any
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from google.protobuf.message import DecodeError
+from google.protobuf.message import Message as Proto
 
 from fedplat.flower import internals
 from fedplat.flower.desk import Desk, Refusal
@@ -89,8 +90,8 @@ class Gate:
         try:
             await self._serve(scope, receive, send)
         except Refusal as refusal:
-            headers = [(b"content-type", b"application/json"), (b"connection", b"close")]
-            await _answer(send, refusal.status, headers, json.dumps({"refusal": str(refusal)}).encode())
+            headers = {"content-type": "application/json", "connection": "close"}
+            await _answer(send, json.dumps({"refusal": str(refusal)}).encode(), headers, refusal.status)
         except _Disconnected:
             pass
 
@@ -103,32 +104,27 @@ class Gate:
         if node is None and route not in ("register-node", "activate-node"):
             raise Refusal(HTTPStatus.UNAUTHORIZED, "this node has not joined")
         body = await self._read(receive, ROUTES[route], node)
-        forward = functools.partial(self._forward, scope, body, send)
-        if node is None:
-            await forward()
-        elif route == "pull-messages":
-            await self._poll(node, headers.get(HOLDING_HEADER), receive, send, forward)
+        if node is not None and route == "pull-messages":
+            await self._poll(node, headers.get(HOLDING_HEADER), receive, send)
+        elif node is not None and route in ("pull-object", "push-messages", "push-object"):
+            await _answer(send, self._transfer(node, route, body).SerializeToString())
         else:
-            await self._pass_on(node, route, body, forward)
+            if route == "get-fab":
+                self._say("A stock SuperNode asked for an app. It needs Flower's own SuperLink and `flwr run`.")
+            await self._forward(scope, body, send)
+            self._desk.news.set()
 
-    async def _pass_on(self, node: int, route: str, body: bytes, forward: Callable[[], Awaitable[None]]) -> None:
-        answered = None
+    def _transfer(self, node: int, route: str, body: bytes) -> Proto:
         try:
-            if route == "push-messages":
-                answered = self._desk.admit_reply(node, fleet_pb2.PushMessagesRequest.FromString(body))
-            elif route == "push-object":
-                self._desk.admit_object(node, message_pb2.PushObjectRequest.FromString(body).object_id, len(body))
+            if route == "pull-object":
+                pull = message_pb2.PullObjectRequest.FromString(body)
+                pull.run_id = self._core.run.run_id
+                return self._core.pull_object(pull)
+            if route == "push-object":
+                return self._desk.take_object(node, message_pb2.PushObjectRequest.FromString(body))
+            return self._desk.take_reply(node, fleet_pb2.PushMessagesRequest.FromString(body))
         except DecodeError:
             raise Refusal(HTTPStatus.BAD_REQUEST, "the request is not valid protobuf") from None
-        if route == "get-fab":
-            self._say("A stock SuperNode asked for an app. It needs Flower's own SuperLink and `flwr run`.")
-        try:
-            await forward()
-        finally:
-            if answered:
-                self._desk.confirm_reply(answered)
-            if route not in ("pull-object", "confirm-message-received"):
-                self._desk.news.set()
 
     def _identify(self, headers: dict[str, str], peer: str) -> int | None:
         """The node behind a request, before any of its body is read. None if it has yet to register."""
@@ -185,9 +181,7 @@ class Gate:
             if not event.get("more_body"):
                 return b"".join(parts)
 
-    async def _poll(
-        self, node: int, holding: str | None, receive: Receive, send: Send, forward: Callable[..., Awaitable[None]]
-    ) -> None:
+    async def _poll(self, node: int, holding: str | None, receive: Receive, send: Send) -> None:
         held = None if holding is None else set(holding.split())
         waker, until_s = self._wakers[node], time.monotonic() + min(_HOLD_S, self._silence_s / 4)
         self._core.keep_online(node, self._silence_s)
@@ -206,13 +200,10 @@ class Gate:
                     await asyncio.wait_for(waker.wait(), until_s - time.monotonic())
         finally:
             closed.cancel()
-        header = (WITHDRAWN_HEADER.encode(), " ".join(withdrawn).encode("latin-1"))
-        if waiting:
-            await forward(header)
-        else:
-            await _answer(send, HTTPStatus.OK, [(b"content-type", internals.PROTOBUF_MEDIA_TYPE.encode()), header], b"")
+        response = self._desk.hand_over(node).SerializeToString() if waiting else b""
+        await _answer(send, response, {WITHDRAWN_HEADER: " ".join(withdrawn)})
 
-    async def _forward(self, scope: Scope, body: bytes, send: Send, *headers: tuple[bytes, bytes]) -> None:
+    async def _forward(self, scope: Scope, body: bytes, send: Send) -> None:
         unread = [body]
 
         async def replay() -> Scope:
@@ -220,15 +211,11 @@ class Gate:
                 await asyncio.Future()
             return {"type": "http.request", "body": unread.pop()}
 
-        async def relay(event: Scope) -> None:
-            if event["type"] == "http.response.start":
-                event = {**event, "headers": [*event["headers"], *headers]}
-            await send(event)
-
-        await self._core.app(scope, replay, relay)
+        await self._core.app(scope, replay, send)
 
 
-async def _answer(send: Send, status: HTTPStatus, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
-    length = (b"content-length", str(len(body)).encode())
-    await send({"type": "http.response.start", "status": status.value, "headers": [*headers, length]})
+async def _answer(send: Send, body: bytes, headers: dict[str, str] | None = None, status: int = HTTPStatus.OK) -> None:
+    headers = {"content-type": internals.PROTOBUF_MEDIA_TYPE, "content-length": str(len(body)), **(headers or {})}
+    encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": int(status), "headers": encoded})
     await send({"type": "http.response.body", "body": body})

@@ -124,11 +124,17 @@ def _array_bytes(content: bytes, contents: Mapping[str, bytes]) -> int:
 
 
 class SuperLinkCore:
-    """Flower's SuperLink as an ASGI app with its state in memory, and one run under way."""
+    """Flower's SuperLink as an ASGI app with its state in memory, and one run under way.
+
+    The four routes that every message takes can also be called directly. Their handlers are the same, and the app's
+    middleware, which takes several times as long as they do, is skipped.
+    """
 
     def __init__(self, keyed: bool) -> None:
         from flwr.superlink.main import create_app
+        from flwr.superlink.servicer.fleet import fleet_handlers
 
+        self._handlers = fleet_handlers
         database = os.environ.pop("FLWR_DATABASE", None)
         try:
             self.app = create_app()
@@ -155,6 +161,18 @@ class SuperLinkCore:
                 return preregister(run_id, tree)
 
         self._store.preregister = atomically
+
+    def pull_messages(self, request: fleet_pb2.PullMessagesRequest) -> fleet_pb2.PullMessagesResponse:
+        return self._handlers.pull_messages(request, self._state, self._store)
+
+    def pull_object(self, request: message_pb2.PullObjectRequest) -> message_pb2.PullObjectResponse:
+        return self._handlers.pull_object(request, self._state)
+
+    def push_messages(self, request: fleet_pb2.PushMessagesRequest) -> fleet_pb2.PushMessagesResponse:
+        return self._handlers.push_messages(request, self._state)
+
+    def push_object(self, request: message_pb2.PushObjectRequest) -> message_pb2.PushObjectResponse:
+        return self._handlers.push_object(request, self._state)
 
     def node_of(self, public_key: bytes) -> int | None:
         return self._state.get_node_id_by_public_key(public_key)
@@ -187,12 +205,12 @@ class SuperLinkCore:
         """An object's bytes; empty if it has not come."""
         return cast(bytes, self._store.get(object_id) or b"")
 
-    def forget(self, message_id: str, reply_objects: Iterable[str]) -> None:
-        """Delete a message, its reply and the upload behind that. `reply_objects` has the parents first."""
+    def forget(self, message_id: str, reply_objects: Iterable[str], sessions: Iterable[str]) -> None:
+        """Delete a message, its reply and the uploads behind that. `reply_objects` has the parents first."""
         self._state.delete_messages({message_id})
+        for session in sessions:
+            self._state._cleanup_push_session(session, cleanup_messages=False)
         for object_id in (message_id, *reply_objects):
-            if session := self._state._object_push_session_by_root.get(object_id):
-                self._state._cleanup_push_session(session, cleanup_messages=False)
             self._store.delete(object_id)
 
     def held(self) -> int:
