@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 import fedplat
+from tests.processes import Process
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -37,3 +38,17 @@ def simulate(tmp_path):
         return fedplat.simulate(small, overrides=overrides, **arguments)
 
     return run
+
+
+@pytest.fixture
+def start():
+    """Starts `fedplat ARGUMENTS...` as a process with the log NAME.log, and kills it after the test."""
+    started = []
+
+    def run(name, *arguments, prelude=""):
+        started.append(Process(name, arguments, prelude))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()

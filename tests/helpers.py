@@ -99,3 +99,10 @@ FEDPLAT = [sys.executable, "-m", "fedplat"]
 
 def command(*arguments, **options):
     return subprocess.run([*FEDPLAT, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def weight_gap(one, other):
+    """The largest difference between two runs' models."""
+    ones, others = one.state_dict(), other.state_dict()
+    assert ones.keys() == others.keys()
+    return max(float((ones[name].double() - others[name].double()).abs().max()) for name in ones)

@@ -25,6 +25,7 @@ from fedplat.experiments.schema import Experiment
 from fedplat.flower import terms
 from fedplat.flower.site import Equipment, Site
 from fedplat.models.cost import ModelCost
+from fedplat.models.fit import check_fit
 from fedplat.simulation.fleet import Fleet
 
 
@@ -44,11 +45,15 @@ def open_site(
     samples, inputs, least_classes, partition = _load(experiment, client, data)
 
     def equip(classes: int) -> Equipment:
-        if classes < least_classes:
-            raise InputError(
-                f"its data has the label {least_classes - 1}, and the server's model has {classes} classes"
-            )
         local, cost = local_training(experiment, model, held_by(samples, client, classes), inputs, device)
+        if classes < least_classes:
+            try:
+                check_fit(local.module, inputs[:3], least_classes)
+            except InputError:
+                raise InputError(
+                    f"its data has the label {least_classes - 1}, and the server's data, which sizes the model, "
+                    f"has labels up to {classes - 1}"
+                ) from None
         agreed = terms.terms_of(local, identity_of(experiment), tuple(inputs.shape[1:]))
         emulation = None if emulated is None else _emulation(experiment, emulated, client, cost)
         identity = hashlib.sha256(repr((agreed.structure, agreed.input_shape, str(device))).encode()).hexdigest()
@@ -62,9 +67,8 @@ def open_site(
             raise InputError(f"model: it cannot be trained on {device}: {describe(error)}") from error
         return Equipment(classes, worker, agreed)
 
-    named = len(getattr(experiment.data, "class_names", ()))
     with torch_threads(experiment.engine.threads):
-        yield Site(equip, max(least_classes, 0 if partition else named), partition, long_lived)
+        yield Site(equip, least_classes, partition, long_lived)
 
 
 def _load(

@@ -87,17 +87,17 @@ class Clients:
             how = f"was ended by signal {-status}." if status < 0 else f"ended with status {status}."
             raise RunError(f"client {client} {how}" + (f" It said: {said}" if said else ""))
 
-    def end(self) -> None:
-        for process in self._processes.values():
-            if process.stdin:
-                process.stdin.close()
+    def wait(self) -> None:
+        """Give the clients a moment to end by themselves."""
         until_s = time.monotonic() + _END_S
         for process in self._processes.values():
-            try:
+            with suppress(subprocess.TimeoutExpired):
                 process.wait(max(until_s - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
+
+    def kill(self) -> None:
+        for process in self._processes.values():
+            with process:
                 process.kill()
-                process.wait()
 
 
 @contextmanager
@@ -105,5 +105,6 @@ def launched(folder: Path) -> Iterator[Clients]:
     clients = Clients(folder)
     try:
         yield clients
+        clients.wait()
     finally:
-        clients.end()
+        clients.kill()

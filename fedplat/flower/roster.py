@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -127,7 +128,8 @@ class Roster:
             if answer.error.code == ErrorCode.NODE_UNAVAILABLE:
                 self._greeted.discard(node)
             else:
-                self._refuse(node, name, error_text(answer))
+                signed = re.fullmatch(r"(client \d+): (.*)", text := error_text(answer))
+                self._refuse(node, signed[1] if signed and owner is None else name, signed[2] if signed else text)
             return
         try:
             introduction, _ = protocol.unpack(answer, Introduction)
@@ -179,9 +181,9 @@ class Roster:
         )
 
     def _refuse(self, node: int, name: str, reason: str) -> None:
-        self.refusals = [*self.refusals[-2:], f"Refused {name}: {reason}."]
+        self.refusals = [*self.refusals[-2:], f"Refused {name}: {reason.rstrip('.')}."]
         events.warning("%s", self.refusals[-1])
-        farewell = protocol.pack(Farewell(refusal=reason))
+        farewell = protocol.pack(Farewell(refusal=reason.rstrip(".")))
         self._post.send([Letter(node, protocol.FAREWELL, farewell, lambda answer: None)])
 
     def dismiss(self) -> None:

@@ -65,9 +65,7 @@ class Site:
             cause = str(error) if isinstance(error, FedplatError) else f"it raised {describe(error)}"
             events.error("A task failed: %s", cause)
             greeting = message.metadata.message_type == protocol.HELLO
-            body = Error(
-                ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"as client {self.client}, {cause}" if greeting else cause
-            )
+            body = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"client {self.client}: {cause}" if greeting else cause)
         return Message(body, reply_to=message)
 
     def _handle(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:

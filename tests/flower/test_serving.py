@@ -1,0 +1,190 @@
+"""Deployment from Python: it gives what the simulator gives, and refuses what cannot work."""
+
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fedplat
+from fedplat.experiments.bundles import credentials_for
+from fedplat.flower import launcher
+from tests.helpers import clients_of, weight_gap, write_idx_folder
+from tests.processes import status_of, until
+from tests.threads import SMALL, deploy
+
+
+def net(seed=0):
+    torch.manual_seed(seed)
+    module = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3))
+    module[0].requires_grad_(False)
+    return module
+
+
+def test_own_modules_and_data_give_the_simulators_model(simulate):
+    """One client a round, since dropout draws from a generator that threads would share."""
+    (*own, test), settings = clients_of([30, 41, 25, 60]), {"rounds": 6, "clients_per_round": 1}
+    deployed = deploy(settings | {"data.clients": 3, "output.report": True}, own=own, model=net(), test_data=test)
+    simulated = simulate(settings | {"engine.kind": "sequential"}, model=net(), data=own, test_data=test)
+    assert weight_gap(deployed, simulated) == 0
+    assert [line["accuracy"] for line in deployed.rounds] == [line["accuracy"] for line in simulated.rounds]
+    page = (deployed.path / "report.html").read_text()
+    assert "(real)" in page
+    assert "Label mix" not in page
+
+
+@pytest.mark.parametrize("recipe", [path.stem for path in Path(__file__).parents[2].glob("strategies/*.toml")])
+def test_every_recipe_deploys_and_resumes(recipe):
+    settings = {"strategy": recipe, "data.clients": 3, "clients_per_round": 2, "train.lr": 0.3}
+    first = deploy(settings | {"rounds": 2}, out="out")
+    run = deploy(settings | {"rounds": 5}, out="out", resume=True)
+    assert run.rounds[0] == first.rounds[0]
+    assert np.all(np.diff([line["clock_s"] for line in run.rounds]) > 0)
+    assert run.summary["accuracy"] > 0.7
+
+
+def test_a_client_without_samples_joins_and_is_never_selected(simulate):
+    settings = {
+        "data.clients": 6,
+        "clients_per_round": 3,
+        "data.partition": {"kind": "dirichlet", "alpha": 0.001},
+        "seed": 3,
+    }
+    deployed = deploy(settings)
+    assert deployed.setup["selectable_clients"] < 6
+    assert weight_gap(deployed, simulate(settings)) < 1e-5
+
+
+def test_files_as_own_data_and_a_client_that_lacks_a_class():
+    images, labels, *_ = write_idx_folder(Path("idx"))
+    np.savez("site.npz", inputs=images[:9, None] / 255, labels=labels[:9] % 2)
+    np.savez("test.npz", inputs=images[:, None] / 255, labels=labels)
+    with pytest.raises(fedplat.RunError, match="Refused client 0: its data has the label 9, and the server's"):
+        deploy({"deploy.wait_s": 1.5}, own=["idx", "site.npz"], test_data="idx")
+    run = deploy(own=["idx", "site.npz"], test_data="test.npz")
+    assert {(task["client"], task["samples"], task["outcome"]) for task in run.tasks()} == {
+        (0, 40, "aggregated"),
+        (1, 9, "aggregated"),
+    }
+
+
+def test_other_frozen_weights_are_refused():
+    own = clients_of([30, 30])
+
+    def alter(sites):
+        equipment = sites[1]._equipment
+        equipment.terms.frozen[0] += 1
+
+    with pytest.raises(fedplat.RunError, match="Refused client 1: its frozen parameters differ"):
+        deploy({"deploy.wait_s": 2}, own=own, model=net(), test_data=own[0], alter=alter)
+
+
+def test_a_client_that_comes_back_as_another_is_greeted_again(caplog):
+    def alter(sites):
+        honest = sites[1]._train
+
+        def train(*arguments):
+            reply = honest(*arguments)
+            sites[1]._partition = None
+            return reply
+
+        sites[1]._train = train
+
+    run = deploy({"rounds": 4, "deploy.min_clients": 2}, alter=alter)
+    assert [task["outcome"] for task in run.tasks() if task["client"] == 1] == [
+        "aggregated",
+        "dropped",
+        *["aggregated"] * 2,
+    ]
+    assert "client 1 dropped out: it restarted with other data, settings or model" in caplog.text
+
+
+def test_a_diverged_run_dismisses_its_clients():
+    with pytest.raises(fedplat.DivergedError):
+        deploy({"rounds": 30, "train.lr": 1e30}, out="out")
+    assert fedplat.load_run("out").summary["status"] == "diverged"
+
+
+def test_join_and_status(start):
+    Path("e.toml").write_text('rounds = 2\ndata.clients = 1\nengine.device = "cpu"\noutput.report = false\n')
+    server = start("server", "server", "e.toml", "--listen", "0")
+    found = until(lambda: status_of(None))
+    assert (found["state"], found["round"], found["clients"]) == ("waiting", 0, [])
+    assert fedplat.join("e.toml", number=0, server=found["address"], emulate="gpu-a100") == 2
+    assert server.status() == 0
+    assert {task["device"] for task in fedplat.load_run("runs/e").tasks()} == {"gpu-a100"}
+    with pytest.raises(
+        fedplat.RunError, match=r"no server is running in runs/e. Its status is finished, after round 2"
+    ):
+        fedplat.status("runs/e")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fedplat.serve(listen="0.0.0.0:9000"), "needs TLS and node keys"),
+        (lambda: fedplat.serve(keys="nowhere"), "Name a folder that `fedplat keys` made"),
+        (lambda: fedplat.serve(keys="keys", insecure=True), "contradict"),
+        (lambda: fedplat.serve({"deploy.min_clients": 51}), "data.clients is only 50"),
+        (lambda: fedplat.serve(listen="0", test_data="none.npz"), "cannot read none.npz"),
+        (lambda: fedplat.join(number=0, server="192.0.2.1"), "needs its --bundle"),
+        (lambda: fedplat.join(), "say which client this is"),
+        (lambda: fedplat.join(number=50), "partitions run from 0 to 49"),
+        (lambda: fedplat.join(number=0, device="tpu"), "auto, cpu, cuda, cuda:N or mps"),
+        (lambda: fedplat.join(number=0, device="cuda:99"), "--device: found 'cuda:99'"),
+        (lambda: fedplat.join(number=0, emulate="phone-slwo"), "Did you mean 'phone-slow'"),
+        (lambda: fedplat.join(number=0, data=__file__), "is not an .npz file"),
+        (lambda: fedplat.join(bundle=__file__), "is not a bundle"),
+        (lambda: fedplat.launch({"data": {"kind": "synthetic", "clients": 10**6}}), "`fedplat simulate`"),
+        (lambda: fedplat.launch({"data.clients": 1, "model": "python"}), "cannot be handed objects"),
+        (lambda: fedplat.make_keys("keys", clients=2), "--server: give the address"),
+        (lambda: fedplat.make_keys("keys", clients=2, server="0.0.0.0"), "that clients will dial"),
+        (lambda: fedplat.status("nowhere"), "there is no folder"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(fedplat.InputError, match=message):
+        call()
+    assert not [path for path in Path().glob("runs/*") if path.name != "clients"]
+
+
+def test_own_data_is_never_unpickled():
+    np.savez("objects.npz", inputs=np.array([{}, {}], dtype=object), labels=np.zeros(2))
+    with pytest.raises(fedplat.InputError, match="holds Python objects"):
+        fedplat.join(number=0, data="objects.npz")
+
+
+def test_launch_counts_the_model_against_memory(monkeypatch):
+    monkeypatch.setattr(launcher, "free_memory", lambda: 2.1 * launcher.PROCESS_BYTES)
+    with pytest.raises(fedplat.InputError, match="Use at most 1"):
+        fedplat.launch(SMALL, overrides={"model": {"kind": "mlp", "hidden": [1000, 1000]}}, out="out")
+    assert not Path("out").exists()
+
+
+def test_keys_are_private_and_are_never_replaced_unasked():
+    first = fedplat.make_keys("keys", server="fl.example.org", clients=2)
+    before = [path.read_bytes() for path in first]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (*first, Path("keys/server.key"))} == {0o600}
+    fedplat.revoke("keys", 1)
+    assert [path.name for path in fedplat.make_keys("keys", clients=3)] == ["client-2.toml"]
+    assert first[0].read_bytes() == before[0]
+    with pytest.raises(fedplat.InputError, match=r"no key to revoke in keys. Those with one: 0, 2"):
+        fedplat.revoke("keys", 1)
+    with pytest.raises(fedplat.InputError, match=r"are for fl.example.org:9460"):
+        fedplat.make_keys("keys", server="other.example.org", clients=3)
+    with pytest.raises(fedplat.InputError, match="is the bundle of client 0"):
+        credentials_for(None, first[0], False, 1)
+
+
+def test_a_damaged_bundle_does_not_show_its_key():
+    (path,) = fedplat.make_keys("keys", server="localhost", clients=1)
+    text = path.read_text()
+    path.write_text(text.replace('key = """', "key = 1"))
+    with pytest.raises(fedplat.InputError) as caught:
+        credentials_for(None, path, False, None)
+    assert str(caught.value) == f"{path} is damaged, or is not a bundle from `fedplat keys`. Copy it again."
+    path.write_text(text.replace("format = 1", "format = 2"))
+    with pytest.raises(fedplat.InputError, match="Upgrade fedplat"):
+        credentials_for(None, path, False, None)
