@@ -76,7 +76,8 @@ def emulated(folder: Path) -> None:
         )
         print(
             f"{recipe}, seed {seed}: idle {real['idle_share']:.1%} (simulated {told['idle_share']:.1%}), "
-            f"wall {real['wall_s']:.1f} s, predicted {told['clock_s']:.1f} s ({told['clock_s'] / real['wall_s'] - 1:+.1%}), "
+            f"wall {real['wall_s']:.1f} s, "
+            f"predicted {told['clock_s']:.1f} s ({told['clock_s'] / real['wall_s'] - 1:+.1%}), "
             f"with no overhead {bare['clock_s']:.1f} s ({bare['clock_s'] / real['wall_s'] - 1:+.1%})"
         )
 
@@ -93,8 +94,8 @@ def watch(experiment: dict[str, object], out: Path) -> None:
     run = fedplat.launch(experiment, out=out, on_round=note)
     summary, quarter = run.summary, len(lines) // 4
     print(
-        f"{summary['aggregated']} of {summary['selected']} updates in {summary['rounds']} rounds of {round_s(run):.3g} s, "
-        f"with a model of {4 * run.setup['parameters'] / 1e6:.3g} MB"
+        f"{summary['aggregated']} of {summary['selected']} updates in {summary['rounds']} rounds "
+        f"of {round_s(run):.3g} s, with a model of {4 * run.setup['parameters'] / 1e6:.3g} MB"
     )
     for name, column in zip(("server", "largest client", "disk"), zip(*lines, strict=True), strict=True):
         peaks = (max(column[start : start + quarter]) / 1e6 for start in range(0, 4 * quarter, quarter))

@@ -30,6 +30,14 @@ def test_the_python_examples_learn(page):
     assert names["run"].summary["accuracy"] > 0.9
 
 
+def test_the_flower_example_learns():
+    (code,), names = blocks("docs/flower.md", "python"), {}
+    exec(code, names)
+    weight = names["result"].arrays["weight"].numpy()
+    assert weight[1, 0] - weight[0, 0] > 1
+    assert names["grid"].clock_s > 0
+
+
 def test_the_example_part_learns(simulate):
     Path("mine.py").write_text(*blocks("strategies/README.md", "python"))
     run = simulate({"rounds": 10, "strategy.aggregator": {"kind": "mine.py:TrimmedMean", "trim": 0.2}})
