@@ -114,7 +114,7 @@ class Keys:
         check_format(manifest.get("format"), folder / _MANIFEST, KEYS_FORMAT)
         self.server = Address.parse(manifest.get("server", ""), str(folder / _MANIFEST))
         self._allowed: dict[bytes, int] = {}
-        self._scanned_s = -_RESCAN_S
+        self._scanned_s, self._scanned_ns = -_RESCAN_S, 0
 
     @classmethod
     def create(cls, folder: Path, server: Address) -> Keys:
@@ -183,10 +183,17 @@ class Keys:
         return found
 
     def client_of(self, public_key: bytes) -> int | None:
-        """Whose allowed key this is. A change to the folder takes effect within a second."""
-        if time.monotonic() > self._scanned_s + _RESCAN_S:
+        """Whose allowed key this is. A new key works at once, and a revoked one stops within a second."""
+        is_new = public_key not in self._allowed and self._changed_ns() != self._scanned_ns
+        if is_new or time.monotonic() > self._scanned_s + _RESCAN_S:
+            self._scanned_ns = self._changed_ns()
             self._allowed, self._scanned_s = self._read("allowed"), time.monotonic()
         return self._allowed.get(public_key)
+
+    def _changed_ns(self) -> int:
+        with suppress(OSError):
+            return (self.folder / "allowed").stat().st_mtime_ns
+        return 0
 
     def revoked_client_of(self, public_key: bytes) -> int | None:
         paths = (self.folder / "revoked").glob(f"*-{fingerprint(public_key)}.pub")

@@ -76,7 +76,7 @@ def test_deployed_equals_simulated_across_a_killed_server(start):
     assert health(probe, "training") == "SERVING"
     assert not [c for c in psutil.Process(clients[0].pid).net_connections("all") if c.status == psutil.CONN_LISTEN]
 
-    until(lambda: status_of("out")["clients"][0]["state"] == "training")
+    until(lambda: (held := status_of("out")["clients"][0])["state"] == "training" and held["samples_per_s"])
     shown = start("status", "status", "out")
     assert shown.status() == 0
     assert "4 of 4 clients are connected" in shown.log
@@ -174,7 +174,8 @@ def test_a_server_whose_clients_all_leave_saves_its_rounds(start):
     address = f"127.0.0.1:{free_port()}"
     only = join(start, address, 0)
     only.says("Cannot reach")
-    server, _ = serve(start, "--wait", 8, "--min-clients", 1, "--set", "output.checkpoint_every=1000", listen=address)
+    settings = {"output.checkpoint_every": 1000, "deploy.silence_s": 4}
+    server, _ = serve(start, "--wait", 6, "--min-clients", 1, *sets(settings), listen=address)
     only.says("Round 3:")
     only.kill()
     assert server.status() == 1

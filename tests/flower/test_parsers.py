@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from fedplat.core.errors import InputError, MessageError, printable
 from fedplat.core.weights import Weights
 from fedplat.flower import internals, protocol
 from fedplat.flower.address import Address
+from fedplat.flower.keys import Keys
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
@@ -92,7 +94,7 @@ def test_dense_bytes_give_back_every_tensor(size, buffers):
         torch.randn(size), {str(n): (9 * torch.rand(shape)).to(t) for n, (t, shape) in enumerate(buffers)}
     )
     data = dense.encode(weights)
-    assert len(data) == 4 * size + sum(buffer.nbytes for buffer in weights.buffers.values())
+    assert len(data) == 3 + 4 * size + sum(buffer.nbytes for buffer in weights.buffers.values())
     like = Weights(torch.zeros(size), {name: torch.zeros_like(buffer) for name, buffer in weights.buffers.items()})
     torch.testing.assert_close(vars(dense.decode(data, like)), vars(weights), rtol=0, atol=0)
 
@@ -102,3 +104,12 @@ def test_foreign_text_stays_on_one_short_line(text):
     shown = printable(text, 20)
     assert shown.isprintable()
     assert len(shown) <= 20
+
+
+def test_a_new_key_works_at_once(tmp_path):
+    keys = Keys.create(tmp_path / "keys", Address.parse("localhost:9460", ""))
+    keys.issue(1)
+    assert keys.client_of((keys.folder / "allowed/0.pub").read_bytes()) == 0
+    time.sleep(0.02)
+    keys.issue(2)
+    assert keys.client_of((keys.folder / "allowed/1.pub").read_bytes()) == 1
