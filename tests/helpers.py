@@ -68,7 +68,7 @@ def assert_same_run(found, expected):
     """The same weights and records, bit for bit, but for wall time."""
 
     def timeless(record):
-        return {key: value for key, value in record.items() if key != "wall_s"}
+        return {key: value for key, value in record.items() if not key.endswith("wall_s")}
 
     for name in ("model.safetensors", "tasks.csv"):
         assert (found.path / name).read_bytes() == (expected.path / name).read_bytes(), name
@@ -106,3 +106,14 @@ def weight_gap(one, other):
     ones, others = one.state_dict(), other.state_dict()
     assert ones.keys() == others.keys()
     return max(float((ones[name].double() - others[name].double()).abs().max()) for name in ones)
+
+
+def fitting(kind):
+    """Settings without which a recipe or part of this name has nothing to do on a linear model."""
+    if kind != "pufferfish":
+        return {}
+    return {
+        "model": {"kind": "mlp", "hidden": [32]},
+        "strategy.transform.warmup": 1,
+        "strategy.transform.rank_ratio": 0.4,
+    }

@@ -47,6 +47,7 @@ class EngineSettings(Settings):
     )
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; none: as many as PyTorch chooses")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
+    feedback_mb: float = Field(1000.0, ge=0, le=1e12, description="memory for error feedback; the rest goes to disk")
 
     @field_validator("device")
     @classmethod

@@ -71,15 +71,15 @@ class Worker:
         if self.samples:
             self._engine.train_one(Work(0, self.client, self.samples, min(2, self.samples), 1, 0.0), self.first)
 
-    def perform(self, task: Task, weights: Weights, began_s: float, withdrawn: threading.Event) -> Done:
-        """Train as planned. The task's download began at `began_s`, on `time.monotonic`."""
+    def perform(self, task: Task, weights: Weights, up_bytes: int, began_s: float, withdrawn: threading.Event) -> Done:
+        """Train as planned. The download began at `began_s`, on `time.monotonic`. `up_bytes` is a guess."""
         device = self.emulation.conditions(task.round) if self.emulation else None
         if self.emulation and device:
             if device.drops_at is not None:
-                busy_s = device.play(task, self.samples, self.max_batch, task.down_bytes).busy_s
+                busy_s = device.play(task, self.samples, self.max_batch, up_bytes).busy_s
                 wait_until(began_s + device.drops_at * busy_s + self.emulation.detect_s, withdrawn)
                 raise DroppedOut
-            wait_until(time.monotonic() + device.download_s(task.down_bytes), withdrawn)
+            self.pace_download(task.round, task.down_bytes, withdrawn)
         download_s, plan = time.monotonic() - began_s, task.plan
         cost, lost_s = device.cost if device else None, 0.0
         while True:
@@ -102,6 +102,10 @@ class Worker:
         if self.emulation and pace.elapsed_s > 1.25 * pace.due_s + 0.1:
             log.warning("This machine trains more slowly than %s, so its times are its own.", self.emulation.name)
         return Done(updates, download_s, probe.elapsed_s, pace.elapsed_s)
+
+    def pace_download(self, round: int, size: int, withdrawn: threading.Event) -> None:
+        if self.emulation:
+            wait_until(time.monotonic() + self.emulation.conditions(round).download_s(size), withdrawn)
 
     def pace_upload(self, round: int, size: int, withdrawn: threading.Event) -> None:
         if self.emulation:

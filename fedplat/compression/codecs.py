@@ -1,29 +1,16 @@
-"""Codecs decide the bytes of a message."""
+"""The codecs that an experiment can name, for updates and for the model."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from typing import TYPE_CHECKING
+from fedplat.compression.base import Codec, Dense
+from fedplat.compression.deft import Deft
+from fedplat.compression.micro import ExDyna, Micro
+from fedplat.compression.nested import NestedDithered
+from fedplat.compression.quantised import Bf16, Dithered, Fp16, Qsgd, Sign
+from fedplat.compression.sparsifiers import Changes, RandK, Sage, TopK
+from fedplat.core.settings import Slot
 
-from fedplat.core.settings import Part, Slot
-
-if TYPE_CHECKING:
-    from fedplat.core.weights import Layout
-
-
-class Codec(Part):
-    @abstractmethod
-    def message_bytes(self, layout: Layout) -> int:
-        """The length of a model or an update on the wire."""
-
-
-class Dense(Codec):
-    """Every trainable parameter as float32, then the buffers as they are stored."""
-
-    kind: str = "dense"
-
-    def message_bytes(self, layout: Layout) -> int:
-        return 4 * layout.size + layout.buffer_bytes
-
-
-CODECS: Slot[Codec] = Slot("strategy.codec", Dense)
+CODECS: Slot[Codec] = Slot(
+    "strategy.codec", Dense, Fp16, Bf16, TopK, RandK, Qsgd, Sign, Dithered, NestedDithered, Sage, Deft, Micro, ExDyna
+)
+DOWNLINKS: Slot[Codec] = Slot("strategy.downlink", Dense, Changes, TopK, Qsgd, Sign, Dithered)

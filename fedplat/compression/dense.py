@@ -1,11 +1,15 @@
-"""The bytes of a dense message: the flat vector as little-endian float32, then each buffer as it is stored."""
+"""Whole models and dense updates as bytes, straight from torch. Buffers follow any message as they are stored."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedplat.compression import wire
+from fedplat.compression.bits import Reader
 from fedplat.core.errors import MessageError
 from fedplat.core.weights import Weights
 
@@ -14,19 +18,44 @@ def _raw(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
+def _read(reader: Reader, like: Tensor) -> Tensor:
+    raw = torch.from_numpy(reader.array(np.uint8, like.nbytes).copy())
+    values = raw != 0 if like.dtype == torch.bool else raw.view(like.dtype) if len(raw) else like
+    return values.view(like.shape).to(like.device)
+
+
+def write_buffers(buffers: Mapping[str, Tensor]) -> bytes:
+    return b"".join(map(_raw, buffers.values()))
+
+
+def split(payload: bytes, like: Weights) -> tuple[memoryview, memoryview]:
+    """A payload's message, and the bytes of its buffers."""
+    reader = Reader(payload)
+    size = sum(buffer.nbytes for buffer in like.buffers.values())
+    return reader.take(max(len(payload) - size, 0)), reader.take(size)
+
+
+def read_buffers(data: memoryview, like: Weights) -> dict[str, Tensor]:
+    reader = Reader(data)
+    return {name: _read(reader, buffer) for name, buffer in like.buffers.items()}
+
+
+def length(weights: Weights) -> int:
+    return len(wire.dense_header(len(weights.vector))) + sum(
+        t.nbytes for t in (weights.vector, *weights.buffers.values())
+    )
+
+
 def encode(weights: Weights) -> bytes:
-    return b"".join(map(_raw, (weights.vector, *weights.buffers.values())))
+    return b"".join([wire.dense_header(len(weights.vector)), _raw(weights.vector), write_buffers(weights.buffers)])
 
 
 def decode(payload: bytes, like: Weights) -> Weights:
     """Tensors of the shapes and types that `like` has, on its device."""
-    tensors = (like.vector, *like.buffers.values())
-    if len(payload) != (expected := sum(tensor.nbytes for tensor in tensors)):
+    header, reader = wire.dense_header(len(like.vector)), Reader(payload)
+    wire.read_start(Reader(payload))
+    if len(payload) != (expected := length(like)):
         raise MessageError(f"it holds {len(payload):,} bytes, where the model has {expected:,}")
-    read, start = [], 0
-    for tensor in tensors:
-        raw = torch.from_numpy(np.frombuffer(payload, np.uint8, tensor.nbytes, start).copy())
-        values = raw != 0 if tensor.dtype == torch.bool else raw.view(tensor.dtype) if len(raw) else tensor
-        read.append(values.view(tensor.shape).to(tensor.device))
-        start += tensor.nbytes
-    return Weights(read[0], dict(zip(like.buffers, read[1:], strict=True)))
+    if reader.take(len(header)) != header:
+        raise MessageError("it is not a dense message about this model")
+    return Weights(_read(reader, like.vector), {name: _read(reader, buffer) for name, buffer in like.buffers.items()})

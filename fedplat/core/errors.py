@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+NOT_FINITE = "its update is not finite"
+
 
 class FedplatError(Exception):
     """Base of every error that fedplat raises on purpose."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for
 
@@ -13,8 +13,9 @@ class Plan:
     """How one client should train.
 
     With `budget_s`, the client stops early so that download, training and upload together fit in it, though
-    it always takes one step. It expects the upload to last `upload_factor` times as long as the download did.
-    With `probe_batch`, it first times one step on that many samples and throws the step away.
+    it always takes one step. It expects the upload to last `upload_s`, plus `upload_factor` times as long as the
+    download did. With `probe_batch`, it first times one step on that many samples and throws the step away. With
+    `budget_bytes`, a codec that can do so sends a message of at most that length, or else of a single entry.
     """
 
     batch_size: int
@@ -23,6 +24,8 @@ class Plan:
     budget_s: float | None = None
     upload_factor: float = 1.0
     probe_batch: int = 0
+    upload_s: float = 0.0
+    budget_bytes: int | None = None
 
     def fitted(self, samples: int, max_batch: int) -> tuple[int, int]:
         """The batch size and steps for a client. A batch that it had to halve still covers the planned samples."""
@@ -33,7 +36,9 @@ class Plan:
 
     def training_s(self, download_s: float, probe_s: float) -> float:
         """What the budget leaves for training."""
-        return math.inf if self.budget_s is None else self.budget_s - download_s * (1 + self.upload_factor) - probe_s
+        if self.budget_s is None:
+            return math.inf
+        return self.budget_s - download_s * (1 + self.upload_factor) - self.upload_s - probe_s
 
 
 @dataclass(slots=True)
@@ -45,11 +50,30 @@ class Task:
     version: int
     plan: Plan
     down_bytes: int
+    #: What the codec's server side tells this client.
+    brief: bytes = field(default=b"", repr=False)
+    #: What is sent in place of the whole model, to a client that has an earlier version.
+    catch_up: bytes | None = field(default=None, repr=False)
+    #: Whether it asks for no training, but for a second message about this round's update.
+    second: bool = False
+
+    def follow_up(self, request: bytes) -> Task:
+        return Task(self.round, self.client, self.version, self.plan, len(request), request, second=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    """A compressed update as it was sent, and not yet checked."""
+
+    payload: bytes = field(repr=False)
+    loss: float
+    select_s: float | None = None
+    residual_norm: float | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class Reply:
-    """A client's account of a finished task. The update itself comes from `Transport.updates`."""
+    """A client's account of a finished task. Without an `upload`, its update comes from `Transport.updates`."""
 
     task: Task
     at_s: float
@@ -59,6 +83,7 @@ class Reply:
     compute_s: float
     upload_s: float
     up_bytes: int
+    upload: Upload | None = None
 
 
 @dataclass(slots=True)

@@ -28,6 +28,8 @@ REPORT = "report.html"
 STATUS = "status.json"
 #: The logs and state of launched clients.
 CLIENTS = "clients"
+#: Simulated clients' error feedback.
+FEEDBACK = "feedback"
 #: What marks a folder of many runs.
 SUITE = "suite.json"
 
@@ -81,6 +83,11 @@ class RoundRecord:
     train_loss: float | None
     accuracy: float | None = None
     loss: float | None = None
+    density: float | None = None
+    union: float | None = None
+    residual_norm: float | None = None
+    select_wall_s: float | None = None
+    asked_again: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
@@ -107,6 +114,10 @@ class TaskRecord:
     probe_s: float | None = None
     compute_s: float | None = None
     upload_s: float | None = None
+    second_s: float | None = None
+    down_bytes: int = 0
+    up_bytes: int = 0
+    budget_bytes: int | None = None
     loss: float | None = None
     cause: str = ""
 
@@ -192,4 +203,5 @@ class Tally:
             "rounds_to_target": reached.round if reached else None,
             "time_to_target_s": reached.clock_s if reached else None,
             "up_bytes_to_target": reached.up_bytes if reached else None,
+            "down_bytes_to_target": reached.down_bytes if reached else None,
         }

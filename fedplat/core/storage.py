@@ -24,11 +24,12 @@ from fedplat.core.records import check_format
 _INDEX = "index"
 
 
-def save_values(path: Path, values: Mapping[str, Any], format: int) -> None:
+def save_values(path: Path, values: Mapping[str, Any], format: int, *, durable: bool = True) -> None:
     tensors: dict[str, Tensor] = {}
     index = json.dumps({key: _pack(value, tensors) for key, value in values.items()})
     tensors[_INDEX] = torch.frombuffer(bytearray(index.encode()), dtype=torch.uint8)
-    write_atomically(path, safetensors.torch.save(tensors, {"format": str(format), "crc32": _checksum(tensors)}))
+    content = safetensors.torch.save(tensors, {"format": str(format), "crc32": _checksum(tensors)})
+    write_atomically(path, content, durable=durable)
 
 
 def load_values(path: Path, format: int, noun: str, device: torch.device) -> dict[str, Any]:
@@ -71,14 +72,19 @@ def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
         return {"dict": [[_pack(key, tensors), _pack(item, tensors)] for key, item in value.items()]}
     if isinstance(value, np.generic):
         return {"scalar": [value.dtype.name, value.item()]}
-    if isinstance(value, Tensor | np.ndarray):
-        name = str(len(tensors))
-        kind, tensor = ("tensor", value) if isinstance(value, Tensor) else ("array", torch.from_numpy(value.copy()))
-        tensors[name] = tensor.detach().cpu().contiguous().clone()
-        return {kind: name}
+    name = str(len(tensors))
+    if isinstance(value, Tensor):
+        tensors[name] = value.detach().cpu().contiguous().clone()
+        return {"tensor": name}
+    if isinstance(value, np.ndarray):
+        tensors[name] = torch.from_numpy(value.copy())
+        return {"array": name}
+    if type(value) is bytes:
+        tensors[name] = torch.from_numpy(np.frombuffer(value, np.uint8).copy())
+        return {"bytes": name}
     raise RunError(
         f"a part's state holds a {type(value).__name__}, which a checkpoint cannot store. Use tensors, arrays, "
-        "numbers, strings, and plain lists, tuples and dicts."
+        "numbers, strings, bytes, and plain lists, tuples and dicts."
     )
 
 
@@ -92,6 +98,8 @@ def _unpack(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
         return tensors[content].to(device)
     if kind == "array":
         return tensors[content].numpy()
+    if kind == "bytes":
+        return tensors[content].numpy().tobytes()
     if kind == "scalar":
         return np.dtype(content[0]).type(content[1])
     items = _unpack(content, tensors, device)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -47,4 +48,10 @@ class Transport(Protocol):
         """Give up on unanswered tasks. Their clients abandon them and are free again."""
 
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
-        """The updates behind replies to tasks that started from `weights`, a chunk of clients at a time."""
+        """The dense updates behind replies to tasks that started from `weights`, a chunk of clients at a time."""
+
+    def settle(self, round: int, used: Collection[int], refused: Mapping[int, str]) -> None:
+        """End a round. Clients with error feedback take back what they sent, unless it was `used`."""
+
+    def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
+        """Gives what a checkpoint must keep about the clients. The checkpoint is written within the block."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -36,12 +37,16 @@ class Layout:
             buffer_bytes=sum(buffer.nbytes for buffer in buffers.values()),
         )
 
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes.values()]
+
     @property
     def size(self) -> int:
-        return sum(math.prod(shape) for shape in self.shapes.values())
+        return sum(self.sizes)
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
-        pieces = vector.split([math.prod(shape) for shape in self.shapes.values()])
+        pieces = vector.split(self.sizes)
         return {name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
 
     def read(self, module: nn.Module) -> Weights:

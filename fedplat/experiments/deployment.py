@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedplat.clients.engines import Choice
+from fedplat.compression.base import Dense
 from fedplat.core import records
-from fedplat.core.errors import DivergedError, RunError
+from fedplat.core.errors import DivergedError, InputError, RunError
 from fedplat.core.records import Mode, RoundRecord
 from fedplat.experiments import folder as folders
+from fedplat.experiments.factorising import LowRank
 from fedplat.experiments.venues import Opening, Stage
 from fedplat.flower import terms
 from fedplat.flower.apps import Grid
@@ -47,9 +49,16 @@ class Deployment:
     def open(self, opening: Opening) -> Iterator[Stage]:
         experiment, link, done = opening.experiment, self.link, len(opening.past)
         settings, post = experiment.deploy, Post(self.grid, experiment.deploy.silence_s)
-        post.allow_payloads(experiment.strategy.codec.message_bytes(opening.prepared.local.layout))
+        codec, layout = experiment.strategy.codec, opening.prepared.local.layout
+        if codec.keeps_state and (every := experiment.output.checkpoint_every or 1) > 1:
+            raise InputError(
+                f"output.checkpoint_every: found {every}, but real clients keep {codec.kind}'s state for one round "
+                "back only, so each round must be saved. Use 1."
+            )
+        post.allow_payloads(codec.most_bytes(layout.size) + layout.buffer_bytes)
         roster = Roster(post, self._expectation(opening))
-        transport = FlowerTransport(post, roster, settings, experiment.evaluate.max_loss, opening.clock_s)
+        max_loss, is_dense = experiment.evaluate.max_loss, isinstance(codec, Dense)
+        transport = FlowerTransport(post, roster, settings, max_loss, is_dense, opening.clock_s, opening.clients)
         board = Board(roster, experiment.rounds, done)
         if link:
             board.address, board.health = str(link.address), str(link.health.address)
@@ -67,6 +76,10 @@ class Deployment:
                 transport.gather(count, stop, lambda: check(count))
             set_waiting(False)
 
+        def factorise(low_rank: LowRank) -> FlowerTransport:
+            transport.factorised = True
+            return transport
+
         def on_round(record: RoundRecord) -> None:
             board.round = record.round
             board.accuracy = board.accuracy if record.accuracy is None else record.accuracy
@@ -79,7 +92,8 @@ class Deployment:
             output = experiment.output.model_copy(update={"checkpoint_every": experiment.output.checkpoint_every or 1})
             each_round = lambda stop: gather(settings.min_clients or 1, stop)  # noqa: E731
             try:
-                yield Stage(transport, Choice("sequential"), output, _facts(opening, roster), each_round, on_round)
+                facts = _facts(opening, roster)
+                yield Stage(transport, factorise, Choice("sequential"), output, facts, each_round, on_round)
             except DivergedError:
                 roster.dismiss()
                 raise

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedplat.core.errors import InputError
+from fedplat.core.settings import NONE
 from fedplat.experiments import presets
 from fedplat.experiments.documents import Document, Table, is_within, validate
 from fedplat.experiments.layers import flattened, overlay, tidy, with_fleet_keys_pushed_down
@@ -62,7 +63,8 @@ def resolve(layers: Sequence[Layer]) -> Experiment:
     for section, expand in (("strategy", presets.with_recipe), ("fleet", presets.with_fleet)):
         if isinstance(given := table.get(section, {}), dict):
             table[section] = expand(given, place)
-    return validate(Experiment, table, place)
+    experiment = validate(Experiment, table, place)
+    return experiment.model_copy(update={"strategy": experiment.strategy.lasting(experiment.rounds)})
 
 
 def _without_former_presets(base: Table, layer: Table) -> Table:
@@ -84,5 +86,9 @@ def _without_former_presets(base: Table, layer: Table) -> Table:
         with suppress(InputError):
             recipe = presets.with_recipe({"preset": base["strategy"]["preset"]}, lambda key: "")
             former = spelt_out(validate(Strategy, recipe, lambda key: "").model_dump(mode="json"))
+            if former["transform"].get("warmup") == NONE and isinstance(
+                stored := base["strategy"].get("transform"), dict
+            ):
+                former["transform"]["warmup"] = stored.get("warmup")
         base["strategy"] = {key: value for key, value in base["strategy"].items() if former.get(key) != value}
     return base

@@ -20,6 +20,7 @@ from fedplat.core.records import RUN_FORMAT
 from fedplat.core.version import __version__
 from fedplat.core.weights import Layout
 from fedplat.data.federated import FederatedData, example, label_counts
+from fedplat.experiments.factorising import LowRank, low_rank_of
 from fedplat.experiments.folder import identity_of
 from fedplat.experiments.schema import Experiment
 from fedplat.models import cost
@@ -43,6 +44,7 @@ class Prepared:
     cost: cost.ModelCost
     input_shape: tuple[int, ...]
     identity: dict[str, Any]
+    low_rank: LowRank | None = None
 
     def description(self) -> dict[str, Any]:
         """What setup.json says of the model, the data and the software."""
@@ -54,6 +56,7 @@ class Prepared:
             "device": str(self.local.device),
             "threads": torch.get_num_threads(),
             "parameters": self.cost.trainable,
+            "factorised": self.low_rank and {"ranks": self.low_rank.ranks, "parameters": self.low_rank.cost.trainable},
             "sample_flops": self.cost.sample_flops,
             "clients": len(sizes),
             "samples": int(sizes.sum()),
@@ -73,7 +76,8 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
     inputs = example(data, 4).inputs
     local, model_cost = local_training(experiment, model, data, inputs, device)
     identity = identity_of(experiment) | {"the data": data.fingerprint(), "the model": structure(local.module)}
-    return Prepared(local, model_cost, tuple(inputs.shape[1:]), identity)
+    low_rank = low_rank_of(experiment.strategy.transform, local, inputs)
+    return Prepared(local, model_cost, tuple(inputs.shape[1:]), identity, low_rank)
 
 
 def local_training(

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import errno
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -16,8 +15,8 @@ from fedplat.core import records
 from fedplat.core.errors import DivergedError, RunError
 from fedplat.core.files import write_json
 from fedplat.core.records import Mode, RoundRecord
-from fedplat.core.weights import Weights
 from fedplat.experiments import folder as folders
+from fedplat.experiments.phases import Phases, fill
 from fedplat.experiments.preparation import LoadData, PassedModel, Prepared, prepare
 from fedplat.experiments.schema import Experiment
 from fedplat.experiments.venues import Opening, Simulator, Stage, Venue
@@ -26,8 +25,6 @@ from fedplat.reports.run import Run, load_run
 from fedplat.server import journal
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.course import Course, Round
-from fedplat.server.evaluation import GlobalModel
-from fedplat.server.loop import Server, ServerState
 
 log = logging.getLogger("fedplat")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
@@ -56,8 +53,8 @@ def run_experiment(
             prepared.identity["mode"] = str(venue.mode)
             past = _restore(experiment, prepared, checkpoint, folder)
             try:
-                with venue.open(Opening(experiment, prepared, checkpoint, past, folder)) as stage:
-                    course = _course(experiment, prepared, checkpoint, folder, venue.mode, stage, on_round)
+                with venue.open(opening := Opening(experiment, prepared, checkpoint, past, folder)) as stage:
+                    course = _course(opening, venue.mode, stage, on_round)
                     folders.store_experiment(folder, experiment)
                     for outdated in (records.SUMMARY, records.REPORT):
                         (folder / outdated).unlink(missing_ok=True)
@@ -79,30 +76,15 @@ def _restore(
         return []
     folders.check_same(checkpoint.identity, prepared.identity, folder / records.CHECKPOINT)
     folders.check_not_shorter(folder, checkpoint.round, experiment.rounds)
-    module = prepared.local.module
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        tensor.detach().copy_(checkpoint.model[name])
+    fill(prepared.local.module, checkpoint.model)
+    if prepared.low_rank:
+        fill(prepared.low_rank.local.module, checkpoint.model)
     return journal.read_until(folder, checkpoint.round, checkpoint.tasks_bytes)
 
 
-def _course(
-    experiment: Experiment,
-    prepared: Prepared,
-    checkpoint: Checkpoint | None,
-    folder: Path,
-    mode: Mode,
-    stage: Stage,
-    on_round: Callable[[Round], object] | None,
-) -> Course:
-    local = prepared.local
-    first = local.layout.read(local.module)
-    state = ServerState(
-        Weights(first.vector.to(local.device), {k: v.to(local.device) for k, v in first.buffers.items()})
-    )
-    if checkpoint:
-        state = ServerState(
-            replace(state.weights, version=checkpoint.version), checkpoint.round, defaultdict(dict, checkpoint.parts)
-        )
+def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Round], object] | None) -> Course:
+    experiment, prepared, phases = opening.experiment, opening.prepared, Phases(opening, stage)
+    state, server, model = phases.begin()
 
     def after_round(info: Round) -> None:
         stage.on_round(info)
@@ -110,22 +92,21 @@ def _course(
             on_round(info)
 
     return Course(
-        server=Server(
-            experiment.strategy, stage.transport, local.layout, experiment.train, experiment.wanted, experiment.seed
-        ),
+        server=server,
         state=state,
-        model=GlobalModel(local.module, local.layout, prepared.cost, local.device, experiment.seed),
-        test=local.data.test,
+        model=model,
+        test=prepared.local.data.test,
         rounds=experiment.rounds,
         evaluation=experiment.evaluate,
         output=stage.output,
-        folder=folder,
+        folder=opening.folder,
         identity=prepared.identity,
         mode=mode,
         engine=stage.choice.engine,
         fallback=stage.choice.fallback,
         on_round=after_round,
         gather=stage.gather,
+        reshape=phases.reshape,
     )
 
 

@@ -12,18 +12,21 @@ import numpy as np
 import torch
 
 from fedplat.clients.engines import find_device
+from fedplat.clients.ledger import Ledger
+from fedplat.clients.local import LocalTraining
 from fedplat.clients.memory import ClientMemory
 from fedplat.clients.worker import Emulation, Worker
 from fedplat.core.errors import InputError, describe
 from fedplat.data.federated import Samples, example, held_by, shard_of
 from fedplat.data.own import take_own
 from fedplat.data.passed import ClientData
+from fedplat.experiments.factorising import low_rank_of
 from fedplat.experiments.folder import identity_of
 from fedplat.experiments.preparation import PassedModel, fleet_of, local_training
 from fedplat.experiments.running import torch_threads
 from fedplat.experiments.schema import Experiment
 from fedplat.flower import terms
-from fedplat.flower.site import Equipment, Site
+from fedplat.flower.site import Equipment, Hand, Site
 from fedplat.models.cost import ModelCost
 from fedplat.models.fit import check_fit
 from fedplat.simulation.fleet import Fleet
@@ -55,17 +58,25 @@ def open_site(
                     f"has labels up to {classes - 1}"
                 ) from None
         agreed = terms.terms_of(local, identity_of(experiment), tuple(inputs.shape[1:]))
-        emulation = None if emulated is None else _emulation(experiment, emulated, client, cost)
         identity = hashlib.sha256(repr((agreed.structure, agreed.input_shape, str(device))).encode()).hexdigest()
+        memory, low_rank = (
+            ClientMemory(state, identity, device),
+            low_rank_of(experiment.strategy.transform, local, inputs),
+        )
+        whole = hand_for(local, cost, memory)
+        return Equipment(classes, whole, hand_for(low_rank.local, low_rank.cost, memory) if low_rank else None, agreed)
+
+    def hand_for(local: LocalTraining, cost: ModelCost, memory: ClientMemory) -> Hand:
+        emulation = None if emulated is None else _emulation(experiment, emulated, client, cost)
         if emulated and emulation:
             threads = next(kind.threads for kind in emulated.devices if kind.name == emulation.name)
             torch.set_num_threads(min(threads or 1024, torch.get_num_threads()))
-        worker = Worker(local, client, ClientMemory(state, identity, device), emulation)
+        worker, strategy = Worker(local, client, memory, emulation), experiment.strategy
         try:
             worker.warm_up()
         except Exception as error:
             raise InputError(f"model: it cannot be trained on {device}: {describe(error)}") from error
-        return Equipment(classes, worker, agreed)
+        return Hand(worker, Ledger(strategy.codec, strategy.downlink, local.layout, experiment.seed, memory))
 
     with torch_threads(experiment.engine.threads):
         yield Site(equip, least_classes, partition, long_lived)

@@ -11,12 +11,20 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedplat.clients.engines import Choice
-from fedplat.core.records import Mode, RoundRecord
+from fedplat.clients.feedback import FeedbackStore
+from fedplat.clients.local import LocalTraining
+from fedplat.clients.uploads import Uploader
+from fedplat.compression.base import Compressor
+from fedplat.compression.sender import Sender
+from fedplat.core.records import FEEDBACK, Mode, RoundRecord
 from fedplat.core.transport import Transport
+from fedplat.experiments.factorising import LowRank
 from fedplat.experiments.preparation import Prepared, fleet_of
 from fedplat.experiments.schema import Experiment
+from fedplat.models.cost import ModelCost
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.output import Output
+from fedplat.simulation.compressing import CompressingTransport
 from fedplat.simulation.transport import SimulatedTransport
 
 log = logging.getLogger("fedplat")
@@ -36,12 +44,19 @@ class Opening:
     def clock_s(self) -> float:
         return self.past[-1].clock_s if self.past else 0.0
 
+    @property
+    def clients(self) -> dict[str, Any]:
+        """What the transport had the checkpoint keep."""
+        return self.checkpoint.clients if self.checkpoint else {}
+
 
 @dataclass(frozen=True)
 class Stage:
     """Clients that are ready for rounds."""
 
     transport: Transport
+    #: Has the clients go on with a factorised model, and gives the transport for that.
+    factorise: Callable[[LowRank], Transport]
     choice: Choice
     output: Output
     #: What setup.json says of the clients.
@@ -62,16 +77,32 @@ class Simulator:
 
     @contextmanager
     def open(self, opening: Opening) -> Iterator[Stage]:
-        experiment, local, checkpoint = opening.experiment, opening.prepared.local, opening.checkpoint
-        cost, strategy = opening.prepared.cost, experiment.strategy
-        population = fleet_of(experiment, local.data.sizes, cost)
-        able = len(population.able)
+        experiment, prepared, checkpoint = opening.experiment, opening.prepared, opening.checkpoint
+        strategy, settings = experiment.strategy, experiment.engine
         earlier = Choice(checkpoint.engine, checkpoint.fallback) if checkpoint else None
-        choice = experiment.engine.choose(local, cost, earlier)
+        able = len(fleet_of(experiment, prepared.local.data.sizes, prepared.cost).able)
+        choice = settings.choose(prepared.local, prepared.cost, earlier)
+        if prepared.low_rank and choice.engine == "batched":
+            choice = settings.choose(prepared.low_rank.local, prepared.low_rank.cost, earlier)
         if (asked := strategy.schedule.cohort_size(experiment.wanted)) > able:
             log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
-        up_bytes = strategy.codec.message_bytes(local.layout)
-        transport = SimulatedTransport(
-            population, choice.build(local, cost), up_bytes, experiment.fleet, opening.clock_s
-        )
-        yield Stage(transport, choice, experiment.output, {"selectable_clients": able})
+        # A run with no rounds left is only reopened, which it can be once its feedback has been deleted.
+        is_due = len(opening.past) < experiment.rounds
+        folder, budget_bytes = opening.folder / FEEDBACK, settings.feedback_mb * 1e6
+        store = FeedbackStore(folder, budget_bytes, len(opening.past), opening.clients) if is_due else None
+
+        def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
+            codec, layout, population = strategy.codec, local.layout, fleet_of(experiment, local.data.sizes, cost)
+            up_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
+            common = population, choice.build(local, cost), up_bytes, experiment.fleet, clock_s
+            if store is None or not isinstance(codec, Compressor):
+                return SimulatedTransport(*common)
+            return CompressingTransport(*common, Uploader(Sender(codec, layout.sizes), experiment.seed), store)
+
+        def factorise(low_rank: LowRank) -> Transport:
+            if store is not None:
+                store.forget_until(low_rank.warmup)
+            return transport_for(low_rank.local, low_rank.cost, transport.now())
+
+        transport = transport_for(prepared.local, prepared.cost, opening.clock_s)
+        yield Stage(transport, factorise, choice, experiment.output, {"selectable_clients": able})

@@ -94,6 +94,8 @@ class HostedClients:
             lr=None,
             budget_s=None,
             busy_s=0.0,
+            down_bytes=down_bytes,
+            up_bytes=_size(answer),
             loss=_metric(answer, "loss"),
         )
         phases = (

@@ -13,9 +13,9 @@ from fedplat.core.errors import MessageError, printable
 #: The version of the headers below. Both sides must have the same.
 PROTOCOL = 1
 
-HELLO, TRAIN, FAREWELL = "query.hello", "train", "query.farewell"
+HELLO, TRAIN, AGAIN, FAREWELL = "query.hello", "train", "train.again", "query.farewell"
 #: Error codes of our own, beside Flower's.
-REFUSED, STRANGER = 100, 101
+REFUSED, STRANGER, STALE = 100, 101, 102
 
 #: A poll's header that lists the messages that the node is at work on. One that it lost on the way is sent again.
 HOLDING_HEADER = "fedplat-holding"
@@ -69,26 +69,52 @@ class Introduction(Header):
     terms: Terms
 
 
-class Order(Hello):
-    """A task. Its payload is the global model."""
+class Request(Hello):
+    """Asks for a second message about an update. Its payload is the codec's."""
 
     round: Positive
-    version: Count
     #: A hash of the introduction that the server accepted.
     seal: str
+    #: Names the run, so that a client does not apply what it kept from another.
+    run: Annotated[str, Field(max_length=64)]
+    factorised: bool
+
+    @property
+    def era(self) -> str:
+        """What a client keeps for its codec holds for as long as this stays the same."""
+        return f"{self.run}-{'factorised' if self.factorised else 'whole'}"
+
+
+class Order(Request):
+    """A task. Its payload is the global model, or the steps to it that the client missed."""
+
+    version: Count
+    #: The last round in which the server used this client's update.
+    used_round: Count
+    #: In hexadecimal.
+    brief: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]
     batch_size: Positive
     steps: Positive
     lr: Annotated[float, Field(ge=0)]
     budget_s: float | None
     upload_factor: float
     probe_batch: Count
+    upload_s: float
+    budget_bytes: Positive | None
 
 
-class Result(Header):
-    """A finished task. Its payload is the delta, with the buffers as training left them."""
+class Answer(Header):
+    """A second message about an update."""
 
     client: Count
     round: Count
+    download_s: Seconds
+    residual_norm: Annotated[float, Field(ge=0, le=1e40)] | None
+
+
+class Result(Answer):
+    """A finished task. Its payload is the encoded delta, with the buffers as training left them."""
+
     version: Count
     samples: Count
     max_batch: Positive
@@ -96,9 +122,9 @@ class Result(Header):
     steps: Positive
     #: None if it is not finite.
     loss: Annotated[float, Field(ge=0)] | None
-    download_s: Seconds
     probe_s: Seconds
     compute_s: Seconds
+    select_s: Seconds | None
 
 
 class Farewell(Header):

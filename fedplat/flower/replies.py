@@ -9,12 +9,12 @@ from flwr.app import Message
 
 from fedplat.compression import dense
 from fedplat.core.errors import MessageError
-from fedplat.core.messages import Reply, Task
+from fedplat.core.messages import Reply, Task, Upload
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.flower import protocol
-from fedplat.flower.protocol import Result
+from fedplat.flower.protocol import Answer, Result
 
 
 @dataclass(frozen=True)
@@ -28,37 +28,60 @@ class Sent:
     counted_samples: int
 
 
-def read_reply(answer: Message, sent: Sent, now_s: float, max_loss: float) -> tuple[Reply, Updates, int]:
-    """The reply, its update, and the largest batch that the client can take now."""
+def read_reply(answer: Message, sent: Sent, now_s: float, max_loss: float) -> tuple[Reply, int]:
+    """The reply, whose upload is still to be decoded, and the largest batch that the client can take now."""
     task = sent.task
     result, payload = protocol.unpack(answer, Result)
     _check(result, sent, max_loss)
-    delta = dense.decode(payload, sent.weights)
+    work = Work(task.round, task.client, sent.counted_samples, result.batch_size, result.steps, task.plan.lr)
+    upload = Upload(payload, math.nan if result.loss is None else result.loss, result.select_s, result.residual_norm)
+    return _timed(sent, now_s, work, upload, result.download_s, result.probe_s, result.compute_s), result.max_batch
+
+
+def read_second(answer: Message, sent: Sent, now_s: float, work: Work) -> Reply:
+    header, payload = protocol.unpack(answer, Answer)
+    _check_signature(header, sent.task)
+    return _timed(sent, now_s, work, Upload(payload, 0.0, None, header.residual_norm), header.download_s, 0.0, 0.0)
+
+
+def take_dense(reply: Reply, weights: Weights) -> Updates:
+    """Decode a dense upload, and take it off the reply, so that a large one is not held twice."""
+    upload, reply.upload = reply.upload, None
+    assert upload is not None
+    delta = dense.decode(upload.payload, weights)
     if not delta.vector.dot(delta.vector).isfinite() and delta.vector.isfinite().all():
         raise MessageError("its update is too large to add up")
-    work = Work(task.round, task.client, sent.counted_samples, result.batch_size, result.steps, task.plan.lr)
+    buffers = {name: buffer[None] for name, buffer in delta.buffers.items()}
+    return Updates([reply.work], delta.vector.new_tensor([upload.loss]), buffers, DenseDeltas(delta.vector[None]))
+
+
+def _timed(
+    sent: Sent, now_s: float, work: Work, upload: Upload, download_s: float, probe_s: float, compute_s: float
+) -> Reply:
     # The two clocks need not agree, so the upload is whatever the client's own times leave of the server's.
-    busy_s, reported_s = now_s - sent.at_s, result.download_s + result.probe_s + result.compute_s
+    busy_s, reported_s = now_s - sent.at_s, download_s + probe_s + compute_s
     scale = busy_s / reported_s if reported_s > busy_s else 1.0
-    reply = Reply(
-        task=task,
+    return Reply(
+        task=sent.task,
         at_s=now_s,
         work=work,
-        download_s=scale * result.download_s,
-        probe_s=scale * result.probe_s,
-        compute_s=scale * result.compute_s,
+        download_s=scale * download_s,
+        probe_s=scale * probe_s,
+        compute_s=scale * compute_s,
         upload_s=max(busy_s - reported_s, 0.0),
-        up_bytes=len(payload),
+        up_bytes=len(upload.payload),
+        upload=upload,
     )
-    losses = delta.vector.new_tensor([math.nan if result.loss is None else result.loss])
-    buffers = {name: buffer[None] for name, buffer in delta.buffers.items()}
-    return reply, Updates([work], losses, buffers, DenseDeltas(delta.vector[None])), result.max_batch
+
+
+def _check_signature(header: Answer, task: Task) -> None:
+    if (header.client, header.round) != (task.client, task.round):
+        raise MessageError(f"it is signed as client {header.client} in round {header.round}")
 
 
 def _check(result: Result, sent: Sent, max_loss: float) -> None:
     task = sent.task
-    if (result.client, result.round) != (task.client, task.round):
-        raise MessageError(f"it is signed as client {result.client} in round {result.round}")
+    _check_signature(result, task)
     if result.version != task.version:
         raise MessageError(f"it starts from model version {result.version}, and the task from {task.version}")
     if result.samples != sent.claimed_samples:

@@ -18,7 +18,15 @@ from fedplat.flower.protocol import Introduction, Terms
 from fedplat.models.copies import structure
 
 #: The settings that a client acts on. The rest reach it in its tasks, or concern the server alone.
-_SHARED = ("seed", "train.momentum", "train.weight_decay", "strategy.objective.", "strategy.codec.", "model.", "data.")
+_SHARED = (
+    *("seed", "train.momentum", "train.weight_decay", "model.", "data.", "strategy.objective.", "strategy.codec."),
+    *(
+        "strategy.downlink.kind",
+        "strategy.transform.kind",
+        "strategy.transform.rank_ratio",
+        "strategy.transform.keep_first",
+    ),
+)
 
 
 def terms_of(local: LocalTraining, settings: Mapping[str, Any], input_shape: tuple[int, ...]) -> Terms:

@@ -6,12 +6,15 @@ The clock runs while a task is out. Like the simulator's, it leaves out the serv
 from __future__ import annotations
 
 import logging
+import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from flwr.app import Message
@@ -25,11 +28,10 @@ from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.flower import protocol, terms
 from fedplat.flower.post import Letter, Post, error_text
-from fedplat.flower.protocol import Order, Payload
-from fedplat.flower.replies import Sent, read_reply
+from fedplat.flower.protocol import Order, Payload, Request
+from fedplat.flower.replies import Sent, read_reply, read_second, take_dense
 from fedplat.flower.roster import Roster
 from fedplat.flower.settings import Deploy
-from fedplat.server.intake import NOT_FINITE
 
 events = logging.getLogger("fedplat.events")
 _SPARE_TTL_S = 3600.0
@@ -43,9 +45,22 @@ def listed(clients: Sequence[int], most: int = 10) -> str:
 
 
 class FlowerTransport:
-    def __init__(self, post: Post, roster: Roster, settings: Deploy, max_loss: float, clock_s: float) -> None:
+    def __init__(
+        self,
+        post: Post,
+        roster: Roster,
+        settings: Deploy,
+        max_loss: float,
+        is_dense: bool,
+        clock_s: float,
+        saved: Mapping[str, Any],
+    ) -> None:
         self.population = roster
-        self._post, self._settings, self._max_loss = post, settings, max_loss
+        #: Whether clients are to train the model's low-rank form.
+        self.factorised = False
+        self._post, self._settings, self._max_loss, self._is_dense = post, settings, max_loss, is_dense
+        self._run: str = saved.get("run") or secrets.token_hex(8)
+        self._used_rounds: dict[int, int] = saved.get("used_rounds", {})
         self._clock_s, self._running_since_s = clock_s, 0.0
         self._out: dict[int, tuple[Sent, str]] = {}
         self._events: deque[Event] = deque()
@@ -94,25 +109,41 @@ class FlowerTransport:
         if not tasks:
             return
         began_s, at_s = time.monotonic(), self.now()
-        payload, roster, letters = Payload(dense.encode(weights)), self.population, []
         if not self._out:
             self._running_since_s = began_s
         for task in tasks:
-            member, plan = roster.members[task.client], task.plan
+            member = self.population.members[task.client]
             member.task, member.busy = task, True
             self._out[task.client] = Sent(task, weights, at_s, member.introduction.samples, member.samples), ""
-            order = Order.model_validate(
-                asdict(plan)
-                | {"round": task.round, "version": task.version, "classes": roster.expected.classes}
-                | {"seal": terms.seal(member.introduction)},
-                strict=False,
-            )
-            node = member.node or 0
-            letters.append(Letter(node, protocol.TRAIN, protocol.pack(order, payload), partial(self._hear, task, node)))
+        self._send(tasks, weights)
+
+    def _send(self, tasks: Sequence[Task], weights: Weights) -> None:
+        # Clients that are sent the same bytes share one payload.
+        payload = cache(lambda data: Payload(dense.encode(weights) if data is None else data))
+        letters = [self._letter(task, payload(task.brief if task.second else task.catch_up)) for task in tasks]
         ids = self._post.send(letters, self._settings.task_s + _SPARE_TTL_S)
         for task, message_id in zip(tasks, ids, strict=True):
             if task.client in self._out:
                 self._out[task.client] = self._out[task.client][0], message_id
+
+    def _letter(self, task: Task, payload: Payload) -> Letter:
+        member = self.population.members[task.client]
+        header = Request(
+            classes=self.population.expected.classes,
+            round=task.round,
+            seal=terms.seal(member.introduction),
+            run=self._run,
+            factorised=self.factorised,
+        )
+        if not task.second:
+            own = {
+                "version": task.version,
+                "used_round": self._used_rounds.get(task.client, 0),
+                "brief": task.brief.hex(),
+            }
+            header = Order.model_validate(header.model_dump() | asdict(task.plan) | own, strict=False)
+        node, kind = member.node or 0, protocol.AGAIN if task.second else protocol.TRAIN
+        return Letter(node, kind, protocol.pack(header, payload), partial(self._hear, task, node))
 
     def next_event(self, until_s: float) -> Event | None:
         while not self._events:
@@ -137,6 +168,15 @@ class FlowerTransport:
         for reply in replies:
             yield self._updates.pop(reply.task.client)
 
+    def settle(self, round: int, used: Collection[int], refused: Mapping[int, str]) -> None:
+        self._updates.clear()
+        self._used_rounds.update(dict.fromkeys(used, round))
+        for client, cause in refused.items():
+            self._tell(round, client, cause, refused=True)
+
+    def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
+        return nullcontext({"run": self._run, "used_rounds": self._used_rounds})
+
     def _listen(self) -> None:
         self._post.deliver()
         self.population.refresh()
@@ -151,31 +191,43 @@ class FlowerTransport:
         self.population.members[client].busy = False
 
     def _hear(self, task: Task, node: int, answer: Message) -> None:
+        sent = self._out[task.client][0]
         if answer.has_error():
+            if answer.error.code == protocol.STALE and task.catch_up is not None:
+                events.info(
+                    "Round %d: client %d has lost its copy of the model, so it is sent again.", task.round, task.client
+                )
+                task.catch_up = None
+                task.down_bytes += dense.length(sent.weights) + len(task.brief)
+                self._send([task], sent.weights)
+                return
             if answer.error.code == protocol.STRANGER:
                 self.population.greet_again(node)
             self._fail(task, error_text(answer), refused=answer.error.code == protocol.REFUSED)
             return
-        member = self.population.members[task.client]
         try:
-            reply, updates, most = read_reply(answer, self._out[task.client][0], self.now(), self._max_loss)
+            self._events.append(self._read(answer, sent))
         except MessageError as error:
             self._fail(task, str(error), refused=True)
-            return
-        member.reply, member.max_batch, member.trouble = reply, most, ""
-        if not updates.finite().all():
-            # The intake refuses it, as it does in the simulator.
-            self._tell(task, NOT_FINITE, refused=True)
-        self._updates[task.client] = updates
-        self._events.append(reply)
-        self._close(task.client)
+        else:
+            self._close(task.client)
+
+    def _read(self, answer: Message, sent: Sent) -> Reply:
+        member = self.population.members[sent.task.client]
+        if sent.task.second and member.reply:
+            return read_second(answer, sent, self.now(), member.reply.work)
+        reply, most = read_reply(answer, sent, self.now(), self._max_loss)
+        if self._is_dense:
+            self._updates[sent.task.client] = take_dense(reply, sent.weights)
+        member.reply, member.max_batch, member.trouble = replace(reply, upload=None), most, ""
+        return reply
 
     def _fail(self, task: Task, cause: str, refused: bool = False) -> None:
-        self._tell(task, cause, refused)
+        self._tell(task.round, task.client, cause, refused)
         self._events.append(Failure(task, now_s := self.now(), now_s, cause, refused))
         self._close(task.client)
 
-    def _tell(self, task: Task, cause: str, refused: bool) -> None:
-        self.population.members[task.client].trouble = cause
+    def _tell(self, round: int, client: int, cause: str, refused: bool) -> None:
+        self.population.members[client].trouble = cause
         what = "Round %d: refused the reply of client %d: %s." if refused else "Round %d: client %d dropped out: %s."
-        events.warning(what, task.round, task.client, cause.rstrip("."))
+        events.warning(what, round, client, cause.rstrip("."))

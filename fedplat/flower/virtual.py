@@ -116,7 +116,7 @@ class VirtualGrid(OwnGrid):
         if not training:
             return
         length_s = max(self._trained_s - training[0].sent_s, 0.0)
-        late = {"outcome": Outcome.LATE, "busy_s": length_s, "cause": ""}
+        late = {"outcome": Outcome.LATE, "busy_s": length_s, "up_bytes": 0, "cause": ""}
         late |= dict.fromkeys(("download_s", "probe_s", "compute_s", "upload_s", "loss"))
         tasks = [f.record if f.collected else replace(f.record, **late) for f in training]  # type: ignore[arg-type]
         outcomes = Counter(task.outcome for task in tasks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ class Checkpoint:
     tasks_bytes: int
     model: dict[str, Tensor]
     parts: dict[str, dict[str, Any]]
+    #: What the transport keeps about the clients.
+    clients: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
         save_values(path, vars(self), RUN_FORMAT)

@@ -18,7 +18,7 @@ from torch import Tensor
 from fedplat.core import records
 from fedplat.core.errors import DivergedError
 from fedplat.core.files import write_atomically, write_json
-from fedplat.core.records import Mode, RoundRecord, Status, Tally
+from fedplat.core.records import Mode, RoundRecord, Status, Tally, TaskRecord
 from fedplat.data.federated import Samples
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.evaluation import GlobalModel
@@ -66,6 +66,8 @@ class Course:
     on_round: Callable[[Round], object] | None
     #: Waits until a round has clients enough, or until the event is set.
     gather: Callable[[threading.Event], None] | None = None
+    #: Called before each round. If the model changes its shape there, it gives what goes on with the new one.
+    reshape: Callable[[ServerState], tuple[Server, GlobalModel] | None] = lambda state: None
 
     def __post_init__(self) -> None:
         self._saved_round, self._next_save = self.state.round, 0.0
@@ -85,7 +87,7 @@ class Course:
         self._conclude(status)
 
     def _advance(self, journal: Journal) -> Status:
-        state, population, last = self.state, self.server.transport.population, self._tally.last
+        state, last = self.state, self._tally.last
         began = time.perf_counter() - (last.wall_s if last else 0.0)
         stopped = False
         if self._watch.stop and state.round < self.rounds:
@@ -95,9 +97,7 @@ class Course:
             while state.round < self.rounds and not (self._watch.stop or stopped or interrupted.is_set()):
                 if not self._gathered(journal, interrupted):
                     break
-                account = self.server.run_round(state)
-                tasks = account.task_records(population)
-                record = self._evaluated(account.round_record(tasks, self._tally.last))
+                record, tasks = self._run_round()
                 record.wall_s = time.perf_counter() - began
                 journal.append(record, tasks)
                 self._note(record)
@@ -116,6 +116,12 @@ class Course:
         self.rounds = state.round
         self._replay(list(records.read_rounds(self.folder / records.ROUNDS)), journal)
         return Status.STOPPED
+
+    def _run_round(self) -> tuple[RoundRecord, list[TaskRecord]]:
+        self.server, self.model = self.reshape(self.state) or (self.server, self.model)
+        account = self.server.run_round(self.state)
+        tasks = account.task_records(self.server.transport.population)
+        return self._evaluated(account.round_record(tasks, self._tally.last)), tasks
 
     def _gathered(self, journal: Journal, interrupted: threading.Event) -> bool:
         if self.gather is not None:
@@ -154,8 +160,8 @@ class Course:
         """Whether the callback asked to stop. If it raises, the round is saved first."""
         if self.on_round is None:
             return False
-        weights = self.state.weights
-        info = Round(**record.as_dict(), _state_dict=lambda: self.model.state_dict(weights))
+        model, weights = self.model, self.state.weights
+        info = Round(**record.as_dict(), _state_dict=lambda: model.state_dict(weights))
         try:
             self.on_round(info)
         except BaseException:
@@ -167,17 +173,19 @@ class Course:
         state, began = self.state, time.perf_counter()
         if state.round == self._saved_round:
             return
-        Checkpoint(
-            round=state.round,
-            version=state.weights.version,
-            threads=torch.get_num_threads(),
-            engine=self.engine,
-            fallback=self.fallback,
-            identity=self.identity,
-            tasks_bytes=journal.sync(),
-            model=self.model.tensors(state.weights),
-            parts=dict(state.parts),
-        ).save(self.folder / records.CHECKPOINT)
+        with self.server.transport.checkpointing() as clients:
+            Checkpoint(
+                round=state.round,
+                version=state.weights.version,
+                threads=torch.get_num_threads(),
+                engine=self.engine,
+                fallback=self.fallback,
+                identity=self.identity,
+                tasks_bytes=journal.sync(),
+                model=self.model.tensors(state.weights),
+                parts=dict(state.parts),
+                clients=clients,
+            ).save(self.folder / records.CHECKPOINT)
         now = time.perf_counter()
         self._saved_round = state.round
         self._next_save = now + max((now - began) / _CHECKPOINT_SHARE, _CHECKPOINT_GAP_S)

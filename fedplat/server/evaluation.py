@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedplat.compression.lowrank import whole_state
 from fedplat.core import seeding
 from fedplat.core.weights import Layout, Weights
 from fedplat.data.federated import Samples
@@ -43,5 +44,5 @@ class GlobalModel:
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
         """Every entry that the user's module loads, frozen ones too. A tied tensor is copied under each name."""
         self._layout.write(self._module, weights)
-        entries = self._module.state_dict().items()
+        entries = whole_state(self._module).items()
         return {name: value.cpu().contiguous().clone() for name, value in entries if isinstance(value, Tensor)}

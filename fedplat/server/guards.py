@@ -37,6 +37,10 @@ def plans(planned: Iterable[Plan], clients: Sequence[int]) -> list[Plan]:
             raise RunError(
                 f"strategy.planner made {plan}. Batch size and steps are whole numbers from 1, and lr is not negative."
             )
+        if not (
+            plan.budget_bytes is None or (isinstance(plan.budget_bytes, int | np.integer) and plan.budget_bytes > 0)
+        ):
+            raise RunError(f"strategy.planner made {plan}. A byte budget is a whole number from 1, or None.")
     return checked
 
 

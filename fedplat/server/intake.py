@@ -10,8 +10,6 @@ from torch import Tensor
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 
-NOT_FINITE = "its update is not finite"
-
 
 class Intake:
     """Iterate over it once for the finite updates. Afterwards it knows each client's loss, and who was refused."""

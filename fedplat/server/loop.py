@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedplat.core.errors import DivergedError
+from fedplat.compression.base import Compressor
+from fedplat.compression.downlink import Downlink
+from fedplat.core.errors import NOT_FINITE, DivergedError
 from fedplat.core.messages import Task
 from fedplat.core.transport import Transport
 from fedplat.core.weights import Layout, Weights
@@ -16,7 +18,8 @@ from fedplat.server import guards
 from fedplat.server.accounts import RoundAccount
 from fedplat.server.intake import Intake
 from fedplat.server.strategy import Strategy
-from fedplat.strategies.context import Context
+from fedplat.server.uplink import CompressedUplink, Uplink
+from fedplat.strategies.context import Context, Traffic
 from fedplat.strategies.schedules import Exchange
 
 
@@ -41,45 +44,65 @@ class Server:
     def run_round(self, state: ServerState) -> RoundAccount:
         """Advance `state` by one round."""
         strategy, transport, weights, number = self.strategy, self.transport, state.weights, state.round + 1
-
-        deadline_s = strategy.schedule.longest_s
+        downlink = Downlink(strategy.downlink, weights, self.seed, state.parts["downlink"])
+        traffic, deadline_s = self._traffic(downlink), strategy.schedule.longest_s
 
         def context(part: str) -> Context:
-            return Context(number, self.seed, self.train, transport.population, state.parts[part], deadline_s)
+            return Context(number, self.seed, self.train, transport.population, state.parts[part], deadline_s, traffic)
 
         available = transport.available()
         count = min(strategy.schedule.cohort_size(self.clients_per_round), len(available))
         cohort = guards.cohort(strategy.selector.select(context("selector"), available, count), available)
         plans = guards.plans(strategy.planner.plan(context("planner"), cohort) if cohort else [], cohort)
-        down_bytes = strategy.codec.message_bytes(self.layout)
-        tasks = [
-            Task(number, client, weights.version, plan, down_bytes) for client, plan in zip(cohort, plans, strict=True)
-        ]
+        uplink = self._uplink(state, cohort)
+        briefs, tasks = uplink.briefs(), []
+        for client, plan in zip(cohort, plans, strict=True):
+            brief, catch_up = briefs.get(client, b""), downlink.catch_up(client)
+            tasks.append(
+                Task(number, client, weights.version, plan, downlink.size(client) + len(brief), brief, catch_up)
+            )
 
-        exchange, end_s = self._exchange(tasks, weights), transport.now()
-        # In the cohort's order, so that nothing below depends on the order of arrival.
-        arrived = {reply.task.client: reply for reply in exchange.replies}
-        replies = [arrived[client] for client in cohort if client in arrived]
+        first = self._exchange(tasks, weights, self.clients_per_round)
+        replies = first.in_order()
+        downlink.note_received([reply.task.client for reply in replies])
         strategy.selector.observe(context("selector"), replies)
         strategy.planner.observe(context("planner"), replies)
-        strategy.planner.observe_late(context("planner"), list(exchange.unanswered.values()), end_s - exchange.start_s)
+        strategy.planner.observe_late(context("planner"), list(first.unanswered.values()), first.end_s - first.start_s)
+        requests = uplink.requests(replies)
+        follow_ups = [task.follow_up(requests[task.client]) for task in tasks if task.client in requests]
+        second = self._exchange(follow_ups, weights, len(follow_ups))
 
-        intake = Intake(transport.updates(replies, weights), weights)
+        intake = Intake(uplink.updates(replies, second.replies), weights)
         delta = strategy.aggregator.combine(context("aggregator"), intake) if replies else None
         if delta is not None:
-            vector = strategy.optimizer.step(
-                context("optimizer"), weights.vector, guards.vector(delta, weights, "aggregator")
-            )
-            if not guards.vector(vector, weights, "optimizer").isfinite().all():
+            uplink.observe(guards.vector(delta, weights, "aggregator"))
+            stepped = strategy.optimizer.step(context("optimizer"), weights.vector, delta)
+            vector = downlink.publish(guards.vector(stepped, weights, "optimizer"))
+            if not vector.isfinite().all():
                 raise DivergedError(f"the global model is not finite after round {number}")
             state.weights = Weights(vector, intake.mean_buffers(), weights.version + 1)
         state.round = number
-        return RoundAccount(number, self.train.lr_at(number), exchange, end_s, intake, delta is not None)
+        used = intake.losses.keys() if delta is not None else frozenset()
+        refused = uplink.refused | dict.fromkeys(intake.refused, NOT_FINITE)
+        transport.settle(number, used, refused)
+        lr = self.train.lr_at(number)
+        return RoundAccount(number, lr, first, second, intake.losses, used, refused, uplink.measures())
 
-    def _exchange(self, tasks: Sequence[Task], weights: Weights) -> Exchange:
-        """Send tasks, and gather answers until the schedule closes the round."""
+    def _traffic(self, downlink: Downlink) -> Traffic:
+        codec, layout = self.strategy.codec, self.layout
+        up_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
+        return Traffic(downlink.full_bytes, downlink.size, up_bytes, codec.is_adjustable)
+
+    def _uplink(self, state: ServerState, cohort: Sequence[int]) -> Uplink:
+        if not (isinstance(codec := self.strategy.codec, Compressor) and cohort):
+            return Uplink(self.transport, state.weights)
+        reception = codec.reception(self.seed, state.round + 1, self.layout.sizes, cohort, state.parts["codec"])
+        return CompressedUplink(self.transport, state.weights, codec, reception)
+
+    def _exchange(self, tasks: Sequence[Task], weights: Weights, wanted: int) -> Exchange:
+        """Send tasks, and gather answers until the schedule closes the exchange."""
         transport, schedule = self.transport, self.strategy.schedule
-        exchange = Exchange(transport.now(), self.clients_per_round, tasks)
+        exchange = Exchange(transport.now(), wanted, tasks)
         transport.submit(tasks, weights)
         while exchange.unanswered and (until_s := schedule.closes_at(exchange)) is not None:
             event = transport.next_event(min(until_s, exchange.start_s + schedule.longest_s))
@@ -87,4 +110,5 @@ class Server:
                 break
             exchange.add(event)
         transport.cancel(list(exchange.unanswered.values()))
+        exchange.end_s = transport.now()
         return exchange

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
 
 from fedplat.clients.objectives import OBJECTIVES, Objective, Plain
-from fedplat.compression.codecs import CODECS, Codec, Dense
-from fedplat.core.settings import FILE_FORMAT, Format, Part, Settings, Slot
+from fedplat.compression.base import Codec, Dense
+from fedplat.compression.codecs import CODECS, DOWNLINKS
+from fedplat.compression.transforms import TRANSFORMS, NoTransform, Pufferfish
+from fedplat.core.settings import FILE_FORMAT, Format, Part, Settings, Slot, bad_key
 from fedplat.strategies.aggregators import AGGREGATORS, Aggregator, Mean
 from fedplat.strategies.amble import Amble
 from fedplat.strategies.clustering import CLUSTERINGS, NoClustering
@@ -23,6 +25,8 @@ SLOTS: tuple[Slot[Any], ...] = (
     PLANNERS,
     OBJECTIVES,
     CODECS,
+    DOWNLINKS,
+    TRANSFORMS,
     AGGREGATORS,
     CLUSTERINGS,
     OPTIMIZERS,
@@ -40,7 +44,24 @@ class Strategy(Settings):
     planner: Annotated[SerializeAsAny[Planner], BeforeValidator(PLANNERS.parse)] = Fixed()
     objective: Annotated[SerializeAsAny[Objective], BeforeValidator(OBJECTIVES.parse)] = Plain()
     codec: Annotated[SerializeAsAny[Codec], BeforeValidator(CODECS.parse)] = Dense()
+    downlink: Annotated[SerializeAsAny[Codec], BeforeValidator(DOWNLINKS.parse)] = Dense()
+    transform: Annotated[SerializeAsAny[Part], BeforeValidator(TRANSFORMS.parse)] = NoTransform()
     aggregator: Annotated[SerializeAsAny[Aggregator], BeforeValidator(AGGREGATORS.parse)] = Mean()
     clustering: Annotated[SerializeAsAny[Part], BeforeValidator(CLUSTERINGS.parse)] = NoClustering()
     optimizer: Annotated[SerializeAsAny[Optimizer], BeforeValidator(OPTIMIZERS.parse)] = Sgd()
     schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(SCHEDULES.parse)] = Barrier()
+
+    @field_validator("codec", mode="before")
+    @classmethod
+    def _no_transform(cls, table: object) -> object:
+        if isinstance(table, dict) and table.get("kind") == "pufferfish":
+            raise bad_key(
+                "kind", "pufferfish changes the model, and goes with any codec. Set strategy.transform to it."
+            )
+        return table
+
+    def lasting(self, rounds: int) -> Strategy:
+        """With what follows from a run's length filled in, so that extending the run does not change it."""
+        if isinstance(self.transform, Pufferfish) and self.transform.warmup is None:
+            return self.model_copy(update={"transform": self.transform.model_copy(update={"warmup": rounds // 4})})
+        return self

@@ -1,7 +1,8 @@
 """The transport of the simulator: a heap of future events, and a clock that jumps from one to the next.
 
-A task's timing follows from its plan and its device, so it is known on submission. Training waits until the
-server asks for the updates. A client that drops out, or replies too late, is never trained.
+A task's timing follows from its plan and its device, so it is known on submission. With a dense codec,
+training waits until the server asks for the updates.
+A client that drops out, or replies too late, is never trained.
 """
 
 from __future__ import annotations
@@ -9,7 +10,9 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,16 +44,10 @@ class SimulatedTransport:
         return self.population.able
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
-        if not tasks:
-            return
-        population, clients = self.population, [task.client for task in tasks]
-        facts = (
-            population.samples(clients),
-            population.max_batch(clients),
-            population.conditions(clients, tasks[0].round),
-        )
-        for event in map(self._play, tasks, *facts):
-            heapq.heappush(self._events, (event.at_s, next(self._order), event))
+        if tasks:
+            devices = self.population.conditions([task.client for task in tasks], tasks[0].round)
+            for event in self._outcomes(tasks, devices, weights):
+                heapq.heappush(self._events, (event.at_s, next(self._order), event))
 
     def next_event(self, until_s: float) -> Event | None:
         # A reply that is due exactly at the deadline is in time, whatever rounding did to either.
@@ -68,6 +65,16 @@ class SimulatedTransport:
 
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
         return self._engine.train([reply.work for reply in replies], weights)
+
+    def settle(self, round: int, used: Collection[int], refused: Mapping[int, str]) -> None:
+        """These clients keep no state."""
+
+    def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
+        return nullcontext({})
+
+    def _outcomes(self, tasks: Sequence[Task], devices: Sequence[Conditions], weights: Weights) -> list[Event]:
+        population, clients = self.population, [task.client for task in tasks]
+        return list(map(self._play, tasks, population.samples(clients), population.max_batch(clients), devices))
 
     def _play(self, task: Task, samples: int, max_batch: int, device: Conditions) -> Event:
         """What a client does with its task, and when the server hears of it."""

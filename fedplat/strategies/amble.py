@@ -8,6 +8,8 @@ The paper adjusts mini-batch size and local epochs for each device. The rule her
 4. It takes as many steps as end by T, within limits.
 5. Its rate follows its batch.
 6. The task carries T as a budget, so a client that is unknown, or slower than thought, stops in time.
+7. With a codec that can shorten its message, a client whose base work and upload do not both fit by T gets a byte
+   budget. Its upload may take what the base work leaves, or `upload_share` of its time if that is more.
 
 The default limits are tight upward because larger batches mean fewer steps, and a rate above a well-tuned base
 rate diverges.
@@ -16,6 +18,7 @@ rate diverges.
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -26,7 +29,7 @@ from fedplat.core.messages import Plan, Reply, Task
 from fedplat.core.work import fitting_batch, samples_seen, steps_for
 from fedplat.strategies.context import Context
 from fedplat.strategies.planners import Planner
-from fedplat.strategies.speeds import Speed, Speeds
+from fedplat.strategies.speeds import Estimate, Speed, Speeds
 
 #: The share of a deadline that plans may fill. The rest is for uploads that take longer than expected.
 _DEADLINE_SHARE = 0.9
@@ -40,7 +43,10 @@ class _Base(NamedTuple):
     max_batch: int
     batch: int
     steps: int
+    estimate: Estimate | None
+    #: With an upload of full length.
     speed: Speed | None
+    down_bytes: int
     missed: bool
 
     @property
@@ -63,11 +69,16 @@ class Amble(Planner):
     max_lr_factor: float = Field(1.0, ge=1, description="highest rate, over the base rate")
     smoothing: float = Field(0.5, gt=0, le=1, description="weight of the newest reply in a speed estimate")
     budget: bool = Field(True, description="clients stop at the round's target, whatever their plan says")
+    upload_share: float = Field(0.3, gt=0, le=1, description="share of its time that a client may always upload for")
+    min_bytes_factor: float = Field(0.1, gt=0, le=1, description="smallest byte budget, over a full upload; 1: none")
 
     def observe(self, context: Context, replies: Sequence[Reply]) -> None:
         Speeds(context.state).learn(replies, self.smoothing)
         if replies:
             context.state.update(heard=context.round, stretch=1)
+        # How long an entropy-coded message is shows only once some have come.
+        if lengths := [reply.up_bytes for reply in replies if reply.task.plan.budget_bytes is None]:
+            context.state["up_bytes"] = statistics.median_high(lengths)
 
     def observe_late(self, context: Context, tasks: Sequence[Task], waited_s: float) -> None:
         due = [task.client for task in tasks if task.plan.budget_s is not None and waited_s > task.plan.budget_s]
@@ -78,23 +89,19 @@ class Amble(Planner):
 
     def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:
         speeds, train, population = Speeds(context.state), context.train, context.population
-        bases = []
+        bases, up_bytes = [], self._full_bytes(context)
         for client, samples, most in zip(cohort, population.samples(cohort), population.max_batch(cohort), strict=True):
             batch = fitting_batch(train.batch_size, samples, most)
-            bases.append(
-                _Base(
-                    samples,
-                    most,
-                    batch,
-                    steps_for(train.epochs, samples, batch),
-                    speeds.of(client),
-                    speeds.missed(client),
-                )
+            estimate, down_bytes = speeds.of(client), context.traffic.down_bytes(client)
+            speed, steps = (
+                estimate.speed(down_bytes, up_bytes) if estimate else None,
+                steps_for(train.epochs, samples, batch),
             )
-        typical = speeds.typical()
-        if typical is None:
+            bases.append(_Base(samples, most, batch, steps, estimate, speed, down_bytes, speeds.missed(client)))
+        if not (recent := speeds.recent(context.traffic.model_bytes, up_bytes)):
             return [self._plan_blind(context, base) for base in bases]
-        target_s = self._target_s(bases, speeds.recent()) * context.state.get("stretch", 1)
+        typical = Speed(*map(statistics.median, zip(*recent, strict=True)))
+        target_s = self._target_s(bases, recent) * context.state.get("stretch", 1)
         target_s = min(target_s, _DEADLINE_SHARE * context.deadline_s)
         return [
             self._plan_unknown(context, base, typical, target_s)
@@ -103,14 +110,19 @@ class Amble(Planner):
             for base in bases
         ]
 
+    def _full_bytes(self, context: Context) -> int:
+        return max(int(context.state.get("up_bytes", context.traffic.up_bytes)), 1)
+
     def _plan_blind(self, context: Context, base: _Base) -> Plan:
         """Nobody has replied yet, so only a deadline can give a budget. Each round that all missed halves it."""
-        budget_s = _DEADLINE_SHARE * context.deadline_s * 0.5 ** min(context.round - 1, 20)
+        missed = context.round - context.state.setdefault("first_round", context.round)
+        budget_s = _DEADLINE_SHARE * context.deadline_s * 0.5 ** min(missed, 20)
         return Plan(
             batch_size=base.batch,
             steps=base.steps,
             lr=context.lr,
             budget_s=budget_s if self.budget and budget_s < math.inf else None,
+            upload_factor=self._full_bytes(context) / base.down_bytes,
             probe_batch=base.probe_batch,
         )
 
@@ -138,6 +150,11 @@ class Amble(Planner):
         )
 
     def _plan_known(self, context: Context, base: _Base, speed: Speed, target_s: float) -> Plan:
+        up_bytes, budget_bytes = self._full_bytes(context), self._budget_bytes(context, base, speed, target_s)
+        if base.estimate and budget_bytes:
+            speed, up_bytes = base.estimate.speed(base.down_bytes, budget_bytes), budget_bytes
+        # A short download says little about how the link is doing, so a longer upload is not scaled from it.
+        is_scaled = base.down_bytes >= up_bytes
         time_s = target_s - speed.transfer_s
         batch = self._batch(base, speed, time_s)
         steps = base.steps
@@ -148,8 +165,19 @@ class Amble(Planner):
             steps=steps,
             lr=self._lr(context, base, batch),
             budget_s=target_s if self.budget else None,
-            upload_factor=speed.upload_factor,
+            upload_factor=speed.upload_factor if is_scaled else 0.0,
+            upload_s=0.0 if is_scaled else speed.upload_s,
+            budget_bytes=budget_bytes,
         )
+
+    def _budget_bytes(self, context: Context, base: _Base, speed: Speed, target_s: float) -> int | None:
+        if base.estimate is None or not context.traffic.is_adjustable:
+            return None
+        full, link, time_s = self._full_bytes(context), base.estimate.up, max(target_s - speed.download_s, 0.0)
+        allowed_s = max(time_s - speed.cost.train_s(base.samples, base.batch, base.steps), self.upload_share * time_s)
+        # Latency is not saved by a shorter message, so sending may always take as long as that.
+        size = max(link.size_within(max(allowed_s, 2 * link.latency_s)), self.min_bytes_factor * full, 1)
+        return int(size) if size < full and link.latency_s < link.seconds else None
 
     def _batch(self, base: _Base, speed: Speed, time_s: float) -> int:
         base_s = speed.cost.train_s(base.samples, base.batch, base.steps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,25 @@ from fedplat.core.work import Training
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """The lengths of a round's messages, in bytes."""
+
+    #: The whole model, as a client gets it the first time.
+    model_bytes: int
+    #: What a given client would be sent.
+    down_bytes: Callable[[int], int]
+    #: An estimate of an upload with no byte budget.
+    up_bytes: int
+    #: Whether the codec can meet a plan's `budget_bytes`.
+    is_adjustable: bool = False
+
+
+@dataclass(frozen=True)
 class Context:
     """One part's view of one round.
 
     `state` is the part's own memory. It lasts across rounds and is kept in checkpoints, so it may hold only
-    tensors, arrays, numbers, strings, None, and plain lists, tuples and dicts of those.
+    tensors, arrays, numbers, strings, bytes, None, and plain lists, tuples and dicts of those.
     """
 
     round: int
@@ -26,8 +41,9 @@ class Context:
     train: Training
     population: Population
     state: dict[str, Any]
-    #: The longest that the schedule lets a round last.
+    #: The longest that the schedule lets an exchange last.
     deadline_s: float = math.inf
+    traffic: Traffic = Traffic(1, lambda client: 1, 1)
 
     @property
     def lr(self) -> float:

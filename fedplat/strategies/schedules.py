@@ -23,6 +23,8 @@ class Exchange:
     tasks: Sequence[Task]
     replies: list[Reply] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    #: When it closed.
+    end_s: float = math.inf
 
     def __post_init__(self) -> None:
         self.unanswered = {task.client: task for task in self.tasks}
@@ -34,17 +36,22 @@ class Exchange:
         else:
             self.failures.append(event)
 
+    def in_order(self) -> list[Reply]:
+        """The replies in the order of the tasks, for whatever must not depend on the order of arrival."""
+        arrived = {reply.task.client: reply for reply in self.replies}
+        return [arrived[task.client] for task in self.tasks if task.client in arrived]
+
     @cached_property
     def longest_budget_s(self) -> float:
         return max((task.plan.budget_s or 0.0 for task in self.tasks), default=0.0)
 
 
 class Schedule(Part):
-    """Times a round. Every round also ends once no task is left to wait for."""
+    """Times a round, or each exchange of a round that has two. One also ends once no task is left to wait for."""
 
     @property
     def longest_s(self) -> float:
-        """No round lasts longer. Planners are told, so that they can keep within it."""
+        """No exchange lasts longer. Planners are told, so that they can keep within it."""
         return math.inf
 
     def cohort_size(self, wanted: int) -> int:

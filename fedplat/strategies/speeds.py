@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +10,38 @@ from fedplat.core.work import StepCost
 
 #: How many of the latest estimates stand in for a client that has never replied.
 _RECENT = 64
+#: Two messages tell latency from rate once their lengths differ by this share of the longer.
+_APART = 0.25
+
+
+class Link(NamedTuple):
+    """One direction: a message of `size` bytes takes `seconds`, of which `latency_s` does not depend on its length."""
+
+    size: int
+    seconds: float
+    latency_s: float = 0.0
+
+    def time_s(self, size: int) -> float:
+        return self.seconds + (self.seconds - self.latency_s) * (size / self.size - 1)
+
+    def size_within(self, time_s: float) -> float:
+        """The longest message that takes no more; 0 if shortening it would not help."""
+        sending_s = self.seconds - self.latency_s
+        return max(time_s - self.latency_s, 0.0) / sending_s * self.size if sending_s > 0 else 0.0
+
+    def followed(self, size: int, seconds: float, smoothing: float) -> Link:
+        link = self
+        if abs(size - self.size) > _APART * max(size, self.size):
+            latency_s = self.seconds - self.size * (seconds - self.seconds) / (size - self.size)
+            link = self._replace(latency_s=min(max(latency_s, 0.0), seconds, self.seconds))
+        expected_s = link.time_s(size)
+        moved_s = expected_s + smoothing * (seconds - expected_s)
+        return Link(size, moved_s, min(link.latency_s, moved_s))
 
 
 class Speed(NamedTuple):
+    """A client's times for messages of given lengths."""
+
     fixed_s: float
     sample_s: float
     download_s: float
@@ -32,6 +60,23 @@ class Speed(NamedTuple):
         return self.upload_s / self.download_s if self.download_s else 0.0
 
 
+class Estimate(NamedTuple):
+    fixed_s: float
+    sample_s: float
+    down: Link
+    up: Link
+
+    @classmethod
+    def of(cls, numbers: Sequence[Any]) -> Estimate:
+        return cls(numbers[0], numbers[1], Link(*numbers[2:5]), Link(*numbers[5:]))
+
+    def numbers(self) -> tuple[float, ...]:
+        return self.fixed_s, self.sample_s, *self.down, *self.up
+
+    def speed(self, down_bytes: int, up_bytes: int) -> Speed:
+        return Speed(self.fixed_s, self.sample_s, self.down.time_s(down_bytes), self.up.time_s(up_bytes))
+
+
 class Speeds:
     """A view of the estimates that a part keeps in its state."""
 
@@ -40,15 +85,12 @@ class Speeds:
         self._recent: list[Sequence[float]] = state.setdefault("recent", [])
         self._missed: dict[int, None] = state.setdefault("missed", {})
 
-    def of(self, client: int) -> Speed | None:
+    def of(self, client: int) -> Estimate | None:
         known = self._known.get(client)
-        return None if known is None else Speed(*known)
+        return None if known is None else Estimate.of(known)
 
-    def recent(self) -> list[Speed]:
-        return [Speed(*speed) for speed in self._recent]
-
-    def typical(self) -> Speed | None:
-        return Speed(*map(statistics.median, zip(*self._recent, strict=True))) if self._recent else None
+    def recent(self, down_bytes: int, up_bytes: int) -> list[Speed]:
+        return [Estimate.of(numbers).speed(down_bytes, up_bytes) for numbers in self._recent]
 
     def missed(self, client: int) -> bool:
         """Whether its last task was due, and never answered. It may have slowed down, or only dropped out."""
@@ -62,13 +104,15 @@ class Speeds:
             client, before = reply.work.client, self.of(reply.work.client)
             # After a miss, the old estimate is worth nothing.
             weight = 1.0 if self.missed(client) else smoothing
-            self._known[client] = tuple(_first_estimate(reply) if before is None else _follow(before, reply, weight))
+            self._known[client] = (
+                _first_estimate(reply) if before is None else _follow(before, reply, weight)
+            ).numbers()
             self._recent.append(self._known[client])
             self._missed.pop(client, None)
         del self._recent[:-_RECENT]
 
 
-def _first_estimate(reply: Reply) -> Speed:
+def _first_estimate(reply: Reply) -> Estimate:
     """The line through two points: the probe step, and the mean training step."""
     work, probe_batch = reply.work, reply.task.plan.probe_batch
     batch, step_s = work.seen / work.steps, reply.compute_s / work.steps
@@ -77,19 +121,20 @@ def _first_estimate(reply: Reply) -> Speed:
     else:
         # One point fixes no slope. Half of the step is taken as fixed.
         sample_s = step_s / batch / 2
-    return Speed(max(step_s - sample_s * batch, 0.0), sample_s, reply.download_s, reply.upload_s)
+    down, up = Link(max(reply.task.down_bytes, 1), reply.download_s), Link(max(reply.up_bytes, 1), reply.upload_s)
+    return Estimate(max(step_s - sample_s * batch, 0.0), sample_s, down, up)
 
 
-def _follow(speed: Speed, reply: Reply, smoothing: float) -> Speed:
+def _follow(speed: Estimate, reply: Reply, smoothing: float) -> Estimate:
     """A moving average. Later replies rescale the line; the probe fixed its shape."""
     work = reply.work
-    predicted_s = speed.cost.train_s(work.samples, work.batch_size, work.steps)
+    predicted_s = StepCost(speed.fixed_s, speed.sample_s).train_s(work.samples, work.batch_size, work.steps)
     if predicted_s <= 0:
         return _first_estimate(reply)
     scale = 1 + smoothing * (reply.compute_s / predicted_s - 1)
-    return Speed(
+    return Estimate(
         speed.fixed_s * scale,
         speed.sample_s * scale,
-        speed.download_s + smoothing * (reply.download_s - speed.download_s),
-        speed.upload_s + smoothing * (reply.upload_s - speed.upload_s),
+        speed.down.followed(max(reply.task.down_bytes, 1), reply.download_s, smoothing),
+        speed.up.followed(max(reply.up_bytes, 1), reply.upload_s, smoothing),
     )

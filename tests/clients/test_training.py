@@ -81,16 +81,14 @@ def test_frozen_parameters_stay_and_are_not_sent(one_round):
     run = one_round(module, clients_of([6, 9], **zoo.IMAGE), train__weight_decay=0.5)
     changed = {name for name, value in run.state_dict().items() if not torch.equal(value, module.state_dict()[name])}
     assert changed == {name for name, parameter in module.named_parameters() if parameter.requires_grad}
-    assert run.summary["up_bytes"] == 2 * sum(
-        len(p.detach().numpy().tobytes()) for p in module.parameters() if p.requires_grad
-    )
+    assert run.summary["up_bytes"] == 2 * (4 + sum(p.nbytes for p in module.parameters() if p.requires_grad))
 
 
 def test_tied_parameters_step_once_and_load(one_round):
     module, clients = zoo.TiedText(), clients_of([9], **zoo.TOKENS)
     run = one_round(module, clients, train__epochs=2)
     torch.testing.assert_close(run.state_dict(), trained_by_hand(module, *clients[0], steps=2, lr=0.1))
-    assert run.summary["up_bytes"] == 4 * (11 * 6 + 6 * 6 * 3 + 6)
+    assert run.summary["up_bytes"] == 4 + 4 * (11 * 6 + 6 * 6 * 3 + 6)
     fresh = zoo.TiedText()
     fresh.load_state_dict(run.state_dict())
     assert torch.equal(fresh.decode.weight, run.state_dict()["embed.weight"])

@@ -56,7 +56,7 @@ def worker_with(tmp_path, on_batch=lambda size: None, emulation=None, identity="
 
 def perform(one, clock, **plan):
     task = Task(1, 0, 0, Plan(**{"batch_size": 20, "steps": 30, "lr": 0.1} | plan), 1000)
-    return task, one.perform(task, one.first, 0.0, clock)
+    return task, one.perform(task, one.first, 1000, 0.0, clock)
 
 
 def test_it_stops_at_its_budget(tmp_path, clock):

@@ -11,7 +11,7 @@ import fedplat
 from fedplat import parts
 from fedplat.experiments import presets
 from fedplat.experiments.schema import SLOTS
-from tests.helpers import assert_same_run
+from tests.helpers import assert_same_run, fitting
 
 USERS_PARTS = """
     import math, torch
@@ -69,7 +69,7 @@ CASES = [
 @pytest.mark.parametrize(("key", "kind"), CASES)
 def test_it_trains_on_both_engines_and_resumes(simulate, key, kind):
     Path("mine.py").write_text(textwrap.dedent(USERS_PARTS))
-    settings = {"rounds": 6, "fleet": "lognormal", key: kind}
+    settings = {"rounds": 6, "fleet": "lognormal", key: kind} | fitting(kind)
     whole, short = simulate(settings), simulate(settings | {"rounds": 2})
     assert whole.summary["engine"] == "batched"
     assert whole.rounds[-1]["loss"] < whole.rounds[0]["loss"]

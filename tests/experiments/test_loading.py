@@ -51,7 +51,15 @@ def load(tmp_path):
         ("model.hidden = [10, 0]", "model.hidden[1]: found 0"),
         ("[strategy]\npreset = 'ambel'", "line 2: strategy.preset: unknown recipe 'ambel'. Did you mean 'amble'?"),
         ("strategy.preset = 'mine.toml'", "strategy.preset: there is no file"),
-        ("strategy.codec = 'topk'", "strategy.codec.kind: unknown kind 'topk'. Choose from: dense."),
+        (
+            "strategy.codec = 'top-k'",
+            "strategy.codec.kind: unknown kind 'top-k'. Did you mean 'topk'? Choose from: dense,",
+        ),
+        ("strategy.codec = 'pufferfish'", "Set strategy.transform to it."),
+        (
+            "strategy.codec = { kind = 'nested-dithered', ratio = 4 }",
+            "strategy.codec.ratio: found 4, but it should be odd",
+        ),
         ("strategy.planner.quantile = 0.5", "strategy.planner.quantile: unknown key: the kind here is 'fixed'"),
         ("strategy.planner = 'json:JSONDecoder'", "should be a subclass of fedplat.parts.Planner"),
         ("strategy.planner = 'fedplat.parts:Planner'", "should define plan"),

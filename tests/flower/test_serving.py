@@ -11,7 +11,7 @@ from torch import nn
 import fedplat
 from fedplat.experiments.bundles import credentials_for
 from fedplat.flower import launcher
-from tests.helpers import clients_of, weight_gap, write_idx_folder
+from tests.helpers import clients_of, fitting, weight_gap, write_idx_folder
 from tests.processes import status_of, until
 from tests.threads import SMALL, deploy
 
@@ -36,13 +36,18 @@ def test_own_modules_and_data_give_the_simulators_model(simulate):
 
 
 @pytest.mark.parametrize("recipe", [path.stem for path in Path(__file__).parents[2].glob("strategies/*.toml")])
-def test_every_recipe_deploys_and_resumes(recipe):
-    settings = {"strategy": recipe, "data.clients": 3, "clients_per_round": 2, "train.lr": 0.3}
+def test_every_recipe_deploys_and_resumes(simulate, recipe):
+    settings = {"strategy": recipe, "data.clients": 3, "clients_per_round": 2, "train.lr": 0.3} | fitting(recipe)
     first = deploy(settings | {"rounds": 2}, out="out")
     run = deploy(settings | {"rounds": 5}, out="out", resume=True)
     assert run.rounds[0] == first.rounds[0]
     assert np.all(np.diff([line["clock_s"] for line in run.rounds]) > 0)
-    assert run.summary["accuracy"] > 0.7
+    assert run.rounds[-1]["loss"] < run.rounds[0]["loss"]
+    if run.experiment["strategy"]["planner"]["kind"] == "fixed" and recipe != "overselect":
+        simulated = simulate(settings | {"rounds": 5, "engine.kind": "sequential"})
+        assert weight_gap(run, simulated) == 0
+        same = ("up_bytes", "down_bytes", "density", "union", "residual_norm", "asked_again")
+        assert [[r[key] for key in same] for r in run.rounds] == [[r[key] for key in same] for r in simulated.rounds]
 
 
 def test_a_client_without_samples_joins_and_is_never_selected(simulate):

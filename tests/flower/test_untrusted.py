@@ -50,13 +50,14 @@ def bomb(content):
 
 
 BAD = [
-    (payload(lambda data: data[:-4]), "it holds 2,596 bytes, where the model has 2,600"),
-    (payload(lambda data: data + b"\0"), "it holds 2,601 bytes"),
+    (payload(lambda data: data[:-4]), "it holds 2,600 bytes, where the model has 2,604"),
+    (payload(lambda data: data + b"\0"), "it holds 2,605 bytes"),
+    (payload(lambda data: b"\x09" + data[1:]), "it has wire format 9"),
     (payload(lambda data: "text"), "its payload is not raw bytes"),
-    (payload(lambda data: struct.pack("<f", math.nan) + data[4:]), "its update is not finite"),
+    (payload(lambda data: data[:4] + struct.pack("<f", math.nan) + data[8:]), "its update is not finite"),
     (payload(lambda data: data[:-4] + struct.pack("<f", -math.inf)), "its update is not finite"),
-    (payload(lambda data: struct.pack("<f", 3e38) + data[4:]), "its update is too large to add up"),
-    (payload(lambda data: bytes(2**20)), "it is larger than the 526,888 bytes that this model needs"),
+    (payload(lambda data: data[:4] + struct.pack("<f", 3e38) + data[8:]), "its update is too large to add up"),
+    (payload(lambda data: bytes(2**20)), "it is larger than the 526,892 bytes that this model needs"),
     (payload(lambda data: bytes(6 * 2**20)), "it has a piece of more than"),
     (as_array(dtype="float64"), "its payload is not raw bytes"),
     (as_array(shape=(10**12,)), "its payload is not raw bytes"),

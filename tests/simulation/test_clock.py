@@ -1,4 +1,4 @@
-"""The clock, against cases worked by hand. The model has 15 parameters, so a message is 60 bytes."""
+"""The clock, against cases worked by hand. The model has 15 parameters, so a message is 63 bytes, with its header."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from fedplat.simulation.population import SimulatedPopulation
 from tests.helpers import clients_of
 
 # A download takes 0.1 + 0.5 s, an upload 0.1 + 1 s, and a step 1 s + 0.1 s a sample.
-DEVICE = {"step_ms": 1000, "sample_ms": 100, "latency_ms": 100, "down_mbps": 960e-6, "up_mbps": 480e-6}
+DEVICE = {"step_ms": 1000, "sample_ms": 100, "latency_ms": 100, "down_mbps": 1008e-6, "up_mbps": 504e-6}
 COST = ModelCost(trainable=1000, stored_bytes=4000, sample_flops=1e6, sample_bytes=1000)
 
 
@@ -37,7 +37,7 @@ def test_a_barrier_round(timed):
     # Client 0 is busy for 0.6 + 2 + 1.1 s, and client 1 for 0.6 + (2 + 2 + 1.5) + 1.1 s.
     assert [line["clock_s"] for line in run.rounds] == pytest.approx([7.2, 14.4])
     assert run.summary["idle_share"] == pytest.approx(1 - (3.7 + 7.2) / 2 / 7.2)
-    assert [(line["up_bytes"], line["down_bytes"]) for line in run.rounds] == [(120, 120), (240, 240)]
+    assert [(line["up_bytes"], line["down_bytes"]) for line in run.rounds] == [(126, 126), (252, 252)]
     task = next(task for task in run.tasks() if task["client"] == 1)
     assert (task["download_s"], task["compute_s"], task["upload_s"], task["busy_s"]) == (0.6, 5.5, 1.1, 7.2)
 
@@ -47,7 +47,7 @@ def test_a_deadline(timed, deadline_s, length_s, aggregated):
     run = timed([10, 25], {"rounds": 5, "strategy.schedule": {"kind": "deadline", "deadline_s": deadline_s}})
     assert run.summary["clock_s"] == pytest.approx(5 * length_s)
     assert {(line["aggregated"], line["late"]) for line in run.rounds} == {(aggregated, 2 - aggregated)}
-    assert (run.summary["up_bytes"], run.summary["down_bytes"]) == (5 * 60 * aggregated, 5 * 120)
+    assert (run.summary["up_bytes"], run.summary["down_bytes"]) == (5 * 63 * aggregated, 5 * 126)
 
 
 def test_overselect_drops_the_slowest(timed):

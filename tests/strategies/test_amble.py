@@ -26,7 +26,7 @@ class Known:
 
 def plans(population=None, **settings):
     # Ten base steps take 0.25, 1 and 4 s, and transfers 0.5 s, so the target is 1.5 s and the slacks 4, 1 and 1/4.
-    known = {client: (0.04 * s, 0.003 * s, 0.25, 0.25) for client, s in enumerate([0.25, 1, 4])}
+    known = {client: (0.04 * s, 0.003 * s, *[1, 0.25, 0.0] * 2) for client, s in enumerate([0.25, 1, 4])}
     state = {"known": known, "recent": list(known.values())}
     context = Context(1, 0, Training(batch_size=20, lr=0.1), population or Known(), state)
     wide = {"max_batch_factor": 4.0, "max_lr_factor": 2.0, "quantile": 0.5}

@@ -1,0 +1,68 @@
+"""A real client's side of compression: its residual, its unsettled draft, and its copy of the model.
+
+All are saved before an upload leaves, so a restart loses nothing. A task says in which round the server last used this
+client's update. That settles the draft, and a draft of a round that is being run again is thrown away.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fedplat.clients.memory import ClientMemory
+from fedplat.clients.uploads import Uploader, each_client
+from fedplat.compression import dense, downlink
+from fedplat.compression.base import Codec, Compressor
+from fedplat.compression.sender import Sender
+from fedplat.core.errors import MessageError
+from fedplat.core.messages import Task, Upload
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Layout, Weights
+
+
+class Ledger:
+    def __init__(self, codec: Codec, down_codec: Codec, layout: Layout, seed: int, memory: ClientMemory) -> None:
+        self._uploader = Uploader(Sender(codec, layout.sizes), seed) if isinstance(codec, Compressor) else None
+        self._keeps_copy, self._seed, self._memory = isinstance(down_codec, Compressor), seed, memory
+        self._is_stored = self._keeps_copy or codec.keeps_state or (isinstance(codec, Compressor) and codec.asks_again)
+        #: About how long an upload is.
+        self.expected_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
+
+    def _entries(self, era: str) -> dict[str, Any]:
+        """What is kept from another run, or from another shape of the model, does not apply."""
+        if self._memory.values.get("ledger", {}).get("era") != era:
+            self._memory.values["ledger"] = {"era": era}
+        entries: dict[str, Any] = self._memory.values["ledger"]
+        return entries
+
+    def receive(self, era: str, payload: bytes, version: int, like: Weights) -> Weights:
+        entries = self._entries(era)
+        copy = Weights(entries["copy"], {}, entries["version"]) if "copy" in entries else None
+        weights = downlink.receive(payload, version, copy, like, self._seed)
+        if self._keeps_copy:
+            entries.update(copy=weights.vector, version=version)
+        return weights
+
+    def first(self, era: str, task: Task, updates: Updates, used_round: int) -> Upload:
+        entries = self._entries(era)
+        if self._uploader is None:
+            delta = Weights(updates.deltas()[0], {name: rows[0] for name, rows in updates.buffers.items()})
+            upload = Upload(dense.encode(delta), float(updates.losses[0]))
+        else:
+            if (draft := entries.pop("draft", None)) is not None and entries["round"] < task.round:
+                entries["kept"] = self._uploader.sender.settled(draft, used_round == entries["round"])
+            upload, draft = self._uploader.first(task, next(each_client(updates)), entries.get("kept", {}))
+            entries.update(draft=draft, round=task.round)
+        self._save()
+        return upload
+
+    def second(self, era: str, round: int, client: int, request: bytes) -> Upload:
+        entries = self._entries(era)
+        if self._uploader is None or entries.get("draft") is None or entries["round"] != round:
+            raise MessageError("it was asked about an update that it no longer has")
+        upload, entries["draft"] = self._uploader.second(round, client, request, entries["draft"])
+        self._save()
+        return upload
+
+    def _save(self) -> None:
+        if self._is_stored:
+            self._memory.save()

@@ -1,0 +1,47 @@
+"""Prepares the low-rank form that Pufferfish gives a model, so that what is wrong with it shows before the run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.local import LocalTraining
+from fedplat.compression import lowrank
+from fedplat.compression.transforms import Pufferfish
+from fedplat.core import seeding
+from fedplat.core.errors import InputError
+from fedplat.core.weights import Layout
+from fedplat.models.cost import ModelCost, measure
+from fedplat.models.fit import check_fit
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The training that follows the warm-up. The factors in its module mean nothing until the switch."""
+
+    warmup: int
+    ranks: dict[str, int]
+    local: LocalTraining
+    cost: ModelCost
+
+
+def low_rank_of(transform: object, local: LocalTraining, inputs: Tensor) -> LowRank | None:
+    if not isinstance(transform, Pufferfish):
+        return None
+    with seeding.seeded_torch(local.seed, "factors"), torch.enable_grad():
+        ranks = lowrank.choose_ranks(local.module, inputs, transform.rank_ratio, transform.keep_first)
+        if not ranks:
+            raise InputError(
+                "strategy.transform: pufferfish finds no layer that it can shrink. It takes trainable linear and "
+                "convolutional layers other than the classifier. Lower rank_ratio or keep_first, or use a deeper model."
+            )
+        module = lowrank.factorised(local.module, ranks)
+        try:
+            check_fit(module, inputs[:3], len(local.data.class_names))
+        except InputError as error:
+            cause = str(error).removeprefix("model: ")
+            raise InputError(f"strategy.transform: with {', '.join(ranks)} factorised, {cause}") from error
+        cost = measure(module, inputs)
+    return LowRank(transform.warmup or 0, ranks, replace(local, module=module, layout=Layout.of(module)), cost)

@@ -1,0 +1,71 @@
+"""Gives the round loop its server and model: at the start, after a resume, and when Pufferfish's warm-up ends."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from fedplat.clients.local import LocalTraining
+from fedplat.compression.lowrank import split_weights
+from fedplat.core.transport import Transport
+from fedplat.core.weights import Weights
+from fedplat.experiments.venues import Opening, Stage
+from fedplat.models.cost import ModelCost
+from fedplat.server.evaluation import GlobalModel
+from fedplat.server.loop import Server, ServerState
+
+events = logging.getLogger("fedplat.events")
+
+
+def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Copy in those of `tensors` that the module has. Its other form, whole or factorised, has the rest."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if name in tensors:
+            tensor.detach().copy_(tensors[name])
+
+
+def _weights(local: LocalTraining, version: int) -> Weights:
+    built = local.layout.read(local.module)
+    return Weights(built.vector.to(local.device), {k: v.to(local.device) for k, v in built.buffers.items()}, version)
+
+
+@dataclass
+class Phases:
+    opening: Opening
+    stage: Stage
+
+    def begin(self) -> tuple[ServerState, Server, GlobalModel]:
+        """The prepared modules hold the checkpoint's weights by now."""
+        prepared, checkpoint, low_rank = self.opening.prepared, self.opening.checkpoint, self.opening.prepared.low_rank
+        if low_rank and checkpoint and checkpoint.round > low_rank.warmup:
+            local, cost, transport = low_rank.local, low_rank.cost, self.stage.factorise(low_rank)
+        else:
+            local, cost, transport = prepared.local, prepared.cost, self.stage.transport
+        state = ServerState(_weights(local, checkpoint.version if checkpoint else 0))
+        if checkpoint:
+            state.round, state.parts = checkpoint.round, defaultdict(dict, checkpoint.parts)
+        return state, *self._assemble(local, cost, transport)
+
+    def reshape(self, state: ServerState) -> tuple[Server, GlobalModel] | None:
+        whole, low_rank = self.opening.prepared.local, self.opening.prepared.low_rank
+        if low_rank is None or state.round != low_rank.warmup:
+            return None
+        tensors = whole.layout.views(state.weights.vector) | state.weights.buffers
+        fill(low_rank.local.module, split_weights(tensors, low_rank.ranks))
+        state.weights = _weights(low_rank.local, state.weights.version + 1)
+        # Momentum, speeds, thresholds and missed steps were all of the other shape.
+        state.parts = defaultdict(dict, selector=state.parts["selector"])
+        sizes = (f"{local.layout.size:,}" for local in (low_rank.local, whole))
+        events.info("From round %d the model is factorised, and has %s parameters of %s.", state.round + 1, *sizes)
+        return self._assemble(low_rank.local, low_rank.cost, self.stage.factorise(low_rank))
+
+    def _assemble(self, local: LocalTraining, cost: ModelCost, transport: Transport) -> tuple[Server, GlobalModel]:
+        experiment = self.opening.experiment
+        return (
+            Server(experiment.strategy, transport, local.layout, experiment.train, experiment.wanted, experiment.seed),
+            GlobalModel(local.module, local.layout, cost, local.device, experiment.seed),
+        )

@@ -1,0 +1,85 @@
+"""The simulator's transport under a compressing codec.
+
+An upload's time follows from its real length, so clients train and encode on submission. Only those that drop out are
+spared. A late client that had finished training keeps its whole update as its residual, as a real one does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from fedplat.clients.devices import Conditions
+from fedplat.clients.feedback import FeedbackStore
+from fedplat.clients.local import Engine
+from fedplat.clients.uploads import Uploader, each_client
+from fedplat.core.messages import Event, Reply, Task, Upload
+from fedplat.core.weights import Weights
+from fedplat.simulation.fleet import Fleet
+from fedplat.simulation.population import SimulatedPopulation
+from fedplat.simulation.transport import SimulatedTransport
+
+
+class CompressingTransport(SimulatedTransport):
+    def __init__(
+        self,
+        population: SimulatedPopulation,
+        engine: Engine,
+        up_bytes: int,
+        fleet: Fleet,
+        clock_s: float,
+        uploader: Uploader,
+        store: FeedbackStore,
+    ) -> None:
+        """`up_bytes` is an estimate, and decides only when a dropout happens."""
+        super().__init__(population, engine, up_bytes, fleet, clock_s)
+        self._uploader, self._store = uploader, store
+        #: The replies whose clients have a draft.
+        self._unsettled: dict[int, Reply] = {}
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        super().cancel(tasks)
+        for task in tasks:
+            if (reply := self._unsettled.get(task.client)) and reply.at_s - reply.upload_s > self._clock_s:
+                del self._unsettled[task.client]
+                self._store.take_draft(task.client)
+
+    def settle(self, round: int, used: Collection[int], refused: Mapping[int, str]) -> None:
+        sender, store = self._uploader.sender, self._store
+        for client in self._unsettled:
+            store.keep(client, round, sender.settled(store.take_draft(client), client in used))
+        self._unsettled = {}
+
+    def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
+        return self._store.checkpointing()
+
+    def _outcomes(self, tasks: Sequence[Task], devices: Sequence[Conditions], weights: Weights) -> list[Event]:
+        if tasks[0].second:
+            return list(map(self._answer_again, tasks, devices))
+        events = super()._outcomes(tasks, devices, weights)
+        pairs = zip(events, devices, strict=True)
+        replying = {event.task.client: (event, device) for event, device in pairs if isinstance(event, Reply)}
+        for chunk in self._engine.train([reply.work for reply, _ in replying.values()], weights):
+            for trained in each_client(chunk):
+                reply, device = replying[trained.client]
+                upload, draft = self._uploader.first(reply.task, trained, self._store.kept(trained.client))
+                self._attach(reply, upload, device)
+                if draft:
+                    self._store.put_draft(trained.client, draft)
+                    self._unsettled[trained.client] = reply
+        return events
+
+    def _answer_again(self, task: Task, device: Conditions) -> Reply:
+        upload, draft = self._uploader.second(task.round, task.client, task.brief, self._store.take_draft(task.client))
+        self._store.put_draft(task.client, draft)
+        download_s = device.download_s(task.down_bytes) + self._fleet.overhead_ms / 2e3
+        reply = replace(self._unsettled[task.client], task=task, download_s=download_s, probe_s=0.0, compute_s=0.0)
+        self._attach(reply, upload, device)
+        return reply
+
+    def _attach(self, reply: Reply, upload: Upload, device: Conditions) -> None:
+        reply.upload, reply.up_bytes = upload, len(upload.payload)
+        reply.upload_s = device.upload_s(reply.up_bytes) + self._fleet.overhead_ms / 2e3
+        reply.at_s = self._clock_s + (reply.download_s + reply.probe_s + reply.compute_s + reply.upload_s)
