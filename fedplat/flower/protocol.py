@@ -159,15 +159,16 @@ def apology(client: int) -> RecordDict:
 
 def apologist(message: Message) -> int | None:
     """The client that an apology is from."""
-    record = message.content.config_records.get(_RECORD)
-    client = None if record is None else record.get("client")
+    record = message.content.get(_RECORD)
+    client = record.get("client") if isinstance(record, ConfigRecord) else None
     return client if isinstance(client, int) else None
 
 
 def unpack(message: Message, kind: type[H]) -> tuple[H, bytes]:
     """The header and payload of a message that may hold anything."""
-    record = message.content.config_records.get(_RECORD) if message.has_content() else None
-    if record is None:
+    # Flower's views by type, such as config_records, form cycles that would keep a payload until the collector runs.
+    record = message.content.get(_RECORD) if message.has_content() else None
+    if not isinstance(record, ConfigRecord):
         raise MessageError("it is not a fedplat message")
     if (found := record.get("protocol")) != PROTOCOL:
         raise ProtocolError(
@@ -175,7 +176,7 @@ def unpack(message: Message, kind: type[H]) -> tuple[H, bytes]:
             "Install the same release of fedplat on both"
         )
     text, payload = record.get("header"), record.get("payload")
-    if (arrays := message.content.array_records.get(_ARRAYS)) is not None:
+    if isinstance(arrays := message.content.get(_ARRAYS), ArrayRecord):
         array = arrays.get(_RECORD)
         is_raw = array is not None and (array.dtype, array.stype, array.shape) == ("uint8", _RAW, (len(array.data),))
         payload = array.data if array is not None and is_raw else None

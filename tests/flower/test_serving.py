@@ -1,11 +1,13 @@
 """Deployment from Python: it gives what the simulator gives, and refuses what cannot work."""
 
+import gc
 import stat
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from flwr.app import Array
 from torch import nn
 
 import fedplat
@@ -193,3 +195,18 @@ def test_a_damaged_bundle_does_not_show_its_key():
     path.write_text(text.replace("format = 1", "format = 2"))
     with pytest.raises(fedplat.InputError, match="Upgrade fedplat"):
         credentials_for(None, path, False, None)
+
+
+def test_no_payload_waits_for_the_garbage_collector():
+    held = []
+    gc.collect()
+    gc.disable()
+    try:
+        deploy(
+            {"rounds": 5, "model": {"kind": "mlp", "hidden": [5000]}, "train.epochs": 0.01},
+            on_round=lambda _: held.append(sum(type(found) is Array for found in gc.get_objects())),
+        )
+    finally:
+        gc.enable()
+    # Each client may still have the reply that it has just sent.
+    assert max(held) <= 2
