@@ -78,6 +78,7 @@ class Compressor(Codec):
     """A codec of three stages: it chooses entries, quantises their values, and codes the result."""
 
     feedback: bool = Field(True, description="keep what was not sent, and add it to the next update")
+    decay: float = Field(0.0, ge=0, le=1, description="share of the residual that is forgotten before each use")
     #: Whether the server may ask for a second message about the same update.
     asks_again: ClassVar[bool] = False
 

@@ -1,7 +1,8 @@
 """MiCRO (Yoon and Oh, HiPC 2023) and ExDyna (CCGrid 2024): contiguous partitions and one shared threshold.
 
 The published controller needs 462 steps to mend a tenfold error, which is too slow for rounds. Ours starts from the
-nominations' own magnitudes, multiplies by (union / k)^0.2, and caps a nomination at 2k entries.
+nominations' own magnitudes, multiplies by (nominated / aim)^0.2, and caps a nomination at 2k entries. Each round has
+other clients, so the number nominated swings whatever the threshold. Ours therefore aims above k, and the server trims.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ class Micro(Partitioned):
 
     kind: str = "micro"
     rule: Literal["ours", "published"] = Field("ours", description="how the threshold starts, and follows the union")
+    surplus: float = Field(2.0, ge=1, le=100, description="our rule aims at this many times k nominations")
 
     def nominate(self, update: Floats, k: int, job: Job) -> Ints:
         (start, stop, *_), threshold = wire.read_brief(job.brief, 2)
@@ -58,7 +60,7 @@ class ExDyna(Micro):
 class _MicroReception(PartitionedReception):
     def __init__(self, codec: Micro, *arguments: Any) -> None:
         super().__init__(codec, *arguments)
-        self._published = codec.rule == "published"
+        self._published, self._aim = codec.rule == "published", int(codec.surplus * self.k)
         self.state.setdefault("threshold", 1 / (2 * math.sqrt(self.k)) if self._published else 0.0)
         self._bounds = self.bounds()
 
@@ -78,9 +80,11 @@ class _MicroReception(PartitionedReception):
             share = len(magnitudes) / self.k
             self.state["threshold"] *= 1.005 if share > 1.1 else 0.995 if share <= 0.909 else 1.00125
         elif self.state["threshold"]:
-            self.state["threshold"] = min(self.state["threshold"] * selection.correction(len(magnitudes), self.k), 1e30)
+            self.state["threshold"] = min(
+                self.state["threshold"] * selection.correction(len(magnitudes), self._aim), 1e30
+            )
         elif len(magnitudes):
-            self.state["threshold"] = float(np.sort(magnitudes)[-self.k :][0])
+            self.state["threshold"] = float(np.sort(magnitudes)[-self._aim :][0])
 
 
 class _ExDynaReception(_MicroReception):

@@ -2,7 +2,7 @@
 
 The nominating is from DEFT, MiCRO and ExDyna (Yoon and Oh, 2023 and 2024). Ours, for rounds in place of steps:
 partitions go by slot in the cohort, and a nomination carries rough magnitudes, from which the server takes its first
-threshold and trims a union that is too large.
+threshold and trims the union to its largest entries.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ Spans = list[tuple[int, int]]
 
 
 class Partitioned(Sparse):
-    max_union: float | None = Field(1.2, ge=1, description="keep at most this many times k of the nominations")
+    max_union: float | None = Field(1.0, ge=1, description="keep at most this many times k of the nominations")
     asks_again: ClassVar[bool] = True
 
     @abstractmethod

@@ -44,11 +44,14 @@ class Sender:
     ) -> Draft:
         memory = dict(kept)
         with np.errstate(all="ignore"):
-            update = delta + memory.pop(RESIDUAL) if RESIDUAL in memory else delta.copy()
+            update = delta + self._decayed(memory.pop(RESIDUAL)) if RESIDUAL in memory else delta.copy()
             if not wire.is_tame(update):
                 return VOID
         encoded = self.codec.encode(update, Job(place, self.sizes, brief, most_bytes, memory))
         return self._draft(encoded, memory | {_UPDATE: update})
+
+    def _decayed(self, residual: Floats) -> Floats:
+        return residual * np.float32(1 - self.codec.decay) if self.codec.decay else residual
 
     def second(self, draft: State, place: Place, request: bytes) -> Draft:
         if _UPDATE not in draft:
