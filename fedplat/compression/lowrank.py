@@ -7,9 +7,9 @@ factors would differ by a rotation.
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -58,21 +58,25 @@ def factors(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def choose_ranks(module: nn.Module, inputs: Tensor, ratio: float, keep_first: int) -> dict[str, int]:
-    """The layers that factorising shrinks. The last to be called is the classifier, and is left as it is."""
-    trial, called = copy.deepcopy(module), list[str]()
-    trial.train(False)
+    """The layers that factorising shrinks. The last to be called is the classifier, and is left as it is.
+
+    `module` is run, so it should be a copy.
+    """
+    called = list[str]()
     uses = Counter(id(p) for layer in module.modules() for p in layer.parameters(recurse=False))
-    for name, layer in trial.named_modules():
-        if isinstance(layer, _TYPES):
-            layer.register_forward_pre_hook(lambda *_, name=name: called.append(name))
-    with torch.enable_grad():
-        trial(inputs.clone())
+    with ExitStack() as hooks, torch.enable_grad():
+        for name, layer in module.named_modules():
+            if isinstance(layer, _TYPES):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: called.append(name)))
+        module(inputs.clone())
     ranks = {}
     for name in list(dict.fromkeys(called))[keep_first:]:
         layer = module.get_submodule(name)
         weight = dict(layer.named_parameters(recurse=False)).get("weight")
         # A subclass, a hook or a tied weight would be lost with the layer.
-        plain = type(layer) in _TYPES and not (layer._forward_hooks or layer._forward_pre_hooks)
+        plain = type(layer) in _TYPES and not (
+            layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+        )
         if name == called[-1] or weight is None or not (plain and weight.requires_grad and uses[id(weight)] == 1):
             continue
         rows, columns = weight.flatten(1).shape
@@ -82,18 +86,16 @@ def choose_ranks(module: nn.Module, inputs: Tensor, ratio: float, keep_first: in
     return ranks
 
 
-def factorised(module: nn.Module, ranks: Mapping[str, int]) -> nn.Module:
-    """A copy of `module` with those layers replaced, under every name that they have."""
-    result = copy.deepcopy(module)
+def factorise(module: nn.Module, ranks: Mapping[str, int]) -> None:
+    """Replace those layers, under every name that they have."""
     replacements = {}
     for name, rank in ranks.items():
-        layer = result.get_submodule(name)
+        layer = module.get_submodule(name)
         assert isinstance(layer, _TYPES)
         replacements[id(layer)] = Factored(layer, rank)
-    for name, layer in list(result.named_modules(remove_duplicate=False)):
+    for name, layer in list(module.named_modules(remove_duplicate=False)):
         if id(layer) in replacements:
-            result.set_submodule(name, replacements[id(layer)])
-    return result
+            module.set_submodule(name, replacements[id(layer)])
 
 
 def split_weights(tensors: Mapping[str, Tensor], ranks: Mapping[str, int]) -> dict[str, Tensor]:

@@ -86,7 +86,7 @@ class PartitionedReception(Reception):
         certain, most = self.certain(), self._codec.max_union
         if most is not None and len(indices) > (room := int(most * self.k) - len(certain)):
             indices = indices[selection.top_k(np.abs(np.concatenate([p.values for p in nominations.values()])), room)]
-        self._union = np.sort(np.concatenate([indices, certain]))
+        self._union = np.sort(np.concatenate([indices, certain])) if self.k < self.size else np.arange(self.size)
         request = wire.write(self.size, self._union, None, entropy=self._codec.entropy)
         return {client: request for client in messages if client not in self.refused}
 

@@ -117,6 +117,8 @@ class Sage(Sparsifier):
         threshold, last_mean = job.memory["sage"].tolist() if "sage" in job.memory else (0.0, 0.0)
         threshold *= mean / last_mean if mean and last_mean else 1.0
         chosen = None
+        if k == len(update):
+            return np.flatnonzero(update)
         if threshold > 0 and self.rule == "published":
             share = np.count_nonzero(magnitudes >= threshold) / len(update)
             gamma = 0.95 if share < 0.1 * self.density else 1.05 if share > 10 * self.density else 1.0

@@ -64,7 +64,9 @@ def _rehearse(planned: Sequence[PlannedRun]) -> None:
     from fedplat.experiments.preparation import fleet_of, prepare
 
     experiments = (run.experiment for run in planned)
-    for experiment in {repr((e.data, e.model, e.fleet, e.engine)): e for e in experiments}.values():
+    for experiment in {
+        repr((e.data, e.model, e.fleet, e.engine, e.strategy.transform)): e for e in experiments
+    }.values():
         prepared = prepare(experiment)
         _ = fleet_of(experiment, prepared.local.data.sizes, prepared.cost).able
         if experiment.engine.kind == "batched":

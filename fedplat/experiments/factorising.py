@@ -13,6 +13,7 @@ from fedplat.compression.transforms import Pufferfish
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.weights import Layout
+from fedplat.models.copies import copy_of
 from fedplat.models.cost import ModelCost, measure
 from fedplat.models.fit import check_fit
 
@@ -31,13 +32,13 @@ def low_rank_of(transform: object, local: LocalTraining, inputs: Tensor) -> LowR
     if not isinstance(transform, Pufferfish):
         return None
     with seeding.seeded_torch(local.seed, "factors"), torch.enable_grad():
-        ranks = lowrank.choose_ranks(local.module, inputs, transform.rank_ratio, transform.keep_first)
+        ranks = lowrank.choose_ranks(copy_of(local.module), inputs, transform.rank_ratio, transform.keep_first)
         if not ranks:
             raise InputError(
                 "strategy.transform: pufferfish finds no layer that it can shrink. It takes trainable linear and "
                 "convolutional layers other than the classifier. Lower rank_ratio or keep_first, or use a deeper model."
             )
-        module = lowrank.factorised(local.module, ranks)
+        lowrank.factorise(module := copy_of(local.module), ranks)
         try:
             check_fit(module, inputs[:3], len(local.data.class_names))
         except InputError as error:

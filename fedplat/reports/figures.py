@@ -38,7 +38,14 @@ _COLOURS = (
     "#c9c92c",
 )
 _PHASES = {"download": "#56b4e9", "probe": "#6a3d9a", "compute": "#0072b2", "upload": "#009e73"}
-_ENDINGS = {"waiting": "#e3e3e3", "late, abandoned": "#e69f00", "dropped out": "#d55e00", "refused": "#000000"}
+_SECOND = "second exchange"
+_ENDINGS = {
+    _SECOND: "#cc79a7",
+    "waiting": "#e3e3e3",
+    "late, abandoned": "#e69f00",
+    "dropped out": "#d55e00",
+    "refused": "#000000",
+}
 _ENDING_NAMES = {Outcome.LATE: "late, abandoned", Outcome.REFUSED: "refused"}
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -70,6 +77,10 @@ def _colour(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
+def _line_style(index: int) -> dict[str, Any]:
+    return {"color": _colour(index), "linestyle": ("-", "--", ":")[index // len(_COLOURS) % 3], "linewidth": 1.4}
+
+
 def _short(name: str) -> str:
     printable = "".join(letter if letter.isprintable() else " " for letter in name)
     return printable if len(printable) <= 36 else f"{printable[:17]}…{printable[-18:]}"
@@ -92,12 +103,7 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
     lines = {}
     for index, (name, run) in enumerate(runs.items()):
         rounds = [line for line in run.rounds if line[measure] is not None]
-        style: dict[str, Any] = {
-            "color": _colour(index),
-            "linestyle": ("-", "--", ":")[index // len(_COLOURS) % 3],
-            "linewidth": 1.4,
-        }
-        lines[name] = Line2D([], [], **style)
+        lines[name] = Line2D([], [], **(style := _line_style(index)))
         for axes, key in zip(panels, ("round", "clock_s", "up_bytes"), strict=True):
             axes.plot(
                 [r[key] for r in rounds],
@@ -114,11 +120,60 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
         for target in targets:
             lines["target"] = axes.axhline(target, color="#888888", linestyle="--", linewidth=0.8)
     panels[0].xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    panels[2].xaxis.set_major_locator(MaxNLocator(5))
-    panels[2].xaxis.set_major_formatter(EngFormatter("B"))
-    panels[0].set_ylabel("test accuracy" if measure == "accuracy" else "training loss")
+    _label_bytes(panels[2], [run.summary["up_bytes"] for run in runs.values()])
+    _label_measure(panels[0], measure)
+    _legend(figure, lines, 4 if max(map(len, lines)) > 18 else 8)
+    return figure
+
+
+def _label_bytes(axes: Axes, totals: Sequence[int]) -> None:
+    """On a scale of ratios, if the runs' totals are far apart."""
+    if 0 < 10 * min(totals) < max(totals):
+        axes.set_xscale("log")
+        axes.autoscale(axis="x")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_xlim(0, None)
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
+
+
+def _label_measure(axes: Axes, measure: str) -> None:
+    axes.set_ylabel("test accuracy" if measure == "accuracy" else "training loss")
     if measure == "accuracy":
-        panels[0].yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+_CODEC_MEASURES = {"density": "density", "union": "union of indices / k", "residual_norm": "norm of a residual"}
+
+
+@_svg
+def compression(runs: Mapping[str, Run], measure: str) -> Figure:
+    """`measure` by the bytes both ways, and what the codecs did in each round."""
+    keys = [key for key in _CODEC_MEASURES if any(r[key] is not None for run in runs.values() for r in run.rounds)]
+    figure = Figure((_WIDTH, 3.2 + 0.2 * (len(runs) // 4)))
+    traffic, *panels = figure.subplots(1, 1 + len(keys), squeeze=False, width_ratios=[1.5, *[1] * len(keys)])[0]
+    for index, run in enumerate(runs.values()):
+        scored = [line for line in run.rounds if line[measure] is not None]
+        style = _line_style(index) | {"marker": "o" if len(scored) < 15 else "", "markersize": 3}
+        traffic.plot([r["up_bytes"] + r["down_bytes"] for r in scored], [r[measure] for r in scored], **style)
+        for axes, key in zip(panels, keys, strict=True):
+            axes.plot([r["round"] for r in run.rounds], np.array([r[key] for r in run.rounds], float), **style)
+    for axes, key in zip(panels, keys, strict=True):
+        axes.set(xlabel="round", ylabel=_CODEC_MEASURES[key], xlim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        values = [r[key] for run in runs.values() for r in run.rounds if r[key]]
+        if values and max(values) > 30 * min(values):
+            axes.set_yscale("log")
+        else:
+            axes.set_ylim(0, 1.1 * max(values, default=1))
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+    for axes in (traffic, *panels):
+        axes.grid(alpha=0.25)
+    traffic.set_xlabel("bytes both ways")
+    _label_bytes(traffic, [run.summary["up_bytes"] + run.summary["down_bytes"] for run in runs.values()])
+    _label_measure(traffic, measure)
+    lines = {name: Line2D([], [], **_line_style(index)) for index, name in enumerate(runs)}
     _legend(figure, lines, 4 if max(map(len, lines)) > 18 else 8)
     return figure
 
@@ -126,21 +181,29 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
 @_svg
 def timeline(tasks: Sequence[Task]) -> Figure:
     """Each client's part in one round, the slowest at the bottom."""
-    ordered = sorted(tasks, key=lambda task: (task["busy_s"], task["compute_s"] is None))
+
+    def first_s(task: Task) -> float:
+        return float(task["busy_s"] - (task["second_s"] or 0))
+
+    ordered = sorted(tasks, key=lambda task: (first_s(task), task["compute_s"] is None))
     shown = [ordered[i] for i in np.unique(np.linspace(0, len(ordered) - 1, _TIMELINE_ROWS).round().astype(int))]
-    end_s = ordered[-1]["busy_s"]
+    first_end_s = first_s(ordered[-1])
+    end_s = first_end_s + max(task["second_s"] or 0 for task in tasks)
     figure = Figure((_WIDTH, 1.1 + 0.15 * len(shown)))
     axes = figure.subplots()
     colours, used = _PHASES | _ENDINGS, set()
     for row, task in enumerate(shown):
         if task["compute_s"] is None:
-            spans = {_ENDING_NAMES.get(task["outcome"], "dropped out"): task["busy_s"]}
+            spans = [(_ENDING_NAMES.get(task["outcome"], "dropped out"), task["busy_s"])]
         else:
-            spans = {phase: task[f"{phase}_s"] for phase in _PHASES} | {"waiting": end_s - task["busy_s"]}
-        used |= {name for name, length in spans.items() if length > 0}
-        lengths = np.array(list(spans.values()))
+            second_s = task["second_s"] or 0
+            spans = [(phase, task[f"{phase}_s"]) for phase in _PHASES]
+            spans += [("waiting", first_end_s - first_s(task)), (_SECOND, second_s)]
+            spans += [("waiting", end_s - first_end_s - second_s)]
+        used |= {name for name, length in spans if length > 0}
+        lengths = np.array([length for _, length in spans])
         bars = list(zip(lengths.cumsum() - lengths, lengths, strict=True))
-        axes.broken_barh(bars, (row - 0.4, 0.8), facecolors=[colours[name] for name in spans])
+        axes.broken_barh(bars, (row - 0.4, 0.8), facecolors=[colours[name] for name, _ in spans])
     axes.axvline(end_s, color="#222222", linewidth=1)
     axes.set_yticks(range(len(shown)), [f"{_short(task['device'])} #{task['client']}" for task in shown], fontsize=7)
     part = f" ({len(shown)} of {len(tasks):,} clients)" if len(shown) < len(tasks) else ""

@@ -13,7 +13,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.files import file_in, user_path, write_atomically
 from fedplat.reports.digest import Digest
 from fedplat.reports.run import Run, load_run
-from fedplat.reports.tables import TextTable, overview
+from fedplat.reports.tables import TextTable, compression, overview
 
 PathLike = str | os.PathLike[str]
 _MARK = b'<meta name="generator" content="fedplat">'
@@ -75,6 +75,7 @@ def write_report(
         raise InputError(f"round: found {round}, but the rounds that every run has are 1 to {shared_rounds}.")
     shown_round = round or shared_rounds
     evaluated = any(run.summary["accuracy"] is not None for run in runs.values())
+    measure, codecs = "accuracy" if evaluated else "train_loss", compression(runs)
     sections: list[dict[str, Any]] = []
     mixes: dict[str, dict[str, Any]] = {}
     for name, run in runs.items():
@@ -110,7 +111,9 @@ def write_report(
         comparison=comparison,
         overview=overview(runs),
         evaluated=evaluated,
-        progress=figures.progress(runs, "accuracy" if evaluated else "train_loss"),
+        progress=figures.progress(runs, measure),
+        codecs=codecs,
+        compression=codecs and figures.compression(runs, measure),
         shown_round=shown_round,
         sections=sections,
         mixes=list(mixes.values()),

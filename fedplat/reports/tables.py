@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import statistics
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,3 +61,40 @@ def overview(runs: Mapping[str, Run]) -> TextTable:
             for name, run in runs.items()
         ]
     )
+
+
+def compression(runs: Mapping[str, Run]) -> TextTable | None:
+    """None unless some run has a codec, a compressed downlink or a transform."""
+    rows = [_compression_row(name, run) for name, run in runs.items() if run.summary["mode"] != Mode.FLOWER_APP]
+    if all((row["codec"], row["downlink"], row["transform"]) == ("dense", "dense", "") for row in rows):
+        return None
+    return TextTable.of(
+        rows,
+        "Sizes and selection times are means over tasks, and the rest means over rounds. The union counts the entries "
+        "that any client sent, against the k that each aims at.",
+    )
+
+
+def _compression_row(name: str, run: Run) -> dict[str, str]:
+    def mean(key: str, form: Callable[[float], str]) -> str:
+        values = [line[key] for line in run.rounds if line[key] is not None]
+        return form(statistics.fmean(values)) if values else ""
+
+    summary, strategy = run.summary, run.experiment["strategy"]
+    answered, again = (
+        summary["selected"] - summary["late"] - summary["dropped"],
+        sum(r["asked_again"] for r in run.rounds),
+    )
+    return {
+        "run": name,
+        "codec": strategy["codec"]["kind"],
+        "downlink": strategy["downlink"]["kind"],
+        "transform": strategy["transform"]["kind"] if run.setup["factorised"] else "",
+        "an upload": units.size(summary["up_bytes"] / answered) if answered else units.MISSING,
+        "a download": units.size(summary["down_bytes"] / summary["selected"]) if summary["selected"] else units.MISSING,
+        "density": mean("density", lambda density: f"{100 * density:.3g}%"),
+        "union / k": mean("union", "{:.2f}".format),
+        "residual norm": mean("residual_norm", "{:.3g}".format),
+        "selection": mean("select_wall_s", lambda seconds: f"{1e3 * seconds:.2g} ms"),
+        "asked again": f"{again:,}" if again else "",
+    }

@@ -147,6 +147,7 @@ class Amble(Planner):
             budget_s=budget_s if self.budget else None,
             upload_factor=typical.upload_factor,
             probe_batch=0 if base.missed else base.probe_batch,
+            budget_bytes=self._budget_bytes(context, base, typical, target_s),
         )
 
     def _plan_known(self, context: Context, base: _Base, speed: Speed, target_s: float) -> Plan:
@@ -171,13 +172,19 @@ class Amble(Planner):
         )
 
     def _budget_bytes(self, context: Context, base: _Base, speed: Speed, target_s: float) -> int | None:
-        if base.estimate is None or not context.traffic.is_adjustable:
+        full = self._full_bytes(context)
+        if not context.traffic.is_adjustable or (least := max(int(self.min_bytes_factor * full), 1)) >= full:
             return None
-        full, link, time_s = self._full_bytes(context), base.estimate.up, max(target_s - speed.download_s, 0.0)
+        # A link that is too slow for the round would never be measured otherwise.
+        if base.missed:
+            return least
+        if base.estimate is None or (link := base.estimate.up).latency_s >= link.seconds:
+            return None
+        time_s = max(target_s - speed.download_s, 0.0)
         allowed_s = max(time_s - speed.cost.train_s(base.samples, base.batch, base.steps), self.upload_share * time_s)
         # Latency is not saved by a shorter message, so sending may always take as long as that.
-        size = max(link.size_within(max(allowed_s, 2 * link.latency_s)), self.min_bytes_factor * full, 1)
-        return int(size) if size < full and link.latency_s < link.seconds else None
+        size = link.size_within(max(allowed_s, 2 * link.latency_s))
+        return max(int(size), least) if size < full else None
 
     def _batch(self, base: _Base, speed: Speed, time_s: float) -> int:
         base_s = speed.cost.train_s(base.samples, base.batch, base.steps)

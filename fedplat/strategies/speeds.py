@@ -25,9 +25,7 @@ class Link(NamedTuple):
         return self.seconds + (self.seconds - self.latency_s) * (size / self.size - 1)
 
     def size_within(self, time_s: float) -> float:
-        """The longest message that takes no more; 0 if shortening it would not help."""
-        sending_s = self.seconds - self.latency_s
-        return max(time_s - self.latency_s, 0.0) / sending_s * self.size if sending_s > 0 else 0.0
+        return (time_s - self.latency_s) / (self.seconds - self.latency_s) * self.size
 
     def followed(self, size: int, seconds: float, smoothing: float) -> Link:
         link = self

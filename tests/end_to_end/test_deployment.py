@@ -64,6 +64,8 @@ def health(address, service):
 def test_deployed_equals_simulated_across_a_killed_server(start):
     settings = {"rounds": 40, "data.clients": 4, "clients_per_round": 3, "data.partition": "dirichlet"}
     settings |= {"train.momentum": 0.5, "strategy.optimizer.momentum": 0.5, "strategy.objective": "proximal"}
+    settings |= {"strategy.codec": "exdyna", "strategy.codec.density": 0.2, "strategy.downlink": "changes"}
+    settings |= {"engine.kind": "sequential"}
     server, address = serve(start, *sets(settings), listen=f"127.0.0.1:{free_port()}")
     probe = status_of("out")["health"]
     assert (health(probe, ""), health(probe, "training")) == ("SERVING", "NOT_SERVING")

@@ -66,8 +66,9 @@ def test_a_resume_keeps_its_engine_unless_the_other_is_named(simulate):
     assert simulate({"engine.kind": "batched"}, out=out, resume=True).summary["engine"] == "batched"
 
 
-def test_a_crash_at_every_write(simulate, tmp_path, monkeypatch):
-    settings = STATEFUL | {"rounds": 5, "output.checkpoint_every": 2}
+@pytest.mark.parametrize("more", [{}, {"strategy.codec": "topk", "clients_per_round": 2, "engine.feedback_mb": 0.004}])
+def test_a_crash_at_every_write(simulate, tmp_path, monkeypatch, more):
+    settings = STATEFUL | {"rounds": 5, "output.checkpoint_every": 2} | more
     expected, real_fsync = simulate(settings), os.fsync
     for fatal in itertools.count():
         calls, out = itertools.count(), tmp_path / f"crash-{fatal}"

@@ -1,0 +1,110 @@
+"""What compression costs the machine that simulates it.
+
+    python benchmarks/compression.py [selection] [round] [memory]
+
+Run nothing beside it. `memory` needs Linux, and 9 GB free in the temporary folder.
+"""
+
+from __future__ import annotations
+
+import itertools
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import fedplat
+from fedplat import parts
+from fedplat.compression.base import Job
+from fedplat.compression.codecs import CODECS
+
+HERE = Path(__file__).parent
+ENTRIES, WORKERS, REPEATS = 10_000_000, 20, 7
+
+
+def selection(folder: Path) -> None:
+    """One client's choice of 1% of a heavy-tailed vector in 100 tensors, once any threshold has settled."""
+    torch.set_num_threads(1)
+    rng, sizes = np.random.default_rng(0), [ENTRIES // 100] * 100
+    updates = [rng.laplace(size=ENTRIES).astype(np.float32) for _ in range(3)]
+
+    def by_torch(update: np.ndarray) -> float:
+        began = time.perf_counter()
+        torch.topk(torch.from_numpy(update).abs(), ENTRIES // 100, sorted=False)
+        return time.perf_counter() - began
+
+    def by_codec(kind: str) -> Callable[[np.ndarray], float]:
+        codec, state, memory, rounds = CODECS.parse({"kind": kind, "density": 0.01}), {}, {}, itertools.count(1)
+
+        def select(update: np.ndarray) -> float:
+            reception = codec.reception(0, next(rounds), sizes, range(WORKERS), state)
+            clients = range(WORKERS if codec.asks_again else 1)
+            jobs = {c: Job(reception.place(c), sizes, reception.briefs()[c], None, memory) for c in clients}
+            encoded = {client: codec.encode(update, job) for client, job in jobs.items()}
+            reception.requests({client: memoryview(one.message) for client, one in encoded.items()})
+            return statistics.fmean(one.select_s for one in encoded.values())
+
+        return select
+
+    ways = {"torch.topk": by_torch} | {k: by_codec(k) for k in ("topk", "randk", "sage", "deft", "micro", "exdyna")}
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for update, name in itertools.product(itertools.islice(itertools.cycle(updates), 2 + REPEATS), ways):
+        times[name].append(ways[name](update))
+    medians = {name: statistics.median(column[2:]) for name, column in times.items()}
+    for name, seconds in medians.items():
+        print(f"{name}: {1e3 * seconds:.3g} ms, {medians['torch.topk'] / seconds:.1f}x")
+
+
+def round(folder: Path) -> None:
+    """Wall times of a whole round on one core with evaluation off, in alternating blocks."""
+    settings = {"model.kind": "mlp", "engine.threads": 1, "evaluate": {"every": 0, "stop_at_target": False}}
+    for workload, rounds in (("bytes", 12), ("speed", 30)):
+        times: dict[str, list[float]] = {"fedavg": [], "topk": []}
+        for block, recipe in itertools.product(range(3), times):
+            overrides = settings | {"rounds": rounds, "strategy": recipe, "output.report": False}
+            with tempfile.TemporaryDirectory(dir=folder) as out:
+                run = fedplat.simulate(HERE / f"{workload}.toml", overrides=overrides | {"seed": block}, out=out)
+            times[recipe] += np.diff([line["wall_s"] for line in run.rounds[:-1]]).tolist()
+        for name, average in (("median", statistics.median), ("mean", statistics.fmean)):
+            dense, sparse = (1e3 * average(column) for column in times.values())
+            print(f"{workload} workload, {name}: dense {dense:.0f} ms, topk {sparse:.0f} ms, {sparse / dense:.2f}x")
+
+
+class InTurn(parts.Selector):
+    def select(self, context: parts.Context, available: np.ndarray, count: int) -> list[int]:
+        return np.roll(available, -count * (context.round - 1))[:count].tolist()
+
+
+def memory(folder: Path) -> None:
+    """10,000 clients in turn, and then 2,000 of them again, so that residuals are read back too."""
+    experiment = {
+        "rounds": 120,
+        "clients_per_round": 100,
+        "data": {"kind": "fashion-mnist", "clients": 10_000},
+        "model": "mlp",
+        "strategy": {"preset": "topk", "selector": InTurn()},
+        "evaluate": {"every": 0},
+    }
+    run = fedplat.simulate(experiment, out=folder)
+    files, trained = list(folder.glob("feedback/*/*")), {task["client"] for task in run.tasks()}
+    print(
+        f"{len(trained):,} clients trained in {run.summary['wall_s']:.0f} s. "
+        f"Peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:,.0f} MB; "
+        f"{len(files):,} residuals take {sum(path.stat().st_size for path in files) / 1e9:.2f} GB on disk"
+    )
+
+
+if __name__ == "__main__":
+    measures = {measure.__name__: measure for measure in (selection, round, memory)}
+    if unknown := set(sys.argv[1:]) - set(measures):
+        sys.exit(f"unknown measure {unknown.pop()!r}\n{__doc__}")
+    for chosen in sys.argv[1:] or measures:
+        print(f"== {chosen}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            measures[chosen](Path(scratch))
