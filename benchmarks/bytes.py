@@ -6,7 +6,6 @@ Runs that `--out` already holds are kept. It also gets a report of each recipe's
 from __future__ import annotations
 
 import argparse
-import itertools
 import logging
 import multiprocessing
 import shutil
@@ -21,7 +20,10 @@ from fedplat.core import units
 from fedplat.reports.page import write_report
 
 WORKLOAD = Path(__file__).with_name("bytes.toml")
-SEEDS, RATES = (0, 1, 2), (0.1, 0.2, 0.4)
+SEEDS = (0, 1, 2)
+#: Each method's three rates lie around its best on other seeds.
+RATES = {"compressed": (0.025, 0.05, 0.1), "dense, tuned server": (0.05, 0.1, 0.2), "pufferfish": (0.05, 0.1, 0.2)}
+USUAL_RATES = (0.1, 0.2, 0.4)
 #: Every run lasts at least this long, for the comparison at equal rounds. One round's accuracy is noisy, so that takes
 #: the mean of the last ten.
 EQUAL_ROUNDS = 30
@@ -114,8 +116,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/codecs"))
     parser.add_argument("--processes", type=int, default=2)
     arguments = parser.parse_args()
-    jobs = list(itertools.product([arguments.out], METHODS, RATES, SEEDS))
-    results: dict[str, dict[float, Runs]] = {method: {rate: [] for rate in RATES} for method in METHODS}
+    results: dict[str, dict[float, Runs]] = {
+        name: {rate: [] for rate in RATES.get(name, USUAL_RATES)} for name in METHODS
+    }
+    jobs = [(arguments.out, method, rate, seed) for method in METHODS for rate in results[method] for seed in SEEDS]
     with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
         for (_, method, rate, _), done in zip(jobs, pool.map(run, jobs), strict=True):
             results[method][rate].append(done)
