@@ -56,6 +56,11 @@ def test_the_example_files_are_valid():
     assert len(plan("suite.toml", [])[1]) == 2 * (2 + 4)
 
 
+def test_the_compression_example_learns():
+    Path("experiment.toml").write_text(*blocks("docs/compression.md", "toml"))
+    assert fedplat.simulate("experiment.toml", overrides={"output.report": False}).summary["accuracy"] > 0.5
+
+
 def test_the_manual_names_what_is_public_and_what_is_stored(simulate):
     run = simulate()
     for page, names in (
