@@ -30,8 +30,8 @@ EQUAL_ROUNDS = 30
 RECIPES = "fp16 bf16 randk dithered nested-dithered sign qsgd topk sage deft micro exdyna compressed".split()  # noqa: SIM905
 METHODS = {
     "dense": {},
-    # `compressed` has a server rate, so dense is given its best server optimiser too.
-    "dense, tuned server": {"strategy.optimizer.lr": 2.0},
+    # `compressed` has a server rate, so dense is shown with its best server optimiser too.
+    "dense, tuned server": {"strategy.optimizer.momentum": 0.6},
     **{name: {"strategy": name} for name in RECIPES},
     "pufferfish": {"strategy": "pufferfish", "strategy.transform.warmup": EQUAL_ROUNDS // 4},
 }
