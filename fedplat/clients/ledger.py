@@ -42,7 +42,7 @@ class Ledger:
             entries.update(copy=weights.vector, version=version)
         return weights
 
-    def first(self, era: str, task: Task, updates: Updates, used_round: int) -> Upload:
+    def first(self, era: str, task: Task, updates: Updates, used_round: int, max_loss: float) -> Upload:
         entries = self._entries(era)
         if self._uploader is None:
             delta = Weights(updates.deltas()[0], {name: rows[0] for name, rows in updates.buffers.items()})
@@ -51,7 +51,7 @@ class Ledger:
             if (draft := entries.pop("draft", None)) is not None and entries["round"] < task.round:
                 entries["kept"] = self._uploader.sender.settled(draft, used_round == entries["round"])
             upload, draft = self._uploader.first(task, next(each_client(updates)), entries.get("kept", {}))
-            entries.update(draft=draft, round=task.round)
+            entries.update(draft=draft if upload.loss <= max_loss else None, round=task.round)
         self._save()
         return upload
 

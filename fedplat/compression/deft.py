@@ -44,12 +44,16 @@ def budgets(norms: Sequence[float], spans: Spans, k: int) -> list[int]:
     return shares
 
 
-def bins(spans: Spans, shares: Sequence[int], workers: int) -> list[list[int]]:
-    """The costliest fragment goes to the lightest bin, until none is left. One that is selected whole enters none."""
+def bins(spans: Spans, shares: Sequence[int], workers: int, k: int) -> list[list[int]]:
+    """The costliest fragment goes to the lightest bin, until none is left. One that is selected whole enters none.
+
+    Ours: if those would take more than half of k, they enter bins too, or they could crowd out the rest for good.
+    """
+    whole = sum(share for (start, stop), share in zip(spans, shares, strict=True) if share == stop - start)
     costs = {
         fragment: (stop - start) * (math.log2(share) if share > 1 else 1)
         for fragment, ((start, stop), share) in enumerate(zip(spans, shares, strict=True))
-        if share < stop - start
+        if share < stop - start or 2 * whole > k
     }
     packed: list[list[int]] = [[] for _ in range(workers)]
     loads = [(0.0, worker) for worker in range(workers)]
@@ -88,7 +92,7 @@ class _DeftReception(PartitionedReception):
         # With nothing to go by, every entry is taken to be alike.
         known = self.state.get("workers") == workers and any(self.state["norms"])
         norms = self.state["norms"] if known else [math.sqrt(stop - start) for start, stop in self._spans]
-        self._bins = bins(self._spans, budgets(norms, self._spans, self.k), workers)
+        self._bins = bins(self._spans, budgets(norms, self._spans, self.k), workers, self.k)
 
     def spans(self, partition: int) -> Spans:
         return [self._spans[fragment] for fragment in self._bins[partition]]

@@ -58,7 +58,7 @@ def factors(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def choose_ranks(module: nn.Module, inputs: Tensor, ratio: float, keep_first: int) -> dict[str, int]:
-    """The layers that factorising shrinks. The last to be called is the classifier, and is left as it is.
+    """The layers that factorising shrinks. The last to be called, and any as wide as the scores, are classifiers.
 
     `module` is run, so it should be a copy.
     """
@@ -68,7 +68,7 @@ def choose_ranks(module: nn.Module, inputs: Tensor, ratio: float, keep_first: in
         for name, layer in module.named_modules():
             if isinstance(layer, _TYPES):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: called.append(name)))
-        module(inputs.clone())
+        classes = module(inputs.clone()).shape[1]
     ranks = {}
     for name in list(dict.fromkeys(called))[keep_first:]:
         layer = module.get_submodule(name)
@@ -81,7 +81,13 @@ def choose_ranks(module: nn.Module, inputs: Tensor, ratio: float, keep_first: in
             continue
         rows, columns = weight.flatten(1).shape
         rank = max(int(min(rows, columns) * ratio), 1)
-        if getattr(layer, "groups", 1) == 1 and rank * (rows + columns) < rows * columns:
+        extras = layer.state_dict().keys() - {"weight", "bias"} or any(True for _ in layer.buffers())
+        if (
+            getattr(layer, "groups", 1) == 1
+            and not extras
+            and rows != classes
+            and rank * (rows + columns) < rows * columns
+        ):
             ranks[name] = rank
     return ranks
 

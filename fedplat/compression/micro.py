@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -74,17 +75,21 @@ class _MicroReception(PartitionedReception):
         spans = (self.spans(self.partition_of(slot))[0] for slot in range(len(self.cohort)))
         return [wire.write_brief(span, self.state["threshold"]) for span in spans]
 
+    def most_nominations(self) -> int:
+        return self.size if self._published else 2 * self.k
+
     def learn(self, nominations: Mapping[int, Packet]) -> None:
-        magnitudes = np.abs(np.concatenate([packet.values for packet in nominations.values()]))
+        state, count = self.state, sum(len(packet.values) for packet in nominations.values())
         if self._published:
-            share = len(magnitudes) / self.k
-            self.state["threshold"] *= 1.005 if share > 1.1 else 0.995 if share <= 0.909 else 1.00125
-        elif self.state["threshold"]:
-            self.state["threshold"] = min(
-                self.state["threshold"] * selection.correction(len(magnitudes), self._aim), 1e30
-            )
-        elif len(magnitudes):
-            self.state["threshold"] = float(np.sort(magnitudes)[-self._aim :][0])
+            state["threshold"] *= 1.005 if count / self.k > 1.1 else 0.995 if count / self.k <= 0.909 else 1.00125
+        elif state["threshold"] and count > len(nominations):
+            state["threshold"] = min(state["threshold"] * selection.correction(count, self._aim), 1e30)
+        elif count:
+            # There is no threshold, or next to nothing passed it. A median, so that no one client sets the new one.
+            share = -(-self._aim // len(nominations))
+            own = (np.sort(np.abs(packet.values))[-share:] for packet in nominations.values())
+            start = statistics.median_low(float(largest[0]) for largest in own if len(largest))
+            state["threshold"] = min(start, state["threshold"] or start)
 
 
 class _ExDynaReception(_MicroReception):

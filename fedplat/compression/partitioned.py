@@ -68,6 +68,9 @@ class PartitionedReception(Reception):
         """Indices that are in the union with no nomination."""
         return np.zeros(0, np.int64)
 
+    def most_nominations(self) -> int:
+        return self.size
+
     def learn(self, nominations: Mapping[int, Packet]) -> None:
         """Learn from each partition's nomination."""
 
@@ -96,6 +99,8 @@ class PartitionedReception(Reception):
         inside = np.diff(np.searchsorted(indices, np.reshape(self.spans(self.partition_of(slot)), (-1, 2)))).sum()
         if inside != len(indices):
             raise MessageError("it nominates indices outside its partition")
+        if len(indices) > (most := self.most_nominations()):
+            raise MessageError(f"it nominates {len(indices):,} indices, where {most:,} are allowed")
         return Packet(indices, packet.values)
 
     def packet(self, client: int, first: memoryview, second: bytes | None) -> Packet:

@@ -168,6 +168,12 @@ def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnR
     return run_server(experiment, folder, listening, resume, on_round, start_clients=partial(_clients, emulate))
 
 
+def for_clients(experiment: Experiment) -> Experiment:
+    """Without the server's own parts, which may be objects that no other process can import."""
+    shared = {name: getattr(experiment.strategy, name) for name in ("objective", "codec", "downlink", "transform")}
+    return experiment.model_copy(update={"strategy": Strategy(preset=None).model_copy(update=shared)})
+
+
 @contextmanager
 def _clients(emulate: bool, opening: Opening, link: Link) -> Iterator[Check]:
     experiment, prepared, home = opening.experiment, opening.prepared, opening.folder / records.CLIENTS
@@ -178,12 +184,7 @@ def _clients(emulate: bool, opening: Opening, link: Link) -> Iterator[Check]:
     server_bytes = 3 * cost.stored_bytes * min(experiment.strategy.schedule.cohort_size(experiment.wanted), count)
     launcher.check_room(count, data_bytes + batch_bytes + _MODEL_COPIES * cost.stored_bytes + server_bytes / count)
     home.mkdir(exist_ok=True)
-    # The server's own parts may be objects that no other process can import.
-    strategy = Strategy(preset=None).model_copy(
-        update={"objective": experiment.strategy.objective, "codec": experiment.strategy.codec}
-    )
-    for_clients = experiment.model_copy(update={"strategy": strategy})
-    folders.store_experiment(home, for_clients)
+    folders.store_experiment(home, for_clients(experiment))
     arguments = [str(home / records.EXPERIMENT), "--server", str(link.address), *["--emulate", "fleet"] * emulate]
     threads = experiment.engine.threads or max(1, (os.cpu_count() or 1) // count)
     # The clients must find what this process imported, fedplat included.

@@ -91,6 +91,8 @@ class Order(Request):
     version: Count
     #: The last round in which the server used this client's update.
     used_round: Count
+    #: An update with a higher loss will be refused, and must not come back through the residual.
+    max_loss: float
     #: In hexadecimal.
     brief: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]
     batch_size: Positive

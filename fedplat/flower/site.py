@@ -152,7 +152,7 @@ class Site:
     ) -> RecordDict:
         worker, ledger = hand
         done = worker.perform(task, weights, ledger.expected_bytes, began_s, withdrawn)
-        upload = ledger.first(order.era, task, done.updates, order.used_round)
+        upload = ledger.first(order.era, task, done.updates, order.used_round, order.max_loss)
         (work,), loss = done.updates.work, upload.loss
         worker.pace_upload(task.round, len(upload.payload), withdrawn)
         self.tasks += 1

@@ -139,6 +139,7 @@ class FlowerTransport:
             own = {
                 "version": task.version,
                 "used_round": self._used_rounds.get(task.client, 0),
+                "max_loss": self._max_loss,
                 "brief": task.brief.hex(),
             }
             header = Order.model_validate(header.model_dump() | asdict(task.plan) | own, strict=False)

@@ -91,7 +91,7 @@ class Server:
     def _traffic(self, downlink: Downlink) -> Traffic:
         codec, layout = self.strategy.codec, self.layout
         up_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
-        return Traffic(downlink.full_bytes, downlink.size, up_bytes, codec.is_adjustable)
+        return Traffic(downlink.full_bytes, downlink.size, up_bytes, codec.is_adjustable, layout.buffer_bytes)
 
     def _uplink(self, state: ServerState, cohort: Sequence[int]) -> Uplink:
         if not (isinstance(codec := self.strategy.codec, Compressor) and cohort):

@@ -172,8 +172,9 @@ class Amble(Planner):
         )
 
     def _budget_bytes(self, context: Context, base: _Base, speed: Speed, target_s: float) -> int | None:
-        full = self._full_bytes(context)
-        if not context.traffic.is_adjustable or (least := max(int(self.min_bytes_factor * full), 1)) >= full:
+        full, fixed = self._full_bytes(context), context.traffic.buffer_bytes
+        least = fixed + max(int(self.min_bytes_factor * (full - fixed)), 1)
+        if not context.traffic.is_adjustable or least >= full:
             return None
         # A link that is too slow for the round would never be measured otherwise.
         if base.missed:

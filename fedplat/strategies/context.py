@@ -26,6 +26,8 @@ class Traffic:
     up_bytes: int
     #: Whether the codec can meet a plan's `budget_bytes`.
     is_adjustable: bool = False
+    #: The part of an upload that no codec shortens.
+    buffer_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedplat.compression import deft, selection, wire
-from fedplat.compression.base import Compressor, Job
+from fedplat.compression.base import Compressor, Job, Stages
 from fedplat.compression.codecs import CODECS
-from fedplat.compression.quantisers import Place
+from fedplat.compression.quantisers import Form, Place
 from fedplat.compression.sender import RESIDUAL, Sender
 from fedplat.core.errors import MessageError
 
@@ -232,10 +232,28 @@ def test_deft_worked_by_hand():
     assert spans == [(0, 2), (2, 8), (8, 14), (14, 20)]
     # 8 x 5/10 is more than the first fragment holds; then 6 x 3/5, 3 x 2/2, and at least 1.
     assert deft.budgets([5, 3, 0, 2], spans, 8) == [2, 3, 1, 3]
-    assert deft.bins(spans, [2, 3, 1, 3], 2) == [[1, 2], [3]]
+    assert deft.bins(spans, [2, 3, 1, 3], 2, 8) == [[1, 2], [3]]
 
 
 def test_a_nomination_outside_the_partition_is_refused():
     cohort, firsts = Cohort(codec_of("micro"), [1000]), []
     cohort.exchange(normal(2, 1000), alter=lambda c, m: (firsts.append(m), firsts[0] if len(firsts) == 2 else m)[1])
     assert cohort.reception.refused == {1: "it nominates indices outside its partition"}
+
+
+def test_one_clients_huge_nominations_do_not_set_everyones_threshold():
+    cohort, deltas = Cohort(codec_of("micro", feedback=False), [9000]), normal(3, 9000)
+    cohort.exchange(deltas * np.float32([[1], [1], [1e12]]))
+    assert cohort.exchange(deltas).any(0).sum() == 90
+    cohort.state["threshold"] = 1e20
+    assert [cohort.exchange(normal(3, 9000, seed=n)).any(0).sum() for n in range(8)][-1] == 90
+    whole = Stages(Form.BF16).pack(deltas[0], np.arange(9000 // 3), Place(0, 12, 0)).message
+    cohort.round = 11
+    cohort.exchange(deltas, alter=lambda client, message: message if client else whole)
+    assert cohort.reception.refused == {0: "it nominates 3,000 indices, where 180 are allowed"}
+
+
+def test_defts_tiny_fragments_do_not_crowd_out_the_rest():
+    found = Cohort(codec_of("deft"), [640, 10]).exchange(normal(70, 650))
+    assert found.any(0).sum() == 6
+    assert found[:, :640].any()

@@ -10,6 +10,7 @@ from fedplat.experiments.phases import fill
 from tests import zoo
 from tests.helpers import assert_same_run, clients_of
 
+NOTHING_TO_SHRINK = ("upsampling", "counting", "hooked", "by-hand", "numpy-sizes")
 PUFFER = {"rounds": 8, "strategy": "pufferfish", "model": {"kind": "mlp", "hidden": [32, 32]}}
 
 
@@ -70,13 +71,14 @@ def test_layers_that_must_stay_whole(simulate):
     assert list(simulate(PUFFER | {"strategy.transform.keep_first": 1}).setup["factorised"]["ranks"]) == ["3"]
     with pytest.raises(fedplat.InputError, match="finds no layer that it can shrink"):
         simulate({"strategy": "pufferfish"})
-    first, tied, frozen, last = (nn.Linear(8, 8) for _ in range(4))
+    first, tied, frozen, masked = (nn.Linear(8, 8) for _ in range(4))
+    masked.register_buffer("mask", torch.ones(8))
     tied.weight, frozen.weight.requires_grad = first.weight, False
-    module = nn.Sequential(first, tied, frozen, nn.Linear(8, 8), last)
+    module = nn.Sequential(first, tied, frozen, nn.Linear(8, 8), masked, nn.Linear(8, 7), nn.Linear(7, 7))
     assert lowrank.choose_ranks(module, torch.randn(2, 8), 0.25, 0) == {"3": 2}
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.BATCHABLE if name not in ("upsampling", "counting", "hooked")])
+@pytest.mark.parametrize("name", [name for name in zoo.BATCHABLE if name not in NOTHING_TO_SHRINK])
 def test_a_users_module_goes_through_the_switch(simulate, name):
     build, form = zoo.BATCHABLE[name]
     settings = {"rounds": 2, "strategy.transform": {"kind": "pufferfish", "warmup": 1}}

@@ -183,3 +183,12 @@ def test_on_cuda_it_learns_as_on_the_cpu_and_resumes(simulate, recipe):
     run = fedplat.simulate(out=short.path, resume=True)
     assert run.setup["device"].startswith("cuda")
     assert run.summary["loss"] == pytest.approx(simulate(settings).summary["loss"], rel=0.02)
+
+
+def test_a_byte_budget_leaves_room_for_buffers(simulate):
+    module = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.BatchNorm1d(128), nn.Linear(128, 10))
+    devices = [{"name": "fast", "share": 3}, {"name": "slow", "up_mbps": 0.02}]
+    run = simulate({"rounds": 6, "fleet.devices": devices, "strategy": "amble", "strategy.codec": "topk"}, model=module)
+    budgeted = [task for task in run.tasks() if task["budget_bytes"] and task["up_bytes"]]
+    assert budgeted
+    assert all(1032 + 30 < task["up_bytes"] <= task["budget_bytes"] for task in budgeted)

@@ -278,7 +278,7 @@ def test_launch_emulates_the_fleet_and_leaves_no_process(start):
     Path("fleet.toml").write_text(
         "dropout = 0.25\nstep_ms = 2\n[[devices]]\nname = 'small'\nmemory_mb = 0.0125\n[[devices]]\nname = 'large'\n"
     )
-    settings = {"rounds": 8, "fleet": "fleet.toml", "seed": 1}
+    settings = {"rounds": 8, "fleet": "fleet.toml", "seed": 1, "strategy": "micro", "engine.kind": "sequential"}
     launch = start("launch", "launch", "e.toml", "--emulate", "--out", "out", "--json", *sets(settings))
     launch.says("Waiting")
     children = until(lambda: len(found := family(launch.pid)) == 2 and found)

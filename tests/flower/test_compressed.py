@@ -105,3 +105,19 @@ def test_rounds_that_are_not_each_saved_are_refused():
 def test_compression_on_cuda_deploys_as_it_simulates(simulate):
     settings = SPARSE | {"engine.device": "cuda", "model": {"kind": "mlp"}, "strategy.transform": "pufferfish"}
     assert weight_gap(deploy(settings), simulate(settings | SEQUENTIAL)) < 1e-5
+
+
+def test_an_update_that_is_refused_for_its_loss_does_not_come_back():
+    def alter(sites):
+        honest = sites[1].answer
+
+        def answer(message, *rest):
+            if '"round": 2,' in message.content["fedplat"]["header"]:
+                header(lr=1e6)(message.content)
+            return honest(message, *rest)
+
+        sites[1].answer = answer
+
+    run = deploy(SPARSE, alter=alter)
+    assert run.summary["refused"] == 1
+    assert run.summary["accuracy"] > 0.8

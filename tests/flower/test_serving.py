@@ -11,8 +11,14 @@ from flwr.app import Array
 from torch import nn
 
 import fedplat
+from fedplat.experiments import presets
 from fedplat.experiments.bundles import credentials_for
+from fedplat.experiments.folder import identity_of
+from fedplat.experiments.loading import Layer, resolve
+from fedplat.experiments.preparation import prepare
+from fedplat.experiments.serving import for_clients
 from fedplat.flower import launcher
+from fedplat.flower.terms import terms_of
 from tests.helpers import clients_of, fitting, weight_gap, write_idx_folder
 from tests.processes import status_of, until
 from tests.threads import SMALL, deploy
@@ -210,3 +216,11 @@ def test_no_payload_waits_for_the_garbage_collector():
         gc.enable()
     # Each client may still have the reply that it has just sent.
     assert max(held) <= 2
+
+
+@pytest.mark.parametrize("recipe", presets.RECIPES.names())
+def test_launched_clients_are_given_every_setting_that_they_must_agree_on(recipe):
+    experiment = resolve([Layer.of({"strategy": recipe})])
+    local = prepare(experiment).local
+    ours, theirs = (terms_of(local, identity_of(one), ()) for one in (experiment, for_clients(experiment)))
+    assert ours == theirs
