@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+import typer.core
 
 from fedplat.cli import deploy, terminal
 from fedplat.cli.common import ExperimentFile, Json, Out, Resume, Sets, exits, run_and_show, set_layers, show_result
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from fedplat.experiments.schema import Experiment
     from fedplat.reports.run import Run
 
+# With Rich installed, Typer 0.20 puts a backslash before each [default] even in plain help.
+typer.core.HAS_RICH = False
 app = typer.Typer(
     help="Federated learning for fleets of unequal clients.",
     no_args_is_help=True,

@@ -24,7 +24,7 @@ from fedplat.flower.board import Board
 from fedplat.flower.link import Link
 from fedplat.flower.post import Post
 from fedplat.flower.roster import Expectation, Roster
-from fedplat.flower.transport import FlowerTransport
+from fedplat.flower.transport import FlowerTransport, listed
 from fedplat.reports.run import load_run
 
 events = logging.getLogger("fedplat.events")
@@ -76,6 +76,19 @@ class Deployment:
                 transport.gather(count, stop, lambda: check(count))
             set_waiting(False)
 
+        def gather_first() -> None:
+            try:
+                gather(settings.min_clients or experiment.data.clients, threading.Event())
+            except RunError:
+                # A run that lost a client went on without it, and so must its resume.
+                if not (done and transport.has(settings.min_clients or 1)):
+                    raise
+                events.warning("Going on with %s alone.", listed(roster.present))
+
+        def each_round(stop: threading.Event) -> None:
+            transport.check_working()
+            gather(settings.min_clients or 1, stop)
+
         def factorise(low_rank: LowRank) -> FlowerTransport:
             transport.factorised = True
             return transport
@@ -88,9 +101,8 @@ class Deployment:
             if link:
                 events.info("Listening on %s, with health checks on %s.", link.address, link.health.address)
             if due:
-                gather(settings.min_clients or experiment.data.clients, threading.Event())
+                gather_first()
             output = experiment.output.model_copy(update={"checkpoint_every": experiment.output.checkpoint_every or 1})
-            each_round = lambda stop: gather(settings.min_clients or 1, stop)  # noqa: E731
             try:
                 facts = _facts(opening, roster)
                 yield Stage(transport, factorise, Choice("sequential"), output, facts, each_round, on_round)

@@ -24,7 +24,7 @@ from fedplat.experiments.running import disk_errors, open_run
 from fedplat.experiments.schema import Experiment
 from fedplat.flower.apps import ClientApp, ServerApp
 from fedplat.flower.hosted import HostedClients
-from fedplat.flower.virtual import VirtualGrid
+from fedplat.flower.virtual import VirtualGrid, no_endless_wait
 from fedplat.reports.run import Run, load_run
 from fedplat.server.journal import Journal
 
@@ -87,7 +87,7 @@ def _grid(
     with folders.claimed(folder, resume=False), disk_errors(folder):
         folders.store_experiment(folder, experiment)
         write_json(folder / records.SETUP, _description(experiment))
-        with closing(Journal(folder, 0)) as journal, _seeded(seed):
+        with closing(Journal(folder, 0)) as journal, _seeded(seed), no_endless_wait(count):
             journal.rewrite([])
 
             def on_round(record: RoundRecord, tasks: list[TaskRecord]) -> None:

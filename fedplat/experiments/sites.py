@@ -97,6 +97,10 @@ def _load(
     samples = take_own("data", data, experiment.seed, test=False)
     if not len(samples):
         raise InputError("data: it holds no samples.")
+    if len(bad := samples.inputs.isfinite().reshape(len(samples), -1).all(1).logical_not().nonzero()):
+        raise InputError(
+            f"data: sample {int(bad[0])} has a value that is not finite, so every update would be refused."
+        )
     classes = int(samples.labels.max()) + 1
     return samples, example(held_by(samples, 0, classes), 4).inputs, classes, None
 

@@ -39,7 +39,7 @@ class Declined(Exception):
 
 class Connection:
     def __init__(self, credentials: Credentials) -> None:
-        self.server, self._credentials, self._name = credentials.server, credentials, f"client {credentials.client}"
+        self.server, self._credentials, self.name = credentials.server, credentials, f"client {credentials.client}"
         self.public_key = public_pem(credentials.key)
         authority = credentials.authority
         self._http = httpx.Client(
@@ -101,11 +101,11 @@ class Connection:
             cause = cause.__cause__ or cause.__context__
         if isinstance(cause, ssl.SSLCertVerificationError):
             return InputError(
-                f"{self._name} does not trust the certificate of {self.server}: {cause.verify_message.rstrip('.')}. "
+                f"{self.name} does not trust the certificate of {self.server}: {cause.verify_message.rstrip('.')}. "
                 "Use a bundle from the keys that this server runs with, and the address that they were made for."
             )
         if cause is not None and cause.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-            return InputError(f"{self._name} has a bundle, but {self.server} has no TLS. Start the server with --keys.")
+            return InputError(f"{self.name} has a bundle, but {self.server} has no TLS. Start the server with --keys.")
         if isinstance(error, httpx.TimeoutException):
             return Unreachable("it does not answer")
         if isinstance(error, httpx.ConnectError):
@@ -125,7 +125,7 @@ class Connection:
                 self._skew_s = parsedate_to_datetime(response.headers["date"]).timestamp() - time.time()
             return Forgotten(refusal or "the server does not know this node")
         if status == HTTPStatus.FORBIDDEN and refusal:
-            return InputError(f"the server at {self.server} refused {self._name}: {refusal}. Ask for a new bundle.")
+            return InputError(f"the server at {self.server} refused {self.name}: {refusal}. Ask for a new bundle.")
         if (
             status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
             or response.is_redirect

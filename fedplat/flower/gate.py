@@ -111,6 +111,15 @@ class Gate:
         else:
             if route == "get-fab":
                 self._say("A stock SuperNode asked for an app. It needs Flower's own SuperLink and `flwr run`.")
+            if (
+                route == "activate-node"
+                and node is not None
+                and node in self._desk.owners
+                and node in self._core.online()
+            ):
+                self._say(
+                    f"A second node has the key of client {self._desk.owners[node]}. It waits for the first to go."
+                )
             await self._forward(scope, body, send)
             self._desk.news.set()
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Context, Error, Message, RecordDict, UserConfig
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedplat.core import seeding
@@ -44,7 +44,15 @@ class Flight:
 
 
 def _size(message: Message) -> int:
-    return sum(record.count_bytes() for record in message.content.values()) if message.has_content() else 0
+    return sum(map(_record_size, message.content.values())) if message.has_content() else 0
+
+
+def _record_size(record: ArrayRecord | MetricRecord | ConfigRecord) -> int:
+    try:
+        return record.count_bytes()
+    except (ValueError, IndexError):
+        # Flower cannot count an empty string or list.
+        return len(record.deflate())
 
 
 def _metric(answer: Message, pattern: str) -> float | None:

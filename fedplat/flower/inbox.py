@@ -136,7 +136,7 @@ class Inbox:
                 node_id=call("activate-node", request, fleet_pb2.ActivateNodeResponse, _POLL_TIMEOUT_S).node_id
             )
         except Declined as error:
-            raise Declined("it counts a node with this key as connected already") from error
+            raise Declined(f"it counts another node with the key of {self._connection.name} as connected") from error
 
     def _poll(self, node: node_pb2.Node) -> None:
         request, holding = fleet_pb2.PullMessagesRequest(node=node), {HOLDING_HEADER: " ".join(list(self._held))}

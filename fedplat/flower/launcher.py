@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from fedplat.core import units
-from fedplat.core.errors import InputError, RunError
+from fedplat.core.errors import InputError, RunError, printable
 
 #: What Python, PyTorch and Flower take in each process, beside the libraries that all share.
 PROCESS_BYTES = 330e6
@@ -59,12 +59,14 @@ class Clients:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._log_starts: dict[int, int] = {}
 
     def start(self, client: int, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         own = self._folder / str(client)
         own.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-P", "-m", "fedplat", "client", *arguments, "--launched"]
-        with (own / LOG).open("wb") as log:
+        with (own / LOG).open("ab") as log:
+            self._log_starts[client] = log.tell()
             # In a session of its own, so that Ctrl-C lets the round end before the clients do.
             self._processes[client] = subprocess.Popen(
                 [*command, "--number", str(client), "--state", str(own)],
@@ -82,8 +84,10 @@ class Clients:
         }
         if ended and len(self._processes) - len(ended) < needed:
             client, status = next(iter(ended.items()))
-            lines = (self._folder / str(client) / LOG).read_text(errors="replace").splitlines()
-            said = next((line.removeprefix("Error: ") for line in reversed(lines) if line.startswith("Error: ")), None)
+            log = (self._folder / str(client) / LOG).read_bytes()[self._log_starts[client] :]
+            lines = log.decode(errors="replace").strip().splitlines()
+            errors = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
+            said = printable((errors or lines or [""])[-1], 1000)
             how = f"was ended by signal {-status}." if status < 0 else f"ended with status {status}."
             raise RunError(f"client {client} {how}" + (f" It said: {said}" if said else ""))
 

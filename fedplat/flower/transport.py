@@ -27,6 +27,7 @@ from fedplat.core.messages import Event, Failure, Reply, Task
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.flower import protocol, terms
+from fedplat.flower.internals import ErrorCode
 from fedplat.flower.post import Letter, Post, error_text
 from fedplat.flower.protocol import Order, Payload, Request
 from fedplat.flower.replies import Sent, read_reply, read_second, take_dense
@@ -35,6 +36,8 @@ from fedplat.flower.settings import Deploy
 
 events = logging.getLogger("fedplat.events")
 _SPARE_TTL_S = 3600.0
+#: A run stops once every task of this many rounds in a row has raised.
+_BROKEN_ROUNDS = 3
 
 
 def listed(clients: Sequence[int], most: int = 10) -> str:
@@ -65,6 +68,9 @@ class FlowerTransport:
         self._out: dict[int, tuple[Sent, str]] = {}
         self._events: deque[Event] = deque()
         self._updates: dict[int, Updates] = {}
+        #: The rounds in which a task has raised since the last reply, and the clients whose tasks those were.
+        self._broken_rounds: set[int] = set()
+        self._broken_clients: set[int] = set()
 
     def now(self) -> float:
         return self._clock_s + (time.monotonic() - self._running_since_s if self._out else 0.0)
@@ -104,6 +110,15 @@ class FlowerTransport:
                     )
                 )
             self._post.wait(until_s - time.monotonic())
+
+    def check_working(self) -> None:
+        """Do not use up a run's rounds while nothing can train."""
+        broken = sorted(self._broken_clients)
+        if len(self._broken_rounds) >= _BROKEN_ROUNDS and len(broken) >= min(len(self.available()), 10):
+            raise RunError(
+                f"every task of the last {len(self._broken_rounds)} rounds failed, on {listed(broken)}. "
+                f"Client {broken[0]}: {self.population.members[broken[0]].trouble.rstrip('.')}."
+            )
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
         if not tasks:
@@ -184,6 +199,8 @@ class FlowerTransport:
         limit_s = self._settings.task_s
         for sent, _ in [entry for entry in self._out.values() if self.now() > entry[0].at_s + limit_s]:
             self._fail(sent.task, f"it did not reply within deploy.task_s, {units.duration(limit_s)}")
+            # It may be stuck for good. It is selected again once it has answered a greeting.
+            self.population.greet_again(self.population.members[sent.task.client].node or 0)
 
     def _close(self, client: int) -> None:
         if len(self._out) == 1:
@@ -202,10 +219,14 @@ class FlowerTransport:
                 task.down_bytes += dense.length(sent.weights) + len(task.brief)
                 self._send([task], sent.weights)
                 return
+            if answer.error.code in (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION):
+                self._broken_rounds.add(task.round)
+                self._broken_clients.add(task.client)
             if answer.error.code == protocol.STRANGER:
                 self.population.greet_again(node)
             self._fail(task, error_text(answer), refused=answer.error.code == protocol.REFUSED)
             return
+        self._broken_rounds, self._broken_clients = set(), set()
         try:
             self._events.append(self._read(answer, sent))
         except MessageError as error:

@@ -7,10 +7,12 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from flwr.app import Message
+from flwr.server import SimpleClientManager
 
 from fedplat.core.errors import InputError
 from fedplat.core.records import Outcome, RoundRecord, TaskRecord
@@ -25,6 +27,30 @@ _PATIENCE = 3
 def _mean(pairs: list[tuple[float | None, int]]) -> float | None:
     known = [(value, max(weight, 1)) for value, weight in pairs if value is not None]
     return sum(value * weight for value, weight in known) / sum(weight for _, weight in known) if known else None
+
+
+def _too_few(nodes: int) -> InputError:
+    return InputError(
+        f"the strategy is waiting for more than the {nodes} nodes that there are. "
+        "Raise data.clients, or lower its minimum."
+    )
+
+
+@contextmanager
+def no_endless_wait(nodes: int) -> Iterator[None]:
+    """Flower's older strategies wait for nodes on a lock, for a day, where the grid cannot see them."""
+    wait_for = SimpleClientManager.wait_for
+
+    def checked(manager: SimpleClientManager, num_clients: int, timeout: int = 86400) -> bool:
+        if num_clients > nodes:
+            raise _too_few(nodes)
+        return wait_for(manager, num_clients, timeout)
+
+    SimpleClientManager.wait_for = checked  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        SimpleClientManager.wait_for = wait_for  # type: ignore[method-assign]
 
 
 class VirtualGrid(OwnGrid):
@@ -51,10 +77,7 @@ class VirtualGrid(OwnGrid):
             now = time.monotonic()
             self._asked = [*self._asked, now] if self._asked and now - self._asked[-1] > 0.9 else [now]
             if len(self._asked) > _PATIENCE:
-                raise InputError(
-                    f"the strategy is waiting for more than the {self._clients.count} nodes that there are. "
-                    "Raise data.clients, or lower its minimum."
-                )
+                raise _too_few(self._clients.count)
         return list(range(FIRST_NODE, FIRST_NODE + self._clients.count))
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:

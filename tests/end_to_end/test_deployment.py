@@ -156,7 +156,10 @@ def test_a_task_that_takes_too_long_is_given_up_on_both_sides(start, limit, outc
     _, slow = (join(start, address, number) for number in (0, 1))
     slow.says("Round 1:")
     slow.hold()
-    server.says(message, 2)
+    server.says(message)
+    is_used_again(0)
+    is_used_again(0)
+    assert (server.log.count(message) == 1) == (outcome == "dropped"), "a stuck client is left out"
     slow.order("")
     slow.says("Abandoned a task")
     is_used_again(1)

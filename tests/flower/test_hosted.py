@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from flwr.app import Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters
@@ -186,3 +186,22 @@ def test_a_project_folder_from_the_command_line(start):
     again = start("again", *arguments, "--resume")
     assert again.status() == 2
     assert "cannot resume it" in again.log
+
+
+def test_an_older_strategy_that_wants_more_nodes_does_not_wait_for_a_day():
+    strategy = LegacyFedAvg(initial_parameters=ndarrays_to_parameters([np.zeros(3)]), min_available_clients=7)
+    server = ServerApp(server_fn=lambda context: ServerAppComponents(strategy=strategy))
+    with (
+        pytest.raises(fedplat.InputError, match="more than the 6 nodes"),
+        fedplat.flower_grid(ClientApp(), FAST_LINKS) as grid,
+    ):
+        server(grid, grid.context)
+
+
+def test_empty_values_in_a_config():
+    app = ClientApp()
+    app.train()(lambda message, context: Message(message.content, reply_to=message))
+    with fedplat.flower_grid(app, FAST_LINKS) as grid:
+        content = RecordDict({"config": ConfigRecord({"note": "", "list": []})})
+        (reply,) = grid.send_and_receive([Message(content, grid.get_node_ids()[0], "train")])
+    assert reply.content["config"]["note"] == ""

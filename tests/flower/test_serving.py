@@ -224,3 +224,26 @@ def test_launched_clients_are_given_every_setting_that_they_must_agree_on(recipe
     local = prepare(experiment).local
     ours, theirs = (terms_of(local, identity_of(one), ()) for one in (experiment, for_clients(experiment)))
     assert ours == theirs
+
+
+def test_a_run_whose_every_task_raises_stops_and_can_be_resumed():
+    def alter(sites):
+        for site in sites:
+            site._train = lambda *_: 1 / 0
+
+    with pytest.raises(fedplat.RunError, match=r"last 3 rounds failed, on clients 0, 1.*ZeroDivisionError.*--resume"):
+        deploy({"rounds": 50}, alter=alter, out="out")
+    assert deploy({"rounds": 5}, out="out", resume=True).summary["aggregated"] == 4
+
+
+def test_a_resume_goes_on_without_a_client_that_is_gone():
+    deploy(out="out")
+    run = deploy({"rounds": 5, "deploy.wait_s": 2}, alter=lambda sites: sites.pop(), out="out", resume=True)
+    assert [line["aggregated"] for line in run.rounds] == [2, 2, 2, 1, 1]
+
+
+def test_own_data_that_is_not_finite_is_refused():
+    ((inputs, labels),) = clients_of([5])
+    inputs[3, 1] = np.nan
+    with pytest.raises(fedplat.InputError, match="sample 3 has a value that is not finite"):
+        fedplat.join(number=0, data=(inputs, labels))
