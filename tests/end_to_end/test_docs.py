@@ -58,7 +58,7 @@ def test_the_example_files_are_valid():
 
 def test_the_compression_example_learns():
     Path("experiment.toml").write_text(*blocks("docs/compression.md", "toml"))
-    assert fedplat.simulate("experiment.toml", overrides={"output.report": False}).summary["accuracy"] > 0.5
+    assert fedplat.simulate("experiment.toml", overrides={"data.clients": 5}).summary["accuracy"] > 0.7
 
 
 def test_the_manual_names_what_is_public_and_what_is_stored(simulate):
