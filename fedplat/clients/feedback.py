@@ -26,7 +26,7 @@ from fedplat.core.storage import load_values, save_values
 
 #: A client and a round.
 Key = tuple[int, int]
-#: The round in the key of a draft, which lasts only until the round in hand is settled.
+#: The round in the key of a draft, which lasts only until its task is settled.
 _DRAFT = 0
 _NAME = re.compile(r"(\d+)-(\d+)\.safetensors")
 _CLIENTS_A_FOLDER = 1000
@@ -106,12 +106,13 @@ class FeedbackStore:
 
     @contextmanager
     def checkpointing(self) -> Iterator[dict[str, Any]]:
-        for key in list(self._unwritten):
+        """Drafts are left out. A resume makes them again, with the tasks that were in flight."""
+        for key in [key for key in self._unwritten if key[1] != _DRAFT]:
             self._write(key, self._cache[key])
-        for path in map(self._path, self._fresh):
-            with path.open("ab") as file:
+        for key in [key for key in self._fresh if key[1] != _DRAFT]:
+            with self._path(key).open("ab") as file:
                 os.fsync(file.fileno())
-        self._fresh.clear()
+            self._fresh.remove(key)
         yield {"digest": self._digest, "floor": self._floor}
         while self._superseded:
             self._path(self._superseded.pop()).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A real client's side of compression: its residual, its unsettled draft, and its copy of the model.
+"""What a real client keeps between tasks: its residual and control variate, its draft, and its copy of the model.
 
 All are saved before an upload leaves, so a restart loses nothing. A task says in which round the server last used this
 client's update. That settles the draft, and a draft of a round that is being run again is thrown away.
@@ -8,6 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+
+from fedplat.clients.local import LocalTraining
 from fedplat.clients.memory import ClientMemory
 from fedplat.clients.uploads import Uploader, each_client
 from fedplat.compression import dense, downlink
@@ -16,14 +19,17 @@ from fedplat.compression.sender import Sender
 from fedplat.core.errors import MessageError
 from fedplat.core.messages import Task, Upload
 from fedplat.core.updates import Updates
-from fedplat.core.weights import Layout, Weights
+from fedplat.core.weights import Weights
 
 
 class Ledger:
-    def __init__(self, codec: Codec, down_codec: Codec, layout: Layout, seed: int, memory: ClientMemory) -> None:
-        self._uploader = Uploader(Sender(codec, layout.sizes), seed) if isinstance(codec, Compressor) else None
-        self._keeps_copy, self._seed, self._memory = isinstance(down_codec, Compressor), seed, memory
-        self._is_stored = self._keeps_copy or codec.keeps_state or (isinstance(codec, Compressor) and codec.asks_again)
+    def __init__(self, codec: Codec, down_codec: Codec, local: LocalTraining, memory: ClientMemory) -> None:
+        layout, self._seed, self._memory = local.layout, local.seed, memory
+        self._uploader: Uploader | None = None
+        self._is_stored = self._keeps_copy = isinstance(down_codec, Compressor)
+        if isinstance(codec, Compressor):
+            self._uploader = Uploader(Sender(codec, layout.sizes), local.seed, local.settings.momentum)
+            self._is_stored |= codec.keeps_state or codec.asks_again or layout.is_controlled
         #: About how long an upload is.
         self.expected_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
 
@@ -42,15 +48,22 @@ class Ledger:
             entries.update(copy=weights.vector, version=version)
         return weights
 
-    def first(self, era: str, task: Task, updates: Updates, used_round: int, max_loss: float) -> Upload:
+    def begin(self, era: str, task: Task, weights: Weights, used_round: int) -> Tensor | None:
+        """Settle the last task. Returns what is to be added to this one's gradients."""
+        if self._uploader is None:
+            return None
+        entries = self._entries(era)
+        if (draft := entries.pop("draft", None)) is not None and entries["round"] < task.round:
+            entries["kept"] = self._uploader.settled(draft, used_round == entries["round"])
+        return self._uploader.correction(weights, entries.get("kept", {}))
+
+    def first(self, era: str, task: Task, weights: Weights, updates: Updates, max_loss: float) -> Upload:
         entries = self._entries(era)
         if self._uploader is None:
             delta = Weights(updates.deltas()[0], {name: rows[0] for name, rows in updates.buffers.items()})
             upload = Upload(dense.encode(delta), float(updates.losses[0]))
         else:
-            if (draft := entries.pop("draft", None)) is not None and entries["round"] < task.round:
-                entries["kept"] = self._uploader.sender.settled(draft, used_round == entries["round"])
-            upload, draft = self._uploader.first(task, next(each_client(updates)), entries.get("kept", {}))
+            upload, draft = self._uploader.first(task, next(each_client(updates)), entries.get("kept", {}), weights)
             entries.update(draft=draft if upload.loss <= max_loss else None, round=task.round)
         self._save()
         return upload

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from fedplat.clients.objectives import Objective
 from fedplat.core import seeding
@@ -34,8 +34,18 @@ class LocalTraining:
     smallest_batch: int = 1
 
 
+#: Gives the flat vector, if any, that is added to each of a client's gradients.
+Corrections = Callable[[int], Tensor | None]
+
+
+def uncorrected(client: int) -> None:
+    return None
+
+
 class Engine(Protocol):
-    def train(self, work: Sequence[Work], weights: Weights) -> Iterator[Updates]:
+    def train(
+        self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
+    ) -> Iterator[Updates]:
         """Train one round's clients from `weights`. The chunks may come in any order."""
 
 

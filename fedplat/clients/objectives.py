@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 class Objective(Part):
     """Adds to a client's loss."""
+
+    #: Whether clients and the server keep SCAFFOLD's control variates.
+    is_controlled: ClassVar[bool] = False
 
     @property
     def pull(self) -> float:
@@ -43,4 +46,11 @@ class Proximal(Objective):
         return self.mu
 
 
-OBJECTIVES: Slot[Objective] = Slot("strategy.objective", Plain, Proximal, base=Objective)
+class Scaffold(Objective):
+    """SCAFFOLD: adds c - c_i to the gradient, where c_i is the client's last mean gradient and c everyone's mean."""
+
+    kind: str = "scaffold"
+    is_controlled: ClassVar[bool] = True
+
+
+OBJECTIVES: Slot[Objective] = Slot("strategy.objective", Plain, Proximal, Scaffold, base=Objective)

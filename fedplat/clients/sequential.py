@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedplat.clients.local import LocalTraining, draw_batches
+from fedplat.clients.local import Corrections, LocalTraining, draw_batches, uncorrected
 from fedplat.core import seeding
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
@@ -28,25 +28,28 @@ class SequentialEngine:
         self._parameters: dict[str, Tensor] = {name: named[name] for name in local.layout.shapes}
         self._first_buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
 
-    def train(self, work: Sequence[Work], weights: Weights) -> Iterator[Updates]:
+    def train(
+        self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
+    ) -> Iterator[Updates]:
         for one in work:
-            yield self.train_one(one, weights)
+            yield self.train_one(one, weights, iter, corrections(one.client))
 
-    def train_one(self, work: Work, weights: Weights, pace: Pacing = iter) -> Updates:
+    def train_one(self, work: Work, weights: Weights, pace: Pacing = iter, correction: Tensor | None = None) -> Updates:
         """`pace` is given each step's batch size, and passes on those of the steps to take."""
         with seeding.seeded_torch(self._local.seed, "layers", work.round, work.client, self._local.device):
             try:
-                return self._train(work, weights, pace)
+                return self._train(work, weights, pace, correction)
             except BaseException:
                 self.module.zero_grad()
                 raise
 
     @torch.enable_grad()
-    def _train(self, work: Work, weights: Weights, pace: Pacing) -> Updates:
+    def _train(self, work: Work, weights: Weights, pace: Pacing, correction: Tensor | None) -> Updates:
         local = self._local
         # Buffers that are not saved do not travel, so each task finds them as the module was built.
         local.layout.write(self.module, Weights(weights.vector, self._first_buffers | weights.buffers))
         start = local.layout.views(weights.vector)
+        corrected = {} if correction is None else local.layout.views(correction)
         pool, shards = local.data.shards([work.client])
         batches = draw_batches(local.seed, [work], shards)
         velocities: dict[str, Tensor] = {}
@@ -59,7 +62,7 @@ class SequentialEngine:
             loss_sum += loss.detach() * count
             penalty = local.objective.penalty(self._parameters, start)
             (loss if penalty is None else loss + penalty).backward()
-            self._step(work.lr, start, velocities)
+            self._step(work.lr, start, corrected, velocities)
             steps += 1
         work, trained = replace(work, steps=steps), local.layout.read(self.module)
         return Updates(
@@ -70,7 +73,9 @@ class SequentialEngine:
         )
 
     @torch.no_grad()
-    def _step(self, lr: float, start: dict[str, Tensor], velocities: dict[str, Tensor]) -> None:
+    def _step(
+        self, lr: float, start: dict[str, Tensor], corrected: dict[str, Tensor], velocities: dict[str, Tensor]
+    ) -> None:
         """The rule of torch.optim.SGD, with the objective's pull added to the gradient."""
         settings, pull = self._local.settings, self._local.objective.pull
         # A rate past float32's range must diverge like any other, where torch would refuse to convert it.
@@ -79,6 +84,8 @@ class SequentialEngine:
             if parameter.grad is None:
                 continue
             gradient, parameter.grad = parameter.grad.to_dense(), None
+            if corrected:
+                gradient = gradient + corrected[name]
             if settings.weight_decay:
                 gradient = gradient + settings.weight_decay * parameter
             if pull:

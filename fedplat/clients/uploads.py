@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +17,14 @@ from fedplat.compression.quantisers import Floats, Place
 from fedplat.compression.sender import VOID, Sender
 from fedplat.core.messages import Task, Upload
 from fedplat.core.updates import Updates
+from fedplat.core.weights import CONTROL, Weights
+from fedplat.core.work import Work, effective_steps
+
+_VARIATE, _NEXT_VARIATE = "variate", "next-variate"
 
 
 class Trained(NamedTuple):
-    client: int
+    work: Work
     delta: Floats
     loss: float
     buffers: dict[str, Tensor]
@@ -29,7 +34,7 @@ def each_client(chunk: Updates) -> Iterator[Trained]:
     with torch.no_grad():
         deltas, buffers = chunk.deltas().cpu().numpy(), {name: rows.cpu() for name, rows in chunk.buffers.items()}
     for row, (work, loss) in enumerate(zip(chunk.work, chunk.losses.tolist(), strict=True)):
-        yield Trained(work.client, deltas[row], loss, {name: rows[row] for name, rows in buffers.items()})
+        yield Trained(work, deltas[row], loss, {name: rows[row] for name, rows in buffers.items()})
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,37 @@ class Uploader:
 
     sender: Sender
     seed: int
+    momentum: float
 
-    def first(self, task: Task, trained: Trained, kept: State) -> tuple[Upload, State | None]:
-        place, buffers = Place(self.seed, task.round, task.client), dense.write_buffers(trained.buffers)
-        most = None if task.plan.budget_bytes is None else task.plan.budget_bytes - len(buffers)
+    def correction(self, weights: Weights, kept: State) -> Tensor | None:
+        """SCAFFOLD's c - c_i."""
+        control = weights.buffers.get(CONTROL)
+        return (
+            control
+            if control is None or _VARIATE not in kept
+            else control - torch.from_numpy(kept[_VARIATE]).to(control)
+        )
+
+    def first(self, task: Task, trained: Trained, kept: State, weights: Weights) -> tuple[Upload, State | None]:
+        buffers, work = trained.buffers, trained.work
+        if CONTROL in weights.buffers:
+            # The mean corrected gradient is -delta / (lr x steps). Less the correction, that is the new c_i.
+            with np.errstate(all="ignore"):
+                mean = -trained.delta / np.float32(work.lr * effective_steps(work.steps, self.momentum) or 1.0)
+                change = mean - weights.buffers[CONTROL].cpu().numpy()
+                kept = kept | {_NEXT_VARIATE: change + kept.get(_VARIATE, np.float32(0))}
+            buffers = buffers | {CONTROL: torch.from_numpy(change)}
+        place, beside = Place(self.seed, task.round, task.client), dense.write_buffers(buffers)
+        most = None if task.plan.budget_bytes is None else task.plan.budget_bytes - len(beside)
         draft = self.sender.first(trained.delta, kept, place, task.brief, most) if math.isfinite(trained.loss) else VOID
-        return Upload(draft.message + buffers, trained.loss, draft.select_s, draft.residual_norm), draft.state
+        return Upload(draft.message + beside, trained.loss, draft.select_s, draft.residual_norm), draft.state
+
+    def settled(self, draft: State, used: bool) -> State:
+        """The state that follows a draft. A control variate changes only if the server's did."""
+        state = self.sender.settled(draft, used)
+        if (variate := state.pop(_NEXT_VARIATE, None)) is not None and used:
+            state[_VARIATE] = variate
+        return state
 
     def second(self, round: int, client: int, request: bytes, draft: State) -> tuple[Upload, State]:
         again = self.sender.second(draft, Place(self.seed, round, client), request)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from fedplat.clients.devices import UNLIMITED_BATCH, Conditions
 from fedplat.clients.local import LocalTraining
@@ -59,7 +60,7 @@ class Worker:
         self.samples = int(local.data.sizes[client])
         self._memory, self._engine = memory, SequentialEngine(local)
         #: The module as it was built, which gives the shapes of every message.
-        self.first = local.layout.read(self._engine.module)
+        self.first = local.layout.first(self._engine.module, local.device)
 
     @property
     def max_batch(self) -> int:
@@ -71,7 +72,15 @@ class Worker:
         if self.samples:
             self._engine.train_one(Work(0, self.client, self.samples, min(2, self.samples), 1, 0.0), self.first)
 
-    def perform(self, task: Task, weights: Weights, up_bytes: int, began_s: float, withdrawn: threading.Event) -> Done:
+    def perform(
+        self,
+        task: Task,
+        weights: Weights,
+        up_bytes: int,
+        began_s: float,
+        withdrawn: threading.Event,
+        correction: Tensor | None = None,
+    ) -> Done:
         """Train as planned. The download began at `began_s`, on `time.monotonic`. `up_bytes` is a guess."""
         device = self.emulation.conditions(task.round) if self.emulation else None
         if self.emulation and device:
@@ -92,7 +101,7 @@ class Worker:
                 trying = batch
                 pace = Pace(self.local.device, withdrawn, cost, plan.training_s(download_s, probe.elapsed_s) - lost_s)
                 work = Work(task.round, self.client, self.samples, batch, steps, plan.lr)
-                updates = self._engine.train_one(work, weights, pace)
+                updates = self._engine.train_one(work, weights, pace, correction)
                 break
             except (RuntimeError, MemoryError) as error:
                 if not _is_out_of_memory(error):

@@ -110,6 +110,20 @@ class Compressor(Codec):
         return Reception(seed, round, sizes, cohort, state)
 
 
+class Whole(Compressor):
+    """The bytes of `dense`, by way of a compressor's draft."""
+
+    kind: str = "dense"
+    feedback: bool = False
+
+    @property
+    def stages(self) -> Stages:
+        return Stages(Form.FLOAT32)
+
+    def expected_bytes(self, size: int) -> int:
+        return Dense().expected_bytes(size)
+
+
 @dataclass(frozen=True)
 class Stages:
     """What follows the choice of entries."""
@@ -142,13 +156,15 @@ class Reception:
     state: dict[str, Any]
     #: Why a client's message cannot be used.
     refused: dict[int, str] = field(default_factory=dict)
+    #: The round in which a client's task was sent, if that was an earlier one.
+    sent_in: dict[int, int] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
         return sum(self.sizes)
 
     def place(self, client: int) -> Place:
-        return Place(self.seed, self.round, client)
+        return Place(self.seed, self.sent_in.get(client, self.round), client)
 
     def briefs(self) -> list[bytes]:
         """What each client of the cohort is told with its task."""

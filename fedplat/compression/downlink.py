@@ -7,7 +7,7 @@ server keeps what a step left out and adds it to the next.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,10 +70,11 @@ class Downlink:
         catch_up = self.catch_up(client)
         return self.full_bytes if catch_up is None else len(catch_up)
 
-    def note_received(self, clients: Sequence[int]) -> None:
-        """A reply shows that a client has this version. One that did not reply is sent its steps again."""
+    def note_received(self, versions: Mapping[int, int]) -> None:
+        """A reply shows that a client has its task's version. One that did not reply is sent its steps again."""
         if isinstance(self._codec, Compressor):
-            self._state.setdefault("held", {}).update(dict.fromkeys(clients, self._weights.version))
+            held, oldest = self._state.setdefault("held", {}), self._weights.version - len(self._state.get("steps", ()))
+            held.update({client: version for client, version in versions.items() if version >= oldest})
 
     def publish(self, vector: Tensor) -> Tensor:
         """The next version of the model, as near to `vector` as the codec takes it."""

@@ -56,9 +56,11 @@ class Task:
     catch_up: bytes | None = field(default=None, repr=False)
     #: Whether it asks for no training, but for a second message about this round's update.
     second: bool = False
+    #: When it was sent, on the run's clock.
+    sent_s: float = 0.0
 
-    def follow_up(self, request: bytes) -> Task:
-        return Task(self.round, self.client, self.version, self.plan, len(request), request, second=True)
+    def follow_up(self, request: bytes, now_s: float) -> Task:
+        return Task(self.round, self.client, self.version, self.plan, len(request), request, None, True, now_s)
 
 
 @dataclass(frozen=True, slots=True)

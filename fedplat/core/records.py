@@ -88,6 +88,7 @@ class RoundRecord:
     residual_norm: float | None = None
     select_wall_s: float | None = None
     asked_again: int = 0
+    staleness: float | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
@@ -118,6 +119,7 @@ class TaskRecord:
     down_bytes: int = 0
     up_bytes: int = 0
     budget_bytes: int | None = None
+    staleness: int | None = None
     loss: float | None = None
     cause: str = ""
 

@@ -50,8 +50,8 @@ class Transport(Protocol):
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
         """The dense updates behind replies to tasks that started from `weights`, a chunk of clients at a time."""
 
-    def settle(self, round: int, used: Collection[int], refused: Mapping[int, str]) -> None:
-        """End a round. Clients with error feedback take back what they sent, unless it was `used`."""
+    def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
+        """End a round, and these tasks with it. Clients with error feedback take back what was not `used`."""
 
     def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
         """Gives what a checkpoint must keep about the clients. The checkpoint is written within the block."""

@@ -9,6 +9,9 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+#: SCAFFOLD's control variate travels as a buffer does. No module's buffer can have this name.
+CONTROL = ".control"
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -25,16 +28,18 @@ class Layout:
 
     shapes: dict[str, tuple[int, ...]]
     buffer_names: tuple[str, ...]
-    buffer_bytes: int
+    module_buffer_bytes: int
+    is_controlled: bool = False
 
     @classmethod
-    def of(cls, module: nn.Module) -> Layout:
+    def of(cls, module: nn.Module, is_controlled: bool = False) -> Layout:
         saved = module.state_dict().keys()
         buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved}
         return cls(
             shapes={name: tuple(p.shape) for name, p in module.named_parameters() if p.requires_grad},
             buffer_names=tuple(buffers),
-            buffer_bytes=sum(buffer.nbytes for buffer in buffers.values()),
+            module_buffer_bytes=sum(buffer.nbytes for buffer in buffers.values()),
+            is_controlled=is_controlled,
         )
 
     @cached_property
@@ -44,6 +49,16 @@ class Layout:
     @property
     def size(self) -> int:
         return sum(self.sizes)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.module_buffer_bytes + 4 * self.size * self.is_controlled
+
+    def first(self, module: nn.Module, device: torch.device, version: int = 0) -> Weights:
+        """The module's weights, with all that travels beside them."""
+        built = self.read(module)
+        buffers = built.buffers | ({CONTROL: torch.zeros_like(built.vector)} if self.is_controlled else {})
+        return Weights(built.vector.to(device), {name: buffer.to(device) for name, buffer in buffers.items()}, version)
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
         pieces = vector.split(self.sizes)
@@ -63,4 +78,5 @@ class Layout:
         for name, value in self.views(weights.vector).items():
             parameters[name].copy_(value)
         for name, value in weights.buffers.items():
-            module.get_buffer(name).copy_(value)
+            if name != CONTROL:
+                module.get_buffer(name).copy_(value)

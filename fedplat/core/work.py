@@ -92,3 +92,8 @@ class StepCost:
         per_epoch = steps_per_epoch(samples, batch_size)
         epochs, left_s = divmod(time_s, self.train_s(samples, batch_size, per_epoch))
         return max(1, int(epochs) * per_epoch + min(per_epoch - 1, int(left_s / self.step_s(batch_size))))
+
+
+def effective_steps(steps: int, momentum: float) -> float:
+    """How many times a constant gradient is applied in all, when momentum starts at zero."""
+    return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)

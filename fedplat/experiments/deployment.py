@@ -49,10 +49,10 @@ class Deployment:
     def open(self, opening: Opening) -> Iterator[Stage]:
         experiment, link, done = opening.experiment, self.link, len(opening.past)
         settings, post = experiment.deploy, Post(self.grid, experiment.deploy.silence_s)
-        codec, layout = experiment.strategy.codec, opening.prepared.local.layout
-        if codec.keeps_state and (every := experiment.output.checkpoint_every or 1) > 1:
+        codec, layout = experiment.strategy.uplink, opening.prepared.local.layout
+        if experiment.strategy.clients_keep_state and (every := experiment.output.checkpoint_every or 1) > 1:
             raise InputError(
-                f"output.checkpoint_every: found {every}, but real clients keep {codec.kind}'s state for one round "
+                f"output.checkpoint_every: found {every}, but real clients keep this strategy's state for one round "
                 "back only, so each round must be saved. Use 1."
             )
         post.allow_payloads(codec.most_bytes(layout.size) + layout.buffer_bytes)
@@ -107,6 +107,7 @@ class Deployment:
                 facts = _facts(opening, roster)
                 yield Stage(transport, factorise, Choice("sequential"), output, facts, each_round, on_round)
             except DivergedError:
+                transport.withdraw_all()
                 roster.dismiss()
                 raise
             except RunError as error:
@@ -114,6 +115,7 @@ class Deployment:
                     raise
                 raise RunError(f"{error} The rounds so far are saved: add --resume to go on.") from error
             # After any other end the clients stay, for the run to be resumed.
+            transport.withdraw_all()
             roster.dismiss()
 
     def _expectation(self, opening: Opening) -> Expectation:

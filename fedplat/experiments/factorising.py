@@ -45,4 +45,9 @@ def low_rank_of(transform: object, local: LocalTraining, inputs: Tensor) -> LowR
             cause = str(error).removeprefix("model: ")
             raise InputError(f"strategy.transform: with {', '.join(ranks)} factorised, {cause}") from error
         cost = measure(module, inputs)
-    return LowRank(transform.warmup or 0, ranks, replace(local, module=module, layout=Layout.of(module)), cost)
+    return LowRank(
+        transform.warmup or 0,
+        ranks,
+        replace(local, module=module, layout=Layout.of(module, local.layout.is_controlled)),
+        cost,
+    )

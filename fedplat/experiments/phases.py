@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from fedplat.clients.local import LocalTraining
 from fedplat.compression.lowrank import split_weights
 from fedplat.core.transport import Transport
-from fedplat.core.weights import Weights
+from fedplat.core.weights import CONTROL
 from fedplat.experiments.venues import Opening, Stage
 from fedplat.models.cost import ModelCost
 from fedplat.server.evaluation import GlobalModel
+from fedplat.server.flights import Flights
 from fedplat.server.loop import Server, ServerState
 
 events = logging.getLogger("fedplat.events")
@@ -26,11 +27,6 @@ def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if name in tensors:
             tensor.detach().copy_(tensors[name])
-
-
-def _weights(local: LocalTraining, version: int) -> Weights:
-    built = local.layout.read(local.module)
-    return Weights(built.vector.to(local.device), {k: v.to(local.device) for k, v in built.buffers.items()}, version)
 
 
 @dataclass
@@ -45,18 +41,22 @@ class Phases:
             local, cost, transport = low_rank.local, low_rank.cost, self.stage.factorise(low_rank)
         else:
             local, cost, transport = prepared.local, prepared.cost, self.stage.transport
-        state = ServerState(_weights(local, checkpoint.version if checkpoint else 0))
+        state = ServerState(local.layout.first(local.module, local.device, checkpoint.version if checkpoint else 0))
         if checkpoint:
             state.round, state.parts = checkpoint.round, defaultdict(dict, checkpoint.parts)
+            state.flights = Flights.restored(checkpoint.flights)
+            if CONTROL in checkpoint.model:
+                state.weights.buffers[CONTROL] = checkpoint.model[CONTROL]
         return state, *self._assemble(local, cost, transport)
 
     def reshape(self, state: ServerState) -> tuple[Server, GlobalModel] | None:
         whole, low_rank = self.opening.prepared.local, self.opening.prepared.low_rank
         if low_rank is None or state.round != low_rank.warmup:
             return None
+        state.flights.abandon(state.round, self.stage.transport)
         tensors = whole.layout.views(state.weights.vector) | state.weights.buffers
         fill(low_rank.local.module, split_weights(tensors, low_rank.ranks))
-        state.weights = _weights(low_rank.local, state.weights.version + 1)
+        state.weights = low_rank.local.layout.first(low_rank.local.module, whole.device, state.weights.version + 1)
         # Momentum, speeds, thresholds and missed steps were all of the other shape.
         state.parts = defaultdict(dict, selector=state.parts["selector"])
         sizes = (f"{local.layout.size:,}" for local in (low_rank.local, whole))

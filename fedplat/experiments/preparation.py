@@ -89,7 +89,8 @@ def local_training(
         module = _build(experiment, model, tuple(inputs.shape[1:]), classes)
         check_fit(module, inputs[:3], classes)
         model_cost, smallest = cost.measure(module, inputs), smallest_batch(module, inputs)
-    layout, objective = Layout.of(module), experiment.strategy.objective
+    objective = experiment.strategy.objective
+    layout = Layout.of(module, objective.is_controlled)
     return LocalTraining(
         module, layout, data.to(device), experiment.train, objective, seed, device, smallest
     ), model_cost

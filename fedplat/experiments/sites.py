@@ -76,7 +76,7 @@ def open_site(
             worker.warm_up()
         except Exception as error:
             raise InputError(f"model: it cannot be trained on {device}: {describe(error)}") from error
-        return Hand(worker, Ledger(strategy.codec, strategy.downlink, local.layout, experiment.seed, memory))
+        return Hand(worker, Ledger(strategy.uplink, strategy.downlink, local, memory))
 
     with torch_threads(experiment.engine.threads):
         yield Site(equip, least_classes, partition, long_lived)

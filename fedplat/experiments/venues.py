@@ -92,12 +92,14 @@ class Simulator:
         store = FeedbackStore(folder, budget_bytes, len(opening.past), opening.clients) if is_due else None
 
         def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
-            codec, layout, population = strategy.codec, local.layout, fleet_of(experiment, local.data.sizes, cost)
+            codec, layout, population = strategy.uplink, local.layout, fleet_of(experiment, local.data.sizes, cost)
             up_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
             common = population, choice.build(local, cost), up_bytes, experiment.fleet, clock_s
             if store is None or not isinstance(codec, Compressor):
                 return SimulatedTransport(*common)
-            return CompressingTransport(*common, Uploader(Sender(codec, layout.sizes), experiment.seed), store)
+            return CompressingTransport(
+                *common, Uploader(Sender(codec, layout.sizes), experiment.seed, experiment.train.momentum), store
+            )
 
         def factorise(low_rank: LowRank) -> Transport:
             if store is not None:

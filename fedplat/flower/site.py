@@ -151,8 +151,9 @@ class Site:
         self, hand: Hand, order: Order, task: Task, weights: Weights, began_s: float, withdrawn: threading.Event
     ) -> RecordDict:
         worker, ledger = hand
-        done = worker.perform(task, weights, ledger.expected_bytes, began_s, withdrawn)
-        upload = ledger.first(order.era, task, done.updates, order.used_round, order.max_loss)
+        correction = ledger.begin(order.era, task, weights, order.used_round)
+        done = worker.perform(task, weights, ledger.expected_bytes, began_s, withdrawn, correction)
+        upload = ledger.first(order.era, task, weights, done.updates, order.max_loss)
         (work,), loss = done.updates.work, upload.loss
         worker.pace_upload(task.round, len(upload.payload), withdrawn)
         self.tasks += 1

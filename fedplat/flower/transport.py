@@ -127,10 +127,14 @@ class FlowerTransport:
         if not self._out:
             self._running_since_s = began_s
         for task in tasks:
-            member = self.population.members[task.client]
+            # A task that was in flight when the server stopped starts anew, and its client may not be back.
+            task.sent_s, member = at_s, self.population.members.get(task.client)
+            if member is None:
+                self._events.append(Failure(task, at_s, at_s, "it has not come back since the server restarted"))
+                continue
             member.task, member.busy = task, True
             self._out[task.client] = Sent(task, weights, at_s, member.introduction.samples, member.samples), ""
-        self._send(tasks, weights)
+        self._send([task for task in tasks if task.client in self._out], weights)
 
     def _send(self, tasks: Sequence[Task], weights: Weights) -> None:
         # Clients that are sent the same bytes share one payload.
@@ -173,20 +177,26 @@ class FlowerTransport:
         late = {task.client for task in tasks}
         for client in late:
             self._updates.pop(client, None)
-            self.population.members[client].trouble = "it was late"
             if client in self._out:
+                self.population.members[client].trouble = "it was late"
                 self._close(client)
         self._events = deque(event for event in self._events if event.task.client not in late)
         if tasks:
             events.info("Round %d closed before %s replied.", tasks[0].round, listed(sorted(late)))
 
+    def withdraw_all(self) -> None:
+        for client in list(self._out):
+            self._close(client)
+
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
         for reply in replies:
             yield self._updates.pop(reply.task.client)
 
-    def settle(self, round: int, used: Collection[int], refused: Mapping[int, str]) -> None:
-        self._updates.clear()
-        self._used_rounds.update(dict.fromkeys(used, round))
+    def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
+        for task in tasks:
+            self._updates.pop(task.client, None)
+            if task.client in used:
+                self._used_rounds[task.client] = task.round
         for client, cause in refused.items():
             self._tell(round, client, cause, refused=True)
 

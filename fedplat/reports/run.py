@@ -32,7 +32,7 @@ _SETUP_KEYS = (
 )
 _CELL_READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("round", "client", "samples", "batch_size", "steps"), int),
-    **dict.fromkeys(("down_bytes", "up_bytes", "budget_bytes"), int),
+    **dict.fromkeys(("down_bytes", "up_bytes", "budget_bytes", "staleness"), int),
     **dict.fromkeys(("device", "outcome", "cause"), from_cell),
 }
 

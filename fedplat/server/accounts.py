@@ -30,7 +30,7 @@ def _shares(exchange: Exchange) -> dict[int, _Share]:
     for task in exchange.tasks:
         reply, failure = replies.get(task.client), failures.get(task.client)
         left_s = reply.at_s if reply else failure.left_s if failure else exchange.end_s
-        shares[task.client] = _Share(task, reply, failure, left_s - exchange.start_s)
+        shares[task.client] = _Share(task, reply, failure, left_s - task.sent_s)
     return shares
 
 
@@ -45,6 +45,10 @@ class RoundAccount:
     used: Collection[int]
     refused: Mapping[int, str]
     compression: Mapping[str, Any]
+    #: The version that the updates were applied to; None unless the schedule is asynchronous.
+    version: int | None
+    #: The growth in the downloads of tasks that have not ended.
+    more_in_flight_bytes: int
 
     def task_records(self, population: Population) -> list[TaskRecord]:
         firsts, seconds = _shares(self.first), _shares(self.second)
@@ -70,6 +74,7 @@ class RoundAccount:
                 down_bytes=task.down_bytes,
                 budget_bytes=task.plan.budget_bytes,
                 loss=self.losses.get(client),
+                staleness=None if self.version is None else self.version - task.version,
                 cause=cause,
             )
             if reply:
@@ -98,19 +103,24 @@ class RoundAccount:
         """The round's line, without its evaluation and its wall time."""
         outcomes, length_s = Counter(task.outcome for task in tasks), self.second.end_s - self.first.start_s
         losses = [(task.loss, task.samples) for task in tasks if task.loss is not None]
+        stale = [task.staleness for task in tasks if task.staleness is not None and task.loss is not None]
+        waits = bool(tasks and length_s) and self.version is None
         return RoundRecord(
             round=self.round,
             clock_s=self.second.end_s,
             wall_s=0.0,
             up_bytes=(previous.up_bytes if previous else 0) + sum(task.up_bytes for task in tasks),
-            down_bytes=(previous.down_bytes if previous else 0) + sum(task.down_bytes for task in tasks),
+            down_bytes=(previous.down_bytes if previous else 0)
+            + sum(task.down_bytes for task in tasks)
+            + self.more_in_flight_bytes,
             selected=len(tasks),
             aggregated=outcomes[Outcome.AGGREGATED],
             late=outcomes[Outcome.LATE],
             dropped=outcomes[Outcome.DROPPED],
             refused=outcomes[Outcome.REFUSED],
-            idle_share=sum(1 - task.busy_s / length_s for task in tasks) / len(tasks) if tasks and length_s else 0.0,
+            idle_share=sum(1 - task.busy_s / length_s for task in tasks) / len(tasks) if waits else 0.0,
             lr=self.lr,
             train_loss=sum(loss * n for loss, n in losses) / sum(n for _, n in losses) if losses else None,
+            staleness=sum(stale) / len(stale) if stale else None,
             **self.compression,
         )

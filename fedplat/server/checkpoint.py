@@ -27,6 +27,7 @@ class Checkpoint:
     parts: dict[str, dict[str, Any]]
     #: What the transport keeps about the clients.
     clients: dict[str, Any] = field(default_factory=dict)
+    flights: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
         save_values(path, vars(self), RUN_FORMAT)

@@ -185,6 +185,7 @@ class Course:
                 model=self.model.tensors(state.weights),
                 parts=dict(state.parts),
                 clients=clients,
+                flights=state.flights.saved(),
             ).save(self.folder / records.CHECKPOINT)
         now = time.perf_counter()
         self._saved_round = state.round

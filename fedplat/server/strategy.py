@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from fedplat.clients.objectives import OBJECTIVES, Objective, Plain
-from fedplat.compression.base import Codec, Dense
+from fedplat.compression.base import Codec, Compressor, Dense, Whole
 from fedplat.compression.codecs import CODECS, DOWNLINKS
 from fedplat.compression.transforms import TRANSFORMS, NoTransform, Pufferfish
 from fedplat.core.settings import FILE_FORMAT, Format, Part, Settings, Slot, bad_key
 from fedplat.strategies.aggregators import AGGREGATORS, Aggregator, Mean
 from fedplat.strategies.amble import Amble
+from fedplat.strategies.asynchronous import Asynchronous, Buffered, Mixing
 from fedplat.strategies.clustering import CLUSTERINGS, NoClustering
+from fedplat.strategies.oort import Oort
 from fedplat.strategies.optimizers import OPTIMIZERS, Optimizer, Sgd
 from fedplat.strategies.planners import Fixed, Planner
-from fedplat.strategies.schedules import SCHEDULES, Barrier, Schedule
-from fedplat.strategies.selectors import SELECTORS, Selector, Uniform
+from fedplat.strategies.schedules import Barrier, Deadline, Schedule
+from fedplat.strategies.selectors import PowerOfChoice, Selector, Uniform
 
+SELECTORS: Slot[Selector] = Slot("strategy.selector", Uniform, PowerOfChoice, Oort, base=Selector)
+SCHEDULES: Slot[Schedule] = Slot("strategy.schedule", Barrier, Deadline, Buffered, Mixing, base=Schedule)
 PLANNERS: Slot[Planner] = Slot("strategy.planner", Fixed, Amble, base=Planner)
 SLOTS: tuple[Slot[Any], ...] = (
     SELECTORS,
@@ -59,6 +63,27 @@ class Strategy(Settings):
                 "kind", "pufferfish changes the model, and goes with any codec. Set strategy.transform to it."
             )
         return table
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Strategy:
+        if isinstance(self.schedule, Asynchronous):
+            why = f"and the schedule {self.schedule.kind!r} sends tasks one at a time"
+            if isinstance(self.codec, Compressor) and self.codec.asks_again:
+                raise bad_key(
+                    "codec", f"{self.codec.kind} needs a cohort that answers together, {why}. Use topk or sage."
+                )
+            if isinstance(self.planner, Amble):
+                raise bad_key("planner", f"amble has a cohort finish together, {why}. Use fixed, or a barrier.")
+        return self
+
+    @property
+    def uplink(self) -> Codec:
+        """The codec at work. A client that keeps a control variate must learn what became of each upload."""
+        return Whole() if self.objective.is_controlled and isinstance(self.codec, Dense) else self.codec
+
+    @property
+    def clients_keep_state(self) -> bool:
+        return self.codec.keeps_state or self.objective.is_controlled
 
     def lasting(self, rounds: int) -> Strategy:
         """With what follows from a run's length filled in, so that extending the run does not change it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from fedplat.compression import dense
 from fedplat.compression.base import Compressor, Reception
 from fedplat.compression.wire import Packet
 from fedplat.core.errors import MessageError
-from fedplat.core.messages import Reply, Upload
+from fedplat.core.messages import Reply, Task, Upload
 from fedplat.core.transport import Transport
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
@@ -26,20 +27,23 @@ _CHUNK_BYTES = 16e6
 class Uplink:
     """Dense updates, which the transport has checked, or has yet to train."""
 
-    def __init__(self, transport: Transport, weights: Weights) -> None:
-        self._transport, self._weights = transport, weights
+    def __init__(self, transport: Transport, weights: Weights, earlier: Mapping[int, Weights]) -> None:
+        """`earlier` has the versions that stale tasks started from."""
+        self._transport, self._weights, self._earlier = transport, weights, earlier
         #: Why a client's message could not be used.
         self.refused: dict[int, str] = {}
 
-    def briefs(self) -> Mapping[int, bytes]:
-        return {}
+    def brief(self, tasks: Sequence[Task]) -> None:
+        """Add to the cohort's tasks whatever the codec tells each client."""
 
     def requests(self, replies: Sequence[Reply]) -> Mapping[int, bytes]:
         """What to ask of whom in a second exchange."""
         return {}
 
     def updates(self, replies: Sequence[Reply], seconds: Sequence[Reply]) -> Iterator[Updates]:
-        return self._transport.updates(replies, self._weights)
+        for _, group in itertools.groupby(sorted(replies, key=_round_sent), _round_sent):
+            together = list(group)
+            yield from self._transport.updates(together, self._earlier.get(together[0].task.version, self._weights))
 
     def observe(self, delta: Tensor) -> None:
         """Learn from the round's combined update."""
@@ -51,7 +55,7 @@ class Uplink:
 
 class CompressedUplink(Uplink):
     def __init__(self, transport: Transport, weights: Weights, codec: Compressor, reception: Reception) -> None:
-        super().__init__(transport, weights)
+        super().__init__(transport, weights, {})
         self._reception, self._size, self._k = reception, reception.size, codec.k(reception.size)
         self.refused = reception.refused
         self._parts: dict[int, tuple[memoryview, memoryview]] = {}
@@ -60,10 +64,13 @@ class CompressedUplink(Uplink):
         self._entries: list[int] = []
         self._uploads: list[Upload] = []
 
-    def briefs(self) -> Mapping[int, bytes]:
-        return dict(zip(self._reception.cohort, self._reception.briefs(), strict=True))
+    def brief(self, tasks: Sequence[Task]) -> None:
+        for task, brief in zip(tasks, self._reception.briefs(), strict=True):
+            task.brief = brief
+            task.down_bytes += len(brief)
 
     def requests(self, replies: Sequence[Reply]) -> Mapping[int, bytes]:
+        self._reception.sent_in = {reply.task.client: reply.task.round for reply in replies}
         for reply in replies:
             try:
                 self._parts[reply.task.client] = dense.split(_upload(reply).payload, self._weights)
@@ -123,6 +130,10 @@ class CompressedUplink(Uplink):
             "select_wall_s": _mean(upload.select_s for upload in self._uploads),
             "asked_again": len(self._asked),
         }
+
+
+def _round_sent(reply: Reply) -> int:
+    return reply.task.round
 
 
 def _upload(reply: Reply) -> Upload:

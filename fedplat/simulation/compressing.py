@@ -46,11 +46,9 @@ class CompressingTransport(SimulatedTransport):
                 del self._unsettled[task.client]
                 self._store.take_draft(task.client)
 
-    def settle(self, round: int, used: Collection[int], refused: Mapping[int, str]) -> None:
-        sender, store = self._uploader.sender, self._store
-        for client in self._unsettled:
-            store.keep(client, round, sender.settled(store.take_draft(client), client in used))
-        self._unsettled = {}
+    def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
+        for client in (task.client for task in tasks if self._unsettled.pop(task.client, None)):
+            self._store.keep(client, round, self._uploader.settled(self._store.take_draft(client), client in used))
 
     def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
         return self._store.checkpointing()
@@ -61,14 +59,15 @@ class CompressingTransport(SimulatedTransport):
         events = super()._outcomes(tasks, devices, weights)
         pairs = zip(events, devices, strict=True)
         replying = {event.task.client: (event, device) for event, device in pairs if isinstance(event, Reply)}
-        for chunk in self._engine.train([reply.work for reply, _ in replying.values()], weights):
+        work, uploader = [reply.work for reply, _ in replying.values()], self._uploader
+        for chunk in self._engine.train(work, weights, lambda c: uploader.correction(weights, self._store.kept(c))):
             for trained in each_client(chunk):
-                reply, device = replying[trained.client]
-                upload, draft = self._uploader.first(reply.task, trained, self._store.kept(trained.client))
+                reply, device = replying[trained.work.client]
+                upload, draft = uploader.first(reply.task, trained, self._store.kept(trained.work.client), weights)
                 self._attach(reply, upload, device)
                 if draft:
-                    self._store.put_draft(trained.client, draft)
-                    self._unsettled[trained.client] = reply
+                    self._store.put_draft(trained.work.client, draft)
+                    self._unsettled[trained.work.client] = reply
         return events
 
     def _answer_again(self, task: Task, device: Conditions) -> Reply:
@@ -82,4 +81,4 @@ class CompressingTransport(SimulatedTransport):
     def _attach(self, reply: Reply, upload: Upload, device: Conditions) -> None:
         reply.upload, reply.up_bytes = upload, len(upload.payload)
         reply.upload_s = device.upload_s(reply.up_bytes) + self._fleet.overhead_ms / 2e3
-        reply.at_s = self._clock_s + (reply.download_s + reply.probe_s + reply.compute_s + reply.upload_s)
+        reply.at_s = reply.task.sent_s + (reply.download_s + reply.probe_s + reply.compute_s + reply.upload_s)

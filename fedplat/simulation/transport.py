@@ -66,7 +66,7 @@ class SimulatedTransport:
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
         return self._engine.train([reply.work for reply in replies], weights)
 
-    def settle(self, round: int, used: Collection[int], refused: Mapping[int, str]) -> None:
+    def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
         """These clients keep no state."""
 
     def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
@@ -80,11 +80,11 @@ class SimulatedTransport:
         """What a client does with its task, and when the server hears of it."""
         timing = device.play(task, samples, max_batch, self._up_bytes, self._fleet.overhead_ms / 1e3)
         if device.drops_at is not None:
-            left_at_s = self._clock_s + device.drops_at * timing.busy_s
+            left_at_s = task.sent_s + device.drops_at * timing.busy_s
             return Failure(task, left_at_s + self._fleet.detect_s, left_at_s)
         return Reply(
             task=task,
-            at_s=self._clock_s + timing.busy_s,
+            at_s=task.sent_s + timing.busy_s,
             work=Work(task.round, task.client, samples, timing.batch_size, timing.steps, task.plan.lr),
             download_s=timing.download_s,
             probe_s=timing.probe_s,

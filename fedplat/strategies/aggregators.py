@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fedplat.core.settings import Part, Slot
 from fedplat.core.updates import Updates
-from fedplat.core.work import Work
+from fedplat.core.work import Work, effective_steps
 from fedplat.strategies.context import Context
 
 if TYPE_CHECKING:
@@ -64,4 +64,13 @@ class Normalised(Mean):
         return work.steps * (work.lr / context.lr if context.lr else 0.0)
 
 
-AGGREGATORS: Slot[Aggregator] = Slot("strategy.aggregator", Mean, Normalised, base=Aggregator)
+class Nova(Normalised):
+    """FedNova: as normalised, but with train.momentum a gradient counts as often as it is applied."""
+
+    kind: str = "nova"
+
+    def effort(self, context: Context, work: Work) -> float:
+        return super().effort(context, work) * effective_steps(work.steps, context.train.momentum) / work.steps
+
+
+AGGREGATORS: Slot[Aggregator] = Slot("strategy.aggregator", Mean, Normalised, Nova, base=Aggregator)

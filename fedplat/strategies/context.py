@@ -46,6 +46,8 @@ class Context:
     #: The longest that the schedule lets an exchange last.
     deadline_s: float = math.inf
     traffic: Traffic = Traffic(1, lambda client: 1, 1)
+    #: Counts the times that tasks were sent in this round. Only an asynchronous schedule does so more than once.
+    turn: int = 0
 
     @property
     def lr(self) -> float:
@@ -53,5 +55,5 @@ class Context:
         return self.train.lr_at(self.round)
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """A generator that depends only on the seed, this round and `purpose`."""
-        return seeding.generator(self.seed, purpose, self.round)
+        """A generator that depends only on the seed, this round, its turn and `purpose`."""
+        return seeding.generator(self.seed, purpose, self.round, self.turn)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
@@ -37,4 +38,41 @@ class Sgd(Optimizer):
         return vector + self.lr * delta
 
 
-OPTIMIZERS: Slot[Optimizer] = Slot("strategy.optimizer", Sgd, base=Optimizer)
+class Adam(Optimizer):
+    """FedAdam: m and v are moving averages of the delta and its square, and w = w + lr x m / (sqrt(v) + tau)."""
+
+    kind: str = "adam"
+    lr: float = Field(0.01, gt=0, description="the server's learning rate")
+    beta_1: float = Field(0.9, ge=0, lt=1, description="how much of m is kept in a step")
+    beta_2: float = Field(0.99, ge=0, lt=1, description="how much of v is kept in a step")
+    tau: float = Field(1e-3, ge=1e-12, description="added to sqrt(v); the larger, the less adaptive")
+    bias_correction: bool = Field(
+        False, description="in step t, scale lr by sqrt(1 - beta_2^n) / (1 - beta_1^n), n = t + 1"
+    )
+
+    def second_moment(self, before: Tensor, square: Tensor) -> Tensor:
+        return self.beta_2 * before + (1 - self.beta_2) * square
+
+    def step(self, context: Context, vector: Tensor, delta: Tensor) -> Tensor:
+        state, lr = context.state, self.lr
+        if not state:
+            state.update(m=delta.new_zeros(delta.shape), v=delta.new_zeros(delta.shape), steps=0)
+        state["m"] = self.beta_1 * state["m"] + (1 - self.beta_1) * delta
+        state["v"] = self.second_moment(state["v"], delta.square())
+        state["steps"] += 1
+        if self.bias_correction:
+            lr *= math.sqrt(1 - self.beta_2 ** (state["steps"] + 1)) / (1 - self.beta_1 ** (state["steps"] + 1))
+        step: Tensor = lr * state["m"] / (state["v"].sqrt() + self.tau)
+        return vector + step
+
+
+class Yogi(Adam):
+    """FedYogi: as adam, but v moves toward the delta's square by (1 - beta_2) x that square, however far it is."""
+
+    kind: str = "yogi"
+
+    def second_moment(self, before: Tensor, square: Tensor) -> Tensor:
+        return before - (1 - self.beta_2) * square * (before - square).sign()
+
+
+OPTIMIZERS: Slot[Optimizer] = Slot("strategy.optimizer", Sgd, Adam, Yogi, base=Optimizer)

@@ -11,7 +11,7 @@ from functools import cached_property
 from pydantic import Field
 
 from fedplat.core.messages import Event, Failure, Reply, Task
-from fedplat.core.settings import Part, Slot
+from fedplat.core.settings import Part
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Exchange:
         self.unanswered = {task.client: task for task in self.tasks}
 
     def add(self, event: Event) -> None:
-        del self.unanswered[event.task.client]
+        self.unanswered.pop(event.task.client, None)
         if isinstance(event, Reply):
             self.replies.append(event)
         else:
@@ -97,6 +97,3 @@ class Deadline(Barrier):
     @property
     def longest_s(self) -> float:
         return self.deadline_s
-
-
-SCHEDULES: Slot[Schedule] = Slot("strategy.schedule", Barrier, Deadline, base=Schedule)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
-from fedplat.core.messages import Reply
-from fedplat.core.settings import Part, Slot
+from fedplat.core.messages import Reply, Task
+from fedplat.core.settings import Part
 from fedplat.strategies.context import Context
 
 
@@ -23,6 +25,12 @@ class Selector(Part):
     def observe(self, context: Context, replies: Sequence[Reply]) -> None:
         """Learn from the round's replies."""
 
+    def observe_late(self, context: Context, tasks: Sequence[Task], waited_s: float) -> None:
+        """Learn from the tasks that were still unanswered when the round closed."""
+
+    def observe_losses(self, context: Context, losses: Mapping[int, float]) -> None:
+        """Learn from the mean training loss of each client whose update was accepted."""
+
 
 class Uniform(Selector):
     """Every available client is equally likely."""
@@ -35,4 +43,24 @@ class Uniform(Selector):
         return cohort
 
 
-SELECTORS: Slot[Selector] = Slot("strategy.selector", Uniform, base=Selector)
+class PowerOfChoice(Selector):
+    """Power-of-choice: draws candidates by their samples, and takes those whose last training loss was highest."""
+
+    kind: str = "power-of-choice"
+    candidates: float = Field(2.0, ge=1, le=1e6, description="candidates to draw for each client to select")
+
+    def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
+        samples = np.array(context.population.samples(available.tolist()), float)
+        drawn = draw(context.rng("select"), available, samples, math.ceil(self.candidates * count))
+        losses = context.state.get("losses", {})
+        return sorted(drawn, key=lambda client: -losses.get(client, math.inf))[:count]
+
+    def observe_losses(self, context: Context, losses: Mapping[int, float]) -> None:
+        context.state.setdefault("losses", {}).update(losses)
+
+
+def draw(rng: np.random.Generator, clients: NDArray[np.int64], weights: NDArray[np.float64], count: int) -> list[int]:
+    """At most `count` different clients, each next one with a chance that follows its weight."""
+    keys = rng.exponential(size=len(clients)) / weights.clip(min=1e-300)
+    drawn: list[int] = clients[np.argsort(keys, kind="stable")[:count]].tolist()
+    return drawn

@@ -11,7 +11,7 @@ from fedplat.core.weights import Weights
 def history(codec, steps=3):
     """Every version, and what a client that last replied at version 0 would now be sent."""
     versions, state = [Weights(torch.randn(900), {"count": torch.tensor(0)})], {}
-    Downlink(codec, versions[0], 7, state).note_received([0])
+    Downlink(codec, versions[0], 7, state).note_received({0: 0})
     for version in range(1, steps + 1):
         vector = Downlink(codec, versions[-1], 7, state).publish(versions[-1].vector + torch.randn(900).relu() // 2)
         versions.append(Weights(vector, {"count": torch.tensor(version)}, version))

@@ -14,7 +14,7 @@ from fedplat.clients.batched.forms import StepRule
 from fedplat.clients.batched.mode import ManyClients, suited_to_vmap
 from fedplat.clients.batched.parameters import ChunkParameter, JoinedDeltas
 from fedplat.clients.batched.stage import PerClient, Stage
-from fedplat.clients.local import Batches, LocalTraining, draw_batches
+from fedplat.clients.local import Batches, Corrections, LocalTraining, draw_batches, uncorrected
 from fedplat.clients.sequential import SequentialEngine
 from fedplat.core import seeding
 from fedplat.core.errors import describe
@@ -43,29 +43,40 @@ class BatchedEngine:
             for name, buffer in layer.named_buffers(recurse=False)
         ]
 
-    def train(self, work: Sequence[Work], weights: Weights) -> Iterator[Updates]:
+    def train(
+        self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
+    ) -> Iterator[Updates]:
         local = self._local
         for chunk in self._chunker.split(work):
             pool, shards = local.data.shards([one.client for one in chunk])
             try:
-                updates = self.train_chunk(chunk, pool, draw_batches(local.seed, chunk, shards), weights)
+                updates = self.train_chunk(chunk, pool, draw_batches(local.seed, chunk, shards), weights, corrections)
             except Exception as error:
                 # Clients that agreed on a branch in the trial may disagree here. If the fault is the
                 # module's own, the sequential engine meets it too, and raises it.
-                yield from self._train_one_by_one(chunk, weights, error)
+                yield from self._train_one_by_one(chunk, weights, corrections, error)
             else:
                 yield updates
 
-    def _train_one_by_one(self, chunk: Sequence[Work], weights: Weights, cause: Exception) -> Iterator[Updates]:
+    def _train_one_by_one(
+        self, chunk: Sequence[Work], weights: Weights, corrections: Corrections, cause: Exception
+    ) -> Iterator[Updates]:
         first_time = self._spare is None
         self._spare = self._spare or SequentialEngine(self._local)
-        yield from self._spare.train(chunk, weights)
+        yield from self._spare.train(chunk, weights, corrections)
         if first_time:
             log.warning("Some clients are trained one by one, since the batched engine met %s", describe(cause))
 
     @torch.enable_grad()
     @suited_to_vmap()
-    def train_chunk(self, chunk: Sequence[Work], pool: Samples, batches: Batches, weights: Weights) -> Updates:
+    def train_chunk(
+        self,
+        chunk: Sequence[Work],
+        pool: Samples,
+        batches: Batches,
+        weights: Weights,
+        corrections: Corrections = uncorrected,
+    ) -> Updates:
         """Train clients that are sorted by their number of steps, most first."""
         local, settings = self._local, self._local.settings
         lr = weights.vector.new_tensor([one.lr for one in chunk])
@@ -75,6 +86,10 @@ class BatchedEngine:
         parameters = {
             id(p): ChunkParameter(start[name], rule, sum(widths) / widths[0]) for name, p in self._parameters.items()
         }
+        if vectors := [vector for one in chunk if (vector := corrections(one.client)) is not None]:
+            pushes = (torch.stack(vectors) * -lr[:, None]).split(local.layout.sizes, dim=1)
+            for parameter, push, shape in zip(parameters.values(), pushes, local.layout.shapes.values(), strict=True):
+                parameter.push = push.reshape(len(chunk), *shape)
         buffers = {
             id(buffer): weights.buffers.get(name, buffer).expand(len(chunk), *buffer.shape).clone()
             for name, buffer in self._buffers.items()

@@ -25,6 +25,8 @@ class ChunkParameter:
         self._form: Stacked | Factored | None = None
         self._leaf: Tensor | None = None
         self.products: list[Product] = []
+        #: What is added to each client's every step. Only a full copy can take that.
+        self.push: Tensor | None = None
 
     @property
     def form(self) -> Stacked | Factored:
@@ -43,7 +45,7 @@ class ChunkParameter:
 
     def linear(self, inputs: Tensor) -> Tensor:
         """Each client's (rows, features) of `inputs`, times the transpose of its weight."""
-        if self._form is None:
+        if self._form is None and self.push is None:
             rows = round(inputs.shape[1] * self._batches)
             if rows <= factored_rows(*self._start.shape):
                 self._form = Factored(self._start, self._rule, rows)
@@ -60,6 +62,8 @@ class ChunkParameter:
             if self.products:
                 self._form.step(active, self.products)
         elif self.products or gradient is not None:
+            if self.push is not None:
+                gradient = self.push[:active] if gradient is None else gradient + self.push[:active]
             self._stacked().step(active, self.products, gradient)
         self._leaf, self.products = None, []
 
