@@ -1,0 +1,52 @@
+"""Every pair of parts trains and resumes, or is refused before the run with the reason."""
+
+import itertools
+import random
+
+import pytest
+
+import fedplat
+from fedplat.experiments.loading import Layer, resolve
+from fedplat.server.strategy import SLOTS
+from tests.helpers import assert_same_run
+
+KINDS = {slot.key: list(slot.kinds) for slot in SLOTS}
+PAIRS = [
+    ((one, first), (other, second))
+    for one, other in itertools.combinations(KINDS, 2)
+    for first, second in itertools.product(KINDS[one], KINDS[other])
+]
+ASYNCHRONOUS = [("strategy.schedule", kind) for kind in ("buffered", "mixing")]
+TWO_EXCHANGES = [("strategy.codec", kind) for kind in ("nested-dithered", "deft", "micro", "exdyna")]
+REFUSED = set(itertools.product([("strategy.planner", "amble"), *TWO_EXCHANGES], ASYNCHRONOUS))
+
+
+def strategies():
+    """A few dozen whole strategies that have every other pair between them."""
+    rng, left = random.Random(0), dict.fromkeys(pair for pair in PAIRS if pair not in REFUSED)
+    while left:
+        tries = ({key: rng.choice(kinds) for key, kinds in KINDS.items()} | dict(next(iter(left))) for _ in range(60))
+        covers = [(set(itertools.combinations(parts.items(), 2)), parts) for parts in tries]
+        pairs, parts = max((c for c in covers if not c[0] & REFUSED), key=lambda c: len(c[0] & left.keys()))
+        left = {pair: None for pair in left if pair not in pairs}
+        yield pytest.param(parts, id="-".join(parts.values()))
+
+
+@pytest.mark.parametrize("pair", sorted(REFUSED))
+def test_it_is_refused_with_both_names(pair):
+    with pytest.raises(fedplat.InputError) as refusal:
+        resolve([Layer.of(dict(pair))])
+    assert all(kind in str(refusal.value) for _, kind in pair)
+
+
+@pytest.mark.parametrize("parts", list(strategies()))
+def test_it_trains_and_resumes(simulate, parts):
+    settings = {"rounds": 4, "clients_per_round": 4, "fleet": {"preset": "lognormal", "dropout": 0.1}} | parts
+    settings |= {"model": {"kind": "mlp", "hidden": [16]}, "train": {"batch_size": 60}, "evaluate.every": 0}
+    first = []
+    whole = simulate(settings, on_round=lambda info: first.append(info.state_dict()))
+    assert whole.summary["aggregated"] >= 4
+    assert not whole.summary["refused"]
+    assert any(not value.equal(first[1][name]) for name, value in first[-1].items())
+    short = simulate(settings, on_round=lambda info: info.round == 2 and info.stop())
+    assert_same_run(fedplat.simulate(out=short.path, resume=True), whole)
