@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedplat.experiments.api import simulate
     from fedplat.experiments.benchmarking import bench
     from fedplat.experiments.bundles import make_keys, revoke
+    from fedplat.experiments.edging import edge
     from fedplat.experiments.hosting import flower_grid
     from fedplat.experiments.joining import join
     from fedplat.experiments.serving import launch, serve
@@ -38,6 +39,7 @@ __all__ = [
     "bench",
     "flower_apps",
     "flower_grid",
+    "edge",
     "join",
     "launch",
     "load_run",
@@ -56,6 +58,7 @@ _HOMES = {
     "bench": "experiments.benchmarking",
     "flower_apps": "experiments.stock",
     "flower_grid": "experiments.hosting",
+    "edge": "experiments.edging",
     "join": "experiments.joining",
     "launch": "experiments.serving",
     "load_run": "reports.run",

@@ -19,6 +19,17 @@ Insecure = Annotated[bool, typer.Option("--insecure", help="Allow an address bey
 Wait = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="The longest wait for the other side: deploy.wait_s.")
 ]
+Edges = Annotated[
+    bool, typer.Option("--edges", help="Clients connect to edges, and those to the server: deploy.edges.")
+]
+ServerKeys = Annotated[Path | None, typer.Option(metavar="DIR", help="Use TLS and node keys from `fedplat keys`.")]
+Health = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="For gRPC health checks. By default the next port, on loopback.")
+]
+Server = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help=f"By default the bundle's, or else {DEFAULT_ADDRESS}.")
+]
+Launched = Annotated[bool, typer.Option("--launched", hidden=True)]
 KeysFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of the keys.")]
 
 
@@ -35,12 +46,9 @@ def server(
     resume: Resume = False,
     as_json: Json = False,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The address for clients.")] = DEFAULT_ADDRESS,
-    keys: Annotated[Path | None, typer.Option(metavar="DIR", help="Use TLS and node keys from `fedplat keys`.")] = None,
+    keys: ServerKeys = None,
     insecure: Insecure = False,
-    health: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="For gRPC health checks. By default the next port, on loopback."),
-    ] = None,
+    health: Health = None,
     min_clients: Annotated[
         int | None, typer.Option(metavar="N", help="Clients that each round waits for: deploy.min_clients.")
     ] = None,
@@ -48,13 +56,19 @@ def server(
     test_data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="A test set in place of [data], if all clients have their own.")
     ] = None,
+    edges: Edges = False,
 ) -> None:
     """Run an experiment as a server for real clients."""
     from fedplat.experiments.serving import run_server
     from fedplat.flower.listening import Listening
 
     listening = Listening.of(listen, health, keys, insecure)
-    layers = set_layers(sets, min_clients=("deploy.min_clients", min_clients), wait=("deploy.wait_s", wait))
+    layers = set_layers(
+        sets,
+        min_clients=("deploy.min_clients", min_clients),
+        wait=("deploy.wait_s", wait),
+        edges=("deploy.edges", edges or None),
+    )
 
     def run(resolved: "Experiment", folder: Path, show: Show) -> "Run":
         return run_server(resolved, folder, listening, resume, show, test_data=test_data)
@@ -72,9 +86,7 @@ def client(
         int | None,
         typer.Option("--number", "--partition", metavar="N", help="Which client this is, from 0. A bundle states it."),
     ] = None,
-    server: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help=f"By default the bundle's, or else {DEFAULT_ADDRESS}.")
-    ] = None,
+    server: Server = None,
     bundle: Annotated[Path | None, typer.Option(metavar="FILE", help="This client's file from `fedplat keys`.")] = None,
     insecure: Insecure = False,
     data: Annotated[
@@ -90,20 +102,53 @@ def client(
         Path | None, typer.Option(metavar="DIR", help="For what lasts across restarts. By default runs/clients/N.")
     ] = None,
     wait: Wait = None,
-    launched: Annotated[bool, typer.Option("--launched", hidden=True)] = False,
+    launched: Launched = False,
 ) -> None:
     """Train for a server until its run ends."""
     from fedplat.experiments.bundles import credentials_for
     from fedplat.experiments.joining import run_client
+
+    resolved = _node_experiment(experiment, sets, wait, launched)
+    credentials = credentials_for(server, bundle, insecure, number)
+    tasks = run_client(resolved, credentials, data=data, device=device, emulate=emulate, state=state)
+    terminal.say(f"The run is over. Client {credentials.client} finished {tasks:,} task{'s' * (tasks != 1)}.")
+
+
+def edge(
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The address for its own clients.")],
+    experiment: Annotated[Path | None, typer.Argument(help="The server's experiment file.")] = None,
+    sets: Sets = None,
+    number: Annotated[
+        int | None, typer.Option(metavar="N", help="Which edge this is, from 0. A bundle states it.")
+    ] = None,
+    server: Server = None,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="This edge's file from the server's keys.")
+    ] = None,
+    keys: ServerKeys = None,
+    insecure: Insecure = False,
+    health: Health = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For what lasts across restarts. By default runs/edges/N.")
+    ] = None,
+    wait: Wait = None,
+    launched: Launched = False,
+) -> None:
+    """Serve some clients, and be a client of a server that has --edges."""
+    from fedplat.experiments.edging import run_edge
+
+    resolved = _node_experiment(experiment, sets, wait, launched)
+    rounds = run_edge(resolved, listen, health, number, server, insecure, bundle, keys, state)
+    terminal.say(f"The run is over. This edge took part in {rounds:,} round{'s' * (rounds != 1)}.")
+
+
+def _node_experiment(file: Path | None, sets: list[str] | None, wait: float | None, launched: bool) -> "Experiment":
     from fedplat.experiments.loading import Layer, resolve
     from fedplat.flower.launcher import exit_with_launcher
 
     if launched:
         exit_with_launcher()
-    layers = [*([] if experiment is None else [Layer.of(experiment)]), *set_layers(sets, wait=("deploy.wait_s", wait))]
-    resolved, credentials = resolve(layers), credentials_for(server, bundle, insecure, number)
-    tasks = run_client(resolved, credentials, data=data, device=device, emulate=emulate, state=state)
-    terminal.say(f"The run is over. Client {credentials.client} finished {tasks:,} task{'s' * (tasks != 1)}.")
+    return resolve([*([] if file is None else [Layer.of(file)]), *set_layers(sets, wait=("deploy.wait_s", wait))])
 
 
 def launch(
@@ -113,6 +158,7 @@ def launch(
     resume: Resume = False,
     as_json: Json = False,
     emulate: Annotated[bool, typer.Option("--emulate", help="Each client behaves as its device in the fleet.")] = False,
+    edges: Edges = False,
 ) -> None:
     """Run a server and a process for each client on this machine."""
     from fedplat.experiments.serving import run_launch
@@ -121,7 +167,13 @@ def launch(
         return run_launch(resolved, folder, resume, show, emulate)
 
     run_and_show(
-        run, experiment, set_layers(sets), out, resume, as_json, " ".join(["launch", *_options(emulate=emulate)])
+        run,
+        experiment,
+        set_layers(sets, edges=("deploy.edges", edges or None)),
+        out,
+        resume,
+        as_json,
+        " ".join(["launch", *_options(emulate=emulate)]),
     )
 
 
@@ -180,4 +232,4 @@ def revoke(folder: KeysFolder, client: Annotated[int, typer.Argument(help="The c
     )
 
 
-COMMANDS: tuple[Callable[..., None], ...] = (server, client, launch, status, keys, revoke)
+COMMANDS: tuple[Callable[..., None], ...] = (server, client, edge, launch, status, keys, revoke)

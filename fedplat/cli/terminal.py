@@ -83,6 +83,10 @@ def show_run(run: Run) -> None:
     engine = f" on the {summary['engine']} engine" if summary["mode"] == records.Mode.SIMULATION else ""
     lines = {
         "accuracy": f"{units.percent(summary['accuracy'])} (best {units.percent(summary['best_accuracy'])})",
+        "clients": f"{units.percent(summary['client_accuracy'])} on their own samples, worst tenth "
+        f"{units.percent(summary['worst_tenth'])}"
+        if summary["client_accuracy"] is not None
+        else "",
         "target": time_to_target(summary),
         "clock": f"{units.duration(summary['clock_s'])} {clock}, {units.percent(summary['idle_share'])} idle",
         "updates": f"{summary['aggregated']:,} of {summary['selected']:,} used" + (f" ({lost})" if lost else ""),

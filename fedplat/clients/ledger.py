@@ -20,6 +20,7 @@ from fedplat.core.errors import MessageError
 from fedplat.core.messages import Task, Upload
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
+from fedplat.core.work import stream_of
 
 
 class Ledger:
@@ -48,13 +49,22 @@ class Ledger:
             entries.update(copy=weights.vector, version=version)
         return weights
 
-    def begin(self, era: str, task: Task, weights: Weights, used_round: int) -> Tensor | None:
+    def begin(self, era: str, task: Task, weights: Weights, used: tuple[int, int]) -> Tensor | None:
         """Settle the last task. Returns what is to be added to this one's gradients."""
         if self._uploader is None:
             return None
-        entries = self._entries(era)
-        if (draft := entries.pop("draft", None)) is not None and entries["round"] < task.round:
-            entries["kept"] = self._uploader.settled(draft, used_round == entries["round"])
+        entries, now = self._entries(era), (task.round, task.inner)
+        draft, last = entries.pop("draft", None), entries.get("at", (0, 0))
+        # A round that is run again starts from what was kept before its first inner round.
+        if task.round != last[0]:
+            entries.pop("before", None)
+        elif now < last:
+            entries["kept"] = entries.get("before", entries.get("kept", {}))
+        elif now > last:
+            entries.setdefault("before", entries.get("kept", {}))
+        if draft is not None and now > last:
+            entries["kept"] = self._uploader.settled(draft, used == last)
+        entries["at"] = now
         return self._uploader.correction(weights, entries.get("kept", {}))
 
     def first(self, era: str, task: Task, weights: Weights, updates: Updates, max_loss: float) -> Upload:
@@ -64,15 +74,15 @@ class Ledger:
             upload = Upload(dense.encode(delta), float(updates.losses[0]))
         else:
             upload, draft = self._uploader.first(task, next(each_client(updates)), entries.get("kept", {}), weights)
-            entries.update(draft=draft if upload.loss <= max_loss else None, round=task.round)
+            entries["draft"] = draft if upload.loss <= max_loss else None
         self._save()
         return upload
 
-    def second(self, era: str, round: int, client: int, request: bytes) -> Upload:
+    def second(self, era: str, round: int, inner: int, client: int, request: bytes) -> Upload:
         entries = self._entries(era)
-        if self._uploader is None or entries.get("draft") is None or entries["round"] != round:
+        if self._uploader is None or entries.get("draft") is None or entries["at"] != (round, inner):
             raise MessageError("it was asked about an update that it no longer has")
-        upload, entries["draft"] = self._uploader.second(round, client, request, entries["draft"])
+        upload, entries["draft"] = self._uploader.second(stream_of(round, inner), client, request, entries["draft"])
         self._save()
         return upload
 

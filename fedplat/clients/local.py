@@ -16,7 +16,8 @@ from fedplat.core import seeding
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Layout, Weights
 from fedplat.core.work import Training, Work, steps_per_epoch
-from fedplat.data.federated import FederatedData
+from fedplat.data.federated import FederatedData, Samples
+from fedplat.data.views import in_round
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class LocalTraining:
     device: torch.device
     #: 2 if a lone sample must be given to the module twice.
     smallest_batch: int = 1
+
+    def shards(self, work: Sequence[Work]) -> tuple[Samples, list[NDArray[np.int64]]]:
+        return in_round(self.data, work[0].round).shards([one.client for one in work])
 
 
 #: Gives the flat vector, if any, that is added to each of a client's gradients.
@@ -71,7 +75,7 @@ def draw_batches(seed: int, work: Sequence[Work], shards: Sequence[NDArray[np.in
     owner = np.repeat(np.arange(len(work)), lengths)
     draw = np.arange(len(owner)) - starts[owner]
     epoch, sample = np.divmod(draw, sizes[owner])
-    keys = seeding.uniform(seed, "shuffle", work[0].round, clients[owner], draw)
+    keys = seeding.uniform(seed, "shuffle", work[0].stream, clients[owner], draw)
     run = (np.cumsum(epochs) - epochs)[owner] + epoch
     order = np.argsort((run << 36) + (keys * 2**36).astype(np.int64), kind="stable")
     shuffled = np.concatenate(shards)[((np.cumsum(sizes) - sizes)[owner] + sample)[order]]

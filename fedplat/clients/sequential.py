@@ -36,7 +36,7 @@ class SequentialEngine:
 
     def train_one(self, work: Work, weights: Weights, pace: Pacing = iter, correction: Tensor | None = None) -> Updates:
         """`pace` is given each step's batch size, and passes on those of the steps to take."""
-        with seeding.seeded_torch(self._local.seed, "layers", work.round, work.client, self._local.device):
+        with seeding.seeded_torch(self._local.seed, "layers", work.stream, work.client, self._local.device):
             try:
                 return self._train(work, weights, pace, correction)
             except BaseException:
@@ -50,7 +50,7 @@ class SequentialEngine:
         local.layout.write(self.module, Weights(weights.vector, self._first_buffers | weights.buffers))
         start = local.layout.views(weights.vector)
         corrected = {} if correction is None else local.layout.views(correction)
-        pool, shards = local.data.shards([work.client])
+        pool, shards = local.shards([work])
         batches = draw_batches(local.seed, [work], shards)
         velocities: dict[str, Tensor] = {}
         loss_sum = weights.vector.new_zeros(1)

@@ -20,7 +20,7 @@ from fedplat.core.updates import Updates
 from fedplat.core.weights import CONTROL, Weights
 from fedplat.core.work import Work, effective_steps
 
-_VARIATE, _NEXT_VARIATE = "variate", "next-variate"
+_VARIATE, _NEXT_VARIATE, _MODEL = "variate", "next-variate", "model"
 
 
 class Trained(NamedTuple):
@@ -56,6 +56,8 @@ class Uploader:
 
     def first(self, task: Task, trained: Trained, kept: State, weights: Weights) -> tuple[Upload, State | None]:
         buffers, work = trained.buffers, trained.work
+        if int(kept.get(_MODEL, 0)) != task.model:
+            kept = {_MODEL: np.array(task.model)} if self.sender.codec.keeps_state else {}
         if CONTROL in weights.buffers:
             # The mean corrected gradient is -delta / (lr x steps). Less the correction, that is the new c_i.
             with np.errstate(all="ignore"):
@@ -63,7 +65,7 @@ class Uploader:
                 change = mean - weights.buffers[CONTROL].cpu().numpy()
                 kept = kept | {_NEXT_VARIATE: change + kept.get(_VARIATE, np.float32(0))}
             buffers = buffers | {CONTROL: torch.from_numpy(change)}
-        place, beside = Place(self.seed, task.round, task.client), dense.write_buffers(buffers)
+        place, beside = Place(self.seed, task.stream, task.client), dense.write_buffers(buffers)
         most = None if task.plan.budget_bytes is None else task.plan.budget_bytes - len(beside)
         draft = self.sender.first(trained.delta, kept, place, task.brief, most) if math.isfinite(trained.loss) else VOID
         return Upload(draft.message + beside, trained.loss, draft.select_s, draft.residual_norm), draft.state

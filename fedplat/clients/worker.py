@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -82,13 +82,13 @@ class Worker:
         correction: Tensor | None = None,
     ) -> Done:
         """Train as planned. The download began at `began_s`, on `time.monotonic`. `up_bytes` is a guess."""
-        device = self.emulation.conditions(task.round) if self.emulation else None
+        device = self.emulation.conditions(task.stream) if self.emulation else None
         if self.emulation and device:
             if device.drops_at is not None:
                 busy_s = device.play(task, self.samples, self.max_batch, up_bytes).busy_s
                 wait_until(began_s + device.drops_at * busy_s + self.emulation.detect_s, withdrawn)
                 raise DroppedOut
-            self.pace_download(task.round, task.down_bytes, withdrawn)
+            self.pace_download(task.stream, task.down_bytes, withdrawn)
         download_s, plan = time.monotonic() - began_s, task.plan
         cost, lost_s = device.cost if device else None, 0.0
         while True:
@@ -97,10 +97,10 @@ class Worker:
             try:
                 probe = Pace(self.local.device, withdrawn, cost)
                 if trying:
-                    self._engine.train_one(Work(task.round, self.client, self.samples, trying, 1, 0.0), weights, probe)
+                    self._engine.train_one(replace(task.work(self.samples, trying, 1), lr=0.0), weights, probe)
                 trying = batch
                 pace = Pace(self.local.device, withdrawn, cost, plan.training_s(download_s, probe.elapsed_s) - lost_s)
-                work = Work(task.round, self.client, self.samples, batch, steps, plan.lr)
+                work = task.work(self.samples, batch, steps)
                 updates = self._engine.train_one(work, weights, pace, correction)
                 break
             except (RuntimeError, MemoryError) as error:

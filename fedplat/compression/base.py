@@ -156,7 +156,7 @@ class Reception:
     state: dict[str, Any]
     #: Why a client's message cannot be used.
     refused: dict[int, str] = field(default_factory=dict)
-    #: The round in which a client's task was sent, if that was an earlier one.
+    #: What stands for the round in each client's random numbers. It differs in an inner round, or for a stale task.
     sent_in: dict[int, int] = field(default_factory=dict)
 
     @property

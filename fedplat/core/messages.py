@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for
+from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for, stream_of
 
 
 @dataclass(slots=True, kw_only=True)
@@ -58,9 +59,20 @@ class Task:
     second: bool = False
     #: When it was sent, on the run's clock.
     sent_s: float = 0.0
+    #: Which of a cluster's inner rounds it belongs to, from 0.
+    inner: int = 0
+    #: Which model it trains, where clusters have their own. A client's residual is of one model only.
+    model: int = 0
+
+    @property
+    def stream(self) -> int:
+        return stream_of(self.round, self.inner)
+
+    def work(self, samples: int, batch_size: int, steps: int) -> Work:
+        return Work(self.round, self.client, samples, batch_size, steps, self.plan.lr, self.inner)
 
     def follow_up(self, request: bytes, now_s: float) -> Task:
-        return Task(self.round, self.client, self.version, self.plan, len(request), request, None, True, now_s)
+        return replace(self, down_bytes=len(request), brief=request, catch_up=None, second=True, sent_s=now_s)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,3 +113,11 @@ class Failure:
 
 
 Event = Reply | Failure
+
+
+class Score(NamedTuple):
+    """How a model did on a client's held-out samples."""
+
+    samples: int
+    correct: int
+    loss_sum: float

@@ -30,6 +30,10 @@ STATUS = "status.json"
 CLIENTS = "clients"
 #: Simulated clients' error feedback.
 FEEDBACK = "feedback"
+#: Each client's latest score on its held-out samples.
+SCORES = "clients.csv"
+#: The clusters' members, and the folder of their models.
+CLUSTERS, CLUSTER_MODELS = "clusters.json", "clusters"
 #: What marks a folder of many runs.
 SUITE = "suite.json"
 
@@ -89,6 +93,14 @@ class RoundRecord:
     select_wall_s: float | None = None
     asked_again: int = 0
     staleness: float | None = None
+    clusters: int | None = None
+    drifted: int = 0
+    moved: int = 0
+    root_up_bytes: int | None = None
+    root_down_bytes: int | None = None
+    client_accuracy: float | None = None
+    worst_tenth: float | None = None
+    client_spread: float | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
@@ -120,10 +132,15 @@ class TaskRecord:
     up_bytes: int = 0
     budget_bytes: int | None = None
     staleness: int | None = None
+    cluster: int | None = None
+    inner: int = 0
+    start_s: float = 0.0
     loss: float | None = None
     cause: str = ""
 
 
+CLIENT_SCORES = ("client_accuracy", "worst_tenth", "client_spread")
+SCORE_COLUMNS = ("client", "device", "cluster", "samples", "accuracy", "loss")
 _ROUND = TypeAdapter(RoundRecord)
 TASK_COLUMNS = tuple(field.name for field in fields(TaskRecord))
 
@@ -191,6 +208,7 @@ class Tally:
             "accuracy": evaluated.accuracy if evaluated else None,
             "best_accuracy": self.best_accuracy,
             "loss": evaluated.as_dict()["loss"] if evaluated else None,
+            **{key: getattr(evaluated, key, None) for key in CLIENT_SCORES},
             "clock_s": last.clock_s if last else 0.0,
             "wall_s": last.wall_s if last else 0.0,
             "up_bytes": last.up_bytes if last else 0,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from fedplat.core.messages import Event, Reply, Task
+    from fedplat.core.messages import Event, Reply, Score, Task
     from fedplat.core.updates import Updates
     from fedplat.core.weights import Weights
 
@@ -49,6 +49,15 @@ class Transport(Protocol):
 
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
         """The dense updates behind replies to tasks that started from `weights`, a chunk of clients at a time."""
+
+    def relay_s(self, size: int, sharing: int) -> float | None:
+        """A message's time between the root and one of `sharing` edges; None if the server is its own edges."""
+
+    def label_counts(self, clients: Sequence[int], round: int) -> list[list[float]]:
+        """What clients reported with their replies in `round`, which has just been; for 0, when they joined."""
+
+    def evaluate(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> dict[int, Score]:
+        """Have each group of clients score a model. It is a measurement, so the clock and the bytes leave it out."""
 
     def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
         """End a round, and these tasks with it. Clients with error feedback take back what was not `used`."""

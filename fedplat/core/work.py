@@ -31,6 +31,15 @@ class Training(Settings):
         return self.lr * self.lr_decay ** ((round - 1) // self.lr_decay_every)
 
 
+def stream_of(round: int, inner: int) -> int:
+    """What stands for the round in random numbers, so that each inner round has its own."""
+    return round + (inner << 32)
+
+
+def round_of(stream: int) -> int:
+    return stream % 2**32
+
+
 @dataclass(slots=True)
 class Work:
     """The training that one client does in one task."""
@@ -41,6 +50,11 @@ class Work:
     batch_size: int
     steps: int
     lr: float
+    inner: int = 0
+
+    @property
+    def stream(self) -> int:
+        return stream_of(self.round, self.inner)
 
     @property
     def seen(self) -> int:

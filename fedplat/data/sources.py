@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, ClassVar
@@ -119,6 +120,29 @@ class Synthetic(Source):
         return SyntheticData(seed, self.clients, self.alpha, self.beta, self.iid, self.max_samples)
 
 
+class Own(Source):
+    """For a deployment in which each client brings its own data, and the server has none."""
+
+    kind: str = "own"
+    shape: list[Annotated[int, Field(ge=1, le=10**6)]] = Field([1], max_length=4, description="the shape of one input")
+    classes: int = Field(2, ge=2, le=10**6, description="labels run from 0 to one less than this")
+    integers: bool = Field(False, description="inputs are whole numbers, such as tokens")
+
+    def load(self, seed: int) -> FederatedData:
+        raise InputError("data.kind: 'own' has no samples. It is for `fedplat server`, with clients that have --data.")
+
+    def stand_in(self, seed: int) -> FederatedData:
+        """Zeros of the right shape, for the server to build the model on."""
+        import torch
+
+        from fedplat.data.federated import Samples, held_by
+
+        if math.prod(self.shape) > 10**8:
+            raise InputError(f"data.shape: found {self.shape}, which is more than 10^8 values in one input.")
+        inputs = torch.zeros(4, *self.shape, dtype=torch.int64 if self.integers else torch.float32)
+        return held_by(Samples(inputs, torch.zeros(4, dtype=torch.int64)), 0, self.classes)
+
+
 class PassedData(Source):
     """Stands in the stored experiment for data that was passed from Python."""
 
@@ -130,4 +154,4 @@ class PassedData(Source):
         )
 
 
-SOURCES: Slot[Source] = Slot("data", Digits, FashionMnist, Mnist, Synthetic, PassedData)
+SOURCES: Slot[Source] = Slot("data", Digits, FashionMnist, Mnist, Synthetic, Own, PassedData)

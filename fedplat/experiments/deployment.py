@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedplat.clients.engines import Choice
@@ -17,15 +17,21 @@ from fedplat.core.errors import DivergedError, InputError, RunError
 from fedplat.core.records import Mode, RoundRecord
 from fedplat.experiments import folder as folders
 from fedplat.experiments.factorising import LowRank
+from fedplat.experiments.preparation import Prepared
+from fedplat.experiments.schema import Experiment
 from fedplat.experiments.venues import Opening, Stage
 from fedplat.flower import terms
 from fedplat.flower.apps import Grid
 from fedplat.flower.board import Board
 from fedplat.flower.link import Link
 from fedplat.flower.post import Post
+from fedplat.flower.protocol import Terms
+from fedplat.flower.relaying import MOST_TASKS
 from fedplat.flower.roster import Expectation, Roster
 from fedplat.flower.transport import FlowerTransport, listed
+from fedplat.flower.tree import TreeTransport
 from fedplat.reports.run import load_run
+from fedplat.strategies.clustering import Tiers
 
 events = logging.getLogger("fedplat.events")
 
@@ -48,17 +54,13 @@ class Deployment:
     @contextmanager
     def open(self, opening: Opening) -> Iterator[Stage]:
         experiment, link, done = opening.experiment, self.link, len(opening.past)
-        settings, post = experiment.deploy, Post(self.grid, experiment.deploy.silence_s)
-        codec, layout = experiment.strategy.uplink, opening.prepared.local.layout
-        if experiment.strategy.clients_keep_state and (every := experiment.output.checkpoint_every or 1) > 1:
-            raise InputError(
-                f"output.checkpoint_every: found {every}, but real clients keep this strategy's state for one round "
-                "back only, so each round must be saved. Use 1."
-            )
-        post.allow_payloads(codec.most_bytes(layout.size) + layout.buffer_bytes)
-        roster = Roster(post, self._expectation(opening))
-        max_loss, is_dense = experiment.evaluate.max_loss, isinstance(codec, Dense)
-        transport = FlowerTransport(post, roster, settings, max_loss, is_dense, opening.clock_s, opening.clients)
+        settings = experiment.deploy
+        _check(experiment)
+        build = _tree_transport if settings.edges else clients_transport
+        transport = build(
+            self.grid, experiment, opening.prepared, self.has_partitions, opening.clock_s, opening.clients
+        )
+        roster, edges = transport.roster, transport if isinstance(transport, TreeTransport) else None
         board = Board(roster, experiment.rounds, done)
         if link:
             board.address, board.health = str(link.address), str(link.health.address)
@@ -83,7 +85,7 @@ class Deployment:
                 # A run that lost a client went on without it, and so must its resume.
                 if not (done and transport.has(settings.min_clients or 1)):
                     raise
-                events.warning("Going on with %s alone.", listed(roster.present))
+                events.warning("Going on with %s alone.", listed(transport.present))
 
         def each_round(stop: threading.Event) -> None:
             transport.check_working()
@@ -104,8 +106,18 @@ class Deployment:
                 gather_first()
             output = experiment.output.model_copy(update={"checkpoint_every": experiment.output.checkpoint_every or 1})
             try:
-                facts = _facts(opening, roster)
-                yield Stage(transport, factorise, Choice("sequential"), output, facts, each_round, on_round)
+                facts = _facts(opening, transport, self.has_partitions)
+                yield Stage(
+                    transport,
+                    factorise,
+                    Choice("sequential"),
+                    output,
+                    facts,
+                    each_round,
+                    on_round,
+                    edges,
+                    self.has_partitions,
+                )
             except DivergedError:
                 transport.withdraw_all()
                 roster.dismiss()
@@ -118,20 +130,72 @@ class Deployment:
             transport.withdraw_all()
             roster.dismiss()
 
-    def _expectation(self, opening: Opening) -> Expectation:
-        experiment, prepared = opening.experiment, opening.prepared
-        data = prepared.local.data
 
-        def partition(client: int) -> tuple[int, str] | None:
-            return (int(data.sizes[client]), terms.partition_hash(data, client)) if self.has_partitions else None
-
-        return Expectation(
-            clients=experiment.data.clients,
-            classes=len(data.class_names),
-            terms=terms.terms_of(prepared.local, folders.identity_of(experiment), prepared.input_shape),
-            partition=partition,
-            max_samples=experiment.deploy.max_samples,
+def _check(experiment: Experiment) -> None:
+    strategy = experiment.strategy
+    if strategy.clients_keep_state and (every := experiment.output.checkpoint_every or 1) > 1:
+        raise InputError(
+            f"output.checkpoint_every: found {every}, but real clients keep this strategy's state for one round "
+            "back only, so each round must be saved. Use 1."
         )
+    if experiment.deploy.edges and isinstance(tiers := strategy.clustering, Tiers):
+        share = min(strategy.schedule.cohort_size(experiment.wanted), -(-experiment.data.clients // tiers.clusters))
+        if share * tiers.rounds > MOST_TASKS:
+            raise InputError(
+                f"deploy.edges: an edge could have {share * tiers.rounds:,} tasks in a round, and can report "
+                f"{MOST_TASKS}. Use more edges, fewer inner rounds or a smaller cohort."
+            )
+
+
+def terms_for(experiment: Experiment, prepared: Prepared, edge: bool = False) -> Terms:
+    return terms.terms_of(prepared.local, folders.identity_of(experiment), prepared.input_shape, edge)
+
+
+def _expectation(experiment: Experiment, prepared: Prepared, has_partitions: bool) -> Expectation:
+    data = prepared.local.data
+
+    def partition(client: int) -> tuple[int, str] | None:
+        return (int(data.sizes[client]), terms.partition_hash(data, client)) if has_partitions else None
+
+    return Expectation(
+        clients=experiment.data.clients,
+        classes=len(data.class_names),
+        terms=terms_for(experiment, prepared),
+        partition=partition,
+        max_samples=experiment.deploy.max_samples,
+        wants_labels=experiment.strategy.clustering.label_noise is not None,
+    )
+
+
+def clients_transport(
+    grid: Grid,
+    experiment: Experiment,
+    prepared: Prepared,
+    has_partitions: bool,
+    clock_s: float,
+    saved: Mapping[str, Any],
+) -> FlowerTransport:
+    post, codec, layout = Post(grid, experiment.deploy.silence_s), experiment.strategy.uplink, prepared.local.layout
+    post.allow_payloads(codec.most_bytes(layout.size) + layout.buffer_bytes)
+    roster, max_loss = Roster(post, _expectation(experiment, prepared, has_partitions)), experiment.evaluate.max_loss
+    return FlowerTransport(post, roster, experiment.deploy, max_loss, isinstance(codec, Dense), clock_s, saved)
+
+
+def _tree_transport(
+    grid: Grid,
+    experiment: Experiment,
+    prepared: Prepared,
+    has_partitions: bool,
+    clock_s: float,
+    saved: Mapping[str, Any],
+) -> FlowerTransport:
+    post, layout, tiers = Post(grid, experiment.deploy.silence_s), prepared.local.layout, experiment.strategy.clustering
+    assert isinstance(tiers, Tiers)
+    post.allow_payloads(Dense().most_bytes(layout.size) + layout.buffer_bytes)
+    leaves = _expectation(experiment, prepared, has_partitions)
+    edges = replace(leaves, clients=tiers.clusters, terms=terms_for(experiment, prepared, edge=True), wants_edges=True)
+    settings = experiment.deploy, experiment.evaluate.max_loss, True, clock_s, saved
+    return TreeTransport(leaves, post, Roster(post, edges), *settings)
 
 
 @contextmanager
@@ -148,21 +212,20 @@ def _marked(opening: Opening) -> Iterator[None]:
             (folder / records.EXPERIMENT).unlink(missing_ok=True)
 
 
-def _facts(opening: Opening, roster: Roster) -> dict[str, Any]:
+def _facts(opening: Opening, transport: FlowerTransport, has_partitions: bool) -> dict[str, Any]:
     """The server knows the labels of numbered partitions only."""
-    described = opening.prepared.description()
-    joined = {str(client): member.introduction for client, member in roster.members.items()}
-    earlier = load_run(opening.folder).setup if not joined and opening.past else None
-    if earlier:
+    joined, members, able = transport.present, transport.roster.members, transport.available().tolist()
+    if not joined and opening.past:
+        earlier = load_run(opening.folder).setup
         return {key: earlier[key] for key in ("clients", "selectable_clients", "samples", "label_counts")}
-    idle = sum(not (introduction.samples and introduction.max_batch) for introduction in joined.values())
+    own = {
+        c for c, member in members.items() if member.introduction.partition is None and not member.introduction.is_edge
+    }
+    shown = set(map(str, set(joined) - own)) if has_partitions else set()
+    counts = opening.prepared.description()["label_counts"]
     return {
         "clients": len(joined),
-        "selectable_clients": len(joined) - idle,
-        "samples": sum(introduction.samples for introduction in joined.values()),
-        "label_counts": {
-            client: counts
-            for client, counts in described["label_counts"].items()
-            if client in joined and joined[client].partition is not None
-        },
+        "selectable_clients": len(able),
+        "samples": sum(transport.population.samples(joined)),
+        "label_counts": {client: own_counts for client, own_counts in counts.items() if client in shown},
     }

@@ -22,7 +22,7 @@ from fedplat.reports.run import load_run
 _HEADING = "# Written by fedplat: every setting of this run."
 # These keys may differ on a resume. The data's own hash stands in for its path.
 _FREE = re.compile(
-    r"format|rounds|data\.path|(engine|output|deploy)\..*|evaluate\.(?!every).*"
+    r"format|rounds|data\.path|(engine|output|deploy)\..*|evaluate\.(?!every|holdout).*"
     r"|(strategy|fleet|fleet\.devices\[\d+\])\.(preset|description|source|threads)"
 )
 
@@ -97,6 +97,7 @@ def identity_of(experiment: Experiment) -> dict[str, Any]:
     # What adds keys, rather than changing one, must show too.
     fleet, arguments = experiment.fleet, experiment.model.model_extra or {}
     return settings | {
+        "labels.drift, in its length,": len(experiment.labels.drift),
         "the fleet": [len(fleet.devices), len(fleet.slowdowns)],
         "the list of the model's arguments": sorted(flattened(arguments)),
     }

@@ -17,7 +17,8 @@ from fedplat.experiments.venues import Opening, Stage
 from fedplat.models.cost import ModelCost
 from fedplat.server.evaluation import GlobalModel
 from fedplat.server.flights import Flights
-from fedplat.server.loop import Server, ServerState
+from fedplat.server.lanes import Server
+from fedplat.server.state import ServerState
 
 events = logging.getLogger("fedplat.events")
 
@@ -58,7 +59,7 @@ class Phases:
         fill(low_rank.local.module, split_weights(tensors, low_rank.ranks))
         state.weights = low_rank.local.layout.first(low_rank.local.module, whole.device, state.weights.version + 1)
         # Momentum, speeds, thresholds and missed steps were all of the other shape.
-        state.parts = defaultdict(dict, selector=state.parts["selector"])
+        state.parts = defaultdict(dict, {name: state.parts[name] for name in ("selector", "clustering")})
         sizes = (f"{local.layout.size:,}" for local in (low_rank.local, whole))
         events.info("From round %d the model is factorised, and has %s parameters of %s.", state.round + 1, *sizes)
         return self._assemble(low_rank.local, low_rank.cost, self.stage.factorise(low_rank))
@@ -66,6 +67,15 @@ class Phases:
     def _assemble(self, local: LocalTraining, cost: ModelCost, transport: Transport) -> tuple[Server, GlobalModel]:
         experiment = self.opening.experiment
         return (
-            Server(experiment.strategy, transport, local.layout, experiment.train, experiment.wanted, experiment.seed),
+            Server(
+                experiment.strategy,
+                transport,
+                local.layout,
+                experiment.train,
+                experiment.wanted,
+                experiment.seed,
+                experiment.data.clients,
+                self.stage.edges,
+            ),
             GlobalModel(local.module, local.layout, cost, local.device, experiment.seed),
         )

@@ -20,6 +20,7 @@ from fedplat.core.records import RUN_FORMAT
 from fedplat.core.version import __version__
 from fedplat.core.weights import Layout
 from fedplat.data.federated import FederatedData, example, label_counts
+from fedplat.data.views import viewed
 from fedplat.experiments.factorising import LowRank, low_rank_of
 from fedplat.experiments.folder import identity_of
 from fedplat.experiments.schema import Experiment
@@ -28,6 +29,7 @@ from fedplat.models.copies import copy_of, structure
 from fedplat.models.fit import check_fit, smallest_batch
 from fedplat.models.kinds import call_builder
 from fedplat.simulation.population import SimulatedPopulation
+from fedplat.strategies.clustering import Tiers
 
 log = logging.getLogger("fedplat")
 
@@ -69,9 +71,11 @@ class Prepared:
 def prepare(experiment: Experiment, model: PassedModel | None = None, load_data: LoadData | None = None) -> Prepared:
     seed, device = experiment.seed, experiment.engine.torch_device()
     data = (load_data or experiment.data.load)(seed)
-    if data.test is None:
+    if data.test is None and not experiment.evaluate.holdout:
         if experiment.evaluate.target_accuracy or experiment.evaluate.plateau_rounds:
-            raise InputError("evaluate: a target or a plateau needs a test set. Pass test_data=... as well.")
+            raise InputError(
+                "evaluate: a target or a plateau needs a test set, or evaluate.holdout. Pass test_data=... as well."
+            )
         log.warning("There is no test_data, so accuracy is not measured.")
     inputs = example(data, 4).inputs
     local, model_cost = local_training(experiment, model, data, inputs, device)
@@ -92,12 +96,18 @@ def local_training(
     objective = experiment.strategy.objective
     layout = Layout.of(module, objective.is_controlled)
     return LocalTraining(
-        module, layout, data.to(device), experiment.train, objective, seed, device, smallest
+        module, layout, client_view(experiment, data).to(device), experiment.train, objective, seed, device, smallest
     ), model_cost
 
 
 def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], model_cost: cost.ModelCost) -> SimulatedPopulation:
-    return SimulatedPopulation(experiment.fleet, sizes, model_cost, bool(experiment.train.momentum), experiment.seed)
+    strategy, momentum = experiment.strategy, bool(experiment.train.momentum)
+    sharing = 0 if isinstance(strategy.clustering, Tiers) else strategy.schedule.cohort_size(experiment.wanted)
+    return SimulatedPopulation(experiment.fleet, sizes, model_cost, momentum, experiment.seed, sharing)
+
+
+def client_view(experiment: Experiment, data: FederatedData) -> FederatedData:
+    return viewed(data, experiment.evaluate.holdout, experiment.labels, experiment.seed)
 
 
 def _build(experiment: Experiment, passed: PassedModel | None, input_shape: tuple[int, ...], classes: int) -> nn.Module:

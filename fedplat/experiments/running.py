@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +15,8 @@ from fedplat.core import records
 from fedplat.core.errors import DivergedError, RunError
 from fedplat.core.files import write_json
 from fedplat.core.records import Mode, RoundRecord
+from fedplat.data.federated import label_counts
+from fedplat.data.views import in_round
 from fedplat.experiments import folder as folders
 from fedplat.experiments.phases import Phases, fill
 from fedplat.experiments.preparation import LoadData, PassedModel, Prepared, prepare
@@ -27,6 +29,7 @@ from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.course import Course, Round
 
 log = logging.getLogger("fedplat")
+_POOLED_CLIENTS = 1000
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
@@ -56,7 +59,7 @@ def run_experiment(
                 with venue.open(opening := Opening(experiment, prepared, checkpoint, past, folder)) as stage:
                     course = _course(opening, venue.mode, stage, on_round)
                     folders.store_experiment(folder, experiment)
-                    for outdated in (records.SUMMARY, records.REPORT):
+                    for outdated in (records.SUMMARY, records.REPORT, records.CLUSTERS):
                         (folder / outdated).unlink(missing_ok=True)
                     setup = prepared.description() | {"mode": venue.mode} | asdict(stage.choice) | stage.facts
                     write_json(folder / records.SETUP, setup)
@@ -86,6 +89,10 @@ def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Roun
     experiment, prepared, phases = opening.experiment, opening.prepared, Phases(opening, stage)
     state, server, model = phases.begin()
 
+    def pooled_labels(clients: Sequence[int], round: int) -> list[int]:
+        counts = label_counts(in_round(prepared.local.data, round), clients[:: len(clients) // _POOLED_CLIENTS + 1])
+        return [sum(column) for column in zip(*counts, strict=True)]
+
     def after_round(info: Round) -> None:
         stage.on_round(info)
         if on_round is not None:
@@ -105,6 +112,7 @@ def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Roun
         engine=stage.choice.engine,
         fallback=stage.choice.fallback,
         on_round=after_round,
+        labels=pooled_labels if stage.has_labels else None,
         gather=stage.gather,
         reshape=phases.reshape,
     )

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 from fedplat.clients.engines import EngineSettings
 from fedplat.core.settings import FILE_FORMAT, NONE, Format, Settings, Slot, bad_key
 from fedplat.core.work import Training
+from fedplat.data.labels import Labels
 from fedplat.data.partitions import PARTITIONS
 from fedplat.data.sources import SOURCES, Digits, Source
 from fedplat.flower.settings import Deploy
@@ -18,6 +19,7 @@ from fedplat.server.output import Output
 from fedplat.server.stopping import Evaluation
 from fedplat.server.strategy import Strategy
 from fedplat.simulation.fleet import Fleet
+from fedplat.strategies.clustering import Edges, Similar
 
 _ALL: tuple[Slot[Any], ...] = (SOURCES, PARTITIONS, MODELS, *strategy.SLOTS)
 #: Every place that a part fills, by its dotted key.
@@ -32,6 +34,7 @@ class Experiment(Settings):
     rounds: int = Field(20, ge=1, le=10**9, description="rounds to run")
     clients_per_round: int = Field(10, ge=1, description="updates wanted in a round; by default at most data.clients")
     data: Annotated[SerializeAsAny[Source], BeforeValidator(SOURCES.parse)] = Digits()
+    labels: Labels = Labels()
     model: Annotated[SerializeAsAny[Model], BeforeValidator(MODELS.parse)] = Mlp()
     train: Training = Training()
     fleet: Fleet = Fleet()
@@ -54,12 +57,21 @@ class Experiment(Settings):
             raise bad_key(
                 "deploy.min_clients", f"found {self.deploy.min_clients:,}, but data.clients is only {clients:,}."
             )
-        for place, slowdown in enumerate(self.fleet.slowdowns):
-            for client in slowdown.clients or ():
+        clustering = self.strategy.clustering
+        named = {f"fleet.slowdowns[{n}].clients": slowdown.clients for n, slowdown in enumerate(self.fleet.slowdowns)}
+        named |= {f"labels.drift[{n}].clients": drift.clients for n, drift in enumerate(self.labels.drift)}
+        if isinstance(clustering, Similar):
+            named["strategy.clustering.known"] = [client for members in clustering.known or () for client in members]
+        for key, numbers in named.items():
+            for client in numbers or ():
                 if not 0 <= client < clients:
-                    raise bad_key(
-                        f"fleet.slowdowns[{place}].clients", f"found {client}, but clients run from 0 to {clients - 1}."
-                    )
+                    raise bad_key(key, f"found {client}, but clients run from 0 to {clients - 1}.")
+        if self.deploy.edges and not isinstance(clustering, Edges):
+            raise bad_key(
+                "deploy.edges",
+                f"an edge's cluster is the clients that are connected to it, and the clustering {clustering.kind!r} "
+                "does not keep to that. Set strategy.clustering to edges, or run with no edges.",
+            )
         return self
 
     @property

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from fedplat.core import records
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
-from fedplat.core.settings import PASSED
+from fedplat.core.settings import PASSED, Part
 from fedplat.experiments import folder as folders
 from fedplat.experiments.loading import Source
 from fedplat.experiments.schema import Experiment
@@ -21,6 +21,7 @@ from fedplat.flower import launcher
 from fedplat.flower.address import DEFAULT_ADDRESS
 from fedplat.flower.listening import Listening, bind
 from fedplat.server.strategy import Strategy
+from fedplat.strategies.clustering import Edges
 
 if TYPE_CHECKING:
     from fedplat.data.federated import FederatedData
@@ -123,15 +124,20 @@ def run_server(
         from fedplat.flower.apps import server_app
         from fedplat.flower.link import super_link
 
-        if test_data is not None:
-            experiment, load_data = without_partitions(experiment, test_data)
+        experiment, own_data = without_partitions(experiment, test_data)
         runs: list[Run] = []
 
         def run(grid: Grid, config: Config) -> None:
-            venue = Deployment(grid, link, test_data is None, start_clients)
+            venue = Deployment(grid, link, own_data is None, start_clients)
             runs.append(
                 run_experiment(
-                    experiment, folder, resume=resume, model=model, load_data=load_data, on_round=on_round, venue=venue
+                    experiment,
+                    folder,
+                    resume=resume,
+                    model=model,
+                    load_data=own_data or load_data,
+                    on_round=on_round,
+                    venue=venue,
                 )
             )
 
@@ -140,11 +146,16 @@ def run_server(
         return runs[0]
 
 
-def without_partitions(experiment: Experiment, test_data: ClientData | PathLike) -> tuple[Experiment, LoadData]:
-    """For a server that has only a test set. It gives the shape of a sample, and the number of classes."""
+def without_partitions(
+    experiment: Experiment, test_data: ClientData | PathLike | None
+) -> tuple[Experiment, LoadData | None]:
+    """For a server that has only a test set, or no data. It needs the shape of a sample, and the number of classes."""
     from fedplat.data.federated import held_by
     from fedplat.data.own import take_own
-    from fedplat.data.sources import PassedData
+    from fedplat.data.sources import Own, PassedData
+
+    if test_data is None:
+        return experiment, experiment.data.stand_in if isinstance(experiment.data, Own) else None
 
     def load(seed: int) -> FederatedData:
         test = take_own("test_data", test_data, seed, test=True)
@@ -158,7 +169,14 @@ def without_partitions(experiment: Experiment, test_data: ClientData | PathLike)
 def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnRound | None, emulate: bool) -> Run:
     launcher.check_room(experiment.data.clients)
     data = experiment.data
-    parts = (data, getattr(data, "partition", data), experiment.model, experiment.strategy.objective)
+    if data.kind == "own":
+        data.load(experiment.seed)
+    parts = (
+        data,
+        getattr(data, "partition", data),
+        experiment.model,
+        *(part for _, part in for_clients(experiment).strategy if isinstance(part, Part)),
+    )
     if any(part.kind == PASSED or part.kind.startswith("__main__:") for part in parts):
         raise InputError(
             "launch starts other processes, which cannot be handed objects from Python. Name the model and any part "
@@ -170,7 +188,9 @@ def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnR
 
 def for_clients(experiment: Experiment) -> Experiment:
     """Without the server's own parts, which may be objects that no other process can import."""
-    shared = {name: getattr(experiment.strategy, name) for name in ("objective", "codec", "downlink", "transform")}
+    names = ["objective", "codec", "downlink", "transform", "clustering"]
+    names += ["aggregator", "schedule"] if experiment.deploy.edges else []
+    shared = {name: getattr(experiment.strategy, name) for name in names}
     return experiment.model_copy(update={"strategy": Strategy(preset=None).model_copy(update=shared)})
 
 
@@ -185,11 +205,20 @@ def _clients(emulate: bool, opening: Opening, link: Link) -> Iterator[Check]:
     launcher.check_room(count, data_bytes + batch_bytes + _MODEL_COPIES * cost.stored_bytes + server_bytes / count)
     home.mkdir(exist_ok=True)
     folders.store_experiment(home, for_clients(experiment))
-    arguments = [str(home / records.EXPERIMENT), "--server", str(link.address), *["--emulate", "fleet"] * emulate]
+    file, tiers = str(home / records.EXPERIMENT), experiment.strategy.clustering
     threads = experiment.engine.threads or max(1, (os.cpu_count() or 1) // count)
     # The clients must find what this process imported, fedplat included.
     environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
     with launcher.launched(home) as clients:
-        for client in range(count):
-            clients.start(client, arguments, environment)
+        servers = [str(link.address)] * count
+        if experiment.deploy.edges and isinstance(tiers, Edges):
+            edges = range(min(tiers.clusters, count))
+            for edge in edges:
+                clients.start(
+                    "edge", edge, [file, "--server", str(link.address), "--listen", "127.0.0.1:0"], environment
+                )
+            addresses = [clients.address_of(edge, experiment.deploy.wait_s) for edge in edges]
+            servers = [addresses[tiers.edge_of(client, count)] for client in range(count)]
+        for client, server in enumerate(servers):
+            clients.start("client", client, [file, "--server", server, *["--emulate", "fleet"] * emulate], environment)
         yield clients.check

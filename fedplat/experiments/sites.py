@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from fedplat.clients.engines import find_device
 from fedplat.clients.ledger import Ledger
 from fedplat.clients.local import LocalTraining
 from fedplat.clients.memory import ClientMemory
+from fedplat.clients.reporting import Reporter
 from fedplat.clients.worker import Emulation, Worker
 from fedplat.core.errors import InputError, describe
 from fedplat.data.federated import Samples, example, held_by, shard_of
@@ -22,7 +24,7 @@ from fedplat.data.own import take_own
 from fedplat.data.passed import ClientData
 from fedplat.experiments.factorising import low_rank_of
 from fedplat.experiments.folder import identity_of
-from fedplat.experiments.preparation import PassedModel, fleet_of, local_training
+from fedplat.experiments.preparation import PassedModel, client_view, fleet_of, local_training
 from fedplat.experiments.running import torch_threads
 from fedplat.experiments.schema import Experiment
 from fedplat.flower import terms
@@ -76,7 +78,13 @@ def open_site(
             worker.warm_up()
         except Exception as error:
             raise InputError(f"model: it cannot be trained on {device}: {describe(error)}") from error
-        return Hand(worker, Ledger(strategy.uplink, strategy.downlink, local, memory))
+        noise, noise_seed = strategy.clustering.label_noise, experiment.seed
+        if noise and partition is None:
+            # The server knows the experiment's seed, and could subtract noise that was drawn from it.
+            noise_seed = memory.values.setdefault("noise_seed", secrets.randbits(63))
+            memory.save()
+        ledger = Ledger(strategy.uplink, strategy.downlink, local, memory)
+        return Hand(worker, ledger, Reporter(local, noise or 0.0, noise_seed), noise is not None)
 
     with torch_threads(experiment.engine.threads):
         yield Site(equip, least_classes, partition, long_lived)
@@ -92,7 +100,7 @@ def _load(
             shard_of(whole, client),
             example(whole, 4).inputs,
             len(whole.class_names),
-            terms.partition_hash(whole, client),
+            terms.partition_hash(client_view(experiment, whole), client),
         )
     samples = take_own("data", data, experiment.seed, test=False)
     if not len(samples):

@@ -35,10 +35,9 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
         return str(config[key]) if config.get(key) else None
 
     def serve(grid: Grid, config: Config) -> None:
-        resume, test_data, load = config.get("resume") is True, text(config, "test-data"), None
+        resume = config.get("resume") is True
         resolved, folder = folders.choose(experiment, layers, text(config, "out"), resume)
-        if test_data is not None:
-            resolved, load = without_partitions(resolved, test_data)
+        resolved, load = without_partitions(resolved, text(config, "test-data"))
         with flower_log():
             log.info("The run folder is %s.", folder.resolve())
             run_experiment(
@@ -50,7 +49,7 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
                 on_round=lambda info: log.info(
                     "Round %d of %d: accuracy %s.", info.round, resolved.rounds, units.percent(info.accuracy)
                 ),
-                venue=Deployment(grid, has_partitions=test_data is None),
+                venue=Deployment(grid, has_partitions=load is None),
             )
 
     @contextmanager

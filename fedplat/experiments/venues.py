@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from fedplat.clients.engines import Choice
 from fedplat.clients.feedback import FeedbackStore
 from fedplat.clients.local import LocalTraining
+from fedplat.clients.reporting import Reporter
 from fedplat.clients.uploads import Uploader
 from fedplat.compression.base import Compressor
 from fedplat.compression.sender import Sender
@@ -23,6 +24,7 @@ from fedplat.experiments.preparation import Prepared, fleet_of
 from fedplat.experiments.schema import Experiment
 from fedplat.models.cost import ModelCost
 from fedplat.server.checkpoint import Checkpoint
+from fedplat.server.lanes import RealEdges
 from fedplat.server.output import Output
 from fedplat.simulation.compressing import CompressingTransport
 from fedplat.simulation.transport import SimulatedTransport
@@ -63,6 +65,9 @@ class Stage:
     facts: dict[str, Any]
     gather: Callable[[threading.Event], None] | None = None
     on_round: Callable[[RoundRecord], None] = lambda record: None
+    edges: RealEdges | None = None
+    #: Whether the prepared data is the clients' own, so that the run's files can show their labels.
+    has_labels: bool = True
 
 
 class Venue(Protocol):
@@ -94,7 +99,8 @@ class Simulator:
         def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
             codec, layout, population = strategy.uplink, local.layout, fleet_of(experiment, local.data.sizes, cost)
             up_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
-            common = population, choice.build(local, cost), up_bytes, experiment.fleet, clock_s
+            reporter = Reporter(local, strategy.clustering.label_noise or 0.0, experiment.seed)
+            common = population, choice.build(local, cost), up_bytes, experiment.fleet, clock_s, reporter
             if store is None or not isinstance(codec, Compressor):
                 return SimulatedTransport(*common)
             return CompressingTransport(

@@ -59,6 +59,7 @@ def client_app(open_site: Callable[[Config], AbstractContextManager[Site]]) -> C
             return Message(Error(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, str(error)), reply_to=message)
 
     app.train()(answer)
+    app.evaluate()(answer)
     app.train(protocol.AGAIN.partition(".")[2])(answer)
     for kind in (protocol.HELLO, protocol.FAREWELL):
         app.query(kind.partition(".")[2])(answer)

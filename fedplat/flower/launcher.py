@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import psutil
 
 from fedplat.core import units
 from fedplat.core.errors import InputError, RunError, printable
+from fedplat.core.records import STATUS
 
 #: What Python, PyTorch and Flower take in each process, beside the libraries that all share.
 PROCESS_BYTES = 330e6
@@ -56,20 +58,23 @@ def exit_with_launcher() -> None:
 
 
 class Clients:
+    """The processes of a launch: clients by their numbers, and any edges as `edge-N`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._log_starts: dict[int, int] = {}
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._log_starts: dict[str, int] = {}
 
-    def start(self, client: int, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-        own = self._folder / str(client)
-        own.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-P", "-m", "fedplat", "client", *arguments, "--launched"]
+    def start(self, role: str, number: int, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+        name = str(number) if role == "client" else f"{role}-{number}"
+        (own := self._folder / name).mkdir(parents=True, exist_ok=True)
+        (own / STATUS).unlink(missing_ok=True)
+        command = [sys.executable, "-P", "-m", "fedplat", role, *arguments, "--launched"]
         with (own / LOG).open("ab") as log:
-            self._log_starts[client] = log.tell()
+            self._log_starts[name] = log.tell()
             # In a session of its own, so that Ctrl-C lets the round end before the clients do.
-            self._processes[client] = subprocess.Popen(
-                [*command, "--number", str(client), "--state", str(own)],
+            self._processes[name] = subprocess.Popen(
+                [*command, "--number", str(number), "--state", str(own)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -77,19 +82,31 @@ class Clients:
                 start_new_session=True,
             )
 
+    def address_of(self, edge: int, wait_s: float) -> str:
+        """Wait for an edge to listen."""
+        path, until_s = self._folder / f"edge-{edge}" / STATUS, time.monotonic() + wait_s
+        while not path.exists():
+            self.check(0)
+            if time.monotonic() > until_s:
+                raise RunError(f"edge {edge} did not start within {units.duration(wait_s)}.")
+            time.sleep(0.05)
+        return str(json.loads(path.read_bytes())["address"])
+
     def check(self, needed: int) -> None:
-        """Do not wait for clients that have died."""
-        ended = {
-            client: process.returncode for client, process in self._processes.items() if process.poll() is not None
-        }
-        if ended and len(self._processes) - len(ended) < needed:
-            client, status = next(iter(ended.items()))
-            log = (self._folder / str(client) / LOG).read_bytes()[self._log_starts[client] :]
+        """Do not wait for clients that have died. A dead edge matters unless any one client will do."""
+        ended = {name: process.returncode for name, process in self._processes.items() if process.poll() is not None}
+        living = [name for name in self._processes if name not in ended]
+        clients, edges = (sum(name.isdecimal() == wanted for name in living) for wanted in (True, False))
+        has_lost_edge = any(not name.isdecimal() for name in ended) and (needed != 1 or not edges)
+        if ended and (clients < needed or has_lost_edge):
+            name, status = next(iter(ended.items()))
+            log = (self._folder / name / LOG).read_bytes()[self._log_starts[name] :]
             lines = log.decode(errors="replace").strip().splitlines()
             errors = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
             said = printable((errors or lines or [""])[-1], 1000)
+            who = f"client {name}" if name.isdecimal() else name.replace("-", " ")
             how = f"was ended by signal {-status}." if status < 0 else f"ended with status {status}."
-            raise RunError(f"client {client} {how}" + (f" It said: {said}" if said else ""))
+            raise RunError(f"{who} {how}" + (f" It said: {said}" if said else ""))
 
     def wait(self) -> None:
         """Give the clients a moment to end by themselves."""

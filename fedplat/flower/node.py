@@ -17,14 +17,14 @@ from fedplat.flower.connection import Connection, Declined, Forgotten, Unreachab
 from fedplat.flower.inbox import Arrival, BackOff, Inbox
 from fedplat.flower.internals import fleet_pb2, message_pb2
 from fedplat.flower.keys import Credentials
-from fedplat.flower.site import Site
+from fedplat.flower.respondent import Respondent
 
 events = logging.getLogger("fedplat.events")
 R = TypeVar("R", bound=Proto)
 _MOST_BYTES = 2**36
 
 
-def attend(site: Site, credentials: Credentials, wait_s: float) -> None:
+def attend(site: Respondent, credentials: Credentials, wait_s: float) -> None:
     """Serve tasks until the server says that the run is over."""
     with (
         closing(Connection(credentials)) as connection,

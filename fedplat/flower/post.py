@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
@@ -14,6 +15,8 @@ from fedplat.flower.grids import LinkGrid
 from fedplat.flower.internals import ErrorCode
 
 _STOCK_LOOK_S = 0.1
+#: How much longer than it is waited for a message is kept.
+SPARE_TTL_S = 3600.0
 #: Flower's own SuperLink counts a node as online for two heartbeats of 30 s.
 _STOCK_SILENCE_S = 60.0
 
@@ -68,6 +71,23 @@ class Post:
             else:
                 letter.on_answer(Message(Error(ErrorCode.NODE_UNAVAILABLE), reply_to=message))
         return ids
+
+    def ask(self, kind: str, contents: Mapping[int, RecordDict], most_s: float) -> dict[int, Message]:
+        """Send each node a message, and wait. A node that is gone answers with an error, and a slow one not at all."""
+        answers: dict[int, Message] = {}
+        letters = [
+            Letter(node, kind, content, partial(answers.__setitem__, node)) for node, content in contents.items()
+        ]
+        ids, until_s = self.send(letters, most_s + SPARE_TTL_S), time.monotonic() + most_s
+        try:
+            self.deliver()
+            while len(answers) < len(letters) and time.monotonic() < until_s:
+                self.wait(until_s - time.monotonic())
+                self.deliver()
+        finally:
+            for message_id in ids:
+                self.withdraw(message_id)
+        return answers
 
     def withdraw(self, message_id: str) -> None:
         if self._desk:

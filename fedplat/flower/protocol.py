@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import json
+import math
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedplat.core.errors import MessageError, printable
+from fedplat.core.messages import Plan, Score
 
 #: The version of the headers below. Both sides must have the same.
 PROTOCOL = 1
 
-HELLO, TRAIN, AGAIN, FAREWELL = "query.hello", "train", "train.again", "query.farewell"
+HELLO, TRAIN, AGAIN, EVALUATE, FAREWELL = "query.hello", "train", "train.again", "evaluate", "query.farewell"
+#: What only an edge is sent.
+MEMBERS, LANE = "query.members", "train.lane"
 #: Error codes of our own, beside Flower's.
 REFUSED, STRANGER, STALE = 100, 101, 102
 
@@ -32,6 +37,7 @@ _RECORD, _ARRAYS, _RAW = "fedplat", "fedplat.payload", "fedplat.raw"
 Count = Annotated[int, Field(ge=0, le=10**12)]
 Positive = Annotated[int, Field(ge=1, le=10**12)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
+LabelCounts = list[Annotated[float, Field(ge=0, le=1e12)]] | None
 
 
 class ProtocolError(MessageError):
@@ -67,6 +73,9 @@ class Introduction(Header):
     #: Whether one process serves every message. A stock SuperNode starts one for each.
     long_lived: bool
     terms: Terms
+    #: None unless the client's own experiment has it report them.
+    label_counts: LabelCounts = None
+    is_edge: bool = False
 
 
 class Request(Hello):
@@ -78,6 +87,7 @@ class Request(Hello):
     #: Names the run, so that a client does not apply what it kept from another.
     run: Annotated[str, Field(max_length=64)]
     factorised: bool
+    inner: Annotated[int, Field(ge=0, le=10**6)] = 0
 
     @property
     def era(self) -> str:
@@ -85,16 +95,9 @@ class Request(Hello):
         return f"{self.run}-{'factorised' if self.factorised else 'whole'}"
 
 
-class Order(Request):
-    """A task. Its payload is the global model, or the steps to it that the client missed."""
+class Planned(Header):
+    """The fields of a `Plan`."""
 
-    version: Count
-    #: The last round in which the server used this client's update.
-    used_round: Count
-    #: An update with a higher loss will be refused, and must not come back through the residual.
-    max_loss: float
-    #: In hexadecimal.
-    brief: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]
     batch_size: Positive
     steps: Positive
     lr: Annotated[float, Field(ge=0)]
@@ -103,6 +106,22 @@ class Order(Request):
     probe_batch: Count
     upload_s: float
     budget_bytes: Positive | None
+
+    def plan(self) -> Plan:
+        return Plan(**{name: getattr(self, name) for name in Planned.model_fields})
+
+
+class Order(Request, Planned):
+    """A task. Its payload is the global model, or the steps to it that the client missed."""
+
+    version: Count
+    model: Count
+    #: The last round, and inner round, in which the server used this client's update.
+    used: tuple[Count, Count]
+    #: An update with a higher loss will be refused, and must not come back through the residual.
+    max_loss: float
+    #: In hexadecimal.
+    brief: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]
 
 
 class Answer(Header):
@@ -127,6 +146,24 @@ class Result(Answer):
     probe_s: Seconds
     compute_s: Seconds
     select_s: Seconds | None
+    label_counts: LabelCounts
+
+
+class Quiz(Request):
+    """Asks some clients to score the model in its payload on their held-out samples."""
+
+    clients: list[Count]
+
+
+class Scores(Header):
+    #: A client, its held-out samples, how many were right, and the sum of their losses, which is None if not finite.
+    scores: list[tuple[Count, Annotated[int, Field(ge=1, le=10**9)], Count, Annotated[float, Field(ge=0)] | None]]
+
+    @classmethod
+    def of(cls, scores: Mapping[int, Score]) -> Scores:
+        return cls(
+            scores=[(c, n, right, loss if math.isfinite(loss) else None) for c, (n, right, loss) in scores.items()]
+        )
 
 
 class Farewell(Header):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from flwr.app import Message
 
 from fedplat.compression import dense
 from fedplat.core.errors import MessageError
-from fedplat.core.messages import Reply, Task, Upload
+from fedplat.core.messages import Reply, Score, Task, Upload
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.flower import protocol
-from fedplat.flower.protocol import Answer, Result
+from fedplat.flower.post import error_text
+from fedplat.flower.protocol import Answer, Result, Scores
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,38 @@ class Sent:
     counted_samples: int
 
 
-def read_reply(answer: Message, sent: Sent, now_s: float, max_loss: float) -> tuple[Reply, int]:
-    """The reply, whose upload is still to be decoded, and the largest batch that the client can take now."""
+def read_reply(answer: Message, sent: Sent, now_s: float, max_loss: float) -> tuple[Reply, Result]:
+    """The reply, whose upload is still to be decoded, and its header."""
     task = sent.task
     result, payload = protocol.unpack(answer, Result)
     _check(result, sent, max_loss)
-    work = Work(task.round, task.client, sent.counted_samples, result.batch_size, result.steps, task.plan.lr)
+    work = task.work(sent.counted_samples, result.batch_size, result.steps)
     upload = Upload(payload, math.nan if result.loss is None else result.loss, result.select_s, result.residual_norm)
-    return _timed(sent, now_s, work, upload, result.download_s, result.probe_s, result.compute_s), result.max_batch
+    return _timed(sent, now_s, work, upload, result.download_s, result.probe_s, result.compute_s), result
 
 
 def read_second(answer: Message, sent: Sent, now_s: float, work: Work) -> Reply:
     header, payload = protocol.unpack(answer, Answer)
     _check_signature(header, sent.task)
     return _timed(sent, now_s, work, Upload(payload, 0.0, None, header.residual_norm), header.download_s, 0.0, 0.0)
+
+
+def read_scores(answer: Message | None, asked: Collection[int], max_loss: float) -> dict[int, Score]:
+    scores = {}
+    for client, samples, correct, loss_sum in protocol.unpack(content_of(answer), Scores)[0].scores:
+        if client not in asked or correct > samples:
+            raise MessageError(f"it claims {correct:,} of {samples:,} for client {client}")
+        if loss_sum is None or loss_sum > max_loss * samples:
+            raise MessageError("its loss is above evaluate.max_loss")
+        scores[client] = Score(samples, correct, loss_sum)
+    return scores
+
+
+def content_of(answer: Message | None) -> Message:
+    """An answer that came, and is no error."""
+    if answer is None or answer.has_error():
+        raise MessageError("it did not answer in time" if answer is None else error_text(answer))
+    return answer
 
 
 def take_dense(reply: Reply, weights: Weights) -> Updates:

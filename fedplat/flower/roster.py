@@ -36,6 +36,9 @@ class Expectation:
     #: A numbered partition's size and hash; None if the server does not have the data set.
     partition: Callable[[int], tuple[int, str] | None]
     max_samples: int | None
+    wants_labels: bool = False
+    #: Whether the members are edges, and not clients.
+    wants_edges: bool = False
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Member:
     task: Task | None = None
     busy: bool = False
     reply: Reply | None = None
+    label_counts: list[float] | None = None
     #: Why its latest task failed.
     trouble: str = ""
 
@@ -68,6 +72,7 @@ class Roster:
         # Nodes that claim a number in use. Its holder may be dead, and not yet missed.
         self._queued: dict[int, tuple[Introduction, float]] = {}
         self._capped: set[int] = set()
+        self._noun = "edge" if expected.wants_edges else "client"
 
     def samples(self, clients: Sequence[int]) -> list[int]:
         return [self.members[client].samples for client in clients]
@@ -103,7 +108,7 @@ class Roster:
         for client, member in self.members.items():
             if member.node is not None and member.node not in online:
                 member.node = None
-                events.warning("Client %d is gone.", client)
+                events.warning("%s %d is gone.", self._noun.title(), client)
         for node, (introduction, until_s) in list(self._queued.items()):
             if node not in online:
                 del self._queued[node]
@@ -123,7 +128,7 @@ class Roster:
 
     def _hear(self, node: int, answer: Message) -> None:
         owner = self._post.owner_of(node)
-        name = "a node" if owner is None else f"client {owner}"
+        name = "a node" if owner is None else f"{self._noun} {owner}"
         if answer.has_error():
             if answer.error.code == ErrorCode.NODE_UNAVAILABLE:
                 self._greeted.discard(node)
@@ -139,7 +144,7 @@ class Roster:
             return
         client = introduction.client
         if objection := self._objection(introduction, owner):
-            self._refuse(node, f"client {client if owner is None else owner}", objection)
+            self._refuse(node, f"{self._noun} {client if owner is None else owner}", objection)
         elif client in self.members and self.members[client].node is not None:
             self._queued[node] = introduction, time.monotonic() + self._post.silence_s + 1
         else:
@@ -149,14 +154,28 @@ class Roster:
         expected, client = self.expected, introduction.client
         if owner is not None and client != owner:
             return f"it has the key of client {owner}, and claims to be client {client}"
+        if introduction.is_edge != expected.wants_edges:
+            return (
+                "this server takes edges alone"
+                if expected.wants_edges
+                else "it is an edge, and the server has no --edges"
+            )
         if client >= expected.clients:
+            if expected.wants_edges:
+                return (
+                    f"the experiment's edges run from 0 to {expected.clients - 1}. Raise strategy.clustering.clusters"
+                )
             return f"the experiment's clients run from 0 to {expected.clients - 1}. Raise data.clients on the server"
+        if introduction.is_edge:
+            return terms.disagreement(expected.terms, introduction.terms, own_data=False)
         own_data = introduction.partition is None
         known = None if own_data else expected.partition(client)
         if not own_data and known is None:
             return "it uses a partition of a data set that the server does not have. Give it its own data"
         if disagreement := terms.disagreement(expected.terms, introduction.terms, own_data):
             return disagreement
+        if len(introduction.label_counts or ()) != expected.classes * expected.wants_labels:
+            return f"it reports label counts for {len(introduction.label_counts or ())} classes"
         if known is not None and known != (introduction.samples, introduction.partition):
             return (
                 f"its partition of {introduction.samples:,} samples is not the server's of {known[0]:,}. "
@@ -168,11 +187,14 @@ class Roster:
         client = introduction.client
         before = self.members.get(client)
         if before and before.node is not None:
-            self._refuse(node, f"client {client}", "another node with that number is connected")
+            self._refuse(node, f"{self._noun} {client}", "another node with that number is connected")
             return
         member = self.members[client] = replace(before or Member(introduction, node, 0), introduction=introduction)
         member.node, member.max_batch = node, introduction.max_batch
-        self._post.name(node, f"client {client}")
+        self._post.name(node, f"{self._noun} {client}")
+        if introduction.is_edge:
+            events.info("Edge %d %s.", client, "is back" if before else "joined")
+            return
         idle = "" if introduction.samples and introduction.max_batch else " It cannot train, and is never selected."
         events.info(
             "Client %d %s, with %s samples on %s%s.%s",

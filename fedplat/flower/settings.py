@@ -16,6 +16,7 @@ class Deploy(Settings):
     min_clients: int | None = Field(
         None, ge=1, description="clients that every round waits for; none: all at the start, then any one"
     )
+    edges: bool = Field(False, description="clients connect to `fedplat edge` processes, and those to the server")
     wait_s: float = Field(600.0, gt=0, le=1e9, description="longest wait of a server for clients, or a client for it")
     silence_s: float = Field(15.0, ge=1, le=1e6, description="a client that is silent this long counts as gone")
     task_s: float = Field(3600.0, gt=0, le=1e9, description="a task that is unanswered this long counts as dropped")

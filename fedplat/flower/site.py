@@ -10,35 +10,36 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from flwr.app import Error, Message, RecordDict
 
 from fedplat.clients.ledger import Ledger
-from fedplat.clients.pacing import Withdrawn
-from fedplat.clients.worker import DroppedOut, Worker
-from fedplat.compression.downlink import Stale
+from fedplat.clients.reporting import Reporter
+from fedplat.clients.worker import Worker
+from fedplat.compression import dense
 from fedplat.core import units
-from fedplat.core.errors import FedplatError, InputError, MessageError, describe, printable
-from fedplat.core.messages import Plan, Task
+from fedplat.core.errors import MessageError
+from fedplat.core.messages import Task
 from fedplat.core.weights import Weights
-from fedplat.flower import protocol, terms
-from fedplat.flower.internals import ErrorCode
+from fedplat.core.work import stream_of
+from fedplat.flower import protocol
 from fedplat.flower.protocol import (
     Answer,
-    Farewell,
-    Hello,
     Introduction,
     Order,
     Payload,
-    ProtocolError,
+    Quiz,
     Request,
     Result,
+    Scores,
     Terms,
 )
+from fedplat.flower.respondent import Respondent
 
 events = logging.getLogger("fedplat.events")
+_HEADERS: dict[str, type[Request]] = {protocol.TRAIN: Order, protocol.AGAIN: Request, protocol.EVALUATE: Quiz}
 
 
 class Hand(NamedTuple):
@@ -46,6 +47,11 @@ class Hand(NamedTuple):
 
     worker: Worker
     ledger: Ledger
+    reporter: Reporter
+    reports_labels: bool
+
+    def label_counts(self, round: int) -> list[float] | None:
+        return self.reporter.label_counts([self.worker.client], round)[0] if self.reports_labels else None
 
 
 @dataclass(frozen=True)
@@ -58,63 +64,40 @@ class Equipment:
     terms: Terms
 
 
-class Site:
+class Site(Respondent):
     def __init__(
         self, equip: Callable[[int], Equipment], classes: int, partition: str | None, long_lived: bool
     ) -> None:
         """`classes` is the client's best guess. One with its own data may not have seen them all."""
         self._equip, self._partition, self._long_lived = equip, partition, long_lived
         self._equipment = equip(classes)
-        self.client = self._equipment.whole.worker.client
-        self.tasks = 0
-        #: True once the run is over, or the reason that this client cannot take part.
-        self.ending: bool | InputError | None = None
+        super().__init__(self._equipment.whole.worker.client)
 
-    def answer(self, message: Message, began_s: float, withdrawn: threading.Event) -> Message:
-        """Whatever goes wrong becomes an error reply. Only a withdrawn task has none."""
-        body: RecordDict | Error
-        try:
-            body = self._handle(message, began_s, withdrawn)
-        except Withdrawn:
-            raise
-        except ProtocolError as error:
-            self.ending = InputError(f"client {self.client} cannot work with this server: {error}.")
-            body = protocol.apology(self.client)
-        except Stale as error:
-            body = Error(protocol.STALE, str(error))
-        except DroppedOut:
-            events.info("Dropped out of a task, as the emulated device does.")
-            body = Error(ErrorCode.UNKNOWN, "its emulated device left")
-        except (Exception, SystemExit) as error:
-            cause = str(error) if isinstance(error, FedplatError) else f"it raised {describe(error)}"
-            events.error("A task failed: %s", cause)
-            greeting = message.metadata.message_type == protocol.HELLO
-            body = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"client {self.client}: {cause}" if greeting else cause)
-        return Message(body, reply_to=message)
-
-    def _handle(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
+    def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
         kind = message.metadata.message_type
-        if kind == protocol.HELLO:
-            return protocol.pack(self._introduce(protocol.unpack(message, Hello)[0].classes))
-        if kind == protocol.FAREWELL:
-            refusal = protocol.unpack(message, Farewell)[0].refusal
-            refused = InputError(f"the server refused client {self.client}: {printable(refusal or '', 600)}.")
-            self.ending = True if refusal is None else refused
-            return RecordDict()
-        if kind not in (protocol.TRAIN, protocol.AGAIN):
+        if kind not in _HEADERS:
             raise MessageError("it was sent a kind of message that a fedplat client does not take")
-        order, payload = protocol.unpack(message, Order if kind == protocol.TRAIN else Request)
-        if order.seal != terms.seal(self._introduce(order.classes)):
-            return Error(protocol.STRANGER, "it restarted with other data, settings or model")
+        order, payload = protocol.unpack(message, _HEADERS[kind])
+        if error := self._is_stranger(order):
+            return error
         if (hand := self._equipment.low_rank if order.factorised else self._equipment.whole) is None:
             raise MessageError("it was sent a factorised model, and its experiment has none")
+        if isinstance(order, Quiz):
+            scores = hand.reporter.scores([self.client], dense.decode(payload, hand.worker.first), order.round)
+            return protocol.pack(Scores.of(scores))
         if not isinstance(order, Order):
             return self._answer_again(hand, order, payload, began_s, withdrawn)
-        plan, brief = (
-            Plan(**{field.name: getattr(order, field.name) for field in fields(Plan)}),
-            bytes.fromhex(order.brief),
+        plan, brief = order.plan(), bytes.fromhex(order.brief)
+        task = Task(
+            order.round,
+            self.client,
+            order.version,
+            plan,
+            len(payload) + len(brief),
+            brief,
+            inner=order.inner,
+            model=order.model,
         )
-        task = Task(order.round, self.client, order.version, plan, len(payload) + len(brief), brief)
         weights = hand.ledger.receive(order.era, payload, order.version, hand.worker.first)
         # A large model is not to be held more often than need be.
         del payload
@@ -133,15 +116,16 @@ class Site:
             partition=self._partition,
             long_lived=self._long_lived,
             terms=self._equipment.terms,
+            label_counts=self._equipment.whole.label_counts(0),
         )
 
     def _answer_again(
         self, hand: Hand, request: Request, payload: bytes, began_s: float, withdrawn: threading.Event
     ) -> RecordDict:
-        hand.worker.pace_download(request.round, len(payload), withdrawn)
+        hand.worker.pace_download(stream_of(request.round, request.inner), len(payload), withdrawn)
         download_s = time.monotonic() - began_s
-        upload = hand.ledger.second(request.era, request.round, self.client, payload)
-        hand.worker.pace_upload(request.round, len(upload.payload), withdrawn)
+        upload = hand.ledger.second(request.era, request.round, request.inner, self.client, payload)
+        hand.worker.pace_upload(stream_of(request.round, request.inner), len(upload.payload), withdrawn)
         answer = Answer(
             client=self.client, round=request.round, download_s=download_s, residual_norm=upload.residual_norm
         )
@@ -150,12 +134,12 @@ class Site:
     def _train(
         self, hand: Hand, order: Order, task: Task, weights: Weights, began_s: float, withdrawn: threading.Event
     ) -> RecordDict:
-        worker, ledger = hand
-        correction = ledger.begin(order.era, task, weights, order.used_round)
+        worker, ledger = hand.worker, hand.ledger
+        correction = ledger.begin(order.era, task, weights, order.used)
         done = worker.perform(task, weights, ledger.expected_bytes, began_s, withdrawn, correction)
         upload = ledger.first(order.era, task, weights, done.updates, order.max_loss)
         (work,), loss = done.updates.work, upload.loss
-        worker.pace_upload(task.round, len(upload.payload), withdrawn)
+        worker.pace_upload(task.stream, len(upload.payload), withdrawn)
         self.tasks += 1
         events.info(
             "Round %d: %d steps of %d in %s, loss %.3g.",
@@ -174,6 +158,7 @@ class Site:
             probe_s=done.probe_s,
             compute_s=done.compute_s,
             select_s=upload.select_s,
+            label_counts=hand.label_counts(task.round),
             residual_norm=upload.residual_norm,
         )
         return protocol.pack(result, Payload(upload.payload))

@@ -26,16 +26,23 @@ _SHARED = (
         "strategy.transform.rank_ratio",
         "strategy.transform.keep_first",
     ),
+    *("labels.", "evaluate.holdout", "strategy.clustering.kind", "strategy.clustering.noise"),
 )
+#: An edge runs inner rounds as the server would.
+_SHARED_WITH_EDGES = (*_SHARED, "train.", "strategy.aggregator.", "strategy.schedule.", "strategy.clustering.")
 
 
-def terms_of(local: LocalTraining, settings: Mapping[str, Any], input_shape: tuple[int, ...]) -> Terms:
+def terms_of(
+    local: LocalTraining, settings: Mapping[str, Any], input_shape: tuple[int, ...], edge: bool = False
+) -> Terms:
     """`settings` are the experiment's, by dotted key."""
     module, layout = local.module, local.layout
     travelling = {*layout.shapes, *layout.buffer_names}
     staying = [t for name, t in (*module.named_parameters(), *module.named_buffers()) if name not in travelling]
     return Terms(
-        settings={key: value for key, value in settings.items() if key.startswith(_SHARED)},
+        settings={
+            key: value for key, value in settings.items() if key.startswith(_SHARED_WITH_EDGES if edge else _SHARED)
+        },
         structure=structure(module),
         parameters=layout.size,
         input_shape=list(input_shape),
@@ -54,7 +61,7 @@ def partition_hash(data: FederatedData, client: int) -> str:
 
 def seal(introduction: Introduction) -> str:
     """Differs if a client comes back as another than the one that the server accepted."""
-    lasting = introduction.model_dump(exclude={"max_batch": True, "terms": {"frozen"}})
+    lasting = introduction.model_dump(exclude={"max_batch": True, "label_counts": True, "terms": {"frozen"}})
     return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -20,22 +20,23 @@ import numpy as np
 from flwr.app import Message
 from numpy.typing import NDArray
 
+from fedplat.clients.pacing import Withdrawn
 from fedplat.compression import dense
 from fedplat.core import units
 from fedplat.core.errors import MessageError, RunError
-from fedplat.core.messages import Event, Failure, Reply, Task
+from fedplat.core.messages import Event, Failure, Reply, Score, Task
+from fedplat.core.transport import Population
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.flower import protocol, terms
 from fedplat.flower.internals import ErrorCode
-from fedplat.flower.post import Letter, Post, error_text
-from fedplat.flower.protocol import Order, Payload, Request
-from fedplat.flower.replies import Sent, read_reply, read_second, take_dense
-from fedplat.flower.roster import Roster
+from fedplat.flower.post import SPARE_TTL_S, Letter, Post, error_text
+from fedplat.flower.protocol import Order, Payload, Quiz, Request
+from fedplat.flower.replies import Sent, read_reply, read_scores, read_second, take_dense
+from fedplat.flower.roster import Member, Roster
 from fedplat.flower.settings import Deploy
 
 events = logging.getLogger("fedplat.events")
-_SPARE_TTL_S = 3600.0
 #: A run stops once every task of this many rounds in a row has raised.
 _BROKEN_ROUNDS = 3
 
@@ -58,45 +59,60 @@ class FlowerTransport:
         clock_s: float,
         saved: Mapping[str, Any],
     ) -> None:
-        self.population = roster
+        self.roster = roster
         #: Whether clients are to train the model's low-rank form.
         self.factorised = False
         self._post, self._settings, self._max_loss, self._is_dense = post, settings, max_loss, is_dense
-        self._run: str = saved.get("run") or secrets.token_hex(8)
-        self._used_rounds: dict[int, int] = saved.get("used_rounds", {})
+        self.restore(saved)
         self._clock_s, self._running_since_s = clock_s, 0.0
         self._out: dict[int, tuple[Sent, str]] = {}
         self._events: deque[Event] = deque()
         self._updates: dict[int, Updates] = {}
-        #: The rounds in which a task has raised since the last reply, and the clients whose tasks those were.
+        #: The rounds in which a task has raised since the last reply, and what each such client said.
         self._broken_rounds: set[int] = set()
-        self._broken_clients: set[int] = set()
+        self._broken_clients: dict[int, str] = {}
+        self._clients = roster.expected.clients
+        #: Set when whoever asked for the round in hand no longer wants it.
+        self.withdrawn = threading.Event()
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Go on from what `checkpointing` gave."""
+        self._run: str = saved.get("run") or secrets.token_hex(8)
+        self._used_rounds: dict[int, tuple[int, int]] = saved.get("used_rounds", {})
+
+    @property
+    def population(self) -> Population:
+        return self.roster
+
+    @property
+    def present(self) -> list[int]:
+        return self.roster.present
 
     def now(self) -> float:
         return self._clock_s + (time.monotonic() - self._running_since_s if self._out else 0.0)
 
     def available(self) -> NDArray[np.int64]:
-        return self.population.able()
+        return self.roster.able()
 
     def has(self, count: int) -> bool:
         """Whether `count` clients are here, and one of them can train."""
         self._listen()
-        return len(self.population.present) >= count and len(self.population.able()) > 0
+        return len(self.roster.present) >= count and len(self.roster.able()) > 0
 
     def gather(self, count: int, stop: threading.Event, check: Callable[[], None]) -> None:
         """Wait for `count` clients, or for `stop`. `check` may end the wait by raising."""
-        roster, wait_s = self.population, self._settings.wait_s
+        roster, wait_s = self.roster, self._settings.wait_s
         until_s = time.monotonic() + wait_s
         events.info("Waiting up to %s for %d client%s.", units.duration(wait_s), count, "s" * (count > 1))
         while not (self.has(count) or stop.is_set()):
             check()
-            if len(roster.present) == roster.expected.clients:
+            if len(self.present) == self._clients:
                 raise RunError("no client can train: each has no samples, or too little memory for the model.")
             if time.monotonic() > until_s:
-                missing = sorted(set(range(roster.expected.clients)) - set(roster.present))
+                missing = sorted(set(range(self._clients)) - set(self.present))
                 problem = (
-                    f"only {len(roster.present)} of {count} clients are here"
-                    if len(roster.present) < count
+                    f"only {len(self.present)} of {count} clients are here"
+                    if len(self.present) < count
                     else "none of the clients here can train"
                 )
                 advice = "Start them, lower --min-clients, or raise --wait."
@@ -117,7 +133,7 @@ class FlowerTransport:
         if len(self._broken_rounds) >= _BROKEN_ROUNDS and len(broken) >= min(len(self.available()), 10):
             raise RunError(
                 f"every task of the last {len(self._broken_rounds)} rounds failed, on {listed(broken)}. "
-                f"Client {broken[0]}: {self.population.members[broken[0]].trouble.rstrip('.')}."
+                f"Client {broken[0]}: {self._broken_clients[broken[0]].rstrip('.')}."
             )
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
@@ -128,7 +144,7 @@ class FlowerTransport:
             self._running_since_s = began_s
         for task in tasks:
             # A task that was in flight when the server stopped starts anew, and its client may not be back.
-            task.sent_s, member = at_s, self.population.members.get(task.client)
+            task.sent_s, member = at_s, self.roster.members.get(task.client)
             if member is None:
                 self._events.append(Failure(task, at_s, at_s, "it has not come back since the server restarted"))
                 continue
@@ -140,24 +156,23 @@ class FlowerTransport:
         # Clients that are sent the same bytes share one payload.
         payload = cache(lambda data: Payload(dense.encode(weights) if data is None else data))
         letters = [self._letter(task, payload(task.brief if task.second else task.catch_up)) for task in tasks]
-        ids = self._post.send(letters, self._settings.task_s + _SPARE_TTL_S)
+        ids = self._post.send(letters, self._settings.task_s + SPARE_TTL_S)
         for task, message_id in zip(tasks, ids, strict=True):
             if task.client in self._out:
                 self._out[task.client] = self._out[task.client][0], message_id
 
+    def _request(self, member: Member, round: int, inner: int = 0) -> Request:
+        seal, classes = terms.seal(member.introduction), self.roster.expected.classes
+        return Request(classes=classes, round=round, inner=inner, seal=seal, run=self._run, factorised=self.factorised)
+
     def _letter(self, task: Task, payload: Payload) -> Letter:
-        member = self.population.members[task.client]
-        header = Request(
-            classes=self.population.expected.classes,
-            round=task.round,
-            seal=terms.seal(member.introduction),
-            run=self._run,
-            factorised=self.factorised,
-        )
+        member = self.roster.members[task.client]
+        header = self._request(member, task.round, task.inner)
         if not task.second:
             own = {
                 "version": task.version,
-                "used_round": self._used_rounds.get(task.client, 0),
+                "model": task.model,
+                "used": self._used_rounds.get(task.client, (0, 0)),
                 "max_loss": self._max_loss,
                 "brief": task.brief.hex(),
             }
@@ -167,6 +182,8 @@ class FlowerTransport:
 
     def next_event(self, until_s: float) -> Event | None:
         while not self._events:
+            if self.withdrawn.is_set():
+                raise Withdrawn
             self._listen()
             if self._events or not self._out or self.now() >= until_s:
                 break
@@ -178,7 +195,7 @@ class FlowerTransport:
         for client in late:
             self._updates.pop(client, None)
             if client in self._out:
-                self.population.members[client].trouble = "it was late"
+                self.roster.members[client].trouble = "it was late"
                 self._close(client)
         self._events = deque(event for event in self._events if event.task.client not in late)
         if tasks:
@@ -187,16 +204,49 @@ class FlowerTransport:
     def withdraw_all(self) -> None:
         for client in list(self._out):
             self._close(client)
+        self._events.clear()
+        self._updates.clear()
 
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
         for reply in replies:
             yield self._updates.pop(reply.task.client)
 
+    def relay_s(self, size: int, sharing: int) -> float | None:
+        return None
+
+    def label_counts(self, clients: Sequence[int], round: int) -> list[list[float]]:
+        members = (self.roster.members[client] for client in clients)
+        return [
+            (member.label_counts if round else None) or member.introduction.label_counts or [] for member in members
+        ]
+
+    def evaluate(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> dict[int, Score]:
+        scores: dict[int, Score] = {}
+        for weights, clients in groups:
+            payload, asked, contents = Payload(dense.encode(weights)), {}, {}
+            for number, own in self._by_member(clients).items():
+                if (member := self.roster.members[number]).node is not None:
+                    quiz = Quiz(**self._request(member, round).model_dump(), clients=own)
+                    asked[member.node], contents[member.node] = own, protocol.pack(quiz, payload)
+            answers = self._post.ask(protocol.EVALUATE, contents, self._settings.task_s)
+            for node, own in asked.items():
+                try:
+                    scores |= read_scores(answers.get(node), own, self._max_loss)
+                except MessageError as error:
+                    events.warning("Round %d: no score from %s: %s.", round, listed(own), str(error).rstrip("."))
+                if node not in answers:
+                    self.roster.greet_again(node)
+        return scores
+
+    def _by_member(self, clients: Sequence[int]) -> dict[int, list[int]]:
+        """The clients that each member of the roster answers for."""
+        return {client: [client] for client in clients}
+
     def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
         for task in tasks:
             self._updates.pop(task.client, None)
             if task.client in used:
-                self._used_rounds[task.client] = task.round
+                self._used_rounds[task.client] = task.round, task.inner
         for client, cause in refused.items():
             self._tell(round, client, cause, refused=True)
 
@@ -205,18 +255,18 @@ class FlowerTransport:
 
     def _listen(self) -> None:
         self._post.deliver()
-        self.population.refresh()
+        self.roster.refresh()
         limit_s = self._settings.task_s
         for sent, _ in [entry for entry in self._out.values() if self.now() > entry[0].at_s + limit_s]:
             self._fail(sent.task, f"it did not reply within deploy.task_s, {units.duration(limit_s)}")
             # It may be stuck for good. It is selected again once it has answered a greeting.
-            self.population.greet_again(self.population.members[sent.task.client].node or 0)
+            self.roster.greet_again(self.roster.members[sent.task.client].node or 0)
 
     def _close(self, client: int) -> None:
         if len(self._out) == 1:
             self._clock_s = self.now()
         self._post.withdraw(self._out.pop(client)[1])
-        self.population.members[client].busy = False
+        self.roster.members[client].busy = False
 
     def _hear(self, task: Task, node: int, answer: Message) -> None:
         sent = self._out[task.client][0]
@@ -231,12 +281,12 @@ class FlowerTransport:
                 return
             if answer.error.code in (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION):
                 self._broken_rounds.add(task.round)
-                self._broken_clients.add(task.client)
+                self._broken_clients[task.client] = error_text(answer)
             if answer.error.code == protocol.STRANGER:
-                self.population.greet_again(node)
+                self.roster.greet_again(node)
             self._fail(task, error_text(answer), refused=answer.error.code == protocol.REFUSED)
             return
-        self._broken_rounds, self._broken_clients = set(), set()
+        self._broken_rounds, self._broken_clients = set(), {}
         try:
             self._events.append(self._read(answer, sent))
         except MessageError as error:
@@ -245,13 +295,16 @@ class FlowerTransport:
             self._close(task.client)
 
     def _read(self, answer: Message, sent: Sent) -> Reply:
-        member = self.population.members[sent.task.client]
+        member = self.roster.members[sent.task.client]
         if sent.task.second and member.reply:
             return read_second(answer, sent, self.now(), member.reply.work)
-        reply, most = read_reply(answer, sent, self.now(), self._max_loss)
+        reply, result = read_reply(answer, sent, self.now(), self._max_loss)
+        if len(result.label_counts or ()) != len(member.introduction.label_counts or ()):
+            raise MessageError("it has label counts for other classes than it joined with")
         if self._is_dense:
             self._updates[sent.task.client] = take_dense(reply, sent.weights)
-        member.reply, member.max_batch, member.trouble = replace(reply, upload=None), most, ""
+        member.reply, member.max_batch, member.trouble = replace(reply, upload=None), result.max_batch, ""
+        member.label_counts = result.label_counts
         return reply
 
     def _fail(self, task: Task, cause: str, refused: bool = False) -> None:
@@ -260,6 +313,6 @@ class FlowerTransport:
         self._close(task.client)
 
     def _tell(self, round: int, client: int, cause: str, refused: bool) -> None:
-        self.population.members[client].trouble = cause
+        self.roster.members[client].trouble = cause
         what = "Round %d: refused the reply of client %d: %s." if refused else "Round %d: client %d dropped out: %s."
         events.warning(what, round, client, cause.rstrip("."))

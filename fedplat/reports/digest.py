@@ -32,15 +32,19 @@ class DeviceDigest:
 class Digest:
     timeline: list[Task]
     devices: dict[str, DeviceDigest]
+    #: How many used updates had each staleness.
+    staleness: Counter[int]
 
     @classmethod
     def of(cls, run: Run, timeline_round: int) -> Digest:
         rng = np.random.default_rng(0)
-        timeline: list[Task] = []
+        timeline, staleness = list[Task](), Counter[int]()
         devices: dict[str, DeviceDigest] = defaultdict(DeviceDigest)
         for task in run.tasks():
             if task["round"] == timeline_round:
                 timeline.append(task)
+            if task["staleness"] is not None and task["outcome"] == Outcome.AGGREGATED:
+                staleness[task["staleness"]] += 1
             device = devices[task["device"]]
             device.outcomes[task["outcome"]] += 1
             if task["compute_s"] is None:
@@ -51,7 +55,9 @@ class Digest:
             elif (place := rng.integers(device.replies)) < _KEPT_PER_DEVICE:
                 device.sample[place] = task
         order = [device["name"] for device in run.experiment["fleet"]["devices"]]
-        return cls(timeline, {name: devices[name] for name in dict.fromkeys([*order, *devices]) if name in devices})
+        return cls(
+            timeline, {name: devices[name] for name in dict.fromkeys([*order, *devices]) if name in devices}, staleness
+        )
 
     def table(self) -> TextTable | None:
         def median(device: DeviceDigest, key: str) -> float | None:

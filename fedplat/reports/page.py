@@ -68,7 +68,7 @@ def write_report(
 ) -> None:
     import jinja2
 
-    from fedplat.reports import figures
+    from fedplat.reports import figures, groups
 
     shared_rounds = min((len(run.rounds) for run in runs.values() if run.rounds), default=0)
     if round is not None and not 1 <= round <= shared_rounds:
@@ -81,6 +81,10 @@ def write_report(
     for name, run in runs.items():
         digest = Digest.of(run, shown_round)
         answered = {device: tasks for device, tasks in digest.devices.items() if tasks.sample}
+        clusters, scores = run.clusters() or {}, run.client_scores()
+        is_drawn = clusters.get("dendrogram") or any(
+            cluster["label_counts"] for cluster in clusters.get("clusters", ())
+        )
         sections.append(
             {
                 "name": name,
@@ -88,6 +92,11 @@ def write_report(
                 "timeline": figures.timeline(digest.timeline) if digest.timeline else None,
                 "plans": figures.plans(answered) if answered else None,
                 "devices": digest.table(),
+                "clusters": groups.clusters(clusters, run.setup["class_names"]) if is_drawn else None,
+                "drift": clusters.get("drift", []),
+                "fairness": groups.fairness(run, scores) if scores else None,
+                "scores": groups.fairness_table(scores) if scores else None,
+                "staleness": groups.staleness(run, digest.staleness) if digest.staleness else None,
                 "settings": (run.path / records.EXPERIMENT).read_text(encoding="utf-8"),
             }
         )
@@ -113,6 +122,7 @@ def write_report(
         evaluated=evaluated,
         progress=figures.progress(runs, measure),
         codecs=codecs,
+        traffic=groups.traffic(runs),
         compression=codecs and figures.compression(runs, measure),
         shown_round=shown_round,
         sections=sections,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import json
 import os
 import tomllib
@@ -32,7 +33,7 @@ _SETUP_KEYS = (
 )
 _CELL_READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("round", "client", "samples", "batch_size", "steps"), int),
-    **dict.fromkeys(("down_bytes", "up_bytes", "budget_bytes", "staleness"), int),
+    **dict.fromkeys(("down_bytes", "up_bytes", "budget_bytes", "staleness", "cluster", "inner"), int),
     **dict.fromkeys(("device", "outcome", "cause"), from_cell),
 }
 
@@ -49,38 +50,50 @@ class Run:
 
     def tasks(self) -> Iterator[dict[str, Any]]:
         """Each row of tasks.csv, with numbers as numbers and None for an empty cell."""
-        path = self.path / records.TASKS
-        try:
-            with path.open(encoding="utf-8", newline="") as file:
-                rows = csv.DictReader(line for line in file if line.endswith("\n"))
-                for row in rows:
-                    if None in row or None in row.values():
-                        raise ValueError("it has another number of cells than the header")
-                    task = {
-                        key: _CELL_READERS.get(key, float)(row[key]) if row[key] else None
-                        for key in records.TASK_COLUMNS
-                    }
-                    if (task["round"] or 0) > len(self.rounds):
-                        return
-                    yield task
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}.") from error
-        except (ValueError, KeyError, csv.Error) as error:
-            raise InputError(f"{path}, line {rows.line_num}: this is not a task's record ({error}).") from error
+        rows = _rows(self.path / records.TASKS, records.TASK_COLUMNS, "a task's record")
+        return itertools.takewhile(lambda task: (task["round"] or 0) <= len(self.rounds), rows)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """The trained model, for `module.load_state_dict`."""
+    def client_scores(self) -> list[dict[str, Any]]:
+        """Each row of clients.csv; none without `evaluate.holdout`."""
+        path = self.path / records.SCORES
+        return list(_rows(path, records.SCORE_COLUMNS, "a client's score")) if path.exists() else []
+
+    def clusters(self) -> dict[str, Any] | None:
+        """What clusters.json holds; None if the run has no clusters, or has not ended."""
+        path = self.path / records.CLUSTERS
+        return _versioned(path, ("clusters", "drift", "dendrogram")) if path.exists() else None
+
+    def state_dict(self, cluster: int | None = None) -> dict[str, Tensor]:
+        """The trained model, or that of one cluster of similar clients, for `module.load_state_dict`."""
         import safetensors.torch
 
-        path = self.path / records.MODEL
+        path = self.path / (records.MODEL if cluster is None else f"{records.CLUSTER_MODELS}/{cluster}.safetensors")
         if self.summary["mode"] == Mode.FLOWER_APP:
             raise InputError(f"{self.path} is from a Flower app, which saves its own model.")
         if self.summary["status"] == Status.UNFINISHED:
             raise InputError(f"{self.path} has not finished, so it has no model yet. Resume it first.")
+        if cluster is not None and not path.exists():
+            raise InputError(
+                f"{self.path} has no model for cluster {cluster!r}. Only the clustering similar makes any."
+            )
         try:
             return safetensors.torch.load(path.read_bytes())
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"cannot read {path}: {error}. Resuming the run writes it again.") from error
+
+
+def _rows(path: Path, columns: Iterable[str], noun: str) -> Iterator[dict[str, Any]]:
+    try:
+        with path.open(encoding="utf-8", newline="") as file:
+            rows = csv.DictReader(line for line in file if line.endswith("\n"))
+            for row in rows:
+                if None in row or None in row.values():
+                    raise ValueError("it has another number of cells than the header")
+                yield {key: _CELL_READERS.get(key, float)(row[key]) if row[key] else None for key in columns}
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except (ValueError, KeyError, csv.Error) as error:
+        raise InputError(f"{path}, line {rows.line_num}: this is not {noun} ({error}).") from error
 
 
 def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:

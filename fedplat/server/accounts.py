@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Mapping
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,20 +36,21 @@ def _shares(exchange: Exchange) -> dict[int, _Share]:
 
 
 @dataclass(frozen=True)
-class RoundAccount:
+class StepAccount:
+    """What happened between one model going out and the updates to it being combined."""
+
     round: int
-    lr: float
+    cluster: int | None
+    #: When the round began.
+    origin_s: float
     first: Exchange
     #: It has no tasks unless the codec asked for more.
     second: Exchange
     losses: Mapping[int, float]
     used: Collection[int]
     refused: Mapping[int, str]
-    compression: Mapping[str, Any]
     #: The version that the updates were applied to; None unless the schedule is asynchronous.
     version: int | None
-    #: The growth in the downloads of tasks that have not ended.
-    more_in_flight_bytes: int
 
     def task_records(self, population: Population) -> list[TaskRecord]:
         firsts, seconds = _shares(self.first), _shares(self.second)
@@ -75,6 +77,9 @@ class RoundAccount:
                 budget_bytes=task.plan.budget_bytes,
                 loss=self.losses.get(client),
                 staleness=None if self.version is None else self.version - task.version,
+                cluster=self.cluster,
+                inner=task.inner,
+                start_s=task.sent_s - self.origin_s,
                 cause=cause,
             )
             if reply:
@@ -99,28 +104,63 @@ class RoundAccount:
             return Outcome.REFUSED, self.refused[client]
         return Outcome.AGGREGATED if client in self.used else Outcome.UNUSED, ""
 
-    def round_record(self, tasks: list[TaskRecord], previous: RoundRecord | None) -> RoundRecord:
+
+@dataclass(frozen=True)
+class RoundAccount:
+    round: int
+    lr: float
+    start_s: float
+    end_s: float
+    tasks: list[TaskRecord]
+    #: What each step's codec measured, and what the clustering has to say.
+    compression: Sequence[Mapping[str, Any]]
+    clustering: Mapping[str, Any]
+    #: The bytes to and from the root, if there are tiers.
+    root_bytes: tuple[int, int] | None
+    #: The growth in the downloads of tasks that have not ended.
+    more_in_flight_bytes: int
+
+    def record(self, previous: RoundRecord | None) -> RoundRecord:
         """The round's line, without its evaluation and its wall time."""
-        outcomes, length_s = Counter(task.outcome for task in tasks), self.second.end_s - self.first.start_s
+        tasks, outcomes = self.tasks, Counter(task.outcome for task in self.tasks)
         losses = [(task.loss, task.samples) for task in tasks if task.loss is not None]
-        stale = [task.staleness for task in tasks if task.staleness is not None and task.loss is not None]
-        waits = bool(tasks and length_s) and self.version is None
-        return RoundRecord(
+
+        def total(key: str, more: int) -> int:
+            return (getattr(previous, key, None) or 0) + more
+
+        record = RoundRecord(
             round=self.round,
-            clock_s=self.second.end_s,
+            clock_s=self.end_s,
             wall_s=0.0,
-            up_bytes=(previous.up_bytes if previous else 0) + sum(task.up_bytes for task in tasks),
-            down_bytes=(previous.down_bytes if previous else 0)
-            + sum(task.down_bytes for task in tasks)
-            + self.more_in_flight_bytes,
+            up_bytes=total("up_bytes", sum(task.up_bytes for task in tasks)),
+            down_bytes=total("down_bytes", sum(task.down_bytes for task in tasks) + self.more_in_flight_bytes),
             selected=len(tasks),
             aggregated=outcomes[Outcome.AGGREGATED],
             late=outcomes[Outcome.LATE],
             dropped=outcomes[Outcome.DROPPED],
             refused=outcomes[Outcome.REFUSED],
-            idle_share=sum(1 - task.busy_s / length_s for task in tasks) / len(tasks) if waits else 0.0,
+            idle_share=self._idle_share(),
             lr=self.lr,
             train_loss=sum(loss * n for loss, n in losses) / sum(n for _, n in losses) if losses else None,
-            staleness=sum(stale) / len(stale) if stale else None,
-            **self.compression,
+            staleness=mean_of(task.staleness for task in tasks if task.loss is not None),
+            asked_again=sum(task.second_s is not None for task in tasks),
+            **self.clustering,
         )
+        for key in {key for measures in self.compression for key in measures}:
+            setattr(record, key, mean_of(measures.get(key) for measures in self.compression))
+        if self.root_bytes:
+            record.root_up_bytes = total("root_up_bytes", self.root_bytes[0])
+            record.root_down_bytes = total("root_down_bytes", self.root_bytes[1])
+        return record
+
+    def _idle_share(self) -> float:
+        length_s, busy_s = self.end_s - self.start_s, defaultdict[int, float](float)
+        for task in self.tasks:
+            if task.staleness is None:
+                busy_s[task.client] += task.busy_s
+        return sum(1 - own / length_s for own in busy_s.values()) / len(busy_s) if busy_s and length_s else 0.0
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

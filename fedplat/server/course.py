@@ -22,10 +22,13 @@ from fedplat.core.records import Mode, RoundRecord, Status, Tally, TaskRecord
 from fedplat.data.federated import Samples
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.evaluation import GlobalModel
+from fedplat.server.fairness import PooledLabels, score_clients, write_clusters
 from fedplat.server.interrupts import deferred_interrupt
 from fedplat.server.journal import Journal
-from fedplat.server.loop import Server, ServerState
+from fedplat.server.lanes import Server
+from fedplat.server.loop import run_round
 from fedplat.server.output import Output
+from fedplat.server.state import ServerState
 from fedplat.server.stopping import Evaluation, Watch
 
 log = logging.getLogger("fedplat")
@@ -64,6 +67,7 @@ class Course:
     engine: str
     fallback: str | None
     on_round: Callable[[Round], object] | None
+    labels: PooledLabels | None
     #: Waits until a round has clients enough, or until the event is set.
     gather: Callable[[threading.Event], None] | None = None
     #: Called before each round. If the model changes its shape there, it gives what goes on with the new one.
@@ -119,9 +123,8 @@ class Course:
 
     def _run_round(self) -> tuple[RoundRecord, list[TaskRecord]]:
         self.server, self.model = self.reshape(self.state) or (self.server, self.model)
-        account = self.server.run_round(self.state)
-        tasks = account.task_records(self.server.transport.population)
-        return self._evaluated(account.round_record(tasks, self._tally.last)), tasks
+        account = run_round(self.server, self.state)
+        return self._evaluated(account.record(self._tally.last)), account.tasks
 
     def _gathered(self, journal: Journal, interrupted: threading.Event) -> bool:
         if self.gather is not None:
@@ -149,12 +152,15 @@ class Course:
         A run's last round is always evaluated. When the run is extended, that round is no longer the last, and
         loses an evaluation that an uninterrupted run would not have made.
         """
-        if self.test is None or not (self.evaluation.is_regular(record.round) or record.round == self.rounds):
-            return replace(record, accuracy=None, loss=None)
-        if record.accuracy is not None:
-            return record
-        accuracy, loss = self.model.evaluate(self.state.weights, self.test, record.round)
-        return replace(record, accuracy=accuracy, loss=loss)
+        scores: dict[str, Any] = dict.fromkeys(("accuracy", "loss", *records.CLIENT_SCORES))
+        if self.evaluation.is_regular(record.round) or record.round == self.rounds:
+            if record.accuracy is not None:
+                return record
+            if self.evaluation.holdout:
+                scores |= score_clients(self.server, self.state, self.evaluation.clients, self.folder)
+            if self.test is not None:
+                scores["accuracy"], scores["loss"] = self.model.evaluate(self.state.weights, self.test, record.round)
+        return replace(record, **scores)
 
     def _call_back(self, record: RoundRecord, journal: Journal) -> bool:
         """Whether the callback asked to stop. If it raises, the round is saved first."""
@@ -194,5 +200,6 @@ class Course:
     def _conclude(self, status: Status) -> None:
         tensors = self.model.state_dict(self.state.weights)
         write_atomically(self.folder / records.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
+        write_clusters(self.state, self.model, self.labels, self.folder)
         summary = self._tally.summary(status, self.mode, self.engine, self.fallback)
         write_json(self.folder / records.SUMMARY, summary)

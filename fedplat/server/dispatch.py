@@ -1,10 +1,10 @@
-"""Sends a round's tasks and gathers the answers: together behind a barrier, or one at a time."""
+"""Sends a round's tasks and gathers the answers: behind barriers, or one at a time."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,20 +19,49 @@ from fedplat.strategies.schedules import Exchange, Schedule
 Assign = Callable[[NDArray[np.int64], int, int], list[Task]]
 
 
-def together(
-    transport: Transport, schedule: Schedule, tasks: Sequence[Task], weights: Weights, wanted: int
-) -> Exchange:
-    """Send tasks, and gather answers until the schedule closes the exchange."""
-    exchange = Exchange(transport.now(), wanted, tasks)
-    transport.submit(tasks, weights)
-    while exchange.unanswered and (until_s := schedule.closes_at(exchange)) is not None:
-        event = transport.next_event(min(until_s, exchange.start_s + schedule.longest_s))
-        if event is None:
-            break
-        exchange.add(event)
-    transport.cancel(list(exchange.unanswered.values()))
-    exchange.end_s = transport.now()
-    return exchange
+#: Work that goes on beside other work. It yields an exchange whose tasks it has sent, or a time, to wait for.
+Script = Generator[Exchange | float, None, None]
+
+
+def side_by_side(transport: Transport, schedule: Schedule, scripts: Sequence[Script]) -> None:
+    """Run scripts to their ends. Each goes on as soon as the schedule has closed its own exchange."""
+    waiting: dict[int, tuple[Exchange | None, float]] = {}
+    owners: dict[int, int] = {}
+
+    def closes_at(exchange: Exchange) -> float | None:
+        until_s = schedule.closes_at(exchange) if exchange.unanswered else None
+        return None if until_s is None else min(until_s, exchange.start_s + schedule.longest_s)
+
+    def advance(number: int, exchange: Exchange | None) -> None:
+        waiting.pop(number, None)
+        while True:
+            if exchange is not None:
+                transport.cancel(list(exchange.unanswered.values()))
+                exchange.end_s = transport.now()
+            wanted = next(scripts[number], None)
+            if not isinstance(wanted, Exchange):
+                waiting.update({} if wanted is None else {number: (None, wanted)})
+                return
+            exchange = wanted
+            if (until_s := closes_at(exchange)) is not None:
+                waiting[number] = exchange, until_s
+                owners.update(dict.fromkeys(exchange.unanswered, number))
+                return
+
+    for number in range(len(scripts)):
+        advance(number, None)
+    while waiting:
+        number = min(waiting, key=lambda number: (waiting[number][1], number))
+        event = transport.next_event(waiting[number][1])
+        number = number if event is None else owners[event.task.client]
+        exchange, until_s = waiting[number][0], None
+        if exchange is not None and event is not None:
+            exchange.add(event)
+            until_s = closes_at(exchange)
+        if until_s is None:
+            advance(number, exchange)
+        else:
+            waiting[number] = exchange, until_s
 
 
 def one_at_a_time(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,11 +14,15 @@ from fedplat.core.weights import Weights
 class Intake:
     """Iterate over it once for the finite updates. Afterwards it knows each client's loss, and who was refused."""
 
-    def __init__(self, chunks: Iterable[Updates], weights: Weights) -> None:
-        self._chunks = chunks
+    def __init__(
+        self, chunks: Iterable[Updates], weights: Weights, screen: Callable[[Updates], Sequence[bool]] | None = None
+    ) -> None:
+        self._chunks, self._screen = chunks, screen
         self._buffers = {name: _BufferMean(start) for name, start in weights.buffers.items()}
         self.losses: dict[int, float] = {}
         self.refused: set[int] = set()
+        #: The samples of each client whose update was passed on.
+        self.passed: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Updates]:
         for chunk in self._chunks:
@@ -31,12 +35,23 @@ class Intake:
                     continue
                 chunk = chunk.only(finite)
             self.losses.update(zip((work.client for work in chunk.work), chunk.losses.tolist(), strict=True))
+            if self._screen is not None and not all(keep := self._screen(chunk)):
+                if not any(keep):
+                    continue
+                chunk = chunk.only(finite.new_tensor(keep))
+            self.passed.update((work.client, work.samples) for work in chunk.work)
             for name, mean in self._buffers.items():
                 mean.add(chunk.buffers[name], [work.samples for work in chunk.work])
             yield chunk
 
     def mean_buffers(self) -> dict[str, Tensor]:
         return {name: mean.result() for name, mean in self._buffers.items()}
+
+
+def is_sound(delta: Weights, start: Weights) -> bool:
+    """Whether one delta, with its buffers, would be accepted and could be added to others."""
+    buffers = (_BufferMean(start.buffers[name]).acceptable(buffer[None]) for name, buffer in delta.buffers.items())
+    return bool(delta.vector.dot(delta.vector).isfinite()) and all(buffers)
 
 
 class _BufferMean:

@@ -22,6 +22,8 @@ class Evaluation(Settings):
     stop_at_target: bool = Field(False, description="end the run once the target is reached")
     plateau_rounds: int | None = Field(None, ge=1, description="end the run after this many rounds with no gain")
     plateau_delta: float = Field(0.001, ge=0, le=1, description="the smallest rise in accuracy that counts as a gain")
+    holdout: float = Field(0.0, ge=0, lt=1, description="share of each client's samples that it scores the model on")
+    clients: int = Field(1000, ge=1, description="most clients that do so; always the same ones")
     max_loss: float = Field(1e4, gt=0, description="a training or test loss above this ends the run as diverged")
 
     @model_validator(mode="after")

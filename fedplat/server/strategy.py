@@ -14,7 +14,7 @@ from fedplat.core.settings import FILE_FORMAT, Format, Part, Settings, Slot, bad
 from fedplat.strategies.aggregators import AGGREGATORS, Aggregator, Mean
 from fedplat.strategies.amble import Amble
 from fedplat.strategies.asynchronous import Asynchronous, Buffered, Mixing
-from fedplat.strategies.clustering import CLUSTERINGS, NoClustering
+from fedplat.strategies.clustering import CLUSTERINGS, Clustering, NoClustering, Similar
 from fedplat.strategies.oort import Oort
 from fedplat.strategies.optimizers import OPTIMIZERS, Optimizer, Sgd
 from fedplat.strategies.planners import Fixed, Planner
@@ -51,7 +51,7 @@ class Strategy(Settings):
     downlink: Annotated[SerializeAsAny[Codec], BeforeValidator(DOWNLINKS.parse)] = Dense()
     transform: Annotated[SerializeAsAny[Part], BeforeValidator(TRANSFORMS.parse)] = NoTransform()
     aggregator: Annotated[SerializeAsAny[Aggregator], BeforeValidator(AGGREGATORS.parse)] = Mean()
-    clustering: Annotated[SerializeAsAny[Part], BeforeValidator(CLUSTERINGS.parse)] = NoClustering()
+    clustering: Annotated[SerializeAsAny[Clustering], BeforeValidator(CLUSTERINGS.parse)] = NoClustering()
     optimizer: Annotated[SerializeAsAny[Optimizer], BeforeValidator(OPTIMIZERS.parse)] = Sgd()
     schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(SCHEDULES.parse)] = Barrier()
 
@@ -74,6 +74,18 @@ class Strategy(Settings):
                 )
             if isinstance(self.planner, Amble):
                 raise bad_key("planner", f"amble has a cohort finish together, {why}. Use fixed, or a barrier.")
+        clashes = {
+            "schedule": isinstance(self.schedule, Asynchronous) and "has no cohort to divide",
+            "downlink": isinstance(self.downlink, Compressor) and "sends the steps of one model",
+            "objective": self.objective.is_controlled and "keeps control variates for one model",
+            "transform": isinstance(self.transform, Pufferfish)
+            and isinstance(self.clustering, Similar)
+            and "factorises one model",
+        }
+        for name, clash in clashes.items():
+            if clash and not isinstance(self.clustering, NoClustering):
+                kind, ours = getattr(self, name).kind, self.clustering.kind
+                raise bad_key(name, f"{kind} {clash}, and under the clustering {ours!r} each cluster trains its own.")
         return self
 
     @property

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +19,7 @@ from fedplat.core.messages import Reply, Task, Upload
 from fedplat.core.transport import Transport
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
+from fedplat.server.accounts import mean_of
 
 _CHUNK_BYTES = 16e6
 
@@ -70,7 +70,7 @@ class CompressedUplink(Uplink):
             task.down_bytes += len(brief)
 
     def requests(self, replies: Sequence[Reply]) -> Mapping[int, bytes]:
-        self._reception.sent_in = {reply.task.client: reply.task.round for reply in replies}
+        self._reception.sent_in = {reply.task.client: reply.task.stream for reply in replies}
         for reply in replies:
             try:
                 self._parts[reply.task.client] = dense.split(_upload(reply).payload, self._weights)
@@ -124,11 +124,10 @@ class CompressedUplink(Uplink):
 
     def measures(self) -> dict[str, Any]:
         return {
-            "density": _mean(entries / self._size for entries in self._entries),
+            "density": mean_of(entries / self._size for entries in self._entries),
             "union": int(np.count_nonzero(self._union)) / self._k if self._k and self._entries else None,
-            "residual_norm": _mean(upload.residual_norm for upload in self._uploads),
-            "select_wall_s": _mean(upload.select_s for upload in self._uploads),
-            "asked_again": len(self._asked),
+            "residual_norm": mean_of(upload.residual_norm for upload in self._uploads),
+            "select_wall_s": mean_of(upload.select_s for upload in self._uploads),
         }
 
 
@@ -139,11 +138,6 @@ def _round_sent(reply: Reply) -> int:
 def _upload(reply: Reply) -> Upload:
     assert reply.upload is not None
     return reply.upload
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
 
 
 @dataclass

@@ -14,6 +14,7 @@ from typing import Any
 from fedplat.clients.devices import Conditions
 from fedplat.clients.feedback import FeedbackStore
 from fedplat.clients.local import Engine
+from fedplat.clients.reporting import Reporter
 from fedplat.clients.uploads import Uploader, each_client
 from fedplat.core.messages import Event, Reply, Task, Upload
 from fedplat.core.weights import Weights
@@ -30,11 +31,12 @@ class CompressingTransport(SimulatedTransport):
         up_bytes: int,
         fleet: Fleet,
         clock_s: float,
+        reporter: Reporter,
         uploader: Uploader,
         store: FeedbackStore,
     ) -> None:
         """`up_bytes` is an estimate, and decides only when a dropout happens."""
-        super().__init__(population, engine, up_bytes, fleet, clock_s)
+        super().__init__(population, engine, up_bytes, fleet, clock_s, reporter)
         self._uploader, self._store = uploader, store
         #: The replies whose clients have a draft.
         self._unsettled: dict[int, Reply] = {}
@@ -71,7 +73,7 @@ class CompressingTransport(SimulatedTransport):
         return events
 
     def _answer_again(self, task: Task, device: Conditions) -> Reply:
-        upload, draft = self._uploader.second(task.round, task.client, task.brief, self._store.take_draft(task.client))
+        upload, draft = self._uploader.second(task.stream, task.client, task.brief, self._store.take_draft(task.client))
         self._store.put_draft(task.client, draft)
         download_s = device.download_s(task.down_bytes) + self._fleet.overhead_ms / 2e3
         reply = replace(self._unsettled[task.client], task=task, download_s=download_s, probe_s=0.0, compute_s=0.0)

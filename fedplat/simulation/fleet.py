@@ -38,6 +38,9 @@ class Fleet(Settings):
     description: str = Field("", description="what the fleet is")
     detect_s: float = Field(0.0, ge=0, le=1e9, description="how long the server takes to notice a dropout")
     overhead_ms: float = Field(0.0, ge=0, le=1e9, description="what the protocol adds to each simulated task")
+    root_mbps: float | None = Field(None, ge=1e-6, description="the server's own link, each way; none: no limit")
+    edge_mbps: float = Field(1000.0, ge=1e-6, description="the link between a cluster's edge and the root, each way")
+    edge_latency_ms: float = Field(0.0, ge=0, le=1e9, description="delay of a message on that link")
     devices: list[DeviceClass] = Field([DeviceClass()], min_length=1, description="the classes of device")
     slowdowns: list[Slowdown] = Field([], description="changes of speed during the run")
 

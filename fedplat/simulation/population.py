@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedplat.clients.devices import Conditions
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
-from fedplat.core.work import StepCost
+from fedplat.core.work import StepCost, round_of
 from fedplat.models.cost import ModelCost
 from fedplat.simulation.fleet import Fleet
 
@@ -21,7 +21,11 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class SimulatedPopulation:
-    def __init__(self, fleet: Fleet, sizes: NDArray[np.int64], model: ModelCost, momentum: bool, seed: int) -> None:
+    def __init__(
+        self, fleet: Fleet, sizes: NDArray[np.int64], model: ModelCost, momentum: bool, seed: int, sharing: int = 0
+    ) -> None:
+        """`sharing` is how many clients divide the root's link among them."""
+        self._least_byte_s = 8e-6 * sharing / fleet.root_mbps if fleet.root_mbps else 0.0
         self._fleet, self._sizes, self._seed = fleet, sizes, seed
         devices = fleet.devices
         shares = np.array([device.share for device in devices])
@@ -74,10 +78,11 @@ class SimulatedPopulation:
         fixed_s, sample_s, down_s, up_s, latency_s = self._times[classes].T
         jitter, dropout, speed_spread, link_spread = self._chances[classes].T
         lasting, passing = (seeding.normal(seed, "device", 0, ids, 2), seeding.normal(seed, "jitter", round, ids, 3))
-        slowness = np.exp(speed_spread * lasting[0] + jitter * passing[0]) * self._slowdown(ids, round)
+        slowness = np.exp(speed_spread * lasting[0] + jitter * passing[0]) * self._slowdown(ids, round_of(round))
         down_factor, up_factor = np.exp(link_spread * lasting[1] + jitter * passing[1:])
         chance, moment = seeding.uniform(seed, "dropout", round, ids, np.arange(2)[:, None])
-        columns = (fixed_s * slowness, sample_s * slowness, down_s * down_factor, up_s * up_factor, latency_s)
+        down_s, up_s = (seconds.clip(min=self._least_byte_s) for seconds in (down_s * down_factor, up_s * up_factor))
+        columns = (fixed_s * slowness, sample_s * slowness, down_s, up_s, latency_s)
         return [
             Conditions(StepCost(fixed, sample), down, up, latency, at if drops else None)
             for fixed, sample, down, up, latency, at, drops in zip(

@@ -19,19 +19,25 @@ from numpy.typing import NDArray
 
 from fedplat.clients.devices import Conditions
 from fedplat.clients.local import Engine
-from fedplat.core.messages import Event, Failure, Reply, Task
+from fedplat.clients.reporting import Reporter
+from fedplat.core.messages import Event, Failure, Reply, Score, Task
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
-from fedplat.core.work import Work
 from fedplat.simulation.fleet import Fleet
 from fedplat.simulation.population import SimulatedPopulation
 
 
 class SimulatedTransport:
     def __init__(
-        self, population: SimulatedPopulation, engine: Engine, up_bytes: int, fleet: Fleet, clock_s: float = 0.0
+        self,
+        population: SimulatedPopulation,
+        engine: Engine,
+        up_bytes: int,
+        fleet: Fleet,
+        clock_s: float,
+        reporter: Reporter,
     ) -> None:
-        self.population = population
+        self.population, self._reporter = population, reporter
         self._engine, self._up_bytes, self._fleet, self._clock_s = engine, up_bytes, fleet, clock_s
         # Simultaneous events come in the order of their submission.
         self._events: list[tuple[float, int, Event]] = []
@@ -45,7 +51,7 @@ class SimulatedTransport:
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
         if tasks:
-            devices = self.population.conditions([task.client for task in tasks], tasks[0].round)
+            devices = self.population.conditions([task.client for task in tasks], tasks[0].stream)
             for event in self._outcomes(tasks, devices, weights):
                 heapq.heappush(self._events, (event.at_s, next(self._order), event))
 
@@ -66,6 +72,20 @@ class SimulatedTransport:
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
         return self._engine.train([reply.work for reply in replies], weights)
 
+    def relay_s(self, size: int, sharing: int) -> float | None:
+        fleet = self._fleet
+        return fleet.edge_latency_ms / 1e3 + size * 8e-6 / min(fleet.edge_mbps, (fleet.root_mbps or math.inf) / sharing)
+
+    def label_counts(self, clients: Sequence[int], round: int) -> list[list[float]]:
+        return self._reporter.label_counts(clients, round)
+
+    def evaluate(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> dict[int, Score]:
+        return {
+            c: score
+            for weights, clients in groups
+            for c, score in self._reporter.scores(clients, weights, round).items()
+        }
+
     def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
         """These clients keep no state."""
 
@@ -85,7 +105,7 @@ class SimulatedTransport:
         return Reply(
             task=task,
             at_s=task.sent_s + timing.busy_s,
-            work=Work(task.round, task.client, samples, timing.batch_size, timing.steps, task.plan.lr),
+            work=task.work(samples, timing.batch_size, timing.steps),
             download_s=timing.download_s,
             probe_s=timing.probe_s,
             compute_s=timing.compute_s,

@@ -83,7 +83,8 @@ class Amble(Planner):
     def observe_late(self, context: Context, tasks: Sequence[Task], waited_s: float) -> None:
         due = [task.client for task in tasks if task.plan.budget_s is not None and waited_s > task.plan.budget_s]
         Speeds(context.state).note_missed(due)
-        if due and context.state.get("heard") != context.round:
+        if due and context.round not in (context.state.get("heard"), context.state.get("stretched")):
+            context.state["stretched"] = context.round
             # Nobody made it, so nothing can be learnt until rounds are longer.
             context.state["stretch"] = min(2 * context.state.get("stretch", 1), 1024)
 

@@ -19,6 +19,22 @@ PAIRS = [
 ASYNCHRONOUS = [("strategy.schedule", kind) for kind in ("buffered", "mixing")]
 TWO_EXCHANGES = [("strategy.codec", kind) for kind in ("nested-dithered", "deft", "micro", "exdyna")]
 REFUSED = set(itertools.product([("strategy.planner", "amble"), *TWO_EXCHANGES], ASYNCHRONOUS))
+CLUSTERINGS = [("strategy.clustering", kind) for kind in KINDS["strategy.clustering"][1:]]
+ONE_MODEL = [
+    ("strategy.objective", "scaffold"),
+    *(("strategy.downlink", kind) for kind in KINDS["strategy.downlink"][1:]),
+]
+REFUSED |= {*itertools.product(ONE_MODEL, CLUSTERINGS), *itertools.product(CLUSTERINGS, ASYNCHRONOUS)}
+REFUSED.add((("strategy.transform", "pufferfish"), ("strategy.clustering", "similar")))
+
+
+def mended(parts, kept):
+    """With a default in place of one side of each refused pair."""
+    for pair in sorted(REFUSED):
+        if all(parts[key] == kind for key, kind in pair):
+            key = next(key for key, kind in pair if (key, kind) not in kept)
+            parts[key] = KINDS[key][0]
+    return parts
 
 
 def strategies():
@@ -26,8 +42,9 @@ def strategies():
     rng, left = random.Random(0), dict.fromkeys(pair for pair in PAIRS if pair not in REFUSED)
     while left:
         tries = ({key: rng.choice(kinds) for key, kinds in KINDS.items()} | dict(next(iter(left))) for _ in range(60))
+        tries = (mended(parts, next(iter(left))) for parts in tries)
         covers = [(set(itertools.combinations(parts.items(), 2)), parts) for parts in tries]
-        pairs, parts = max((c for c in covers if not c[0] & REFUSED), key=lambda c: len(c[0] & left.keys()))
+        pairs, parts = max(covers, key=lambda c: len(c[0] & left.keys()))
         left = {pair: None for pair in left if pair not in pairs}
         yield pytest.param(parts, id="-".join(parts.values()))
 
@@ -43,6 +60,7 @@ def test_it_is_refused_with_both_names(pair):
 def test_it_trains_and_resumes(simulate, parts):
     settings = {"rounds": 4, "clients_per_round": 4, "fleet": {"preset": "lognormal", "dropout": 0.1}} | parts
     settings |= {"model": {"kind": "mlp", "hidden": [16]}, "train": {"batch_size": 60}, "evaluate.every": 0}
+    settings |= {"strategy.clustering.warmup": 0} if parts["strategy.clustering"] == "similar" else {}
     first = []
     whole = simulate(settings, on_round=lambda info: first.append(info.state_dict()))
     assert whole.summary["aggregated"] >= 4

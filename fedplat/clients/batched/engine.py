@@ -48,7 +48,7 @@ class BatchedEngine:
     ) -> Iterator[Updates]:
         local = self._local
         for chunk in self._chunker.split(work):
-            pool, shards = local.data.shards([one.client for one in chunk])
+            pool, shards = local.shards(chunk)
             try:
                 updates = self.train_chunk(chunk, pool, draw_batches(local.seed, chunk, shards), weights, corrections)
             except Exception as error:
@@ -100,7 +100,7 @@ class BatchedEngine:
         # With -lr in the loss, what the backward pass gives is each client's step.
         shares = real * (-lr / counts.clamp(min=1))[:, :, None]
         losses = torch.zeros_like(real)
-        with seeding.seeded_torch(local.seed, "layers", chunk[0].round, chunk[0].client, local.device):
+        with seeding.seeded_torch(local.seed, "layers", chunk[0].stream, chunk[0].client, local.device):
             for step, width in enumerate(widths):
                 sizes = batches.counts[step]
                 active = int((sizes > 0).sum())

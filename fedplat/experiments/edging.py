@@ -1,0 +1,127 @@
+"""`fedplat.edge`: a process that serves its own clients, and is a client of the root."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedplat.core.errors import InputError
+from fedplat.core.files import locked, user_path
+from fedplat.experiments.bundles import credentials_for
+from fedplat.experiments.loading import Layer, Source, resolve
+from fedplat.experiments.schema import Experiment
+from fedplat.experiments.serving import without_partitions
+from fedplat.flower.listening import Listening, bind
+from fedplat.strategies.clustering import Edges
+
+if TYPE_CHECKING:
+    from fedplat.experiments.preparation import PassedModel
+    from fedplat.flower.keys import Credentials
+    from fedplat.flower.link import Link
+
+events = logging.getLogger("fedplat.events")
+PathLike = str | os.PathLike[str]
+
+
+def edge(
+    experiment: Source | None = None,
+    *,
+    listen: str,
+    number: int | None = None,
+    server: str | None = None,
+    bundle: PathLike | None = None,
+    keys: PathLike | None = None,
+    insecure: bool = False,
+    health: str | None = None,
+    model: PassedModel | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    state: PathLike | None = None,
+) -> int:
+    """Be an edge of a server that has `deploy.edges`, until its run ends. Returns the rounds that it took part in.
+
+    `listen`, `keys` and `health` are as for `serve`, and face its own clients. `number`, `server`, `bundle` and
+    `state` are as for `join`, and face the root. `insecure` holds for whichever side has no keys.
+    """
+    from fedplat.experiments.api import passed_layers
+
+    layers = [*([] if experiment is None else [Layer.of(experiment)]), *passed_layers(overrides, model)[0]]
+    bundle, keys, state = (None if path is None else user_path(path) for path in (bundle, keys, state))
+    return run_edge(resolve(layers), listen, health, number, server, insecure, bundle, keys, state, model=model)
+
+
+def run_edge(
+    experiment: Experiment,
+    listen: str,
+    health: str | None,
+    number: int | None,
+    server: str | None,
+    insecure: bool,
+    bundle: Path | None,
+    keys: Path | None,
+    state: Path | None,
+    *,
+    model: PassedModel | None = None,
+) -> int:
+    tiers, credentials = (
+        experiment.strategy.clustering,
+        credentials_for(server, bundle, insecure and not bundle, number),
+    )
+    if not isinstance(tiers, Edges):
+        raise InputError(
+            f"strategy.clustering: found {tiers.kind!r}, but an edge's cluster is its own clients. Use edges."
+        )
+    if credentials.client >= tiers.clusters:
+        raise InputError(f"--number: found {credentials.client}, but the edges run from 0 to {tiers.clusters - 1}.")
+    listening = Listening.of(listen, health, keys, insecure and not keys)
+    folder = state or Path("runs", "edges", str(credentials.client))
+    with locked(folder, "state"), bind(listening.address, "--listen") as bound:
+        from fedplat.experiments.running import torch_threads
+        from fedplat.flower.link import super_link
+
+        with (
+            torch_threads(experiment.engine.threads),
+            super_link(listening, bound, experiment.deploy.silence_s) as link,
+        ):
+            return _serve(experiment, tiers, model, credentials, link, folder)
+
+
+def _serve(
+    experiment: Experiment, tiers: Edges, model: PassedModel | None, credentials: Credentials, link: Link, folder: Path
+) -> int:
+    from fedplat.clients.local import LocalTraining
+    from fedplat.clients.memory import ClientMemory
+    from fedplat.experiments.deployment import clients_transport, terms_for
+    from fedplat.experiments.preparation import prepare
+    from fedplat.flower.board import Board
+    from fedplat.flower.edge import Edge, Form
+    from fedplat.flower.node import attend
+    from fedplat.server.lanes import Server
+
+    stand_in = without_partitions(experiment, None)[1]
+    prepared = prepare(experiment, model, stand_in)
+    transport = clients_transport(link.grid, experiment, prepared, stand_in is None, 0.0, {})
+
+    def form(local: LocalTraining) -> Form:
+        settings = experiment.train, experiment.wanted, experiment.seed, experiment.data.clients
+        return Form(
+            Server(experiment.strategy, transport, local.layout, *settings),
+            local.layout.first(local.module, local.device),
+        )
+
+    terms, low_rank = (
+        terms_for(experiment, prepared, edge=True),
+        form(prepared.low_rank.local) if prepared.low_rank else None,
+    )
+    memory = ClientMemory(folder, terms.structure, prepared.local.device)
+    board = Board(transport.roster, experiment.rounds, 0, str(link.address), str(link.health.address))
+    own = Edge(credentials.client, transport, terms, tiers, form(prepared.local), low_rank, memory, board)
+    with board.posted(folder):
+        events.info("Listening on %s, with health checks on %s.", link.address, link.health.address)
+        link.health.set_training(True)
+        attend(own, credentials, experiment.deploy.wait_s)
+        # After any other end the clients stay, for the edge to be started again.
+        transport.roster.dismiss()
+    return own.tasks

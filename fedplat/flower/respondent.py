@@ -1,0 +1,79 @@
+"""Greets a server and takes leave of it, and turns whatever goes wrong in between into an error reply."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+
+from flwr.app import Error, Message, RecordDict
+
+from fedplat.clients.pacing import Withdrawn
+from fedplat.clients.worker import DroppedOut
+from fedplat.compression.downlink import Stale
+from fedplat.core.errors import FedplatError, InputError, describe, printable
+from fedplat.flower import protocol, terms
+from fedplat.flower.internals import ErrorCode
+from fedplat.flower.protocol import (
+    Farewell,
+    Hello,
+    Introduction,
+    ProtocolError,
+    Request,
+)
+
+events = logging.getLogger("fedplat.events")
+
+
+class Respondent(ABC):
+    """What a node answers its server with: a client's site, or an edge."""
+
+    noun = "client"
+
+    def __init__(self, number: int) -> None:
+        self.client, self.tasks = number, 0
+        #: True once the run is over, or the reason that this node cannot take part.
+        self.ending: bool | InputError | None = None
+
+    def answer(self, message: Message, began_s: float, withdrawn: threading.Event) -> Message:
+        """Whatever goes wrong becomes an error reply. Only a withdrawn task has none."""
+        body: RecordDict | Error
+        try:
+            body = self._handle(message, began_s, withdrawn)
+        except Withdrawn:
+            raise
+        except ProtocolError as error:
+            self.ending = InputError(f"{self.noun} {self.client} cannot work with this server: {error}.")
+            body = protocol.apology(self.client)
+        except Stale as error:
+            body = Error(protocol.STALE, str(error))
+        except DroppedOut:
+            events.info("Dropped out of a task, as the emulated device does.")
+            body = Error(ErrorCode.UNKNOWN, "its emulated device left")
+        except (Exception, SystemExit) as error:
+            cause = str(error) if isinstance(error, FedplatError) else f"it raised {describe(error)}"
+            events.error("A task failed: %s", cause)
+            greeting = message.metadata.message_type == protocol.HELLO
+            body = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"client {self.client}: {cause}" if greeting else cause)
+        return Message(body, reply_to=message)
+
+    def _handle(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
+        kind = message.metadata.message_type
+        if kind == protocol.HELLO:
+            return protocol.pack(self._introduce(protocol.unpack(message, Hello)[0].classes))
+        if kind == protocol.FAREWELL:
+            refusal = protocol.unpack(message, Farewell)[0].refusal
+            refused = InputError(f"the server refused {self.noun} {self.client}: {printable(refusal or '', 600)}.")
+            self.ending = True if refusal is None else refused
+            return RecordDict()
+        return self._work(message, began_s, withdrawn)
+
+    def _is_stranger(self, request: Request) -> Error | None:
+        is_known = request.seal == terms.seal(self._introduce(request.classes))
+        return None if is_known else Error(protocol.STRANGER, "it restarted with other data, settings or model")
+
+    @abstractmethod
+    def _introduce(self, classes: int) -> Introduction: ...
+
+    @abstractmethod
+    def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error: ...

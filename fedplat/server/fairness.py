@@ -1,0 +1,69 @@
+"""Evaluation on clients' own held-out samples, and the files that describe clients and clusters."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+
+from fedplat.core import records, seeding
+from fedplat.core.files import as_cell, write_atomically, write_json
+from fedplat.server.evaluation import GlobalModel
+from fedplat.server.kinship import clusters_of, models_of
+from fedplat.server.lanes import Server
+from fedplat.server.state import ServerState
+
+#: The labels that some clients hold between them in a round, where the run knows that.
+PooledLabels = Callable[[Sequence[int], int], list[int]]
+
+
+def score_clients(server: Server, state: ServerState, most: int, folder: Path) -> dict[str, float]:
+    """Write each client's score with the model that it would be given. Returns the figures for the round's record."""
+    clients, own = server.transport.available(), state.parts["clustering"]
+    if len(clients) > most:
+        clients = np.sort(clients[np.argpartition(seeding.uniform(server.seed, "scored", 0, clients), most)[:most]])
+    models, owners, groups = models_of(own), own.get("owners", {}), dict[int | None, list[int]]()
+    for client in clients.tolist():
+        groups.setdefault(owners.get(client), []).append(client)
+    asked = [(state.weights if cluster is None else models[cluster], members) for cluster, members in groups.items()]
+    scores = dict(sorted(server.transport.evaluate(asked, state.round).items()))
+    if not scores:
+        return {}
+    text, cluster_of = io.StringIO(), server.fixed_cluster if not models else owners.get
+    rows = csv.writer(text, lineterminator="\n")
+    rows.writerow(records.SCORE_COLUMNS)
+    for (client, score), device in zip(
+        scores.items(), server.transport.population.device_names(list(scores)), strict=True
+    ):
+        shares = (f"{value / score.samples:.6g}" for value in (score.correct, score.loss_sum))
+        rows.writerow([client, as_cell(device), cluster_of(client), score.samples, *shares])
+    write_atomically(folder / records.SCORES, text.getvalue(), durable=False)
+    samples, correct, losses = np.array(list(scores.values()), float).T
+    accuracies = np.sort(correct / samples)
+    return {
+        "accuracy": float(correct.sum() / samples.sum()),
+        "loss": float(losses.sum() / samples.sum()),
+        "client_accuracy": float(accuracies.mean()),
+        "worst_tenth": float(accuracies[: math.ceil(len(accuracies) / 10)].mean()),
+        "client_spread": float(accuracies.std()),
+    }
+
+
+def write_clusters(state: ServerState, model: GlobalModel, labels: PooledLabels | None, folder: Path) -> None:
+    own = state.parts["clustering"]
+    if not (clusters := clusters_of(own)):
+        return
+    for cluster in clusters:
+        cluster["label_counts"] = labels(cluster["members"], state.round) if labels and cluster["members"] else None
+    for cluster, weights in zip(clusters, models_of(own), strict=False):
+        cluster["model"] = f"{records.CLUSTER_MODELS}/{cluster['cluster']}.safetensors"
+        (folder / records.CLUSTER_MODELS).mkdir(exist_ok=True)
+        write_atomically(folder / cluster["model"], safetensors.torch.save(model.state_dict(weights), {"format": "pt"}))
+    content: dict[str, Any] = {"format": records.RUN_FORMAT, "clusters": clusters, "drift": own.get("drift", [])}
+    write_json(folder / records.CLUSTERS, content | {"dendrogram": own.get("dendrogram")})

@@ -1,0 +1,18 @@
+"""All that changes from round to round. Random streams have no state: they derive from the round."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedplat.core.weights import Weights
+from fedplat.server.flights import Flights
+
+
+@dataclass
+class ServerState:
+    weights: Weights
+    round: int = 0
+    parts: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    flights: Flights = field(default_factory=Flights)

@@ -1,0 +1,95 @@
+"""A model for each cluster of similar clients, and evaluation on clients' own samples."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fedplat
+from tests.helpers import assert_same_run, clients_of, weight_gap
+
+GROUPS = {
+    "rounds": 8,
+    "clients_per_round": 9,
+    "train.lr": 0.5,
+    "labels.groups": 3,
+    "evaluate.holdout": 0.2,
+    "strategy": {"preset": "cluster-similar", "clustering.warmup": 2},
+}
+
+
+def members(run):
+    return sorted(cluster["members"] for cluster in run.clusters()["clusters"])
+
+
+def test_it_finds_the_groups_and_saves_each_model_with_its_members(simulate):
+    run, joint = simulate(GROUPS), simulate(GROUPS | {"strategy": "fedavg"})
+    assert members(run) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
+    assert [line["selected"] for line in run.rounds[:4]] == [9, 9, 12, 9]
+    assert run.summary["worst_tenth"] > 0.7 > 0.45 > joint.summary["client_accuracy"]
+    assert {score["client"] % 3 == score["cluster"] for score in run.client_scores()} == {True}
+    torch.testing.assert_close(run.state_dict(), run.state_dict(0))
+    assert not run.state_dict(0).keys() ^ run.state_dict(2).keys()
+    with pytest.raises(fedplat.InputError, match="no model for cluster 3"):
+        run.state_dict(3)
+    known = simulate(GROUPS | {"strategy.clustering.known": members(run)})
+    assert known.summary["client_accuracy"] == pytest.approx(run.summary["client_accuracy"], abs=0.05)
+
+
+def test_without_groups_there_is_one_cluster_and_it_is_fedavg(simulate):
+    settings = GROUPS | {"labels.groups": 1, "clients_per_round": 12}
+    run = simulate(settings)
+    assert members(run) == [list(range(12))]
+    assert weight_gap(run, simulate(settings | {"strategy": "fedavg"})) < 1e-5
+
+
+def test_a_client_never_seen_is_assigned_by_an_update_that_is_not_used(simulate):
+    run = simulate(GROUPS | {"data.clients": 15, "rounds": 10, "strategy.clustering.census": 10})
+    assert members(run) == [list(range(group, 15, 3)) for group in range(3)]
+    assert sum(task["outcome"] == "unused" and task["cluster"] is None for task in run.tasks()) == 5
+
+
+def test_clients_that_change_group_are_noticed_and_moved_even_if_that_empties_a_cluster(simulate):
+    settings = GROUPS | {
+        "rounds": 12,
+        "labels.drift": [{"round": 7, "clients": [0, 3, 6, 9]}],
+        "strategy.codec": "sign",
+    }
+    run = simulate(settings)
+    assert members(run) == [[], [0, 1, 3, 4, 6, 7, 9, 10], [2, 5, 8, 11]]
+    assert {(entry["client"], entry["from"], entry["to"]) for entry in run.clusters()["drift"]} == {
+        (client, 0, 1) for client in (0, 3, 6, 9)
+    }
+    assert [sum(line[key] for line in run.rounds) for key in ("drifted", "moved")] == [4, 4]
+    assert run.rounds[6]["worst_tenth"] < 0.2 < 0.7 < run.summary["worst_tenth"]
+    short = simulate(settings | {"rounds": 7})
+    assert_same_run(fedplat.simulate(overrides={"rounds": 12}, out=short.path, resume=True), run)
+    assert (short.clusters(), short.client_scores()) == (run.clusters(), run.client_scores())
+
+
+def test_a_census_that_nobody_answers_is_taken_again(simulate):
+    run = simulate(GROUPS | {"rounds": 5, "fleet.dropout": 1.0})
+    assert [line["selected"] for line in run.rounds] == [9, 9, 12, 12, 12]
+    assert run.clusters() is None
+
+
+def test_clients_scores_worked_by_hand(simulate):
+    module = nn.Linear(4, 3)
+    # Each client's samples are all alike, so it does not matter which are held out.
+    clients = [
+        (x.repeat(size, 1), y.repeat(size)) for (x, y), size in zip(clients_of([1] * 12), range(1, 13), strict=True)
+    ]
+    run = simulate({"rounds": 1, "evaluate.holdout": 0.25, "fleet": "phones"}, model=module, data=clients)
+    module.load_state_dict(run.state_dict())
+    right = np.array([float(module(x[0]).argmax() == y[0]) for x, y in clients[1:]])
+    scores, held = run.client_scores(), [max(size // 4, 1) for size in range(2, 13)]
+    assert [(s["client"], s["samples"], s["accuracy"]) for s in scores] == list(
+        zip(range(1, 12), held, right, strict=True)
+    )
+    assert 0 < right.mean() < 1
+    found = [run.summary[key] for key in ("accuracy", "client_accuracy", "worst_tenth", "client_spread")]
+    assert found == pytest.approx(
+        [np.average(right, weights=held), right.mean(), np.sort(right)[:2].mean(), right.std()]
+    )
+    assert {task["samples"] for task in run.tasks() if task["client"] == 11} <= {9}
+    assert len(simulate({"evaluate": {"holdout": 0.1, "clients": 5}}).client_scores()) == 5
