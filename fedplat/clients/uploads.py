@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fedplat.compression import dense
-from fedplat.compression.base import State
+from fedplat.compression.base import State, Whole
 from fedplat.compression.quantisers import Floats, Place
 from fedplat.compression.sender import VOID, Sender
-from fedplat.core.messages import Task, Upload
+from fedplat.core.messages import ANCHOR, Task, Upload
 from fedplat.core.updates import Updates
 from fedplat.core.weights import CONTROL, Weights
 from fedplat.core.work import Work, effective_steps
@@ -56,8 +56,9 @@ class Uploader:
 
     def first(self, task: Task, trained: Trained, kept: State, weights: Weights) -> tuple[Upload, State | None]:
         buffers, work = trained.buffers, trained.work
+        sender = Sender(Whole(), self.sender.sizes) if task.model == ANCHOR else self.sender
         if int(kept.get(_MODEL, 0)) != task.model:
-            kept = {_MODEL: np.array(task.model)} if self.sender.codec.keeps_state else {}
+            kept = {_MODEL: np.array(task.model)} if sender.codec.keeps_state else {}
         if CONTROL in weights.buffers:
             # The mean corrected gradient is -delta / (lr x steps). Less the correction, that is the new c_i.
             with np.errstate(all="ignore"):
@@ -67,8 +68,8 @@ class Uploader:
             buffers = buffers | {CONTROL: torch.from_numpy(change)}
         place, beside = Place(self.seed, task.stream, task.client), dense.write_buffers(buffers)
         most = None if task.plan.budget_bytes is None else task.plan.budget_bytes - len(beside)
-        draft = self.sender.first(trained.delta, kept, place, task.brief, most) if math.isfinite(trained.loss) else VOID
-        return Upload(draft.message + beside, trained.loss, draft.select_s, draft.residual_norm), draft.state
+        draft = sender.first(trained.delta, kept, place, task.brief, most) if math.isfinite(trained.loss) else VOID
+        return Upload(draft.message + beside, trained.loss, draft.select_s, draft.residual_norm), draft.state or None
 
     def settled(self, draft: State, used: bool) -> State:
         """The state that follows a draft. A control variate changes only if the server's did."""

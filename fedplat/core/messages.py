@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for, stream_of
 
+#: The `model` of a task whose update will be compared with others. It is sent whole, since a codec would blur it.
+ANCHOR = 1
+
 
 @dataclass(slots=True, kw_only=True)
 class Plan:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedplat.core.messages import Plan
+from fedplat.core.messages import ANCHOR, Plan
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.server.lanes import Lane, Lanes
@@ -24,8 +24,6 @@ from fedplat.server.state import ServerState
 from fedplat.strategies import similarity
 from fedplat.strategies.clustering import Similar
 
-#: The number of the model in a task that starts from the anchor. A cluster's is its own number plus 2.
-_ANCHOR = 1
 #: Losses near zero vary by large factors, which means nothing.
 _LOSS_MARGIN = 0.1
 
@@ -68,7 +66,7 @@ class SimilarOrganiser(Organiser):
     def divide(self, plans: dict[int, Plan]) -> list[Lane]:
         own = self._own
         if self._is_census:
-            return [Lane(self._state.weights, plans, len(plans), screen=partial(self._sketch, True))]
+            return [Lane(self._state.weights, plans, len(plans), model=ANCHOR, screen=partial(self._sketch, True))]
         if "models" not in own:
             return super().divide(plans)
         groups: dict[int | None, dict[int, Plan]] = {}
@@ -78,11 +76,18 @@ class SimilarOrganiser(Organiser):
         for cluster, members in groups.items():
             if cluster is None:
                 anchor = Weights(**own["anchor"])
-                lanes.append(Lane(anchor, members, len(members), model=_ANCHOR, screen=partial(self._sketch, False)))
+                lanes.append(Lane(anchor, members, len(members), model=ANCHOR, screen=partial(self._sketch, False)))
             else:
                 watch = partial(self._watch, cluster)
                 lanes.append(
-                    Lane(models[cluster], members, self._share(list(members)), cluster, model=cluster + 2, screen=watch)
+                    Lane(
+                        models[cluster],
+                        members,
+                        self._share(list(members)),
+                        cluster,
+                        model=ANCHOR + 1 + cluster,
+                        screen=watch,
+                    )
                 )
         return lanes
 

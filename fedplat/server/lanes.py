@@ -13,10 +13,10 @@ import numpy as np
 from torch import Tensor
 
 from fedplat.compression import dense
-from fedplat.compression.base import Compressor
+from fedplat.compression.base import Compressor, Whole
 from fedplat.compression.downlink import Downlink
 from fedplat.core.errors import NOT_FINITE
-from fedplat.core.messages import Plan, Reply, Task
+from fedplat.core.messages import ANCHOR, Plan, Reply, Task
 from fedplat.core.records import TaskRecord
 from fedplat.core.transport import Transport
 from fedplat.core.updates import Updates
@@ -148,6 +148,7 @@ class Lanes:
         server, cohort = self.server, [task.client for task in tasks]
         if not (isinstance(codec := server.strategy.uplink, Compressor) and tasks):
             return Uplink(self._transport, weights, flights.versions)
+        codec = Whole() if lane.model == ANCHOR else codec
         state = self.context("codec", lane.cluster).state
         reception = codec.reception(server.seed, self.round + tasks[0].inner, server.layout.sizes, cohort, state)
         return CompressedUplink(self._transport, weights, codec, reception)

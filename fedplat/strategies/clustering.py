@@ -70,7 +70,7 @@ class Similar(Clustering):
     min_gap: float = Field(
         1.5, ge=1, description="with no merge this many times as high as the next, there is one cluster"
     )
-    drift_factor: float | None = Field(2.0, gt=1, description="a client whose loss rises this much is assigned anew")
+    drift_factor: float | None = Field(1.5, gt=1, description="a client whose loss rises this much is assigned anew")
     known: list[Annotated[list[int], Field(min_length=1)]] | None = Field(
         None, min_length=1, description="each cluster's clients, if you know them; any others join the first"
     )

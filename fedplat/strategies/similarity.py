@@ -17,6 +17,8 @@ from fedplat.strategies.clustering import Similar
 #: A prime, so that no layer's rows line up with it.
 SKETCH = 509
 _LEAVES = 30
+#: Updates that are nearer than this are never told apart.
+_SAME = 1e-6
 
 
 def sketches(deltas: NDArray[np.float32], seed: int) -> NDArray[np.float64]:
@@ -48,7 +50,7 @@ def cluster(rows: NDArray[np.float64], settings: Similar) -> Found:
         return Found(np.zeros(len(rows), np.int64), rows, None)
     tree = hierarchy.linkage(rows, "ward")
     heights = np.append(tree[::-1, 2], 0.0)
-    count = min(settings.clusters or count_for(heights[:-1], settings), len(rows))
+    count = min(settings.clusters or count_for(heights[:-1], settings), 1 + np.count_nonzero(heights > _SAME))
     _, firsts, places = np.unique(hierarchy.fcluster(tree, count, "maxclust"), return_index=True, return_inverse=True)
     owners = np.argsort(np.argsort(firsts))[places]
     drawn = hierarchy.dendrogram(tree, _LEAVES, "lastp", no_plot=True)
@@ -62,7 +64,7 @@ def cluster(rows: NDArray[np.float64], settings: Similar) -> Found:
 
 def count_for(heights: NDArray[np.float64], settings: Similar) -> int:
     """Given the merges' heights from the top down, the number of clusters below the widest gap."""
-    top = heights[: settings.max_clusters] + 1e-6
+    top = heights[: settings.max_clusters] + _SAME
     gaps = top[:-1] / top[1:]
     return int(gaps.argmax()) + 2 if len(gaps) and gaps.max() >= settings.min_gap else 1
 

@@ -53,7 +53,7 @@ def test_clients_that_change_group_are_noticed_and_moved_even_if_that_empties_a_
     settings = GROUPS | {
         "rounds": 12,
         "labels.drift": [{"round": 7, "clients": [0, 3, 6, 9]}],
-        "strategy.codec": "sign",
+        "strategy.codec": {"kind": "topk", "density": 0.5},
     }
     run = simulate(settings)
     assert members(run) == [[], [0, 1, 3, 4, 6, 7, 9, 10], [2, 5, 8, 11]]

@@ -66,10 +66,9 @@ def test_with_no_tiers_the_whole_cohort_shares_the_roots_link(simulate):
 
 
 def test_a_cluster_whose_members_all_drop_out_costs_only_its_share(simulate):
-    devices = [{"name": "steady"}, {"name": "gone", "dropout": 1.0}]
-    settings = {"rounds": 1, "data.clients": 2, "fleet.devices": devices}
-    run = simulate(settings | tiers("edges", rounds=1))
-    assert (run.summary["dropped"], run.rounds[0]["root_up_bytes"], run.rounds[0]["root_down_bytes"]) == (1, 2604, 5208)
+    settings = {"rounds": 1, "data.clients": 6, "fleet.devices": [{"name": "steady"}, {"name": "gone", "dropout": 1.0}]}
+    run = simulate(settings | tiers("edges", clusters=6, rounds=1))
+    assert [run.rounds[0][key] for key in ("dropped", "root_up_bytes", "root_down_bytes")] == [3, 3 * 2604, 6 * 2604]
     assert weight_gap(run, simulate(settings)) < 1e-6
     assert simulate({"fleet.dropout": 1.0} | tiers()).summary["aggregated"] == 0
 
