@@ -12,7 +12,7 @@ import fedplat
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *(f"fedplat.experiments.{name}" for name in ("sites", "deployment", "serving", "joining")),
+        *(f"fedplat.experiments.{name}" for name in ("sites", "deployment", "serving", "joining", "edging")),
         *("fedplat.cli.main", "fedplat.flower.node", "flwr.superlink.main", "sklearn.datasets"),
     ]
 )

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.settings import NONE, Settings, Slot
+from fedplat.data.labels import Drift
 from fedplat.experiments import presets
 from fedplat.experiments.layers import flattened
 from fedplat.experiments.schema import SLOTS, Experiment
@@ -21,6 +22,7 @@ def catalogue(topic: str | None) -> str:
         if name not in SLOTS and isinstance(field.default, Settings):
             sections[name] = _settings(type(field.default))
     sections |= {"fleet.devices": _settings(DeviceClass), "fleet.slowdowns": _settings(Slowdown)}
+    sections["labels.drift"] = _settings(Drift)
     sections |= {key: _kinds(slot) for key, slot in SLOTS.items()}
     sections |= {
         "recipes": _presets(presets.RECIPES),

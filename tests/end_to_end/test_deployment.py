@@ -324,3 +324,49 @@ def test_a_client_on_cuda_equals_one_on_the_cpu(start):
     deployed = fedplat.load_run("out")
     assert {task["device"] for task in deployed.tasks()} == {"cuda:0", "cpu"}
     assert weight_gap(deployed, fedplat.simulate("e.toml", overrides=settings, out="simulated")) < 1e-4
+
+
+def test_amble_clustered_under_flower(start):
+    settings = {"rounds": 4, "data.clients": 4, "strategy": "amble-clustered", "strategy.clustering.clusters": 2}
+    server, address = serve(start, *sets(settings))
+    clients = [join(start, address, number, *sets(settings)) for number in range(4)]
+    assert [process.status() for process in (server, *clients)] == [0] * 5
+    run = fedplat.load_run("out")
+    assert run.summary["accuracy"] > 0.8
+    assert run.summary["up_bytes"] < run.summary["down_bytes"] / 30
+    assert {(task["cluster"], task["inner"]) for task in run.tasks()} == {(c, i) for c in (0, 1) for i in (0, 1, 2)}
+    assert all(task["budget_s"] for task in run.tasks() if task["round"] > 1)
+
+
+def test_a_tree_with_keys_goes_on_when_an_edge_is_killed_and_takes_it_back(start):
+    tree, ports = sets({"strategy.clustering": "edges", "deploy.silence_s": 4}), [free_port() for _ in range(2)]
+    for name, port in zip(("root", "lower"), ports, strict=True):
+        assert start(name, "keys", name, "--server", f"localhost:{port}", "--clients", 2).status() == 0
+    server, _ = serve(start, *tree, "--edges", "--keys", "root", listen=f"127.0.0.1:{ports[0]}")
+
+    def edge(number, *options):
+        own = ("--bundle", f"root/bundles/client-{number}.toml", "--state", f"state-{number}", "--health", 0)
+        return start(f"edge-{number}", "edge", "e.toml", *tree, *own, *options)
+
+    edge(0, "--listen", 0)
+    join(start, until(lambda: status_of("state-0"))["address"], 0, *tree)
+    frail = edge(1, "--listen", f"127.0.0.1:{ports[1]}", "--keys", "lower")
+    client = start("client-1", "client", "e.toml", *tree, "--bundle", "lower/bundles/client-1.toml")
+    client.says("Round 2:")
+    client.hold()
+    frail.kill()
+    server.says("the share of edge 1 is lost: it went silent")
+    is_used_again(0)
+    client.order("")
+    edge(1, "--listen", f"127.0.0.1:{ports[1]}", "--keys", "lower")
+    server.says("Edge 1 is back")
+    is_used_again(1)
+    assert {outcome for outcome, _ in outcomes(0)} == {"aggregated"}
+    assert ("dropped", "edge 1: it went silent or lost its connection") in outcomes(1)
+
+
+def test_launch_starts_a_tree(start):
+    settings = {"rounds": 2, "strategy.clustering": "edges", "strategy.clustering.clusters": 1, "data.clients": 1}
+    assert start("launch", "launch", "e.toml", "--edges", "--out", "out", *sets(settings)).status() == 0
+    assert weight_gap(fedplat.load_run("out"), fedplat.simulate("e.toml", overrides=settings)) < 1e-5
+    assert "took part in 2 rounds" in Path("out/clients/edge-0/client.log").read_text()

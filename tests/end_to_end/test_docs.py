@@ -61,6 +61,14 @@ def test_the_compression_example_learns():
     assert fedplat.simulate("experiment.toml", overrides={"data.clients": 5}).summary["accuracy"] > 0.7
 
 
+def test_the_clustering_example_finds_its_groups_and_its_report_shows_them():
+    Path("experiment.toml").write_text(*blocks("docs/clustering.md", "toml"))
+    run = fedplat.simulate("experiment.toml", overrides={"data.clients": 12})
+    assert run.rounds[-1]["clusters"] == 2
+    page = (run.path / "report.html").read_text(encoding="utf-8")
+    assert all(title in page for title in ("Clusters at the end", "Drift was noticed", "worst tenth", "cluster 1"))
+
+
 def test_the_manual_names_what_is_public_and_what_is_stored(simulate):
     run = simulate()
     for page, names in (
