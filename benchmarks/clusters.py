@@ -39,8 +39,8 @@ def balanced(arguments: argparse.Namespace) -> None:
         "cluster-random": Method({"strategy": "cluster-random"}, rates),
         "fedavg, 3 epochs": Method({"train.epochs": 3}, rates),
         "fedavg, 180 rounds": Method({"rounds": 180}, rates),
-        "cluster-balanced, 10 clusters": Method({"strategy": "cluster-balanced"} | small, rates),
-        "cluster-random, 10 clusters": Method({"strategy": "cluster-random"} | small, rates),
+        "cluster-balanced, 10 clusters": Method({"strategy": "cluster-balanced"} | small, (0.1,)),
+        "cluster-random, 10 clusters": Method({"strategy": "cluster-random"} | small, (0.1,)),
     }
     results = sweep("label-skew.toml", methods, arguments)
     chosen = {name: best(by_rate, lambda runs: -fmean(map(last_ten, runs))) for name, by_rate in results.items()}

@@ -118,6 +118,11 @@ def read_report(answer: Message, lane: Lane, round: int, clients: dict[int, List
         raise MessageError("its tasks are not those that it was given")
     if any(line.loss is not None and line.loss > max_loss for line in report.lines):
         raise MessageError("it has a loss above evaluate.max_loss")
+    if any(
+        line.compute_s is None and (line.loss is not None or line.outcome is Outcome.AGGREGATED)
+        for line in report.lines
+    ):
+        raise MessageError("it has a result from a client that did not reply")
     if used := {
         line.client: clients[line.client].samples for line in report.lines if line.outcome is Outcome.AGGREGATED
     }:

@@ -20,6 +20,7 @@ class Deploy(Settings):
     wait_s: float = Field(600.0, gt=0, le=1e9, description="longest wait of a server for clients, or a client for it")
     silence_s: float = Field(15.0, ge=1, le=1e6, description="a client that is silent this long counts as gone")
     task_s: float = Field(3600.0, gt=0, le=1e9, description="a task that is unanswered this long counts as dropped")
+    score_s: float = Field(120.0, gt=0, le=1e9, description="longest wait for a client to score its held-out samples")
     max_samples: int | None = Field(
         None,
         ge=1,

@@ -71,7 +71,7 @@ class FlowerTransport:
         #: The rounds in which a task has raised since the last reply, and what each such client said.
         self._broken_rounds: set[int] = set()
         self._broken_clients: dict[int, str] = {}
-        self._clients = roster.expected.clients
+        self._clients, self._score_s = roster.expected.clients, settings.score_s
         #: Set when whoever asked for the round in hand no longer wants it.
         self.withdrawn = threading.Event()
 
@@ -225,10 +225,11 @@ class FlowerTransport:
         for weights, clients in groups:
             payload, asked, contents = Payload(dense.encode(weights)), {}, {}
             for number, own in self._by_member(clients).items():
-                if (member := self.roster.members[number]).node is not None:
+                # One that is at work would keep the server waiting, and with it every other.
+                if (member := self.roster.members[number]).node is not None and not member.busy:
                     quiz = Quiz(**self._request(member, round).model_dump(), clients=own)
                     asked[member.node], contents[member.node] = own, protocol.pack(quiz, payload)
-            answers = self._post.ask(protocol.EVALUATE, contents, self._settings.task_s)
+            answers = self._post.ask(protocol.EVALUATE, contents, self._score_s)
             for node, own in asked.items():
                 try:
                     scores |= read_scores(answers.get(node), own, self._max_loss)

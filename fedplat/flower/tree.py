@@ -51,6 +51,8 @@ class TreeTransport(FlowerTransport):
     def __init__(self, leaves: Expectation, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._clients, self._partition = leaves.clients, leaves.partition
+        # An edge must be able to give up on a client, and still answer.
+        self._score_s += self._score_s + self._settings.silence_s
         self.leaves, self._said = Leaves(), set[str]()
 
     @property

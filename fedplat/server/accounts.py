@@ -111,6 +111,8 @@ class RoundAccount:
     lr: float
     start_s: float
     end_s: float
+    #: None unless the schedule is asynchronous.
+    idle_s: float | None
     tasks: list[TaskRecord]
     #: What each step's codec measured, and what the clustering has to say.
     compression: Sequence[Mapping[str, Any]]
@@ -148,16 +150,17 @@ class RoundAccount:
         )
         for key in {key for measures in self.compression for key in measures}:
             setattr(record, key, mean_of(measures.get(key) for measures in self.compression))
-        if self.root_bytes:
-            record.root_up_bytes = total("root_up_bytes", self.root_bytes[0])
-            record.root_down_bytes = total("root_down_bytes", self.root_bytes[1])
+        if self.root_bytes or (previous and previous.root_down_bytes is not None):
+            up, down = self.root_bytes or (0, 0)
+            record.root_up_bytes, record.root_down_bytes = total("root_up_bytes", up), total("root_down_bytes", down)
         return record
 
     def _idle_share(self) -> float:
         length_s, busy_s = self.end_s - self.start_s, defaultdict[int, float](float)
+        if self.idle_s is not None:
+            return self.idle_s / length_s if length_s else 0.0
         for task in self.tasks:
-            if task.staleness is None:
-                busy_s[task.client] += task.busy_s
+            busy_s[task.client] += task.busy_s
         return sum(1 - own / length_s for own in busy_s.values()) / len(busy_s) if busy_s and length_s else 0.0
 
 

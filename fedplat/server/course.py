@@ -157,7 +157,7 @@ class Course:
             if record.accuracy is not None:
                 return record
             if self.evaluation.holdout:
-                scores |= score_clients(self.server, self.state, self.evaluation.clients, self.folder)
+                scores |= score_clients(self.server, self.state, self.evaluation, self.folder)
             if self.test is not None:
                 scores["accuracy"], scores["loss"] = self.model.evaluate(self.state.weights, self.test, record.round)
         return replace(record, **scores)

@@ -29,7 +29,9 @@ def side_by_side(transport: Transport, schedule: Schedule, scripts: Sequence[Scr
     owners: dict[int, int] = {}
 
     def closes_at(exchange: Exchange) -> float | None:
-        until_s = schedule.closes_at(exchange) if exchange.unanswered else None
+        if not exchange.unanswered or exchange.is_patient:
+            return math.inf if exchange.unanswered else None
+        until_s = schedule.closes_at(exchange)
         return None if until_s is None else min(until_s, exchange.start_s + schedule.longest_s)
 
     def advance(number: int, exchange: Exchange | None) -> None:
@@ -75,14 +77,18 @@ def one_at_a_time(
     ended: list[Task] = []
     exchange = Exchange(transport.now(), at_work, ended)
     flights.resume(transport)
+    if not flights.tasks:
+        flights.benched = []
     for turn in itertools.count():
-        taken = [*flights.tasks, *(task.client for task in ended)]
-        free = np.setdiff1d(transport.available(), taken, assume_unique=True)
+        taken = list({*flights.tasks, *flights.benched, *(task.client for task in ended)})
+        free = np.setdiff1d(available := transport.available(), taken, assume_unique=True)
         if (count := min(at_work - len(flights.tasks), len(free))) > 0:
             for task in assign(free, count, turn):
                 flights.send(task, weights, transport)
+        slots, since_s = max(min(at_work, len(available)), len(flights.tasks)), transport.now()
         if not flights.tasks or (event := transport.next_event(math.inf)) is None:
             break
+        exchange.idle_s += (transport.now() - since_s) * (1 - len(flights.tasks) / slots)
         ended.append(flights.tasks.pop(event.task.client))
         exchange.add(event)
         if schedule.closes_at(exchange) is None:

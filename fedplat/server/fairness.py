@@ -18,21 +18,23 @@ from fedplat.server.evaluation import GlobalModel
 from fedplat.server.kinship import clusters_of, models_of
 from fedplat.server.lanes import Server
 from fedplat.server.state import ServerState
+from fedplat.server.stopping import Evaluation
 
 #: The labels that some clients hold between them in a round, where the run knows that.
 PooledLabels = Callable[[Sequence[int], int], list[int]]
 
 
-def score_clients(server: Server, state: ServerState, most: int, folder: Path) -> dict[str, float]:
+def score_clients(server: Server, state: ServerState, settings: Evaluation, folder: Path) -> dict[str, float]:
     """Write each client's score with the model that it would be given. Returns the figures for the round's record."""
     clients, own = server.transport.available(), state.parts["clustering"]
-    if len(clients) > most:
+    if len(clients) > (most := settings.clients):
         clients = np.sort(clients[np.argpartition(seeding.uniform(server.seed, "scored", 0, clients), most)[:most]])
     models, owners, groups = models_of(own), own.get("owners", {}), dict[int | None, list[int]]()
     for client in clients.tolist():
         groups.setdefault(owners.get(client), []).append(client)
     asked = [(state.weights if cluster is None else models[cluster], members) for cluster, members in groups.items()]
     scores = dict(sorted(server.transport.evaluate(asked, state.round).items()))
+    scores = {client: score for client, score in scores.items() if score.loss_sum <= settings.max_loss * score.samples}
     if not scores:
         return {}
     text, cluster_of = io.StringIO(), server.fixed_cluster if not models else owners.get
@@ -45,10 +47,15 @@ def score_clients(server: Server, state: ServerState, most: int, folder: Path) -
         rows.writerow([client, as_cell(device), cluster_of(client), score.samples, *shares])
     write_atomically(folder / records.SCORES, text.getvalue(), durable=False)
     samples, correct, losses = np.array(list(scores.values()), float).T
-    accuracies = np.sort(correct / samples)
+    # A client counts for no more than its share of the samples that the server counts for it.
+    trained = np.array(server.transport.population.samples(list(scores)))
+    accuracies, weights = (
+        np.sort(correct / samples),
+        samples.clip(max=(trained + 1) * settings.holdout / (1 - settings.holdout) + 1),
+    )
     return {
-        "accuracy": float(correct.sum() / samples.sum()),
-        "loss": float(losses.sum() / samples.sum()),
+        "accuracy": float(np.average(correct / samples, weights=weights)),
+        "loss": float(np.average(losses / samples, weights=weights)),
         "client_accuracy": float(accuracies.mean()),
         "worst_tenth": float(accuracies[: math.ceil(len(accuracies) / 10)].mean()),
         "client_spread": float(accuracies.std()),

@@ -20,6 +20,8 @@ class Flights:
     #: By client, in the order of sending.
     tasks: dict[int, Task] = field(default_factory=dict)
     versions: dict[int, Weights] = field(default_factory=dict)
+    #: Clients whose updates were refused since the last step. A fast one must not fill every round with those.
+    benched: list[int] = field(default_factory=list)
     #: False after a resume, until the tasks have been sent again.
     are_out: bool = True
 
@@ -62,6 +64,7 @@ class Flights:
     def saved(self) -> dict[str, Any]:
         return {
             "tasks": [asdict(task) for task in self.tasks.values()],
+            "benched": self.benched,
             "versions": [vars(weights) for weights in self.versions.values()],
         }
 
@@ -69,4 +72,9 @@ class Flights:
     def restored(cls, saved: Mapping[str, Any]) -> Flights:
         tasks = (Task(**task | {"plan": Plan(**task["plan"])}) for task in saved.get("tasks", ()))
         versions = (Weights(**weights) for weights in saved.get("versions", ()))
-        return cls({task.client: task for task in tasks}, {weights.version: weights for weights in versions}, False)
+        return cls(
+            {task.client: task for task in tasks},
+            {weights.version: weights for weights in versions},
+            saved.get("benched", []),
+            False,
+        )

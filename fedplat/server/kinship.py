@@ -47,6 +47,7 @@ class SimilarOrganiser(Organiser):
     def __init__(self, lanes: Lanes, state: ServerState, settings: Similar) -> None:
         super().__init__(lanes, state)
         self._settings, self._sketches, self._suspects = settings, dict[int, NDArray[np.float64]](), list[int]()
+        self._losses: dict[int, float] = {}
         self._is_census = "models" not in self._own and lanes.round > settings.warmup
         if self._is_census and settings.known:
             owners = {client: number for number, members in enumerate(settings.known) for client in members}
@@ -83,12 +84,13 @@ class SimilarOrganiser(Organiser):
                     Lane(
                         models[cluster],
                         members,
-                        self._share(list(members)),
+                        len(members),
                         cluster,
                         model=ANCHOR + 1 + cluster,
                         screen=watch,
                     )
                 )
+        self._waiting_for_enough([lane for lane in lanes if lane.cluster is not None])
         return lanes
 
     def _sketch(self, is_used: bool, chunk: Updates) -> list[bool]:
@@ -97,13 +99,14 @@ class SimilarOrganiser(Organiser):
         return [is_used] * len(rows)
 
     def _watch(self, cluster: int, chunk: Updates) -> list[bool]:
-        """Leave out a client whose loss is far above both its own last and its cluster's usual one."""
+        """Leave out a client whose loss is far above its cluster's median, and above any at which it was found to belong."""
         own, factor, keep = self._own, self._settings.drift_factor, []
         for work, loss in zip(chunk.work, chunk.losses.tolist(), strict=True):
             expected = max(own["usual"].get(cluster, np.inf), own["losses"].get(work.client, 0.0))
             keep.append(factor is None or "anchor" not in own or loss <= factor * expected + _LOSS_MARGIN)
-            own["losses"][work.client] = loss
+            self._losses[work.client] = loss
             if not keep[-1]:
+                own["losses"][work.client] = loss
                 self._suspects.append(work.client)
         return keep
 
@@ -121,7 +124,7 @@ class SimilarOrganiser(Organiser):
         for lane in lanes:
             if lane.cluster is not None and lane.delta is not None:
                 own["models"][lane.cluster] = vars(self._stepped(lane.weights, lane.delta, lane.buffers, lane.cluster))
-                own["usual"][lane.cluster] = statistics.median(own["losses"][client] for client in lane.used)
+                own["usual"][lane.cluster] = statistics.median(self._losses[client] for client in lane.used)
         moved = sum(self._assign(client, row) for client, row in sorted(self._sketches.items()))
         for client in sorted(self._suspects):
             own["suspects"][client] = len(own.setdefault("drift", []))

@@ -140,7 +140,10 @@ class Lanes:
         return self._digest(lane, first, lane.weights, self._uplink(lane, first.tasks, lane.weights, flights), flights)
 
     def _send(self, tasks: Sequence[Task], weights: Weights, wanted: int) -> Exchange:
-        exchange = Exchange(self._transport.now(), wanted, tasks)
+        # A whole update may never fit a deadline that was set for compressed ones.
+        exchange = Exchange(
+            self._transport.now(), wanted, tasks, is_patient=any(task.model == ANCHOR for task in tasks)
+        )
         self._transport.submit(tasks, weights)
         return exchange
 

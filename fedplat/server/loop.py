@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedplat.core.messages import Plan, Task
+from fedplat.core.records import Outcome
 from fedplat.server import dispatch, guards
 from fedplat.server.accounts import RoundAccount
 from fedplat.server.kinship import SimilarOrganiser
@@ -33,11 +34,14 @@ def run_round(server: Server, state: ServerState) -> RoundAccount:
     def assign(available: NDArray[np.int64], count: int, turn: int) -> list[Task]:
         return [round.task(client, own, state.weights) for client, own in plan(available, count, turn).items()]
 
+    idle_s: float | None = None
     if isinstance(strategy.schedule, Asynchronous):
         gathered = dispatch.one_at_a_time(transport, strategy.schedule, assign, state.weights, wanted, flights)
         lanes = organiser.divide({})
         dispatch.side_by_side(transport, strategy.schedule, [round.play_gathered(lanes[0], gathered, flights)])
         flights.forget_unused()
+        refused = [record.client for record in lanes[0].records if record.outcome is Outcome.REFUSED]
+        flights.benched, idle_s = refused + (flights.benched if lanes[0].delta is None else []), gathered.idle_s
     else:
         available = transport.available()
         lanes = organiser.divide(plan(available, min(strategy.schedule.cohort_size(wanted), len(available))))
@@ -53,6 +57,7 @@ def run_round(server: Server, state: ServerState) -> RoundAccount:
         lr=server.train.lr_at(round.round),
         start_s=round.start_s,
         end_s=end_s,
+        idle_s=idle_s,
         tasks=[record for lane in lanes for record in lane.records],
         compression=[measures for lane in lanes for measures in lane.compression],
         clustering=clustering,
@@ -77,3 +82,6 @@ def _observe(round: Lanes, lanes: Sequence[Lane]) -> None:
             part.observe_late(round.context(name), tasks, waited_s)
     losses = {record.client: record.loss for lane in lanes for record in lane.records if record.loss is not None}
     strategy.selector.observe_losses(round.context("selector"), losses)
+    lost = (Outcome.DROPPED, Outcome.REFUSED)
+    failed = {record.client for lane in lanes for record in lane.records if record.outcome in lost}
+    strategy.selector.observe_failed(round.context("selector"), sorted(failed - losses.keys()))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,10 +59,15 @@ class Organiser:
             raise DivergedError(f"the global model is not finite after round {self._lanes.round}")
         return Weights(vector, buffers, weights.version + 1)
 
-    def _share(self, members: Sequence[int]) -> int:
-        """How many of some members' replies to wait for, if the schedule selects extra clients."""
-        wanted = self._server.clients_per_round
-        return math.ceil(len(members) * wanted / max(self._server.strategy.schedule.cohort_size(wanted), wanted) - 1e-9)
+    def _waiting_for_enough(self, lanes: list[Lane]) -> list[Lane]:
+        """If the schedule selects extra clients, divide the replies that are wanted among the lanes by their sizes."""
+        sizes = np.array([len(lane.plans) for lane in lanes], int)
+        if (wanted := self._server.clients_per_round) < sizes.sum():
+            shares, rests = np.divmod(sizes * wanted, sizes.sum())
+            shares[np.argsort(-rests, kind="stable")[: wanted - shares.sum()]] += 1
+            for lane, share in zip(lanes, shares.tolist(), strict=True):
+                lane.wanted = max(share, 1)
+        return lanes
 
 
 class TierOrganiser(Organiser):
@@ -76,17 +80,11 @@ class TierOrganiser(Organiser):
         for client, owner in zip(plans, self._owners(list(plans)) if plans else (), strict=True):
             groups.setdefault(owner, []).append(client)
         self._own["clusters"] = [{"cluster": owner, "members": sorted(groups[owner])} for owner in sorted(groups)]
-        return [
-            Lane(
-                self._state.weights,
-                {c: plans[c] for c in own},
-                self._share(own),
-                owner,
-                settings.rounds,
-                settings.in_sequence,
-            )
-            for owner, own in sorted(groups.items())
+        weights, inner = self._state.weights, (settings.rounds, settings.in_sequence)
+        lanes = [
+            Lane(weights, {c: plans[c] for c in own}, len(own), owner, *inner) for owner, own in sorted(groups.items())
         ]
+        return self._waiting_for_enough(lanes)
 
     def _owners(self, cohort: list[int]) -> list[int]:
         server, settings, count = self._server, self._settings, min(self._settings.clusters, len(cohort))

@@ -24,8 +24,8 @@ class SimulatedPopulation:
     def __init__(
         self, fleet: Fleet, sizes: NDArray[np.int64], model: ModelCost, momentum: bool, seed: int, sharing: int = 0
     ) -> None:
-        """`sharing` is how many clients divide the root's link among them."""
-        self._least_byte_s = 8e-6 * sharing / fleet.root_mbps if fleet.root_mbps else 0.0
+        """`sharing` is how many clients at least divide the root's link among them; 0 if edges stand between."""
+        self._sharing, self._root_byte_s = sharing, 8e-6 / fleet.root_mbps if fleet.root_mbps and sharing else 0.0
         self._fleet, self._sizes, self._seed = fleet, sizes, seed
         devices = fleet.devices
         shares = np.array([device.share for device in devices])
@@ -81,7 +81,10 @@ class SimulatedPopulation:
         slowness = np.exp(speed_spread * lasting[0] + jitter * passing[0]) * self._slowdown(ids, round_of(round))
         down_factor, up_factor = np.exp(link_spread * lasting[1] + jitter * passing[1:])
         chance, moment = seeding.uniform(seed, "dropout", round, ids, np.arange(2)[:, None])
-        down_s, up_s = (seconds.clip(min=self._least_byte_s) for seconds in (down_s * down_factor, up_s * up_factor))
+        down_s, up_s = (
+            seconds.clip(min=self._root_byte_s * max(self._sharing, len(ids)))
+            for seconds in (down_s * down_factor, up_s * up_factor)
+        )
         columns = (fixed_s * slowness, sample_s * slowness, down_s, up_s, latency_s)
         return [
             Conditions(StepCost(fixed, sample), down, up, latency, at if drops else None)

@@ -64,6 +64,10 @@ class Oort(Selector):
         for task in tasks:
             self._note(context, task.client, waited_s)
 
+    def observe_failed(self, context: Context, clients: Sequence[int]) -> None:
+        tried = context.state.setdefault("tried", {})
+        tried.update({client: [0.0, tried[client][1] if client in tried else 0.0, context.round] for client in clients})
+
     def _note(self, context: Context, client: int, took_s: float) -> None:
         tried = context.state.setdefault("tried", {})
         tried[client] = [tried[client][0] if client in tried else 0.0, took_s, context.round]

@@ -25,6 +25,10 @@ class Exchange:
     failures: list[Failure] = field(default_factory=list)
     #: When it closed.
     end_s: float = math.inf
+    #: Whether it waits for every answer, whatever the schedule.
+    is_patient: bool = False
+    #: Under an asynchronous schedule, the mean time that a place at work stood empty.
+    idle_s: float = 0.0
 
     def __post_init__(self) -> None:
         self.unanswered = {task.client: task for task in self.tasks}

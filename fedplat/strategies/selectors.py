@@ -31,6 +31,9 @@ class Selector(Part):
     def observe_losses(self, context: Context, losses: Mapping[int, float]) -> None:
         """Learn from the mean training loss of each client whose update was accepted."""
 
+    def observe_failed(self, context: Context, clients: Sequence[int]) -> None:
+        """Learn from the clients that dropped out, or whose updates were refused."""
+
 
 class Uniform(Selector):
     """Every available client is equally likely."""
@@ -57,6 +60,10 @@ class PowerOfChoice(Selector):
 
     def observe_losses(self, context: Context, losses: Mapping[int, float]) -> None:
         context.state.setdefault("losses", {}).update(losses)
+
+    def observe_failed(self, context: Context, clients: Sequence[int]) -> None:
+        losses = context.state.setdefault("losses", {})
+        losses.update(dict.fromkeys(clients, min(losses.values(), default=0.0)) if clients else {})
 
 
 def draw(rng: np.random.Generator, clients: NDArray[np.int64], weights: NDArray[np.float64], count: int) -> list[int]:

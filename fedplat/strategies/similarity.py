@@ -64,7 +64,8 @@ def cluster(rows: NDArray[np.float64], settings: Similar) -> Found:
 
 def count_for(heights: NDArray[np.float64], settings: Similar) -> int:
     """Given the merges' heights from the top down, the number of clusters below the widest gap."""
-    top = heights[: settings.max_clusters] + _SAME
+    # Near the leaves, one close pair would make a wide gap.
+    top = heights[: min(settings.max_clusters, (len(heights) + 1) // 2)] + _SAME
     gaps = top[:-1] / top[1:]
     return int(gaps.argmax()) + 2 if len(gaps) and gaps.max() >= settings.min_gap else 1
 

@@ -102,6 +102,7 @@ def test_a_bad_report_costs_only_that_edges_share(monkeypatch, caplog):
         (lines(lambda lines: lines[1:]), "its tasks are not those"),
         (lines(lambda lines: [line | {"client": 0} for line in lines]), "its tasks are not those"),
         (lines(lambda lines: [line | {"loss": 1e9} for line in lines]), "above evaluate.max_loss"),
+        (lines(lambda lines: [line | {"compute_s": None} for line in lines]), "a client that did not reply"),
         (lines(lambda lines: [line | {"busy_s": -1.0} for line in lines]), "its header is malformed"),
     ]
     honest = relaying.report_of

@@ -90,3 +90,18 @@ def test_a_server_resumes_with_its_tasks_in_flight(codec):
     assert {task["outcome"] for task in later} == {"aggregated"}
     assert any(task["round"] - task["staleness"] <= 4 for task in later), "a task from before the resume"
     assert run.rounds[-1]["loss"] < run.rounds[0]["loss"]
+
+
+def test_a_fast_client_with_bad_data_does_not_end_the_run(simulate):
+    clients = clients_of([2, 600, 600])
+    clients[0][0].fill_(torch.nan)
+    summary = simulate({"rounds": 20, "strategy": "fedasync"}, model=nn.Linear(4, 3), data=clients).summary
+    assert summary["aggregated"] >= 10 > summary["refused"] - 1 > 0
+
+
+def test_with_no_client_to_spare_a_buffer_is_a_barrier_and_as_idle(simulate):
+    settings = {"data.clients": 6, "fleet": "lognormal"}
+    buffered, barrier = (simulate(settings | {"strategy": name}).summary for name in ("fedbuff", "fedavg"))
+    assert [buffered[key] for key in ("clock_s", "idle_share")] == pytest.approx(
+        [barrier["clock_s"], barrier["idle_share"]]
+    )

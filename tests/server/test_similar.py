@@ -93,3 +93,22 @@ def test_clients_scores_worked_by_hand(simulate):
     )
     assert {task["samples"] for task in run.tasks() if task["client"] == 11} <= {9}
     assert len(simulate({"evaluate": {"holdout": 0.1, "clients": 5}}).client_scores()) == 5
+
+
+def test_drift_just_after_the_census_is_noticed_too(simulate):
+    run = simulate(GROUPS | {"rounds": 14, "clients_per_round": 12, "labels.drift": [{"round": 4, "clients": [0]}]})
+    assert members(run)[0] == [0, 1, 4, 7, 10]
+
+
+def test_a_census_outlasts_a_deadline_and_shares_the_roots_link(simulate):
+    strategy = {"strategy.codec": "topk", "strategy.schedule": {"kind": "deadline", "deadline_s": 3}}
+    run = simulate(GROUPS | strategy | {"rounds": 4, "fleet.root_mbps": 0.1})
+    assert [line["aggregated"] for line in run.rounds] == [9, 9, 12, 9]
+    assert run.rounds[2]["clock_s"] - run.rounds[1]["clock_s"] > 2 * 12 * 2604 * 8 / 0.1e6
+
+
+def test_a_client_with_bad_data_has_no_score(simulate):
+    clients = clients_of([10, 10, 10])
+    clients[1][0].fill_(torch.nan)
+    run = simulate({"evaluate.holdout": 0.2}, model=nn.Linear(4, 3), data=clients)
+    assert [score["client"] for score in run.client_scores()] == [0, 2]

@@ -68,7 +68,7 @@ def test_with_no_tiers_the_whole_cohort_shares_the_roots_link(simulate):
 def test_a_cluster_whose_members_all_drop_out_costs_only_its_share(simulate):
     settings = {"rounds": 1, "data.clients": 6, "fleet.devices": [{"name": "steady"}, {"name": "gone", "dropout": 1.0}]}
     run = simulate(settings | tiers("edges", clusters=6, rounds=1))
-    assert [run.rounds[0][key] for key in ("dropped", "root_up_bytes", "root_down_bytes")] == [3, 3 * 2604, 6 * 2604]
+    assert [run.rounds[0][key] for key in ("dropped", "root_up_bytes", "root_down_bytes")] == [2, 4 * 2604, 6 * 2604]
     assert weight_gap(run, simulate(settings)) < 1e-6
     assert simulate({"fleet.dropout": 1.0} | tiers()).summary["aggregated"] == 0
 
@@ -89,3 +89,9 @@ def test_a_changed_label_mix_is_noticed_once(simulate):
     run = simulate({"clients_per_round": 12, "labels.drift": drift} | tiers(rounds=1, noise=0.5))
     assert [line["drifted"] for line in run.rounds] == [0, 2, 0]
     assert run.clusters()["drift"] == [{"round": 2, "client": 3}, {"round": 2, "client": 7}]
+
+
+@pytest.mark.parametrize(("clients", "clusters"), [(10, 1), (30, 5)])
+def test_extra_clients_are_dropped_as_with_no_clusters(simulate, clients, clusters):
+    settings = {"data.clients": clients, "strategy": "overselect", "fleet": "lognormal"}
+    assert {line["aggregated"] for line in simulate(settings | tiers(clusters=clusters, rounds=1)).rounds} == {10}

@@ -54,3 +54,9 @@ def test_the_dendrogram_gives_the_number_of_clusters(groups):
 def test_identical_and_zero_updates_make_one_cluster(value, clients, clusters):
     rows = similarity.sketches(np.full((clients, 30), value, np.float32), 0)
     assert similarity.cluster(rows, Similar(clusters=clusters)).owners.tolist() == [0] * clients
+
+
+def test_one_pair_of_twins_makes_no_clusters():
+    deltas = np.random.default_rng(0).standard_normal((8, 2000)).astype(np.float32)
+    deltas[1] = deltas[0]
+    assert not similarity.cluster(similarity.sketches(deltas, 0), Similar()).owners.any()

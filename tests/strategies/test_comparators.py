@@ -155,3 +155,10 @@ def test_oort_learns_to_avoid_slow_clients(simulate):
     settings = {"rounds": 20, "data.clients": 40, "clients_per_round": 5, "fleet": "lognormal", "evaluate.every": 0}
     oort, overselect = (simulate(settings | {"strategy": name}).rounds for name in ("oort", "overselect"))
     assert oort[-1]["clock_s"] - oort[9]["clock_s"] < 0.8 * (overselect[-1]["clock_s"] - overselect[9]["clock_s"])
+
+
+@pytest.mark.parametrize("selector", ["oort", "power-of-choice"])
+def test_clients_that_always_fail_are_not_favoured(simulate, selector):
+    devices = [{"name": "steady", "share": 4}, {"name": "gone", "dropout": 1.0}]
+    settings = {"rounds": 20, "data.clients": 40, "fleet.devices": devices, "evaluate.every": 0}
+    assert sum(line["dropped"] for line in simulate(settings | {"strategy.selector": selector}).rounds[10:]) < 25
