@@ -99,7 +99,7 @@ class SimilarOrganiser(Organiser):
         return [is_used] * len(rows)
 
     def _watch(self, cluster: int, chunk: Updates) -> list[bool]:
-        """Leave out a client whose loss is far above its cluster's median, and above any at which it was found to belong."""
+        """Leave out a client whose loss is far above its cluster's median, and above any that was a false alarm."""
         own, factor, keep = self._own, self._settings.drift_factor, []
         for work, loss in zip(chunk.work, chunk.losses.tolist(), strict=True):
             expected = max(own["usual"].get(cluster, np.inf), own["losses"].get(work.client, 0.0))

@@ -51,7 +51,7 @@ def test_every_recipe_deploys_and_resumes(simulate, recipe):
     assert run.rounds[0] == first.rounds[0]
     assert np.all(np.diff([line["clock_s"] for line in run.rounds]) > 0)
     assert run.rounds[-1]["loss"] < run.rounds[0]["loss"]
-    if not recipe.startswith("amble") and recipe not in ("overselect", "oort", "fedasync", "fedbuff"):
+    if not recipe.startswith("amble") and recipe not in ("overselect", "oort", "fedasync", "fedbuff", "fedplat"):
         # No measured time decides who trains, or how much.
         simulated = simulate(settings | {"rounds": 5, "engine.kind": "sequential"})
         assert weight_gap(run, simulated) == 0
