@@ -116,7 +116,7 @@ def compression(runs: Mapping[str, Run], measure: str) -> Figure:
 
 
 @svg
-def timeline(tasks: Sequence[Task]) -> Figure:
+def timeline(tasks: Sequence[Task], length_s: float) -> Figure:
     """Each client's part in one round, by cluster, and then with the last to finish at the bottom."""
     closes: dict[object, float] = defaultdict(float)
     clients: dict[int, list[Task]] = defaultdict(list)
@@ -131,7 +131,7 @@ def timeline(tasks: Sequence[Task]) -> Figure:
         zip(clients.values(), rows, ends, strict=True), key=lambda row: (row[0][0]["cluster"] or 0, row[2])
     )
     shown = [ordered[i] for i in np.unique(np.linspace(0, len(ordered) - 1, _TIMELINE_ROWS).round().astype(int))]
-    figure, end_s = Figure((WIDTH, 1.1 + 0.15 * len(shown))), max(ends)
+    figure, end_s = Figure((WIDTH, 1.1 + 0.15 * len(shown))), max(length_s, *ends)
     axes, colours, used, names = figure.subplots(), _PHASES | _ENDINGS, set[str](), []
     for place, ((task, *_), spans, _) in enumerate(shown):
         spans = [("waiting", 0.0, end_s), *spans] if task["staleness"] is None else spans

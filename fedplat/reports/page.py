@@ -59,6 +59,10 @@ def _names(runs: Sequence[Run]) -> list[str]:
     return [Path(*parts[-depth:]).as_posix() for parts in paths]
 
 
+def _length_s(run: Run, round: int) -> float:
+    return float(run.rounds[round - 1]["clock_s"] - (run.rounds[round - 2]["clock_s"] if round > 1 else 0.0))
+
+
 def write_report(
     runs: Mapping[str, Run],
     path: Path,
@@ -89,7 +93,7 @@ def write_report(
             {
                 "name": name,
                 "run": run,
-                "timeline": figures.timeline(digest.timeline) if digest.timeline else None,
+                "timeline": figures.timeline(digest.timeline, _length_s(run, shown_round)) if digest.timeline else None,
                 "plans": figures.plans(answered) if answered else None,
                 "devices": digest.table(),
                 "clusters": groups.clusters(clusters, run.setup["class_names"]) if is_drawn else None,

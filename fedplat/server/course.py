@@ -30,6 +30,7 @@ from fedplat.server.loop import run_round
 from fedplat.server.output import Output
 from fedplat.server.state import ServerState
 from fedplat.server.stopping import Evaluation, Watch
+from fedplat.strategies.clustering import Similar
 
 log = logging.getLogger("fedplat")
 _CHECKPOINT_SHARE = 0.02
@@ -158,7 +159,9 @@ class Course:
                 return record
             if self.evaluation.holdout:
                 scores |= score_clients(self.server, self.state, self.evaluation, self.folder)
-            if self.test is not None:
+            # One test set cannot be right for clusters whose labels conflict.
+            is_personal = self.evaluation.holdout and isinstance(self.server.strategy.clustering, Similar)
+            if self.test is not None and not is_personal:
                 scores["accuracy"], scores["loss"] = self.model.evaluate(self.state.weights, self.test, record.round)
         return replace(record, **scores)
 

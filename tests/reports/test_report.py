@@ -107,3 +107,12 @@ def test_a_damaged_record_is_named(simulate, name, damage, message):
     (run.path / name).write_text(damage((run.path / name).read_text()))
     with pytest.raises(fedplat.InputError, match=message):
         fedplat.report(run.path)
+
+
+def test_tiers_and_staleness_have_their_sections(simulate):
+    settings = {"fleet": "phones", "evaluate.holdout": 0.2}
+    runs = [simulate(settings | {"strategy": name}) for name in ("amble-clustered", "fedasync", "micro")]
+    page = fedplat.report(runs).read_text(encoding="utf-8")
+    titles = ("Compression", "Traffic by tier", "Clusters at the end", "Accuracy on clients' own samples", "Staleness")
+    assert [title for title in titles if f"<h2>{title}</h2>" not in page] == []
+    assert "<h2>Compression" not in fedplat.report(simulate()).read_text(encoding="utf-8")

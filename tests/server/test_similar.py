@@ -27,6 +27,7 @@ def test_it_finds_the_groups_and_saves_each_model_with_its_members(simulate):
     assert members(run) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
     assert [line["selected"] for line in run.rounds[:4]] == [9, 9, 12, 9]
     assert run.summary["worst_tenth"] > 0.7 > 0.45 > joint.summary["client_accuracy"]
+    assert run.summary["accuracy"] == pytest.approx(run.summary["client_accuracy"], abs=0.01)
     assert {score["client"] % 3 == score["cluster"] for score in run.client_scores()} == {True}
     torch.testing.assert_close(run.state_dict(), run.state_dict(0))
     assert not run.state_dict(0).keys() ^ run.state_dict(2).keys()
