@@ -1,6 +1,8 @@
+import functools
 import itertools
 
 import pytest
+import sklearn.datasets
 import torch
 from hypothesis import settings
 
@@ -10,6 +12,7 @@ from tests.processes import Process
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+sklearn.datasets.load_digits = functools.cache(sklearn.datasets.load_digits)
 
 
 @pytest.fixture(autouse=True)

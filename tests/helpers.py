@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import shutil
 import struct
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import fedplat
 from fedplat.clients.local import LocalTraining
 from fedplat.clients.objectives import Plain
 from fedplat.core.weights import Layout
@@ -117,3 +119,16 @@ def fitting(kind):
         "strategy.transform.warmup": 1,
         "strategy.transform.rank_ratio": 0.4,
     }
+
+
+def whole_and_resumed(simulate, settings, stop):
+    """A run, the model after round `stop`, and a second run that goes on from the folder as it was then."""
+    models = []
+
+    def copy_folder(info):
+        if info.round == stop:
+            models.append(info.state_dict())
+            shutil.copytree("whole", "resumed")
+
+    whole = simulate(settings | {"output.checkpoint_every": stop}, out="whole", on_round=copy_folder)
+    return whole, models[0], fedplat.simulate(out="resumed", resume=True)

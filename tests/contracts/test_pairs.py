@@ -8,7 +8,7 @@ import pytest
 import fedplat
 from fedplat.experiments.loading import Layer, resolve
 from fedplat.server.strategy import SLOTS
-from tests.helpers import assert_same_run
+from tests.helpers import assert_same_run, whole_and_resumed
 
 KINDS = {slot.key: list(slot.kinds) for slot in SLOTS}
 PAIRS = [
@@ -59,12 +59,10 @@ def test_it_is_refused_with_both_names(pair):
 @pytest.mark.parametrize("parts", list(strategies()))
 def test_it_trains_and_resumes(simulate, parts):
     settings = {"rounds": 4, "clients_per_round": 4, "fleet": {"preset": "lognormal", "dropout": 0.1}} | parts
-    settings |= {"model": {"kind": "mlp", "hidden": [16]}, "train": {"batch_size": 60}, "evaluate.every": 0}
+    settings |= {"model": {"kind": "mlp", "hidden": [16]}, "train": {"batch_size": 120}, "evaluate.every": 0}
     settings |= {"strategy.clustering.warmup": 0} if parts["strategy.clustering"] == "similar" else {}
-    first = []
-    whole = simulate(settings, on_round=lambda info: first.append(info.state_dict()))
+    whole, halfway, resumed = whole_and_resumed(simulate, settings, 2)
     assert whole.summary["aggregated"] >= 4
     assert not whole.summary["refused"]
-    assert any(not value.equal(first[1][name]) for name, value in first[-1].items())
-    short = simulate(settings, on_round=lambda info: info.round == 2 and info.stop())
-    assert_same_run(fedplat.simulate(out=short.path, resume=True), whole)
+    assert any(not value.equal(halfway[name]) for name, value in whole.state_dict().items())
+    assert_same_run(resumed, whole)

@@ -11,7 +11,7 @@ import fedplat
 from fedplat import parts
 from fedplat.experiments import presets
 from fedplat.experiments.schema import SLOTS
-from tests.helpers import assert_same_run, fitting
+from tests.helpers import assert_same_run, fitting, whole_and_resumed
 
 USERS_PARTS = """
     import math, torch
@@ -58,10 +58,18 @@ OWN = {
     "strategy.schedule": "Half",
     "data.partition": "Stripes",
 }
+#: A part that has a recipe of its name is tested as that, but for the downlink.
+NAMED = set(presets.RECIPES.names())
 CASES = [
     *(("strategy", name) for name in presets.RECIPES.names()),
     *(("fleet", name) for name in presets.FLEETS.names()),
-    *((key, kind) for key, slot in SLOTS.items() if "." in key for kind in slot.kinds),
+    *(
+        (key, kind)
+        for key, slot in SLOTS.items()
+        if "." in key
+        for kind in slot.kinds
+        if kind not in NAMED or key == "strategy.downlink"
+    ),
     *((key, f"mine.py:{name}") for key, name in OWN.items()),
 ]
 
@@ -69,11 +77,11 @@ CASES = [
 @pytest.mark.parametrize(("key", "kind"), CASES)
 def test_it_trains_on_both_engines_and_resumes(simulate, key, kind):
     Path("mine.py").write_text(textwrap.dedent(USERS_PARTS))
-    settings = {"rounds": 6, "fleet": "lognormal", key: kind} | fitting(kind)
-    whole, short = simulate(settings), simulate(settings | {"rounds": 2})
+    settings = {"rounds": 6, "fleet": "lognormal", "train.batch_size": 40, key: kind} | fitting(kind)
+    whole, _, resumed = whole_and_resumed(simulate, settings, 3)
     assert whole.summary["engine"] == "batched"
     assert whole.rounds[-1]["loss"] < whole.rounds[0]["loss"]
-    assert_same_run(fedplat.simulate(overrides={"rounds": 6}, out=short.path, resume=True), whole)
+    assert_same_run(resumed, whole)
     torch.testing.assert_close(simulate(settings | {"engine.kind": "sequential"}).state_dict(), whole.state_dict())
 
 

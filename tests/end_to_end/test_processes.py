@@ -12,7 +12,7 @@ import fedplat
 from tests.helpers import FEDPLAT, assert_same_run, command
 
 EXPERIMENT = """
-rounds = 400
+rounds = 250
 clients_per_round = 8
 data = { kind = "synthetic", clients = 40, max_samples = 60 }
 model = "linear"

@@ -43,15 +43,19 @@ def test_own_modules_and_data_give_the_simulators_model(simulate):
     assert "Label mix" not in page
 
 
-@pytest.mark.parametrize("recipe", [path.stem for path in Path(__file__).parents[2].glob("strategies/*.toml")])
-def test_every_recipe_deploys_and_resumes(simulate, recipe):
+#: Recipes that do something of their own on a client or on the wire, and that no other test deploys.
+DEPLOYED = ("fedplat", "overselect", "fedbuff", "fedprox", "scaffold", "compressed", "randk", "qsgd", "pufferfish")
+
+
+@pytest.mark.parametrize("recipe", DEPLOYED)
+def test_a_recipe_deploys_and_resumes(simulate, recipe):
     settings = {"strategy": recipe, "data.clients": 3, "clients_per_round": 2, "train.lr": 0.3} | fitting(recipe)
     first = deploy(settings | {"rounds": 2}, out="out")
     run = deploy(settings | {"rounds": 5}, out="out", resume=True)
     assert run.rounds[0] == first.rounds[0]
     assert np.all(np.diff([line["clock_s"] for line in run.rounds]) > 0)
     assert run.rounds[-1]["loss"] < run.rounds[0]["loss"]
-    if not recipe.startswith("amble") and recipe not in ("overselect", "oort", "fedasync", "fedbuff", "fedplat"):
+    if recipe not in ("fedplat", "overselect", "fedbuff"):
         # No measured time decides who trains, or how much.
         simulated = simulate(settings | {"rounds": 5, "engine.kind": "sequential"})
         assert weight_gap(run, simulated) == 0
