@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 from flwr.app import Message
@@ -81,6 +82,24 @@ def stamp(message: Message, message_id: str, run_id: int | None = None) -> None:
     message.metadata.__dict__["_message_id"] = message_id
     if run_id is not None:
         message.metadata.__dict__["_run_id"] = run_id
+
+
+@contextmanager
+def before_waiting_for_nodes(check: Callable[[int], None]) -> Iterator[None]:
+    """Have a strategy of Flower's older API first say how many nodes it is about to wait for."""
+    from flwr.server import SimpleClientManager
+
+    wait_for = SimpleClientManager.wait_for
+
+    def checked(manager: SimpleClientManager, num_clients: int, timeout: int = 86400) -> bool:
+        check(num_clients)
+        return wait_for(manager, num_clients, timeout)
+
+    SimpleClientManager.wait_for = checked  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        SimpleClientManager.wait_for = wait_for  # type: ignore[method-assign]
 
 
 def envelope(message: Message) -> message_pb2.Message:

@@ -7,12 +7,11 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from flwr.app import Message
-from flwr.server import SimpleClientManager
 
 from fedplat.core.errors import InputError
 from fedplat.core.records import Outcome, RoundRecord, TaskRecord
@@ -36,21 +35,14 @@ def _too_few(nodes: int) -> InputError:
     )
 
 
-@contextmanager
-def no_endless_wait(nodes: int) -> Iterator[None]:
+def no_endless_wait(nodes: int) -> AbstractContextManager[None]:
     """Flower's older strategies wait for nodes on a lock, for a day, where the grid cannot see them."""
-    wait_for = SimpleClientManager.wait_for
 
-    def checked(manager: SimpleClientManager, num_clients: int, timeout: int = 86400) -> bool:
-        if num_clients > nodes:
+    def check(wanted: int) -> None:
+        if wanted > nodes:
             raise _too_few(nodes)
-        return wait_for(manager, num_clients, timeout)
 
-    SimpleClientManager.wait_for = checked  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        SimpleClientManager.wait_for = wait_for  # type: ignore[method-assign]
+    return internals.before_waiting_for_nodes(check)
 
 
 class VirtualGrid(OwnGrid):

@@ -176,9 +176,22 @@ def test_amble_learns_that_latency_is_not_saved_by_a_shorter_message(simulate):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("recipe", ["compressed", "deft", "nested-dithered", "pufferfish"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "compressed",
+        "deft",
+        "nested-dithered",
+        "pufferfish",
+        "scaffold",
+        "fedbuff",
+        "amble-clustered",
+        "cluster-similar",
+        "fedplat",
+    ],
+)
 def test_on_cuda_it_learns_as_on_the_cpu_and_resumes(simulate, recipe):
-    settings = {"rounds": 8, "strategy": recipe, "model": {"kind": "mlp"}}
+    settings = {"rounds": 8, "strategy": recipe, "model": {"kind": "mlp"}, "evaluate.holdout": 0.1}
     short = simulate(settings | {"engine.device": "cuda"}, on_round=lambda info: info.round == 4 and info.stop())
     run = fedplat.simulate(out=short.path, resume=True)
     assert run.setup["device"].startswith("cuda")
