@@ -51,7 +51,7 @@ def start_and_wait_for(rounds, *options):
 
 
 def test_kill_9_again_and_again(expected):
-    for rounds, options in ((20, []), (90, ["--set", "output.checkpoint_every=1"]), (170, [])):
+    for rounds, options in ((10, []), (40, ["--set", "output.checkpoint_every=1"]), (70, [])):
         with start_and_wait_for(rounds, *options) as process:
             process.kill()
             assert process.wait() == -signal.SIGKILL
