@@ -1,6 +1,6 @@
 """The recipe `fedplat` on the stragglers workload, beside its rivals and without each of its parts.
 
-It takes about 15 minutes on 2 cores.
+It takes about 20 minutes on 2 cores.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ class Ledger:
             self._uploader = Uploader(Sender(codec, layout.sizes), local.seed, local.settings.momentum)
             self._is_stored |= codec.keeps_state or codec.asks_again or layout.is_controlled
         #: About how long an upload is.
-        self.expected_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
+        self.expected_bytes = codec.upload_bytes(layout)
 
     def _entries(self, era: str) -> dict[str, Any]:
         """What is kept from another run, or from another shape of the model, does not apply."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 from pydantic import Field
@@ -16,6 +16,9 @@ from fedplat.compression.quantisers import Floats, Form, Place, quantise, restor
 from fedplat.compression.wire import Packet
 from fedplat.core.errors import MessageError
 from fedplat.core.settings import Part
+
+if TYPE_CHECKING:
+    from fedplat.core.weights import Layout
 
 #: What one client keeps between tasks.
 State = dict[str, NDArray[Any]]
@@ -56,6 +59,10 @@ class Codec(Part):
     @abstractmethod
     def expected_bytes(self, size: int) -> int:
         """About how long a task's first message is, for a vector of `size`."""
+
+    def upload_bytes(self, layout: Layout) -> int:
+        """About how long a task's first upload is, with the buffers that travel beside it."""
+        return self.expected_bytes(layout.size) + layout.buffer_bytes
 
     def most_bytes(self, size: int) -> int:
         """No message is longer. An entry has at most an index, a value, a scale and a checksum."""

@@ -98,7 +98,7 @@ class Simulator:
 
         def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
             codec, layout, population = strategy.uplink, local.layout, fleet_of(experiment, local.data.sizes, cost)
-            up_bytes = codec.expected_bytes(layout.size) + layout.buffer_bytes
+            up_bytes = codec.upload_bytes(layout)
             reporter = Reporter(local, strategy.clustering.label_noise or 0.0, experiment.seed)
             common = population, choice.build(local, cost), up_bytes, experiment.fleet, clock_s, reporter
             if store is None or not isinstance(codec, Compressor):

@@ -94,7 +94,7 @@ class Lanes:
         self.server, self.round, self._parts, self._transport = server, round, parts, server.transport
         self.downlink = Downlink(server.strategy.downlink, weights, server.seed, parts["downlink"])
         self.start_s, codec, fixed = server.transport.now(), server.strategy.uplink, server.layout.buffer_bytes
-        up_bytes = codec.expected_bytes(server.layout.size) + fixed
+        up_bytes = codec.upload_bytes(server.layout)
         self._traffic = Traffic(self.downlink.full_bytes, self.downlink.size, up_bytes, codec.is_adjustable, fixed)
 
     def context(self, part: str, cluster: int | None = None, turn: int = 0) -> Context:
