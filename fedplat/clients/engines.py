@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -15,6 +15,7 @@ from fedplat.core.settings import Settings, bad_key
 if TYPE_CHECKING:
     import torch
 
+    from fedplat.clients.batched.native import Kernels
     from fedplat.clients.local import Engine, LocalTraining
     from fedplat.models.cost import ModelCost
 
@@ -47,6 +48,9 @@ class EngineSettings(Settings):
     )
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; none: as many as PyTorch chooses")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
+    kernels: Literal["auto", "native", "portable"] = Field(
+        "auto", description="the batched engine's convolutions; auto is native where there is a C compiler"
+    )
     feedback_mb: float = Field(1000.0, ge=0, le=1e12, description="memory for error feedback; the rest goes to disk")
 
     @field_validator("device")
@@ -64,16 +68,36 @@ class EngineSettings(Settings):
         from fedplat.clients.batched.trial import obstacle
 
         if earlier is not None and self.kind in ("auto", earlier.engine):
-            return earlier
+            return replace(earlier, tuning=self._tuning(local, earlier.tuning)) if earlier.tuning else earlier
         if self.kind == "sequential":
             return Choice("sequential")
-        reason = obstacle(local, cost)
+        choice = Choice("batched", tuning=self._tuning(local, {}))
+        reason = obstacle(local, cost, choice.kernels())
         if reason is None:
-            return Choice("batched")
+            return choice
         if self.kind == "batched":
             raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
         log.warning("Using the sequential engine, since %s.", reason)
         return Choice("sequential", reason)
+
+    def _tuning(self, local: LocalTraining, earlier: dict[str, Any]) -> dict[str, Any]:
+        from fedplat.clients.batched import native
+
+        wanted = earlier.get("kernels", "native") if self.kernels == "auto" else self.kernels
+        if local.device.type != "cpu" or all(parameter.ndim < 3 for parameter in local.module.parameters()):
+            wanted = "portable"
+        if wanted == "native":
+            try:
+                native.kernels()
+            except native.Unavailable as error:
+                if self.kernels == "native" or earlier:
+                    raise InputError(
+                        f"engine.kernels: this run takes the native kernels, but {error}. Install gcc or clang, "
+                        "or set it to portable."
+                    ) from None
+                log.info("Convolutions take the slower, portable path, since %s.", error)
+                wanted = "portable"
+        return earlier | {"kernels": wanted}
 
 
 @dataclass(frozen=True)
@@ -82,6 +106,13 @@ class Choice:
 
     engine: str
     fallback: str | None = None
+    #: What was chosen for this machine. It can change the last bits of the weights, so a resume keeps it.
+    tuning: dict[str, Any] = field(default_factory=dict)
+
+    def kernels(self) -> Kernels | None:
+        from fedplat.clients.batched import native
+
+        return native.kernels() if self.tuning.get("kernels") == "native" else None
 
     def build(self, local: LocalTraining, cost: ModelCost) -> Engine:
         from fedplat.clients.batched.chunks import keep_freed_memory
@@ -91,4 +122,4 @@ class Choice:
         if self.engine == "sequential":
             return SequentialEngine(local)
         keep_freed_memory()
-        return BatchedEngine(local, cost)
+        return BatchedEngine(local, cost, self.kernels())

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
 from filelock import FileLock, Timeout
 
 from fedplat.core.errors import InputError
@@ -17,9 +19,14 @@ _PARTIAL = ".partial"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
-def write_atomically(path: Path, content: bytes | str, *, secret: bool = False, durable: bool = True) -> None:
-    """After a crash or on a full disk, `path` holds either all of its old content or all of the new."""
-    partial = path.with_name(f".{path.name}{_PARTIAL}")
+def write_atomically(
+    path: Path, content: bytes | str, *, secret: bool = False, durable: bool = True, shared: bool = False
+) -> None:
+    """After a crash or on a full disk, `path` holds either all of its old content or all of the new.
+
+    A `shared` file may be written by several processes at once.
+    """
+    partial = path.with_name(f".{path.name}{uuid.uuid4().hex if shared else ''}{_PARTIAL}")
     try:
         if secret:
             partial.unlink(missing_ok=True)
@@ -58,6 +65,10 @@ def file_in(path: Path, name: str) -> Path:
 def user_path(path: str | os.PathLike[str]) -> Path:
     """As a shell would, expand a leading ~ where it names a home, and leave it otherwise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def cache_folder() -> Path:
+    return user_path(os.environ.get("FEDPLAT_CACHE") or platformdirs.user_cache_dir("fedplat"))
 
 
 @contextmanager

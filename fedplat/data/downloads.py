@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedplat.core.errors import InputError
+from fedplat.core.files import cache_folder
 from fedplat.data import idx
 
 log = logging.getLogger("fedplat")
@@ -62,7 +62,7 @@ def locate(origin: Origin, path: str | None) -> Path:
 def _download(origin: Origin) -> Path:
     import pooch
 
-    folder = Path(os.environ.get("FEDPLAT_CACHE") or pooch.os_cache("fedplat")) / origin.name
+    folder = cache_folder() / origin.name
     pooch.get_logger().setLevel(logging.WARNING)
     for name, checksum in zip(idx.FILES, origin.checksums, strict=True):
         file = f"{name}.gz"

@@ -84,7 +84,7 @@ class Simulator:
     def open(self, opening: Opening) -> Iterator[Stage]:
         experiment, prepared, checkpoint = opening.experiment, opening.prepared, opening.checkpoint
         strategy, settings = experiment.strategy, experiment.engine
-        earlier = Choice(checkpoint.engine, checkpoint.fallback) if checkpoint else None
+        earlier = Choice(checkpoint.engine, checkpoint.fallback, checkpoint.tuning) if checkpoint else None
         able = len(fleet_of(experiment, prepared.local.data.sizes, prepared.cost).able)
         choice = settings.choose(prepared.local, prepared.cost, earlier)
         if prepared.low_rank and choice.engine == "batched":

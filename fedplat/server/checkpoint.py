@@ -28,6 +28,7 @@ class Checkpoint:
     #: What the transport keeps about the clients.
     clients: dict[str, Any] = field(default_factory=dict)
     flights: dict[str, Any] = field(default_factory=dict)
+    tuning: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
         save_values(path, vars(self), RUN_FORMAT)

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fedplat.clients.engines import Choice
 from fedplat.core import records
 from fedplat.core.errors import DivergedError
 from fedplat.core.files import write_atomically, write_json
@@ -65,8 +66,7 @@ class Course:
     folder: Path
     identity: dict[str, Any]
     mode: Mode
-    engine: str
-    fallback: str | None
+    choice: Choice
     on_round: Callable[[Round], object] | None
     labels: PooledLabels | None
     #: Waits until a round has clients enough, or until the event is set.
@@ -187,8 +187,9 @@ class Course:
                 round=state.round,
                 version=state.weights.version,
                 threads=torch.get_num_threads(),
-                engine=self.engine,
-                fallback=self.fallback,
+                engine=self.choice.engine,
+                fallback=self.choice.fallback,
+                tuning=self.choice.tuning,
                 identity=self.identity,
                 tasks_bytes=journal.sync(),
                 model=self.model.tensors(state.weights),
@@ -204,5 +205,5 @@ class Course:
         tensors = self.model.state_dict(self.state.weights)
         write_atomically(self.folder / records.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
         write_clusters(self.state, self.model, self.labels, self.folder)
-        summary = self._tally.summary(status, self.mode, self.engine, self.fallback)
+        summary = self._tally.summary(status, self.mode, self.choice.engine, self.choice.fallback)
         write_json(self.folder / records.SUMMARY, summary)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedplat
-from fedplat.clients.batched import chunks
+from fedplat.clients.batched import chunks, native
 from fedplat.clients.batched.engine import BatchedEngine
 from fedplat.clients.batched.forms import Factored
 from fedplat.clients.batched.trial import obstacle
@@ -34,7 +34,7 @@ RULES = {
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    def refuse(self, chunk, weights, cause):
+    def refuse(self, chunk, weights, corrections, cause):
         raise cause
 
     monkeypatch.setattr(BatchedEngine, "_train_one_by_one", refuse)
@@ -49,8 +49,10 @@ def assert_engines_agree(module, plans, data, tolerance=2e-5, **settings):
     start, work = local.layout.read(module), work_of(plans)
     weights = Weights(start.vector.to(local.device), {k: v.to(local.device) for k, v in start.buffers.items()})
     expected = by_client(SequentialEngine(local).train(work, weights))
-    found = list(BatchedEngine(local, cost).train(work, weights))
-    torch.testing.assert_close(by_client(found), expected, rtol=1e-3, atol=tolerance)
+    has_kernels = local.device.type == "cpu" and any(parameter.ndim > 2 for parameter in module.parameters())
+    for kernels in [None, native.kernels()][: 1 + has_kernels]:
+        found = list(BatchedEngine(local, cost, kernels).train(work, weights))
+        torch.testing.assert_close(by_client(found), expected, rtol=1e-3, atol=tolerance)
     for chunk in found:
         shares = [1.0 + one.client for one in chunk.work]
         total = sum(share * expected[one.client][0] for share, one in zip(shares, chunk.work, strict=True))

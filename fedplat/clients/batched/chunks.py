@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -29,7 +30,10 @@ def keep_freed_memory() -> None:
 
 
 class Chunker:
-    def __init__(self, module: nn.Module, cost: ModelCost, momentum: bool) -> None:
+    def __init__(self, module: nn.Module, cost: ModelCost, momentum: bool, is_fused: bool = False) -> None:
+        if is_fused:
+            # Most of what a convolutional network keeps for its backward pass is then never formed.
+            cost = replace(cost, sample_bytes=cost.sample_bytes / 5)
         self._cost, self._copies = cost, 1 + momentum
         # Reading layer.weight would run a parametrisation, which may change the module.
         weights = (layer._parameters.get("weight") for layer in module.modules() if isinstance(layer, nn.Linear))

@@ -12,6 +12,7 @@ from torch.nn import functional
 from fedplat.clients.batched.chunks import Chunker
 from fedplat.clients.batched.forms import StepRule
 from fedplat.clients.batched.mode import ManyClients, suited_to_vmap
+from fedplat.clients.batched.native import Kernels
 from fedplat.clients.batched.parameters import ChunkParameter, JoinedDeltas
 from fedplat.clients.batched.stage import PerClient, Stage
 from fedplat.clients.local import Batches, Corrections, LocalTraining, draw_batches, uncorrected
@@ -29,9 +30,9 @@ log = logging.getLogger("fedplat")
 
 
 class BatchedEngine:
-    def __init__(self, local: LocalTraining, cost: ModelCost) -> None:
-        self._local = local
-        self._chunker = Chunker(local.module, cost, bool(local.settings.momentum))
+    def __init__(self, local: LocalTraining, cost: ModelCost, kernels: Kernels | None = None) -> None:
+        self._local, self._kernels = local, kernels
+        self._chunker = Chunker(local.module, cost, bool(local.settings.momentum), kernels is not None)
         self._spare: SequentialEngine | None = None
         self.module = copy_of(local.module, local.device)
         named = dict(self.module.named_parameters())
@@ -105,7 +106,8 @@ class BatchedEngine:
                 sizes = batches.counts[step]
                 active = int((sizes > 0).sum())
                 now = (step, slice(active), slice(width))
-                stage = Stage(parameters, buffers, active, real[now] if sizes[:active].min() < width else None)
+                padded = real[now] if sizes[:active].min() < width else None
+                stage = Stage(parameters, buffers, active, padded, self._kernels)
                 losses[now] = self._backward(stage, *pool.take(rows[now].flatten()), shares[now], lr[:active], start)
                 # Linear layers go first, since the inputs that they kept may be views of other parameters.
                 for parameter in sorted(parameters.values(), key=lambda p: not p.products):

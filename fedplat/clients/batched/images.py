@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedplat.clients.batched import fusion
 from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
 
 Function = Callable[..., Any]
@@ -44,6 +45,10 @@ def convolution(
 ) -> Any:
     if not isinstance(input, PerClient) or input.ndim != weight.ndim:
         return NotImplemented
+    if groups == 1 and stage.kernels and func.__name__ == f"conv{weight.ndim - 2}d":
+        deferred = fusion.convolution(stage, input.stack, weight, bias, stride, padding, dilation)
+        if deferred is not None:
+            return deferred
     kernels, biases = _joined(stage, weight), _joined(stage, bias)
     wide = func(_widen(input.stack), kernels, biases, stride, padding, dilation, groups * stage.active)
     return _narrow(wide, stage.active)
@@ -53,6 +58,11 @@ def pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any)
     if not isinstance(input, PerClient) or input.ndim != 4:
         return NotImplemented
     return _narrow(func(_widen(input.stack), *args, **kwargs), stage.active)
+
+
+def max_pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    fused = fusion.max_pool(input, *args, **kwargs) if func.__name__ == f"max_pool{input.ndim - 2}d" else NotImplemented
+    return pool(stage, func, input, *args, **kwargs) if fused is NotImplemented else fused
 
 
 def group_norm(

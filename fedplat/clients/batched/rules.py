@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedplat.clients.batched import images
+from fedplat.clients.batched import fusion, images
 from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
 
 Function = Callable[..., Any]
@@ -54,6 +54,11 @@ def _elementwise(stage: Stage, func: Function, input: object, *args: Any, **kwar
     if not isinstance(input, PerClient) or any(isinstance(other, Tensor) for other in (*args, *kwargs.values())):
         return NotImplemented
     return PerClient(func(input.stack, *args, **kwargs))
+
+
+def _relu(stage: Stage, func: Function, input: object, *args: Any, **kwargs: Any) -> Any:
+    fused = fusion.relu(func, input, *args, **kwargs)
+    return _elementwise(stage, func, input, *args, **kwargs) if fused is NotImplemented else fused
 
 
 def _arithmetic(stage: Stage, func: Function, left: object, right: object = None, **kwargs: Any) -> Any:
@@ -108,9 +113,9 @@ def _functions(owner: object, names: str) -> list[Function]:
 
 
 _ELEMENTWISE = (
-    _functions(functional, "relu relu6 leaky_relu elu selu gelu silu mish softplus hardtanh hardswish dropout")
-    + _functions(torch, "relu relu_ tanh sigmoid")
-    + _functions(Tensor, "relu relu_ tanh sigmoid float")
+    _functions(functional, "relu6 leaky_relu elu selu gelu silu mish softplus hardtanh hardswish dropout")
+    + _functions(torch, "tanh sigmoid")
+    + _functions(Tensor, "tanh sigmoid float")
 )
 
 RULES: dict[Function, Callable[..., Any]] = {
@@ -120,7 +125,9 @@ RULES: dict[Function, Callable[..., Any]] = {
     functional.group_norm: images.group_norm,
     functional.batch_norm: images.batch_norm,
     **dict.fromkeys(_functions(functional, "conv1d conv2d"), images.convolution),
-    **dict.fromkeys(_functions(functional, "max_pool2d avg_pool2d adaptive_avg_pool2d"), images.pool),
+    **dict.fromkeys(_functions(functional, "avg_pool2d adaptive_avg_pool2d"), images.pool),
+    **dict.fromkeys(_functions(functional, "max_pool1d max_pool2d"), images.max_pool),
+    **dict.fromkeys([functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], _relu),
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(_functions(Tensor, "add add_ sub mul div"), _arithmetic),
     **dict.fromkeys([torch.flatten, Tensor.flatten], _flatten),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedplat.clients.batched.native import Kernels
 from fedplat.clients.batched.parameters import ChunkParameter
 
 
@@ -44,6 +45,7 @@ class Stage:
     active: int
     #: Which rows of the batch are real, as (clients, batch); None if none is padding.
     real: Tensor | None
+    kernels: Kernels | None = None
 
     def stack_of(self, value: object) -> Tensor | None:
         """Every client's version of `value`, or None if they all share it."""

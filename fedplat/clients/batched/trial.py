@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from fedplat.clients.batched.engine import BatchedEngine
+from fedplat.clients.batched.native import Kernels
 from fedplat.clients.batched.stage import NotBatchable, PerClient
 from fedplat.clients.local import Batches, LocalTraining, draw_batches
 from fedplat.clients.sequential import SequentialEngine
@@ -46,7 +47,7 @@ class _ConstantDraws(Watcher):
             result.fill_(1 if name == "bernoulli" else 0.5)
 
 
-def obstacle(local: LocalTraining, cost: ModelCost) -> str | None:
+def obstacle(local: LocalTraining, cost: ModelCost, kernels: Kernels | None = None) -> str | None:
     """Why the batched engine cannot train this module, naming the layer; None if it can."""
     for name, layer in local.module.named_modules():
         if isinstance(layer, torch.jit.ScriptModule):
@@ -58,7 +59,7 @@ def obstacle(local: LocalTraining, cost: ModelCost) -> str | None:
     pool = example(local.data, len(owners)).to(cpu)
     data = PartitionedData.from_owners(pool, owners, len(_WORK), local.data.class_names, None)
     trial = replace(local, data=data, device=cpu)
-    sequential, batched = SequentialEngine(trial), BatchedEngine(trial, cost)
+    sequential, batched = SequentialEngine(trial), BatchedEngine(trial, cost, kernels)
     weights = local.layout.read(sequential.module)
     batches = draw_batches(local.seed, _WORK, data.shards([w.client for w in _WORK])[1])
     padding = np.arange(batches.rows.shape[2]) >= batches.counts[:, :, None]
