@@ -12,6 +12,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.settings import Part, Slot
 
 Ints = NDArray[np.int64]
+_MOST_DRAWS = 200
 
 
 class Partition(Part):
@@ -39,17 +40,30 @@ class Iid(Partition):
 
 
 class Dirichlet(Partition):
-    """Each class is divided among the clients by one Dirichlet draw. Clients left empty are never selected."""
+    """Each class is divided among the clients by one Dirichlet draw. Clients left empty are never selected.
+
+    NIID-Bench's split is `capped = true` with `min_samples = 10`.
+    """
 
     kind: str = "dirichlet"
     alpha: float = Field(0.5, ge=1e-9, le=1e9, description="smaller gives more skew")
+    capped: bool = Field(False, description="a client that has reached the mean size gets none of the later classes")
+    min_samples: int = Field(0, ge=0, description="draw again until every client has this many")
 
     def owners(self, labels: Ints, clients: int, rng: np.random.Generator) -> Ints:
-        owners = np.empty(len(labels), np.int64)
-        for label in np.unique(labels):
-            rows = np.flatnonzero(labels == label)
-            owners[rows] = _deal(len(rows), rng.dirichlet(np.full(clients, self.alpha)), rng)
-        return owners
+        classes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        for _ in range(_MOST_DRAWS if clients * self.min_samples <= len(labels) else 0):
+            owners, held = np.empty(len(labels), np.int64), np.zeros(clients, np.int64)
+            for rows in classes:
+                takers = np.flatnonzero(held * clients < len(labels)) if self.capped else np.arange(clients)
+                owners[rows] = takers[_deal(len(rows), rng.dirichlet(np.full(len(takers), self.alpha)), rng)]
+                held += np.bincount(owners[rows], minlength=clients)
+            if held.min() >= self.min_samples:
+                return owners
+        raise InputError(
+            f"data.partition.min_samples: no draw gave each of {clients:,} clients {self.min_samples:,} of the "
+            f"{len(labels):,} samples. Lower it or data.clients, or raise alpha."
+        )
 
 
 class Labels(Partition):
