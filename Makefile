@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test install
 
 demo: install
-	$(BIN)/fedplat bench benchmarks/suites/demo.toml
+	$(BIN)/fedplat bench demo
 
 test: install
 	$(BIN)/ruff check

@@ -14,17 +14,17 @@ from fedplat.core.version import __version__
 
 if TYPE_CHECKING:
     from fedplat.experiments.api import simulate
-    from fedplat.experiments.benchmarking import bench
     from fedplat.experiments.bundles import make_keys, revoke
     from fedplat.experiments.edging import edge
     from fedplat.experiments.hosting import flower_grid
     from fedplat.experiments.joining import join
     from fedplat.experiments.serving import launch, serve
     from fedplat.experiments.stock import flower_apps
-    from fedplat.reports.comparison import Comparison
+    from fedplat.experiments.suites.benchmarking import bench
     from fedplat.reports.page import report
     from fedplat.reports.run import Run, load_run
     from fedplat.reports.status import status
+    from fedplat.reports.suites.comparison import Comparison, load_suite
     from fedplat.server.course import Round
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "join",
     "launch",
     "load_run",
+    "load_suite",
     "make_keys",
     "report",
     "revoke",
@@ -52,16 +53,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Comparison": "reports.comparison",
+    "Comparison": "reports.suites.comparison",
     "Round": "server.course",
     "Run": "reports.run",
-    "bench": "experiments.benchmarking",
+    "bench": "experiments.suites.benchmarking",
     "flower_apps": "experiments.stock",
     "flower_grid": "experiments.hosting",
     "edge": "experiments.edging",
     "join": "experiments.joining",
     "launch": "experiments.serving",
     "load_run": "reports.run",
+    "load_suite": "reports.suites.comparison",
     "make_keys": "experiments.bundles",
     "report": "reports.page",
     "revoke": "experiments.bundles",

@@ -28,6 +28,7 @@ def catalogue(topic: str | None) -> str:
         "recipes": _presets(presets.RECIPES),
         "fleets": _presets(presets.FLEETS),
         "devices": _presets(presets.DEVICES),
+        "suites": (f"{name}: {presets.SUITES.open(name).table['description']}" for name in presets.SUITES.names()),
     }
     if topic is not None:
         topics = {key.removeprefix("strategy.").removeprefix("data."): key for key in sections}

@@ -31,6 +31,7 @@ Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key. A value that is not TOML is a string."),
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Run selection, planning and the clock, with no training.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write. By default a new one under runs/.")]
 
 

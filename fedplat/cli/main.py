@@ -1,6 +1,5 @@
 """The `fedplat` command. Each subcommand imports what it needs, so that help and errors come at once."""
 
-import json
 import shlex
 import signal
 import sys
@@ -11,8 +10,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 import typer.core
 
-from fedplat.cli import deploy, terminal
-from fedplat.cli.common import ExperimentFile, Json, Out, Resume, Sets, exits, run_and_show, set_layers, show_result
+from fedplat.cli import deploy, suites, terminal
+from fedplat.cli.common import (
+    DryRun,
+    ExperimentFile,
+    Json,
+    Out,
+    Resume,
+    Sets,
+    exits,
+    run_and_show,
+    set_layers,
+    show_result,
+)
 from fedplat.core import records
 from fedplat.core.errors import InputError
 from fedplat.core.version import __version__
@@ -58,21 +68,30 @@ def simulate(
     out: Out = None,
     resume: Resume = False,
     as_json: Json = False,
+    dry_run: DryRun = False,
     flower_app: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Run this Flower app, unmodified, on the experiment's fleet.")
     ] = None,
 ) -> None:
     """Run an experiment in the simulator."""
     if flower_app is not None:
+        if dry_run:
+            raise InputError("--dry-run: a Flower app does its own training, so fedplat cannot leave that out.")
         _simulate_flower_app(flower_app, experiment, sets, out, resume, as_json)
         return
 
     def run(resolved: "Experiment", folder: Path, show: "Show") -> "Run":
-        from fedplat.experiments.running import run_experiment
+        if dry_run:
+            resolved.strategy.check_dry()
 
-        return run_experiment(resolved, folder, resume=resume, on_round=show)
+        from fedplat.experiments import running, venues
 
-    run_and_show(run, experiment, set_layers(sets), out, resume, as_json, "simulate")
+        venue = venues.DryRun() if dry_run else None
+        return running.run_experiment(resolved, folder, resume=resume, on_round=show, venue=venue)
+
+    run_and_show(
+        run, experiment, set_layers(sets), out, resume, as_json, "simulate --dry-run" if dry_run else "simulate"
+    )
 
 
 def _simulate_flower_app(
@@ -90,41 +109,14 @@ def _simulate_flower_app(
     show_result(run, as_json)
 
 
-for command in deploy.COMMANDS:
+for command in (*deploy.COMMANDS, suites.bench):
     app.command()(exits(command))
 
 
 @app.command()
 @exits
-def bench(
-    suite: Annotated[Path, typer.Argument(help="A suite file.")],
-    sets: Sets = None,
-    out: Out = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Keep the finished runs, and finish the others.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only the table, as JSON, on standard output.")] = False,
-) -> None:
-    """Run a suite of variants, and compare them in one table."""
-    from fedplat.cli.progress import show_trial
-    from fedplat.experiments.benchmarking import run_suite
-    from fedplat.reports.comparison import as_text
-
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        try:
-            comparison = run_suite(suite, set_layers(sets), out, resume, show_trial)
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note("To go on, add --resume to the same command.")
-            raise
-    if as_json:
-        terminal.say(json.dumps(comparison.rows, indent=2))
-    else:
-        terminal.show_table(as_text(comparison))
-        terminal.say(f"Report: {comparison.path / records.REPORT}")
-
-
-@app.command()
-@exits
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, or one suite's folder.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default report.html, in a single run's folder or else here.")
     ] = None,

@@ -12,8 +12,6 @@ from rich.progress import BarColumn, Progress, TextColumn
 from fedplat.cli.terminal import say
 from fedplat.core import units
 from fedplat.core.records import RoundRecord
-from fedplat.reports.comparison import Trial
-from fedplat.reports.tables import time_to_target
 
 # Piped output gets a line for each tenth of the run, and one whenever this long has passed without one.
 _QUIET_S = 5.0
@@ -53,7 +51,8 @@ class RoundDisplay:
         left = timedelta(seconds=round(round_s * (self._rounds - record.round)))
         line = (
             f"round {record.round}/{self._rounds}  clock {units.duration(record.clock_s)}  "
-            f"accuracy {units.percent(self._accuracy)}  {left} left"
+            + ("" if self._accuracy is None else f"accuracy {units.percent(self._accuracy)}  ")
+            + f"{left} left"
         )
         if self._bar:
             self._bar.update(self._task, description=line, completed=record.round, total=self._rounds)
@@ -66,12 +65,3 @@ class RoundDisplay:
             self._unprinted, self._printed_at = "", time.monotonic()
         else:
             self._unprinted = line
-
-
-def show_trial(done: int, total: int, trial: Trial) -> None:
-    summary = trial.run.summary
-    result = (
-        "diverged" if trial.diverged else time_to_target(summary) or f"accuracy {units.percent(summary['accuracy'])}"
-    )
-    name = ", ".join(part for part in (trial.variant, trial.tuned, f"seed {trial.seed}") if part)
-    say(f"[{done:>{len(str(total))}}/{total}] {name}: {result}")

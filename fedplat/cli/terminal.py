@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from fedplat.core import records, units
+from fedplat.core.errors import printable
 from fedplat.core.logs import logging_to
 
 if TYPE_CHECKING:
@@ -61,12 +62,13 @@ def show_table(table: TextTable) -> None:
     from rich.table import Column, Table
 
     columns = (
-        Column(name, justify="right" if place else "left", overflow="fold") for place, name in enumerate(table.columns)
+        Column(name, justify="right" if place >= table.names else "left", overflow="fold")
+        for place, name in enumerate(table.columns)
     )
     drawn = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in table.rows:
-        drawn.add_row(*row)
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+        drawn.add_row(*(printable(cell) for cell in row))
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
     with console.capture() as captured:
         console.print(drawn)
     say("\n".join(line.rstrip() for line in captured.get().splitlines()))
@@ -75,14 +77,16 @@ def show_table(table: TextTable) -> None:
 
 
 def show_run(run: Run) -> None:
-    from fedplat.reports.tables import is_real, time_to_target
+    from fedplat.reports.tables import is_real, time_to_target, uploaded
 
     summary = run.summary
     lost = ", ".join(f"{summary[key]:,} {key}" for key in ("late", "dropped", "refused") if summary[key])
     clock = "measured" if is_real(summary) else "simulated"
     engine = f" on the {summary['engine']} engine" if summary["mode"] == records.Mode.SIMULATION else ""
     lines = {
-        "accuracy": f"{units.percent(summary['accuracy'])} (best {units.percent(summary['best_accuracy'])})",
+        "accuracy": f"{units.percent(summary['accuracy'])} (best {units.percent(summary['best_accuracy'])})"
+        if summary["mode"] != records.Mode.DRY_RUN
+        else "none, since this is a dry run",
         "clients": f"{units.percent(summary['client_accuracy'])} on their own samples, worst tenth "
         f"{units.percent(summary['worst_tenth'])}"
         if summary["client_accuracy"] is not None
@@ -90,7 +94,7 @@ def show_run(run: Run) -> None:
         "target": time_to_target(summary),
         "clock": f"{units.duration(summary['clock_s'])} {clock}, {units.percent(summary['idle_share'])} idle",
         "updates": f"{summary['aggregated']:,} of {summary['selected']:,} used" + (f" ({lost})" if lost else ""),
-        "traffic": f"{units.size(summary['up_bytes'])} up, {units.size(summary['down_bytes'])} down",
+        "traffic": f"{uploaded(summary)} up, {units.size(summary['down_bytes'])} down",
         "wall time": f"{units.duration(summary['wall_s'])}{engine}",
     }
     say(f"{_ENDINGS[summary['status']]} round {summary['rounds']:,}.")

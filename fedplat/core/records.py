@@ -34,8 +34,9 @@ FEEDBACK = "feedback"
 SCORES = "clients.csv"
 #: The clusters' members, and the folder of their models.
 CLUSTERS, CLUSTER_MODELS = "clusters.json", "clusters"
-#: What marks a folder of many runs.
-SUITE = "suite.json"
+TENSORBOARD = "tensorboard"
+#: What marks a suite's folder, its version, and the folder of its runs.
+SUITE, SUITE_FORMAT, SUITE_RUNS = "suite.json", 1, "runs"
 
 
 class Mode(StrEnum):
@@ -45,6 +46,8 @@ class Mode(StrEnum):
     DEPLOYMENT = "deployment"
     #: A user's own Flower app, on the simulated fleet.
     FLOWER_APP = "flower-app"
+    #: The simulator's clock, with no training.
+    DRY_RUN = "dry-run"
 
 
 class Outcome(StrEnum):
@@ -101,6 +104,8 @@ class RoundRecord:
     client_accuracy: float | None = None
     worst_tenth: float | None = None
     client_spread: float | None = None
+    busy_s: float = 0.0
+    wasted_s: float = 0.0
 
     def as_dict(self) -> dict[str, Any]:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
@@ -196,7 +201,9 @@ class Tally:
         if self.at_target is None and self.target_accuracy is not None and record.accuracy >= self.target_accuracy:
             self.at_target = record
 
-    def summary(self, status: Status, mode: str, engine: str, fallback: str | None) -> dict[str, Any]:
+    def summary(
+        self, status: Status, mode: str, engine: str, fallback: str | None, estimated: bool = False
+    ) -> dict[str, Any]:
         last, evaluated, reached = self.last, self.last_evaluated, self.at_target
         return {
             "format": RUN_FORMAT,
@@ -213,7 +220,9 @@ class Tally:
             "wall_s": last.wall_s if last else 0.0,
             "up_bytes": last.up_bytes if last else 0,
             "down_bytes": last.down_bytes if last else 0,
+            "up_bytes_estimated": estimated,
             "idle_share": self.idle_sum / last.round if last else 0.0,
+            "wasted_share": last.wasted_s / last.busy_s if last and last.busy_s else 0.0,
             "selected": self.selected,
             "aggregated": self.aggregated,
             "late": self.late,

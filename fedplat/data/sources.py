@@ -27,6 +27,10 @@ class Source(Part):
     @abstractmethod
     def load(self, seed: int) -> FederatedData: ...
 
+    def located(self) -> Source:
+        """With the path of any files that it would look for or download, so that they can be sent elsewhere."""
+        return self
+
 
 class PooledImages(Source):
     """A set of grey images that comes as one pool, for a partition to divide."""
@@ -92,6 +96,9 @@ class Mnist(PooledImages):
 
     def read(self) -> tuple[idx.Labelled, idx.Labelled]:
         return idx.read_folder(downloads.locate(self.origin, self.path), len(self.class_names))
+
+    def located(self) -> Source:
+        return self.model_copy(update={"path": str(downloads.locate(self.origin, self.path))})
 
 
 class FashionMnist(Mnist):

@@ -14,6 +14,7 @@ from fedplat.experiments import folder
 from fedplat.experiments.loading import Layer, Source
 from fedplat.experiments.preparation import LoadData, PassedModel
 from fedplat.experiments.running import run_experiment
+from fedplat.experiments.venues import DryRun
 from fedplat.reports.run import Run
 from fedplat.server.course import Round
 
@@ -28,6 +29,7 @@ def simulate(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     on_round: Callable[[Round], object] | None = None,
+    dry_run: bool = False,
 ) -> Run:
     """Run an experiment in the simulator.
 
@@ -40,6 +42,7 @@ def simulate(
         out: The run folder. By default a new one under `runs/`.
         resume: Go on from the folder's checkpoint.
         on_round: Called after each round.
+        dry_run: Run selection, planning and the clock, with no training.
 
     Raises:
         InputError: Before any training, if the input cannot be used.
@@ -49,7 +52,8 @@ def simulate(
         raise InputError("test_data goes with data=...; the built-in data sets bring their own test set.")
     layers, load = passed_layers(overrides, model, data, test_data, on_round)
     resolved, path = folder.choose(experiment, layers, out, resume)
-    return run_experiment(resolved, path, resume=resume, model=model, load_data=load, on_round=on_round)
+    venue = DryRun() if dry_run else None
+    return run_experiment(resolved, path, resume=resume, model=model, load_data=load, on_round=on_round, venue=venue)
 
 
 def passed_layers(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,11 +10,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedplat.core import records, seeding, usercode
+from fedplat.core import machine, records, seeding, usercode
 from fedplat.core.errors import FedplatError, InputError, RunError, describe
 from fedplat.core.files import write_json
 from fedplat.core.records import Mode, RoundRecord, Status, Tally, TaskRecord
-from fedplat.core.version import __version__
 from fedplat.experiments import folder as folders
 from fedplat.experiments.documents import Document
 from fedplat.experiments.layers import flattened
@@ -87,7 +85,11 @@ def _grid(
     with folders.claimed(folder, resume=False), disk_errors(folder):
         folders.store_experiment(folder, experiment)
         write_json(folder / records.SETUP, _description(experiment))
-        with closing(Journal(folder, 0)) as journal, _seeded(seed), no_endless_wait(count):
+        with (
+            closing(Journal(folder, 0, experiment.output.tensorboard)) as journal,
+            _seeded(seed),
+            no_endless_wait(count),
+        ):
             journal.rewrite([])
 
             def on_round(record: RoundRecord, tasks: list[TaskRecord]) -> None:
@@ -106,7 +108,7 @@ def _description(experiment: Experiment) -> dict[str, Any]:
     count = experiment.data.clients
     return {
         "format": records.RUN_FORMAT,
-        "versions": {"fedplat": __version__, "python": platform.python_version()},
+        **machine.provenance(),
         "mode": Mode.FLOWER_APP,
         "engine": "sequential",
         "fallback": None,

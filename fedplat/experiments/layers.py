@@ -67,11 +67,21 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
     return value
 
 
+def is_code_key(key: str) -> bool:
+    """Whether the setting may name a user's code."""
+    return key.endswith(".kind") and key.removesuffix(".kind") in SLOTS
+
+
+def is_path_key(key: str) -> bool:
+    """Whether the setting names a file or a folder that the run reads."""
+    return key == "data.path"
+
+
 def _anchored(text: str, folder: Path, key: str) -> str:
     try:
-        if key.endswith(".kind") and key.removesuffix(".kind") in SLOTS:
+        if is_code_key(key):
             return usercode.relocate(text, folder)
-        if (key == "data.path" and text != NONE) or (key in _PRESET_KEYS and is_path(text)):
+        if (is_path_key(key) and text != NONE) or (key in _PRESET_KEYS and is_path(text)):
             return str((folder / Path(text).expanduser()).resolve())
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{key}: found {text!r}, which is not a usable path ({error}).") from error

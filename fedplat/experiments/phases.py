@@ -68,7 +68,7 @@ class Phases:
         experiment = self.opening.experiment
         return (
             Server(
-                experiment.strategy,
+                self.stage.strategy or experiment.strategy,
                 transport,
                 local.layout,
                 experiment.train,

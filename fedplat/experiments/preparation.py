@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedplat.clients.local import LocalTraining
-from fedplat.core import seeding
+from fedplat.core import machine, seeding
 from fedplat.core.errors import InputError, describe
 from fedplat.core.records import RUN_FORMAT
-from fedplat.core.version import __version__
 from fedplat.core.weights import Layout
 from fedplat.data.federated import FederatedData, example, label_counts
 from fedplat.data.views import viewed
@@ -50,12 +48,13 @@ class Prepared:
 
     def description(self) -> dict[str, Any]:
         """What setup.json says of the model, the data and the software."""
-        data, sizes = self.local.data, self.local.data.sizes
+        data, sizes, device = self.local.data, self.local.data.sizes, self.local.device
         shown = np.unique(np.linspace(0, len(sizes) - 1, _CLIENTS_SHOWN).astype(int))
         return {
             "format": RUN_FORMAT,
-            "versions": {"fedplat": __version__, "torch": torch.__version__, "python": platform.python_version()},
-            "device": str(self.local.device),
+            **machine.provenance(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
+            "data_hash": self.identity["the data"],
+            "device": str(device),
             "threads": torch.get_num_threads(),
             "parameters": self.cost.trainable,
             "factorised": self.low_rank and {"ranks": self.low_rank.ranks, "parameters": self.low_rank.cost.trainable},

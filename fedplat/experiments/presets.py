@@ -1,4 +1,4 @@
-"""Recipes, fleets and device profiles: the shipped ones by name, and a user's own by path."""
+"""Recipes, fleets, device profiles and suites: the shipped ones by name, and a user's own by path."""
 
 from __future__ import annotations
 
@@ -49,6 +49,7 @@ class Shelf:
 
 RECIPES = Shelf("recipe", _ROOT / "strategies")
 FLEETS = Shelf("fleet", _ROOT / "clients" / "fleets")
+SUITES = Shelf("suite", _ROOT / "benchmarks" / "suites")
 DEVICES = Shelf("device", _ROOT / "clients" / "devices")
 
 

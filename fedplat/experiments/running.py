@@ -27,6 +27,7 @@ from fedplat.reports.run import Run, load_run
 from fedplat.server import journal
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.course import Course, Round
+from fedplat.server.stopping import Evaluation
 
 log = logging.getLogger("fedplat")
 _POOLED_CLIENTS = 1000
@@ -98,13 +99,14 @@ def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Roun
         if on_round is not None:
             on_round(info)
 
+    is_dry = mode is Mode.DRY_RUN
     return Course(
         server=server,
         state=state,
         model=model,
-        test=prepared.local.data.test,
+        test=None if is_dry else prepared.local.data.test,
         rounds=experiment.rounds,
-        evaluation=experiment.evaluate,
+        evaluation=Evaluation(every=0) if is_dry else experiment.evaluate,
         output=stage.output,
         folder=opening.folder,
         identity=prepared.identity,
@@ -112,6 +114,7 @@ def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Roun
         choice=stage.choice,
         on_round=after_round,
         labels=pooled_labels if stage.has_labels else None,
+        estimated=stage.facts.get("up_bytes_estimated", False),
         gather=stage.gather,
         reshape=phases.reshape,
     )

@@ -26,6 +26,8 @@ from fedplat.models.cost import ModelCost
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.lanes import RealEdges
 from fedplat.server.output import Output
+from fedplat.server.strategy import Strategy
+from fedplat.simulation import dry, heterogeneity
 from fedplat.simulation.compressing import CompressingTransport
 from fedplat.simulation.transport import SimulatedTransport
 
@@ -68,6 +70,8 @@ class Stage:
     edges: RealEdges | None = None
     #: Whether the prepared data is the clients' own, so that the run's files can show their labels.
     has_labels: bool = True
+    #: What the loop runs in place of the experiment's strategy.
+    strategy: Strategy | None = None
 
 
 class Venue(Protocol):
@@ -85,12 +89,10 @@ class Simulator:
         experiment, prepared, checkpoint = opening.experiment, opening.prepared, opening.checkpoint
         strategy, settings = experiment.strategy, experiment.engine
         earlier = Choice(checkpoint.engine, checkpoint.fallback, checkpoint.tuning) if checkpoint else None
-        able = len(fleet_of(experiment, prepared.local.data.sizes, prepared.cost).able)
+        facts = _fleet_facts(opening)
         choice = settings.choose(prepared.local, prepared.cost, earlier)
         if prepared.low_rank and choice.engine == "batched":
             choice = settings.choose(prepared.low_rank.local, prepared.low_rank.cost, earlier)
-        if (asked := strategy.schedule.cohort_size(experiment.wanted)) > able:
-            log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
         # A run with no rounds left is only reopened, which it can be once its feedback has been deleted.
         is_due = len(opening.past) < experiment.rounds
         folder, budget_bytes = opening.folder / FEEDBACK, settings.feedback_mb * 1e6
@@ -99,8 +101,8 @@ class Simulator:
         def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
             codec, layout, population = strategy.uplink, local.layout, fleet_of(experiment, local.data.sizes, cost)
             up_bytes = codec.upload_bytes(layout)
-            reporter = Reporter(local, strategy.clustering.label_noise or 0.0, experiment.seed)
-            common = population, choice.build(local, cost), up_bytes, experiment.fleet, clock_s, reporter
+            engine, reporter = choice.build(local, cost), _reporter(experiment, local)
+            common = population, engine, up_bytes, experiment.fleet, clock_s, reporter
             if store is None or not isinstance(codec, Compressor):
                 return SimulatedTransport(*common)
             return CompressingTransport(
@@ -113,4 +115,44 @@ class Simulator:
             return transport_for(low_rank.local, low_rank.cost, transport.now())
 
         transport = transport_for(prepared.local, prepared.cost, opening.clock_s)
-        yield Stage(transport, factorise, choice, experiment.output, {"selectable_clients": able})
+        yield Stage(transport, factorise, choice, experiment.output, facts)
+
+
+class DryRun:
+    """The simulator's fleet and clock, with clients that do not train."""
+
+    mode = Mode.DRY_RUN
+
+    @contextmanager
+    def open(self, opening: Opening) -> Iterator[Stage]:
+        experiment, prepared = opening.experiment, opening.prepared
+        experiment.strategy.check_dry()
+        strategy = dry.stand_in(experiment.strategy)
+
+        def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
+            population, up_bytes = (
+                fleet_of(experiment, local.data.sizes, cost),
+                strategy.codec.upload_bytes(local.layout),
+            )
+            kind = dry.BudgetedTransport if strategy.codec.is_adjustable else SimulatedTransport
+            return kind(population, dry.IdleEngine(), up_bytes, experiment.fleet, clock_s, _reporter(experiment, local))
+
+        def factorise(low_rank: LowRank) -> Transport:
+            return transport_for(low_rank.local, low_rank.cost, transport.now())
+
+        transport = transport_for(prepared.local, prepared.cost, opening.clock_s)
+        facts = _fleet_facts(opening) | {"up_bytes_estimated": dry.is_estimated(experiment.strategy)}
+        yield Stage(transport, factorise, Choice("none"), experiment.output, facts, strategy=strategy)
+
+
+def _reporter(experiment: Experiment, local: LocalTraining) -> Reporter:
+    return Reporter(local, experiment.strategy.clustering.label_noise or 0.0, experiment.seed)
+
+
+def _fleet_facts(opening: Opening) -> dict[str, Any]:
+    experiment, data = opening.experiment, opening.prepared.local.data
+    population = fleet_of(experiment, data.sizes, opening.prepared.cost)
+    if (asked := experiment.strategy.schedule.cohort_size(experiment.wanted)) > (able := len(population.able)):
+        log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
+    measured = heterogeneity.measure(data, population, experiment.train.batch_size)
+    return {"selectable_clients": able, "heterogeneity": measured}

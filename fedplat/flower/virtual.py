@@ -56,6 +56,7 @@ class VirtualGrid(OwnGrid):
         self._clients, self._on_round = clients, on_round
         self._round, self._began_s = 0, time.perf_counter()
         self._up_bytes = self._down_bytes = 0
+        self._busy_s = self._wasted_s = 0.0
         self._flights: dict[str, Flight] = {}
         self._this_round: list[Flight] = []
         self._trained_s = 0.0
@@ -135,6 +136,8 @@ class VirtualGrid(OwnGrid):
         late |= dict.fromkeys(("download_s", "probe_s", "compute_s", "upload_s", "loss"))
         tasks = [f.record if f.collected else replace(f.record, **late) for f in training]  # type: ignore[arg-type]
         outcomes = Counter(task.outcome for task in tasks)
+        self._busy_s += sum(task.busy_s for task in tasks)
+        self._wasted_s += sum(task.busy_s for task in tasks if task.outcome is not Outcome.AGGREGATED)
         scores = [f for f in flights if f.collected and f.answer.metadata.message_type.startswith("evaluate")]
         record = RoundRecord(
             round=self._round,
@@ -148,6 +151,8 @@ class VirtualGrid(OwnGrid):
             dropped=outcomes[Outcome.DROPPED],
             refused=0,
             idle_share=sum(1 - task.busy_s / length_s for task in tasks) / len(tasks) if length_s else 0.0,
+            busy_s=self._busy_s,
+            wasted_s=self._wasted_s,
             lr=None,
             train_loss=_mean([(task.loss, task.samples) for task in tasks]),
             accuracy=_mean([(flight.accuracy, flight.record.samples) for flight in scores]),

@@ -30,6 +30,7 @@ COLOURS = (
 )
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,
     "svg.hashsalt": "fedplat",
     "text.parse_math": False,
     "text.usetex": False,
@@ -41,15 +42,26 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+def saved(draw: Callable[[], Figure], *kinds: str) -> dict[str, bytes]:
+    """The figure as a file of each kind: svg or pdf."""
+    files = {}
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        warnings.filterwarnings("ignore", "constrained_layout not applied")
+        figure = draw()
+        for kind in kinds:
+            undated = {"Date" if kind == "svg" else "CreationDate": None, "Creator": None}
+            figure.savefig(content := io.BytesIO(), format=kind, metadata=undated)
+            figure.set_layout_engine("none")
+            files[kind] = content.getvalue()
+    return files
+
+
 def svg(draw: Callable[P, Figure]) -> Callable[P, str]:
     @functools.wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> str:
-        text = io.StringIO()
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            # The browser draws the text, with its own fonts.
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            draw(*args, **kwargs).savefig(text, format="svg", metadata={"Date": None, "Creator": None})
-        return text.getvalue()
+        return saved(lambda: draw(*args, **kwargs), "svg")["svg"].decode()
 
     return drawn
 

@@ -19,6 +19,8 @@ from fedplat.reports.drawing import COLOURS, WIDTH, colour_of, legend, line_styl
 from fedplat.reports.run import Run
 from fedplat.reports.tables import is_real
 
+#: What shows progress, of which the first that some run has is drawn. A dry run has only its rounds.
+MEASURE_NAMES = {"accuracy": "test accuracy", "loss": "test loss", "train_loss": "training loss", "round": "round"}
 _TIMELINE_ROWS = 40
 _PHASES = {"download": "#56b4e9", "probe": "#6a3d9a", "compute": "#0072b2", "upload": "#009e73"}
 _SECOND = "second exchange"
@@ -63,6 +65,26 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
     return figure
 
 
+@svg
+def pace(runs: Mapping[str, Run]) -> Figure:
+    """What a dry run shows of each round."""
+    figure = Figure((WIDTH, 3.2 + 0.2 * (len(runs) // 4)))
+    panels = figure.subplots(1, 3)
+    for index, run in enumerate(runs.values()):
+        lengths = np.diff([0, *(line["clock_s"] for line in run.rounds)])
+        used = [line["aggregated"] / max(line["selected"], 1) for line in run.rounds]
+        for axes, values in zip(panels, (lengths, used, [line["idle_share"] for line in run.rounds]), strict=True):
+            axes.plot(range(1, len(used) + 1), values, marker="o" * (len(used) < 15), markersize=3, **line_style(index))
+    for axes, label in zip(panels, ("length (s)", "updates used", "idle"), strict=True):
+        axes.set(xlabel="round", ylabel=label, ylim=(0, None if axes is panels[0] else 1.05))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(alpha=0.25)
+    for axes in panels[1:]:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    legend(figure, {name: Line2D([], [], **line_style(index)) for index, name in enumerate(runs)}, 4)
+    return figure
+
+
 def _label_bytes(axes: Axes, totals: Sequence[int]) -> None:
     """On a scale of ratios, if the runs' totals are far apart."""
     if 0 < 10 * min(totals) < max(totals):
@@ -76,7 +98,7 @@ def _label_bytes(axes: Axes, totals: Sequence[int]) -> None:
 
 
 def _label_measure(axes: Axes, measure: str) -> None:
-    axes.set_ylabel("test accuracy" if measure == "accuracy" else "training loss")
+    axes.set_ylabel(MEASURE_NAMES[measure])
     if measure == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
 

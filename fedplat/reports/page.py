@@ -13,7 +13,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.files import file_in, user_path, write_atomically
 from fedplat.reports.digest import Digest
 from fedplat.reports.run import Run, load_run
-from fedplat.reports.tables import TextTable, compression, overview
+from fedplat.reports.tables import compression, overview
 
 PathLike = str | os.PathLike[str]
 _MARK = b'<meta name="generator" content="fedplat">'
@@ -25,25 +25,51 @@ def report(
     """Write one report for some runs, and return its path.
 
     Args:
-        runs: Runs, or their folders.
+        runs: Runs or their folders, or one suite's folder.
         out: The file to write. By default `report.html` in a single run's folder, else in the current one.
         round: The round whose timeline is shown. By default the last one that every run has.
     """
-    given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
+    given = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
+    if len(given) == 1 and not isinstance(given[0], Run) and (user_path(given[0]) / records.SUITE).is_file():
+        return _suite_report(user_path(given[0]), out, round)
     opened = list(
         {run.path.resolve(): run for run in (r if isinstance(r, Run) else load_run(r) for r in given)}.values()
     )
     if not opened:
         raise InputError("a report needs at least one run.")
     default = opened[0].path if len(opened) == 1 else Path()
-    path = file_in(default if out is None else user_path(out), records.REPORT)
-    check_replaceable(path)
+    path = _destination(default if out is None else user_path(out))
+    write_report(dict(zip(_names(opened), opened, strict=True)), path, round=round)
+    return path
+
+
+def _suite_report(folder: Path, out: PathLike | None, round: int | None) -> Path:
+    from fedplat.reports.suites.comparison import load_suite
+    from fedplat.reports.suites.outputs import write_outputs
+
+    if round is not None:
+        raise InputError("round: a suite's page has no timeline. Name some of its run folders instead.")
+    check_replaceable(folder / records.REPORT)
+    return write_outputs(load_suite(folder), None if out is None else _destination(user_path(out)))
+
+
+def _destination(given: Path) -> Path:
+    check_replaceable(path := file_in(given, records.REPORT))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot create {path.parent}: {error.strerror}. Choose another file with --out.") from error
-    write_report(dict(zip(_names(opened), opened, strict=True)), path, round=round)
     return path
+
+
+def render(template: str, **values: Any) -> str:
+    import jinja2
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedplat.reports", ""), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    templates.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+    return templates.get_template(template).render(**values)
 
 
 def check_replaceable(path: Path) -> None:
@@ -66,20 +92,18 @@ def _length_s(run: Run, round: int) -> float:
 def write_report(
     runs: Mapping[str, Run],
     path: Path,
-    comparison: TextTable | None = None,
-    introduction: str = "",
     round: int | None = None,
 ) -> None:
-    import jinja2
-
     from fedplat.reports import figures, groups
 
     shared_rounds = min((len(run.rounds) for run in runs.values() if run.rounds), default=0)
     if round is not None and not 1 <= round <= shared_rounds:
         raise InputError(f"round: found {round}, but the rounds that every run has are 1 to {shared_rounds}.")
     shown_round = round or shared_rounds
-    evaluated = any(run.summary["accuracy"] is not None for run in runs.values())
-    measure, codecs = "accuracy" if evaluated else "train_loss", compression(runs)
+    known = (
+        key for key in figures.MEASURE_NAMES if any(r[key] is not None for run in runs.values() for r in run.rounds)
+    )
+    measure, codecs = next(known, "train_loss"), compression(runs)
     sections: list[dict[str, Any]] = []
     mixes: dict[str, dict[str, Any]] = {}
     for name, run in runs.items():
@@ -115,16 +139,11 @@ def write_report(
             }
         mixes[data]["names"].append(name)
 
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("fedplat.reports", ""), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    templates.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
-    page = templates.get_template("report.html.jinja").render(
-        introduction=introduction,
-        comparison=comparison,
+    page = render(
+        "report.html.jinja",
         overview=overview(runs),
-        evaluated=evaluated,
-        progress=figures.progress(runs, measure),
+        measure=figures.MEASURE_NAMES[measure].capitalize(),
+        progress=figures.progress(runs, measure) if measure != "round" else figures.pace(runs),
         codecs=codecs,
         traffic=groups.traffic(runs),
         compression=codecs and figures.compression(runs, measure),

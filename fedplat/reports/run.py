@@ -61,7 +61,7 @@ class Run:
     def clusters(self) -> dict[str, Any] | None:
         """What clusters.json holds; None if the run has no clusters, or has not ended."""
         path = self.path / records.CLUSTERS
-        return _versioned(path, ("clusters", "drift", "dendrogram")) if path.exists() else None
+        return versioned(path, ("clusters", "drift", "dendrogram")) if path.exists() else None
 
     def state_dict(self, cluster: int | None = None) -> dict[str, Tensor]:
         """The trained model, or that of one cluster of similar clients, for `module.load_state_dict`."""
@@ -70,6 +70,8 @@ class Run:
         path = self.path / (records.MODEL if cluster is None else f"{records.CLUSTER_MODELS}/{cluster}.safetensors")
         if self.summary["mode"] == Mode.FLOWER_APP:
             raise InputError(f"{self.path} is from a Flower app, which saves its own model.")
+        if self.summary["mode"] == Mode.DRY_RUN:
+            raise InputError(f"{self.path} is from a dry run, which trains no model.")
         if self.summary["status"] == Status.UNFINISHED:
             raise InputError(f"{self.path} has not finished, so it has no model yet. Resume it first.")
         if cluster is not None and not path.exists():
@@ -108,36 +110,45 @@ def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     return content
 
 
-def _versioned(path: Path, keys: Iterable[str]) -> dict[str, Any]:
+def versioned(path: Path, keys: Iterable[str], known: int = records.RUN_FORMAT) -> dict[str, Any]:
     content = _parsed(path, json.loads)
-    records.check_format(content.get("format"), path)
+    records.check_format(content.get("format"), path, known)
     if missing := [key for key in keys if key not in content]:
         raise InputError(f"{path} is damaged: it has no {missing[0]!r}.")
     return content
+
+
+def read_setup(folder: Path) -> dict[str, Any]:
+    return versioned(folder / records.SETUP, _SETUP_KEYS)
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    return versioned(folder / records.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder. For a run that has not ended, the summary covers the rounds so far."""
     folder = user_path(path)
     if (folder / records.SUITE).is_file():
-        raise InputError(f"{folder} holds a suite, which has its own report. Its runs.csv lists its run folders.")
+        raise InputError(f"{folder} holds a suite, which fedplat.load_suite opens. Its runs.csv lists its run folders.")
     for name in (records.SETUP, records.ROUNDS):
         if not (folder / name).is_file():
             problem = f"it has no {name}" if folder.is_dir() else "there is no such folder"
             raise InputError(f"{folder} is not a run folder: {problem}. Name a folder that fedplat wrote.")
-    setup = _versioned(folder / records.SETUP, _SETUP_KEYS)
+    setup = read_setup(folder)
     experiment = _parsed(folder / records.EXPERIMENT, tomllib.loads)
     rounds = list(records.read_rounds(folder / records.ROUNDS))
     if (folder / records.SUMMARY).exists():
-        summary = _versioned(folder / records.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
+        summary = read_summary(folder)
         if summary["rounds"] != len(rounds):
             raise InputError(
                 f"{folder / records.ROUNDS} has {len(rounds)} rounds, but the run had {summary['rounds']}."
             )
     else:
-        target = experiment.get("evaluate", {}).get("target_accuracy")
+        target = experiment.get("evaluate", {}).get("target_accuracy") if setup["mode"] != Mode.DRY_RUN else None
         tally = Tally(target if isinstance(target, float) else None)
         for record in rounds:
             tally.add(record)
-        summary = tally.summary(Status.UNFINISHED, setup["mode"], setup["engine"], setup["fallback"])
+        estimated = setup.get("up_bytes_estimated", False)
+        summary = tally.summary(Status.UNFINISHED, setup["mode"], setup["engine"], setup["fallback"], estimated)
     return Run(folder, summary, experiment, setup, [record.as_dict() for record in rounds])

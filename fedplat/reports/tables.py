@@ -11,14 +11,16 @@ from fedplat.core import units
 from fedplat.core.records import Mode
 from fedplat.reports.run import Run
 
+_NOT_ENCODED = (Mode.FLOWER_APP, Mode.DRY_RUN)
+
 
 @dataclass(frozen=True)
 class TextTable:
-    """The first column names each row."""
-
     columns: list[str]
     rows: list[list[str]]
     note: str = ""
+    #: How many of the first columns are words that name the row.
+    names: int = 1
 
     @classmethod
     def of(cls, rows: list[dict[str, str]], note: str = "") -> TextTable:
@@ -41,6 +43,10 @@ def time_to_target(summary: Mapping[str, Any]) -> str:
     return f"{reached}, round {summary['rounds_to_target']}"
 
 
+def uploaded(summary: Mapping[str, Any]) -> str:
+    return units.size(summary["up_bytes"]) + (" (estimated)" if summary["up_bytes_estimated"] else "")
+
+
 def overview(runs: Mapping[str, Run]) -> TextTable:
     return TextTable.of(
         [
@@ -52,10 +58,10 @@ def overview(runs: Mapping[str, Run]) -> TextTable:
                 "target": time_to_target(run.summary),
                 "clock": units.duration(run.summary["clock_s"]) + (" (real)" if is_real(run.summary) else ""),
                 "idle": units.percent(run.summary["idle_share"]),
-                "upload": units.size(run.summary["up_bytes"]),
+                "upload": uploaded(run.summary),
                 "download": units.size(run.summary["down_bytes"]),
                 "updates used": f"{run.summary['aggregated']:,} of {run.summary['selected']:,}",
-                "engine": run.summary["engine"],
+                "engine": "none: a dry run" if run.summary["mode"] == Mode.DRY_RUN else run.summary["engine"],
                 "wall time": units.duration(run.summary["wall_s"]),
             }
             for name, run in runs.items()
@@ -65,7 +71,7 @@ def overview(runs: Mapping[str, Run]) -> TextTable:
 
 def compression(runs: Mapping[str, Run]) -> TextTable | None:
     """None unless some run has a codec, a compressed downlink or a transform."""
-    rows = [_compression_row(name, run) for name, run in runs.items() if run.summary["mode"] != Mode.FLOWER_APP]
+    rows = [_compression_row(name, run) for name, run in runs.items() if run.summary["mode"] not in _NOT_ENCODED]
     if all((row["codec"], row["downlink"], row["transform"]) == ("dense", "dense", "") for row in rows):
         return None
     return TextTable.of(

@@ -6,13 +6,15 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from fedplat.core.messages import Failure, Reply, Task
 from fedplat.core.records import Outcome, RoundRecord, TaskRecord
 from fedplat.core.transport import Population
 from fedplat.core.work import samples_seen
 from fedplat.strategies.schedules import Exchange
+
+N = TypeVar("N", int, float)
 
 
 class _Share(NamedTuple):
@@ -127,8 +129,9 @@ class RoundAccount:
         tasks, outcomes = self.tasks, Counter(task.outcome for task in self.tasks)
         losses = [(task.loss, task.samples) for task in tasks if task.loss is not None]
 
-        def total(key: str, more: int) -> int:
-            return (getattr(previous, key, None) or 0) + more
+        def total(key: str, more: N) -> N:
+            before: N = getattr(previous, key, None) or 0
+            return before + more
 
         record = RoundRecord(
             round=self.round,
@@ -146,6 +149,8 @@ class RoundAccount:
             train_loss=sum(loss * n for loss, n in losses) / sum(n for _, n in losses) if losses else None,
             staleness=mean_of(task.staleness for task in tasks if task.loss is not None),
             asked_again=sum(task.second_s is not None for task in tasks),
+            busy_s=total("busy_s", sum(task.busy_s for task in tasks)),
+            wasted_s=total("wasted_s", sum(task.busy_s for task in tasks if task.outcome is not Outcome.AGGREGATED)),
             **self.clustering,
         )
         for key in {key for measures in self.compression for key in measures}:

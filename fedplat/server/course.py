@@ -69,6 +69,8 @@ class Course:
     choice: Choice
     on_round: Callable[[Round], object] | None
     labels: PooledLabels | None
+    #: Whether the uploads' lengths are estimates.
+    estimated: bool = False
     #: Waits until a round has clients enough, or until the event is set.
     gather: Callable[[threading.Event], None] | None = None
     #: Called before each round. If the model changes its shape there, it gives what goes on with the new one.
@@ -80,7 +82,7 @@ class Course:
     def run(self, past: Sequence[RoundRecord], tasks_bytes: int) -> None:
         """Go on from the rounds in `past`. The folder gets its model and summary even if the run diverges."""
         try:
-            with closing(Journal(self.folder, tasks_bytes)) as journal:
+            with closing(Journal(self.folder, tasks_bytes, self.output.tensorboard)) as journal:
                 self._replay(past, journal)
                 status = self._advance(journal)
         except DivergedError as error:
@@ -125,7 +127,12 @@ class Course:
     def _run_round(self) -> tuple[RoundRecord, list[TaskRecord]]:
         self.server, self.model = self.reshape(self.state) or (self.server, self.model)
         account = run_round(self.server, self.state)
-        return self._evaluated(account.record(self._tally.last)), account.tasks
+        record = account.record(self._tally.last)
+        if self.mode is Mode.DRY_RUN:
+            record.train_loss = None
+            for task in account.tasks:
+                task.loss = None
+        return self._evaluated(record), account.tasks
 
     def _gathered(self, journal: Journal, interrupted: threading.Event) -> bool:
         if self.gather is not None:
@@ -202,8 +209,9 @@ class Course:
         self._next_save = now + max((now - began) / _CHECKPOINT_SHARE, _CHECKPOINT_GAP_S)
 
     def _conclude(self, status: Status) -> None:
-        tensors = self.model.state_dict(self.state.weights)
-        write_atomically(self.folder / records.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
+        if self.mode is not Mode.DRY_RUN:
+            tensors = self.model.state_dict(self.state.weights)
+            write_atomically(self.folder / records.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
         write_clusters(self.state, self.model, self.labels, self.folder)
-        summary = self._tally.summary(status, self.mode, self.choice.engine, self.choice.fallback)
+        summary = self._tally.summary(status, self.mode, self.choice.engine, self.choice.fallback, self.estimated)
         write_json(self.folder / records.SUMMARY, summary)

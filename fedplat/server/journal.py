@@ -14,6 +14,7 @@ from fedplat.core import records
 from fedplat.core.errors import InputError
 from fedplat.core.files import as_cell, write_atomically
 from fedplat.core.records import RoundRecord, TaskRecord
+from fedplat.server.tracker import Tracker
 
 _task_values = operator.attrgetter(*records.TASK_COLUMNS)
 
@@ -47,7 +48,9 @@ def _cell(value: object) -> object:
 class Journal:
     """rounds.jsonl and tasks.csv, open for more. The latter is first cut back to `tasks_bytes`."""
 
-    def __init__(self, folder: Path, tasks_bytes: int) -> None:
+    def __init__(self, folder: Path, tasks_bytes: int, tensorboard: bool = False) -> None:
+        self._events = folder / records.TENSORBOARD if tensorboard else None
+        self._tracker: Tracker | None = None
         self._rounds_path = folder / records.ROUNDS
         self._tasks = (folder / records.TASKS).open("a", encoding="utf-8", newline="")
         self._tasks.truncate(tasks_bytes)
@@ -57,12 +60,17 @@ class Journal:
 
     def rewrite(self, rounds: Sequence[RoundRecord]) -> None:
         write_atomically(self._rounds_path, "".join(map(_line, rounds)))
+        if self._events:
+            self._close_tracker()
+            self._tracker = Tracker(self._events, rounds)
 
     def append(self, record: RoundRecord, tasks: Sequence[TaskRecord]) -> None:
         self._rows.writerows(map(_cell, _task_values(task)) for task in tasks)
         self._tasks.flush()
         with self._rounds_path.open("ab") as rounds:
             rounds.write(_line(record).encode())
+        if self._tracker:
+            self._tracker.add(record)
 
     def sync(self) -> int:
         """Put the records on the disk, as a checkpoint that follows will count on. Returns the length of tasks.csv."""
@@ -73,3 +81,8 @@ class Journal:
 
     def close(self) -> None:
         self._tasks.close()
+        self._close_tracker()
+
+    def _close_tracker(self) -> None:
+        if self._tracker:
+            self._tracker.close()

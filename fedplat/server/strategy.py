@@ -10,6 +10,7 @@ from fedplat.clients.objectives import OBJECTIVES, Objective, Plain
 from fedplat.compression.base import Codec, Compressor, Dense, Whole
 from fedplat.compression.codecs import CODECS, DOWNLINKS
 from fedplat.compression.transforms import TRANSFORMS, NoTransform, Pufferfish
+from fedplat.core.errors import InputError
 from fedplat.core.settings import FILE_FORMAT, Format, Part, Settings, Slot, bad_key
 from fedplat.strategies.aggregators import AGGREGATORS, Aggregator, Mean
 from fedplat.strategies.amble import Amble
@@ -96,6 +97,23 @@ class Strategy(Settings):
     @property
     def clients_keep_state(self) -> bool:
         return self.codec.keeps_state or self.objective.is_controlled
+
+    def check_dry(self) -> None:
+        """Refuse parts whose effect on the clock depends on what training gives."""
+        needs = {
+            "selector": type(self.selector).observe_losses is not Selector.observe_losses and "chooses by losses",
+            "clustering": isinstance(self.clustering, Similar) and "compares updates",
+            "codec": isinstance(self.codec, Compressor)
+            and self.codec.asks_again
+            and "has a second exchange that depends on the updates",
+            "downlink": isinstance(self.downlink, Compressor) and "encodes the model's real steps",
+        }
+        for name, need in needs.items():
+            if need:
+                raise InputError(
+                    f"strategy.{name}: {getattr(self, name).kind} {need}, and a dry run trains nothing. "
+                    "Choose another, or run it in full."
+                )
 
     def lasting(self, rounds: int) -> Strategy:
         """With what follows from a run's length filled in, so that extending the run does not change it."""

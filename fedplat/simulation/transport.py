@@ -98,7 +98,8 @@ class SimulatedTransport:
 
     def _play(self, task: Task, samples: int, max_batch: int, device: Conditions) -> Event:
         """What a client does with its task, and when the server hears of it."""
-        timing = device.play(task, samples, max_batch, self._up_bytes, self._fleet.overhead_ms / 1e3)
+        up_bytes = self._upload_bytes(task)
+        timing = device.play(task, samples, max_batch, up_bytes, self._fleet.overhead_ms / 1e3)
         if device.drops_at is not None:
             left_at_s = task.sent_s + device.drops_at * timing.busy_s
             return Failure(task, left_at_s + self._fleet.detect_s, left_at_s)
@@ -110,5 +111,8 @@ class SimulatedTransport:
             probe_s=timing.probe_s,
             compute_s=timing.compute_s,
             upload_s=timing.upload_s,
-            up_bytes=self._up_bytes,
+            up_bytes=up_bytes,
         )
+
+    def _upload_bytes(self, task: Task) -> int:
+        return self._up_bytes

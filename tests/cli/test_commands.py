@@ -91,7 +91,9 @@ def test_bench_ends_in_a_table_and_a_report():
     Path("s.toml").write_text(
         "base = { rounds = 2, model = 'linear' }\nvariants = [{ name = '[bold]a' }, { name = 'b', set.train.lr = 0.5 }]"
     )
-    result = fedplat("bench s.toml")
+    result = fedplat("bench s.toml --jobs 0")
+    assert result.stdout.startswith("Plan: 2 runs (1 setting x 2 variants x 1 seed).")
+    assert re.search(r"(?m)^\[1/2, 0:00:\d\d left\] ", result.stdout)
     assert re.search(r"(?m)^ ?\[bold\]a .*%$", result.stdout)
     assert Path(result.stdout.splitlines()[-1].removeprefix("Report: ")).stat().st_size > 10_000
 

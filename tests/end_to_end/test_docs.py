@@ -8,7 +8,7 @@ import pytest
 import fedplat
 from fedplat import parts
 from fedplat.experiments.loading import Layer, resolve
-from fedplat.experiments.suite import plan
+from fedplat.experiments.suites.planning import plan
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -53,7 +53,7 @@ def test_the_example_files_are_valid():
         Path(name).write_text(text)
     experiment = resolve([Layer.of("experiment.toml"), Layer.of({"fleet": "our-fleet.toml"})])
     assert [device.name for device in experiment.fleet.devices] == ["gateway", "office"]
-    assert len(plan("suite.toml", [])[1]) == 2 * (2 + 4)
+    assert plan("suite.toml", []).runs == 4 * 2 * 3 + 2 * 2 * 3
 
 
 def test_the_compression_example_learns():

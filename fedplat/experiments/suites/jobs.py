@@ -1,0 +1,85 @@
+"""One run of a suite, as whichever process is given it does it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from fedplat.core import records
+from fedplat.core.errors import DivergedError, FedplatError, describe
+from fedplat.core.logs import logging_to
+from fedplat.experiments.schema import Experiment
+
+if TYPE_CHECKING:
+    from fedplat.data.federated import FederatedData
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    folder: Path
+    is_dry: bool
+
+    @property
+    def is_done(self) -> bool:
+        """A run that diverged has its summary too, and would only diverge again."""
+        return (self.folder / records.SUMMARY).is_file()
+
+
+@dataclass
+class Ending:
+    #: Why the run has no result.
+    error: str | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+class Executor(Protocol):
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Ending]]:
+        """Each job as it ends. Its folder then holds what it wrote."""
+
+    def close(self) -> None: ...
+
+
+class _Collector(logging.Handler):
+    def __init__(self, notices: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._notices = notices
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._notices.append(record.getMessage())
+
+
+class Runner:
+    """Runs jobs in this process. It keeps the last data, which the next job of a cell has too."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[object, FederatedData] | None = None
+
+    def do(self, job: Job) -> Ending:
+        from fedplat.experiments.running import run_experiment
+        from fedplat.experiments.venues import DryRun
+
+        def load(seed: int) -> FederatedData:
+            if self._kept is None or self._kept[0] != (job.experiment.data, seed):
+                self._kept = None
+                self._kept = (job.experiment.data, seed), job.experiment.data.load(seed)
+            return self._kept[1]
+
+        ending, venue = Ending(), DryRun() if job.is_dry else None
+        try:
+            with logging_to(_Collector(ending.notices)):
+                run_experiment(job.experiment, job.folder, resume=job.folder.exists(), load_data=load, venue=venue)
+        except DivergedError:
+            pass
+        except (Exception, SystemExit) as error:
+            ending.error = str(error) if isinstance(error, FedplatError) else describe(error)
+        return ending
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Ending]]:
+        return ((job, self.do(job)) for job in jobs)
+
+    def close(self) -> None:
+        self._kept = None

@@ -1,0 +1,1 @@
+"""Reads a suite's folder, and compares its variants."""

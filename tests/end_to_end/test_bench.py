@@ -1,0 +1,104 @@
+"""Suites as a user runs them: in processes, on Ray, and read in a browser."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import fedplat
+from tests.browser import CHROMIUM, browser
+from tests.helpers import FEDPLAT, assert_same_run
+from tests.processes import until
+from tests.ray_cluster import ray_cluster
+
+SUITE = """
+seeds = [0, 1]
+base = { rounds = 4, data = { kind = "synthetic", clients = 6 }, model = "linear", output.checkpoint_every = 1 }
+variants = [{ name = "fedavg" }, { name = "mine", set.strategy.optimizer = "mine.py:Mine" }]
+"""
+MINE = """
+from fedplat import parts
+import trouble
+
+class Mine(parts.Optimizer):
+    def step(self, context, vector, delta):
+        print("a user's own output")
+        trouble.meet(context)
+        return vector + 0.5 * delta
+"""
+
+
+def write_suite(trouble):
+    Path("suite.toml").write_text(SUITE)
+    Path("mine.py").write_text(MINE)
+    head = f"import os, pathlib, sys, time\nHERE = pathlib.Path({str(Path.cwd())!r})\n"
+    Path("trouble.py").write_text(f"{head}def meet(context):\n    if not (HERE / 'calm').exists():\n        {trouble}")
+
+
+def assert_as_in_one_process(folder, monkeypatch):
+    Path("calm").touch()
+    monkeypatch.setattr("fedplat.reports.suites.outputs.write_outputs", lambda comparison: None)
+    monkeypatch.delitem(sys.modules, "trouble", raising=False)
+    monkeypatch.syspath_prepend(Path.cwd())
+    found, expected = fedplat.bench("suite.toml", out=folder, jobs=0), fedplat.bench("suite.toml", out="here", jobs=0)
+    assert found.rows == expected.rows
+    for run in expected.runs:
+        assert_same_run(*(fedplat.load_run(result.path / run["folder"]) for result in (found, expected)))
+
+
+def test_a_crashed_run_is_marked_and_a_killed_suite_resumes(start, monkeypatch):
+    write_suite(
+        "context.round < 3 or (os._exit(7) if context.seed == 0 else (HERE / 'stuck').touch() or time.sleep(600))"
+    )
+    process = start("bench", "bench", "suite.toml", "--out", "out", "--jobs", "2")
+    until(lambda: Path("stuck").exists() and "[3/4" in Path("bench.log").read_text())
+    assert "mine, seed 0: failed: its process ended with status 7." in Path("bench.log").read_text()
+    parent = psutil.Process(process.pid)
+    workers = parent.children()
+    parent.kill()
+    until(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers))
+    assert_as_in_one_process("out", monkeypatch)
+
+
+def test_ray_gives_the_same_numbers_though_a_node_is_killed(monkeypatch):
+    with ray_cluster() as nodes:
+        write_suite(
+            "assert not __file__.startswith(str(HERE)), 'it read the shared disk'\n        "
+            f"if sys.modules['ray'].get_runtime_context().get_node_id() == {nodes.second!r}:\n            "
+            "(HERE / 'stuck').touch(), time.sleep(600)\n        "
+            "while not (HERE / 'stuck').exists(): time.sleep(0.05)"
+        )
+        command = [*FEDPLAT, "bench", "suite.toml", "--out", "out", "--ray", nodes.address]
+        with subprocess.Popen(command, env=nodes.environment) as process:
+            try:
+                until(lambda: Path("stuck").exists() or process.poll() is not None, timeout_s=120)
+                nodes.kill_second()
+                assert (process.wait(120), Path("stuck").exists()) == (0, True)
+            finally:
+                process.kill()
+    assert fedplat.load_suite("out").frame().status.tolist() == ["finished"] * 4
+    assert_as_in_one_process("out", monkeypatch)
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+def test_the_page_in_a_browser():
+    name = "<img src=x onerror=alert(1)> $x^$"
+    base = {"rounds": 2, "data.clients": 6, "model": "linear", "evaluate": {"target_accuracy": 0.2, "holdout": 0.2}}
+    variants = [{"name": "fedavg"}, {"name": name, "set": {"train.lr": 1e9}}]
+    suite = {"description": name, "base": base, "axes": {"fleet.dropout": [0, 0.3]}, "variants": variants}
+    result = fedplat.bench(suite | {"seeds": [0, 1]}, jobs=0)
+    assert {path.name for path in result.path.glob("figures/*")} == {
+        f"{figure}.{kind}" for figure in ("heat-map", "setting-1", "setting-2") for kind in ("svg", "pdf")
+    }
+    with browser() as page:
+        page.open(result.path / "report.html")
+        assert page.value("[...document.images].map(image => image.naturalWidth > 500)") == [True] * 3
+        assert name in page.value("[...document.querySelectorAll('th')].map(cell => cell.innerText)")
+        assert "2 diverged" in page.value("document.body.innerText")
+        assert page.value("document.querySelector('summary').click(), document.querySelector('details').open") is False
+        page.call("Emulation.setDeviceMetricsOverride", width=400, height=800, deviceScaleFactor=1, mobile=False)
+        assert page.value("document.documentElement.scrollWidth") <= 400
+        assert {sent["request"]["url"][:5] for sent in page.seen("Network.requestWillBeSent")} <= {"file:", "data:"}
+        assert page.seen("Log.entryAdded") == []
