@@ -73,7 +73,7 @@ def test_ray_gives_the_same_numbers_though_a_node_is_killed(monkeypatch):
         command = [*FEDPLAT, "bench", "suite.toml", "--out", "out", "--ray", nodes.address]
         with subprocess.Popen(command, env=nodes.environment) as process:
             try:
-                until(lambda: Path("stuck").exists() or process.poll() is not None, timeout_s=120)
+                until(lambda: Path("stuck").exists() or process.poll() is not None)
                 nodes.kill_second()
                 assert (process.wait(120), Path("stuck").exists()) == (0, True)
             finally:
