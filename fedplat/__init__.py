@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     from fedplat.experiments.serving import launch, serve
     from fedplat.experiments.stock import flower_apps
     from fedplat.experiments.suites.benchmarking import bench
+    from fedplat.experiments.tools.applying import evaluate, predict
+    from fedplat.experiments.tools.calibrating import calibrate
+    from fedplat.experiments.tools.exporting import export
+    from fedplat.experiments.tools.inspecting import inspect
+    from fedplat.experiments.tools.profiling import profile
     from fedplat.reports.page import report
     from fedplat.reports.run import Run, load_run
     from fedplat.reports.status import status
@@ -37,14 +42,20 @@ __all__ = [
     "RunError",
     "__version__",
     "bench",
+    "calibrate",
     "edge",
+    "evaluate",
+    "export",
     "flower_apps",
     "flower_grid",
+    "inspect",
     "join",
     "launch",
     "load_run",
     "load_suite",
     "make_keys",
+    "predict",
+    "profile",
     "report",
     "revoke",
     "serve",
@@ -57,6 +68,12 @@ _HOMES = {
     "Round": "server.course",
     "Run": "reports.run",
     "bench": "experiments.suites.benchmarking",
+    "calibrate": "experiments.tools.calibrating",
+    "evaluate": "experiments.tools.applying",
+    "export": "experiments.tools.exporting",
+    "inspect": "experiments.tools.inspecting",
+    "predict": "experiments.tools.applying",
+    "profile": "experiments.tools.profiling",
     "flower_apps": "experiments.stock",
     "flower_grid": "experiments.hosting",
     "edge": "experiments.edging",

@@ -18,7 +18,7 @@ from fedplat.core.weights import Layout
 from fedplat.core.work import Training
 from fedplat.data import idx
 from fedplat.data.federated import example
-from fedplat.data.passed import gather, name_clients
+from fedplat.data.passed import gather
 from fedplat.models.cost import measure
 from fedplat.models.fit import smallest_batch
 
@@ -35,7 +35,7 @@ def clients_of(sizes, shape=(4,), classes=3, seed=0, tokens=None):
 
 
 def local_training(module, clients, objective=None, device="cpu", **train):
-    data, device = gather(name_clients(clients), None, 0), torch.device(device)
+    data, device = gather(clients, None, 0), torch.device(device)
     smallest = smallest_batch(module, example(data, 4).inputs)
     local = LocalTraining(
         module, Layout.of(module), data.to(device), Training(**train), objective or Plain(), 0, device, smallest

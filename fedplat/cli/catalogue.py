@@ -13,7 +13,7 @@ from fedplat.data.labels import Drift
 from fedplat.experiments import presets
 from fedplat.experiments.layers import flattened
 from fedplat.experiments.schema import SLOTS, Experiment
-from fedplat.simulation.fleet import DeviceClass, Slowdown
+from fedplat.simulation.fleet import Availability, Change, DeviceClass, Slowdown
 
 
 def catalogue(topic: str | None) -> str:
@@ -22,6 +22,8 @@ def catalogue(topic: str | None) -> str:
         if name not in SLOTS and isinstance(field.default, Settings):
             sections[name] = _settings(type(field.default))
     sections |= {"fleet.devices": _settings(DeviceClass), "fleet.slowdowns": _settings(Slowdown)}
+    sections |= {"fleet.joins": _settings(Change), "fleet.leaves": _settings(Change)}
+    sections["fleet.availability"] = _settings(Availability)
     sections["labels.drift"] = _settings(Drift)
     sections |= {key: _kinds(slot) for key, slot in SLOTS.items()}
     sections |= {

@@ -91,7 +91,9 @@ def client(
     insecure: Insecure = False,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="PATH", help="Its own samples, as .npz or a folder of IDX files. By default partition N."),
+        typer.Option(
+            metavar="PATH", help="Its own samples: files of the experiment's kind, .npz or IDX. By default partition N."
+        ),
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")] = None,
     emulate: Annotated[

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 import typer.core
 
-from fedplat.cli import deploy, suites, terminal
+from fedplat.cli import deploy, suites, terminal, tools
 from fedplat.cli.common import (
     DryRun,
     ExperimentFile,
@@ -82,7 +82,7 @@ def simulate(
 
     def run(resolved: "Experiment", folder: Path, show: "Show") -> "Run":
         if dry_run:
-            resolved.strategy.check_dry()
+            resolved.check_dry()
 
         from fedplat.experiments import running, venues
 
@@ -109,7 +109,7 @@ def _simulate_flower_app(
     show_result(run, as_json)
 
 
-for command in (*deploy.COMMANDS, suites.bench):
+for command in (*deploy.COMMANDS, suites.bench, *tools.COMMANDS):
     app.command()(exits(command))
 
 

@@ -62,7 +62,7 @@ def show_table(table: TextTable) -> None:
     from rich.table import Column, Table
 
     columns = (
-        Column(name, justify="right" if place >= table.names else "left", overflow="fold")
+        Column(printable(name), justify="right" if place >= table.names else "left", overflow="fold")
         for place, name in enumerate(table.columns)
     )
     drawn = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -77,7 +77,7 @@ def show_table(table: TextTable) -> None:
 
 
 def show_run(run: Run) -> None:
-    from fedplat.reports.tables import is_real, time_to_target, uploaded
+    from fedplat.reports.tables import is_real, metrics_text, time_to_target, uploaded
 
     summary = run.summary
     lost = ", ".join(f"{summary[key]:,} {key}" for key in ("late", "dropped", "refused") if summary[key])
@@ -85,12 +85,17 @@ def show_run(run: Run) -> None:
     engine = f" on the {summary['engine']} engine" if summary["mode"] == records.Mode.SIMULATION else ""
     lines = {
         "accuracy": f"{units.percent(summary['accuracy'])} (best {units.percent(summary['best_accuracy'])})"
-        if summary["mode"] != records.Mode.DRY_RUN
-        else "none, since this is a dry run",
+        if summary["accuracy"] is not None
+        else "none, since this is a dry run" * (summary["mode"] == records.Mode.DRY_RUN),
+        "loss": "" if summary["loss"] is None else f"{summary['loss']:.4g}",
         "clients": f"{units.percent(summary['client_accuracy'])} on their own samples, worst tenth "
         f"{units.percent(summary['worst_tenth'])}"
         if summary["client_accuracy"] is not None
         else "",
+        "metrics": metrics_text(summary["metrics"]),
+        "privacy": ""
+        if summary["epsilon"] is None
+        else f"epsilon {summary['epsilon']:.3g} at delta {run.experiment['privacy']['delta']:g}",
         "target": time_to_target(summary),
         "clock": f"{units.duration(summary['clock_s'])} {clock}, {units.percent(summary['idle_share'])} idle",
         "updates": f"{summary['aggregated']:,} of {summary['selected']:,} used" + (f" ({lost})" if lost else ""),

@@ -33,6 +33,8 @@ class Device(Settings):
     latency_ms: float = Field(0.0, ge=0, le=1e9, description="delay of each message, one way")
     jitter: float = Field(0.0, ge=0, le=5, description="deviation of ln(time), drawn for each task")
     dropout: float = Field(0.0, ge=0, le=1, description="chance that a task is never answered")
+    hot_after_s: float | None = Field(None, ge=0, description="training time in a task after which it throttles")
+    hot_factor: float = Field(2.0, ge=1, le=1e6, description="how many times as long its steps then take")
     speed_spread: float = Field(0.0, ge=0, le=5, description="deviation of ln(step time), drawn once for each client")
     link_spread: float = Field(0.0, ge=0, le=5, description="deviation of ln(link rate), drawn once for each client")
 
@@ -44,11 +46,11 @@ class Device(Settings):
             sample_s=self.sample_ms / 1e3 + model.sample_flops * flop_s,
         )
 
-    def max_batch(self, model: ModelCost, momentum: bool) -> int:
+    def max_batch(self, model: ModelCost, moments: int) -> int:
         """The largest batch that fits in memory; 0 if the model does not."""
         if self.memory_mb is None:
             return UNLIMITED_BATCH
-        free = self.memory_mb * 1e6 - model.resident_bytes(momentum)
+        free = self.memory_mb * 1e6 - model.resident_bytes(moments)
         return min(UNLIMITED_BATCH, max(0, int(free / model.sample_bytes)))
 
 
@@ -90,6 +92,6 @@ class Conditions(NamedTuple):
         download_s = self.download_s(task.down_bytes) + overhead_s / 2
         probe_s = cost.step_s(plan.probe_batch) if plan.probe_batch else 0.0
         if (left_s := plan.training_s(download_s, probe_s)) < math.inf:
-            steps = cost.steps_within(left_s, samples, batch, steps)
-        compute_s = cost.train_s(samples, batch, steps)
+            steps = cost.steps_within(cost.without_heat(left_s), samples, batch, steps)
+        compute_s = cost.with_heat(cost.train_s(samples, batch, steps))
         return Timing(batch, steps, download_s, probe_s, compute_s, self.upload_s(up_bytes) + overhead_s / 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fedplat.clients.judging import Judge
 from fedplat.clients.objectives import Objective
 from fedplat.core import seeding
 from fedplat.core.updates import Updates
@@ -33,6 +34,7 @@ class LocalTraining:
     device: torch.device
     #: 2 if a lone sample must be given to the module twice.
     smallest_batch: int = 1
+    judge: Judge = field(default_factory=Judge)
 
     def shards(self, work: Sequence[Work]) -> tuple[Samples, list[NDArray[np.int64]]]:
         return in_round(self.data, work[0].round).shards([one.client for one in work])

@@ -32,9 +32,10 @@ class Pace:
         self.elapsed_s = self.due_s = 0.0
 
     def __call__(self, counts: list[int]) -> Iterator[int]:
-        began_s, worked_s = time.monotonic(), 0.0
+        began_s, worked_s, cool_s = time.monotonic(), 0.0, 0.0
         for taken, count in enumerate(counts):
-            paced_s = self._cost.step_s(count) if self._cost else 0.0
+            cool_s += self._cost.step_s(count) if self._cost else 0.0
+            paced_s = self._cost.with_heat(cool_s) - self.due_s if self._cost else 0.0
             # Sleeps overshoot, and the next step makes up for it.
             if taken and max(self.due_s + paced_s, self.elapsed_s + worked_s / taken) > self._limit_s:
                 return

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from fedplat.clients.local import LocalTraining
 from fedplat.core import seeding
@@ -17,7 +17,6 @@ from fedplat.core.weights import Weights
 from fedplat.data.federated import label_counts
 from fedplat.data.views import View, in_round
 from fedplat.models.copies import copy_of
-from fedplat.models.lone import score_lone
 
 _CLIENTS_AT_ONCE, _BATCH = 200, 256
 
@@ -40,23 +39,20 @@ class Reporter:
     def _module(self) -> nn.Module:
         return copy_of(self._local.module, self._local.device, training=False)
 
-    @torch.no_grad()
     def scores(self, clients: Sequence[int], weights: Weights, round: int) -> dict[int, Score]:
         """For those of the clients that hold any samples out."""
-        local, data, scores = self._local, in_round(self._local.data, round), {}
+        local, judge, data, scores = self._local, self._local.judge, in_round(self._local.data, round), {}
         if not isinstance(data, View):
             return {}
         local.layout.write(self._module, weights)
-        for start in range(0, len(clients), _CLIENTS_AT_ONCE):
-            pool, shards = data.held_out(some := clients[start : start + _CLIENTS_AT_ONCE])
-            rows, results = torch.from_numpy(np.concatenate(shards)), [torch.zeros(2, 0, dtype=torch.float64)]
+        together = _CLIENTS_AT_ONCE if judge.goal.is_per_sample else 1
+        for start in range(0, len(clients), together):
+            pool, shards = data.held_out(some := clients[start : start + together])
+            if not len(rows := torch.from_numpy(np.concatenate(shards))):
+                continue
             with seeding.seeded_torch(local.seed, "evaluate", round, device=local.device):
-                for batch in rows.split(_BATCH) if len(rows) else ():
-                    inputs, labels = pool.take(batch)
-                    outputs = self._module(inputs) if len(batch) > 1 else score_lone(self._module, inputs, 2)
-                    losses = functional.cross_entropy(outputs, labels, reduction="none")
-                    results.append(torch.stack([outputs.argmax(1) == labels, losses]).cpu().double())
-            for client, own in zip(some, torch.cat(results, 1).split(list(map(len, shards)), 1), strict=True):
-                if own.shape[1]:
-                    scores[client] = Score(own.shape[1], int(own[0].sum()), float(own[1].sum()))
+                rated = judge.rate(self._module, pool, rows, _BATCH)
+            for client, own, end in zip(some, shards, itertools.accumulate(map(len, shards)), strict=True):
+                if len(own):
+                    scores[client] = judge.score(rated.part(end - len(own), end))
         return scores

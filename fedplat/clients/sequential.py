@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedplat.clients.local import Corrections, LocalTraining, draw_batches, uncorrected
 from fedplat.core import seeding
@@ -52,17 +52,17 @@ class SequentialEngine:
         corrected = {} if correction is None else local.layout.views(correction)
         pool, shards = local.shards([work])
         batches = draw_batches(local.seed, [work], shards)
-        velocities: dict[str, Tensor] = {}
+        kept: dict[str, Any] = {}
         loss_sum = weights.vector.new_zeros(1)
         rows, steps = torch.from_numpy(batches.rows[:, 0]), 0
         for count in pace(batches.counts[:, 0].tolist()):
             inputs, labels = pool.take(rows[steps, :count])
             scores = self.module(inputs) if count > 1 else score_lone(self.module, inputs, local.smallest_batch)
-            loss = functional.cross_entropy(scores, labels)
+            loss = local.judge.goal.loss(scores, labels)
             loss_sum += loss.detach() * count
             penalty = local.objective.penalty(self._parameters, start)
             (loss if penalty is None else loss + penalty).backward()
-            self._step(work.lr, start, corrected, velocities)
+            self._step(work.lr, start, corrected, kept)
             steps += 1
         work, trained = replace(work, steps=steps), local.layout.read(self.module)
         return Updates(
@@ -73,10 +73,8 @@ class SequentialEngine:
         )
 
     @torch.no_grad()
-    def _step(
-        self, lr: float, start: dict[str, Tensor], corrected: dict[str, Tensor], velocities: dict[str, Tensor]
-    ) -> None:
-        """The rule of torch.optim.SGD, with the objective's pull added to the gradient."""
+    def _step(self, lr: float, start: dict[str, Tensor], corrected: dict[str, Tensor], kept: dict[str, Any]) -> None:
+        """The rule of torch.optim's SGD or Adam, with the objective's pull added to the gradient."""
         settings, pull = self._local.settings, self._local.objective.pull
         # A rate past float32's range must diverge like any other, where torch would refuse to convert it.
         lr = min(lr, torch.finfo(torch.float32).max)
@@ -91,7 +89,10 @@ class SequentialEngine:
             if pull:
                 gradient = gradient + pull * (parameter - start[name])
             if settings.momentum:
-                if name in velocities:
-                    gradient = velocities[name].mul_(settings.momentum).add_(gradient)
-                velocities[name] = gradient
+                if name in kept:
+                    gradient = kept[name].mul_(settings.momentum).add_(gradient)
+                kept[name] = gradient
+            elif settings.optimizer == "adam":
+                first, second, step = kept.get(name) or (torch.zeros_like(parameter), torch.zeros_like(parameter), 0)
+                kept[name], gradient = (first, second, step + 1), settings.adam_step(first, second, gradient, step + 1)
             parameter.sub_(gradient, alpha=lr)

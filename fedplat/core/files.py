@@ -117,3 +117,18 @@ def as_cell(text: str) -> str:
 
 def from_cell(cell: str) -> str:
     return cell.removeprefix("'")
+
+
+def check_new(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise InputError(f"{path} exists. Remove it, or name another file.")
+
+
+def write_new(path: Path, content: bytes | str) -> None:
+    """For a file that the user names, which never replaces one."""
+    check_new(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}.") from error

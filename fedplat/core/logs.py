@@ -18,3 +18,26 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+class _Collector(logging.Handler):
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self.records: list[logging.LogRecord] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append(record)
+
+
+@contextmanager
+def collected(level: int, *, alone: bool = False) -> Iterator[list[logging.LogRecord]]:
+    """The notices from `level` up. With `alone`, nobody else hears them."""
+    log, collector = logging.getLogger("fedplat"), _Collector(level)
+    before = log.handlers, log.propagate, log.level
+    log.handlers, log.propagate = [*([] if alone else log.handlers), collector], log.propagate and not alone
+    log.setLevel(min(level, log.getEffectiveLevel()))
+    try:
+        yield collector.records
+    finally:
+        log.handlers, log.propagate = before[:2]
+        log.setLevel(before[2])

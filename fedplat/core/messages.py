@@ -6,6 +6,9 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for, stream_of
 
 #: The `model` of a task whose update will be compared with others. It is sent whole, since a codec would blur it.
@@ -122,5 +125,8 @@ class Score(NamedTuple):
     """How a model did on a client's held-out samples."""
 
     samples: int
-    correct: int
+    #: A row of tokens counts for the share of them that is right.
+    correct: float
     loss_sum: float
+    #: What the metrics need, which adds up over clients.
+    tallies: NDArray[np.float64] | None = None

@@ -22,6 +22,7 @@ ROUNDS = "rounds.jsonl"
 TASKS = "tasks.csv"
 SUMMARY = "summary.json"
 MODEL = "model.safetensors"
+PREPROCESSING = "preprocessing.json"
 CHECKPOINT = "checkpoint.safetensors"
 REPORT = "report.html"
 #: Present while a server runs.
@@ -106,11 +107,19 @@ class RoundRecord:
     client_spread: float | None = None
     busy_s: float = 0.0
     wasted_s: float = 0.0
+    epsilon: float | None = None
+    metrics: dict[str, float | None] | None = None
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.accuracy is not None or self.loss is not None
 
     def as_dict(self) -> dict[str, Any]:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
         values = ((field.name, getattr(self, field.name)) for field in fields(RoundRecord))
-        return {name: value if value is None or math.isfinite(value) else None for name, value in values}
+        return {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values
+        }
 
 
 @dataclass(slots=True, kw_only=True)
@@ -194,9 +203,10 @@ class Tally:
         self.late += record.late
         self.dropped += record.dropped
         self.refused += record.refused
+        if record.is_evaluated:
+            self.last_evaluated = record
         if record.accuracy is None:
             return
-        self.last_evaluated = record
         self.best_accuracy = max(record.accuracy, self.best_accuracy or 0.0)
         if self.at_target is None and self.target_accuracy is not None and record.accuracy >= self.target_accuracy:
             self.at_target = record
@@ -216,6 +226,8 @@ class Tally:
             "best_accuracy": self.best_accuracy,
             "loss": evaluated.as_dict()["loss"] if evaluated else None,
             **{key: getattr(evaluated, key, None) for key in CLIENT_SCORES},
+            "metrics": evaluated.metrics or {} if evaluated else {},
+            "epsilon": last.as_dict()["epsilon"] if last else None,
             "clock_s": last.clock_s if last else 0.0,
             "wall_s": last.wall_s if last else 0.0,
             "up_bytes": last.up_bytes if last else 0,

@@ -55,7 +55,7 @@ class Settings(BaseModel):
 
     @classmethod
     def _unknown_key(cls, key: str) -> str:
-        for name, field in cls.model_fields.items():
+        for name, field in cls.model_fields.items() if f"{key}s" not in cls.model_fields else ():
             if key in getattr(field.annotation, "model_fields", ()) and key != "kind":
                 return f"unknown key. Did you mean '{name}.{key}'?"
         return f"unknown key. {suggest(key, cls.model_fields)}"

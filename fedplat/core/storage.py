@@ -24,12 +24,14 @@ from fedplat.core.records import check_format
 _INDEX = "index"
 
 
-def save_values(path: Path, values: Mapping[str, Any], format: int, *, durable: bool = True) -> None:
+def save_values(
+    path: Path, values: Mapping[str, Any], format: int, *, durable: bool = True, secret: bool = False
+) -> None:
     tensors: dict[str, Tensor] = {}
     index = json.dumps({key: _pack(value, tensors) for key, value in values.items()})
     tensors[_INDEX] = torch.frombuffer(bytearray(index.encode()), dtype=torch.uint8)
     content = safetensors.torch.save(tensors, {"format": str(format), "crc32": _checksum(tensors)})
-    write_atomically(path, content, durable=durable)
+    write_atomically(path, content, durable=durable, secret=secret)
 
 
 def load_values(path: Path, format: int, noun: str, device: torch.device) -> dict[str, Any]:

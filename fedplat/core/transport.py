@@ -35,6 +35,12 @@ class Transport(Protocol):
     def now(self) -> float:
         """Seconds since the run began."""
 
+    def begin(self, round: int, may_wait: bool) -> None:
+        """A round begins. If no client is online and it `may_wait`, the clock moves on until one is."""
+
+    def enrolled(self) -> NDArray[np.int64]:
+        """The clients that could take a task now or at another time of day, in ascending order."""
+
     def available(self) -> NDArray[np.int64]:
         """The clients that could take a task now, in ascending order."""
 

@@ -11,6 +11,23 @@ from types import ModuleType
 
 from fedplat.core.errors import InputError, describe, suggest
 
+#: Stands for the module of a function that no import would find.
+UNNAMED = "python"
+
+
+class Given(str):
+    """The name of a function that was passed from Python, which holds the function itself."""
+
+    target: object
+
+    @classmethod
+    def of(cls, target: object) -> Given:
+        name, module = getattr(target, "__name__", type(target).__name__), getattr(target, "__module__", "")
+        is_importable = getattr(sys.modules.get(module), name, None) is target
+        given = cls(f"{module if is_importable else UNNAMED}:{name.strip('<>')}")
+        given.target = target
+        return given
+
 
 def is_reference(text: str) -> bool:
     return ":" in text or text.endswith(".py")
@@ -29,7 +46,11 @@ def without_folder(reference: str) -> str:
 
 
 def load(reference: str) -> object:
+    if isinstance(reference, Given):
+        return reference.target
     where, _, name = reference.rpartition(":")
+    if where == UNNAMED:
+        raise InputError(f"{name} was passed from Python, and has to be passed again. A file.py:name would not.")
     if not where or not name.isidentifier():
         raise InputError(f"found {reference!r}. Name your own code as 'file.py:name' or 'module:name'.")
     if where.endswith(".py") and not Path(where).is_file():

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 #: SCAFFOLD's control variate travels as a buffer does. No module's buffer can have this name.
 CONTROL = ".control"
+#: Marks a normalisation layer that keeps its running statistics as they are.
+FROZEN = "_fedplat_frozen"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Layout:
     @classmethod
     def of(cls, module: nn.Module, is_controlled: bool = False) -> Layout:
         saved = module.state_dict().keys()
-        buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved}
+        still = {id(buffer) for layer in module.modules() if hasattr(layer, FROZEN) for buffer in layer.buffers()}
+        buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved and id(buffer) not in still}
         return cls(
             shapes={name: tuple(p.shape) for name, p in module.named_parameters() if p.requires_grad},
             buffer_names=tuple(buffers),

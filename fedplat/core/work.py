@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from fedplat.core.settings import Settings
+from fedplat.core.settings import Settings, bad_key
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Times that are equal on paper differ in their last bits; without this they would lose a step.
 _SLACK = 1e-9
 
 
 class Training(Settings):
-    """Local SGD. These are the base values that a planner starts from."""
+    """Local training. The first three are the base values that a planner starts from."""
 
     batch_size: int = Field(20, ge=1, le=10**9, description="samples in a step")
     epochs: float = Field(1.0, gt=0, le=10_000, description="passes over a client's samples; may be fractional")
@@ -26,6 +30,33 @@ class Training(Settings):
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty, as in torch.optim.SGD")
     lr_decay: float = Field(1.0, gt=0, le=1, description="factor on the rate, every lr_decay_every rounds")
     lr_decay_every: int = Field(1, ge=1, description="rounds between two decays")
+    optimizer: Literal["sgd", "adam"] = Field("sgd", description="Adam's moments start at zero in every task")
+    beta_1: float = Field(0.9, ge=0, lt=1, description="Adam's, as in torch.optim.Adam")
+    beta_2: float = Field(0.999, ge=0, lt=1, description="Adam's")
+    eps: float = Field(1e-8, ge=1e-30, description="Adam's")
+    start_from: str | None = Field(None, description="a .safetensors file or a run folder with the first weights")
+    fresh: list[str] = Field([], description="layers or patterns that do not take those weights")
+    only: list[str] | None = Field(None, min_length=1, description="layers or patterns to train and send; none: all")
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Training:
+        if self.optimizer == "adam" and self.momentum:
+            raise bad_key("momentum", "it is SGD's, and the optimizer is adam. Set beta_1 instead.")
+        if self.fresh and self.start_from is None:
+            raise bad_key("fresh", "it goes with train.start_from.")
+        return self
+
+    @property
+    def moments(self) -> int:
+        """How many values the optimiser keeps for each parameter."""
+        return 2 if self.optimizer == "adam" else int(self.momentum > 0)
+
+    def adam_step(self, first: Tensor, second: Tensor, gradient: Tensor, step: int) -> Tensor:
+        """Move the moments on, and give the step number `step`, from 1, at a rate of 1 along the gradient."""
+        first.lerp_(gradient, 1 - self.beta_1)
+        second.mul_(self.beta_2).addcmul_(gradient, gradient, value=1 - self.beta_2)
+        root = second.sqrt().div_(math.sqrt(1 - self.beta_2**step)).add_(self.eps)
+        return first.div(root.mul_(1 - self.beta_1**step))
 
     def lr_at(self, round: int) -> float:
         return self.lr * self.lr_decay ** ((round - 1) // self.lr_decay_every)
@@ -89,6 +120,16 @@ class StepCost:
 
     fixed_s: float
     sample_s: float
+    #: A device that gets hot: after this long at work in a task, it takes `hot_factor` times as long.
+    hot_after_s: float = math.inf
+    hot_factor: float = 1.0
+
+    def with_heat(self, cool_s: float) -> float:
+        """How long work really takes that a cool device would do in `cool_s`."""
+        return cool_s + max(cool_s - self.hot_after_s, 0.0) * (self.hot_factor - 1)
+
+    def without_heat(self, time_s: float) -> float:
+        return min(time_s, self.hot_after_s) + max(time_s - self.hot_after_s, 0.0) / self.hot_factor
 
     def step_s(self, batch_size: int) -> float:
         return self.fixed_s + self.sample_s * batch_size

@@ -15,13 +15,14 @@ log = logging.getLogger("fedplat")
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a data set comes from. `checksums` are those of the gzipped `idx.FILES`, in their order."""
+    """Where a data set comes from. `checksums` are those of its `files`, in their order."""
 
     name: str
     url: str
     checksums: tuple[str, ...]
     system_folder: Path | None = None
     debian_package: str | None = None
+    files: tuple[str, ...] = tuple(f"{name}.gz" for name in idx.FILES)
 
 
 MNIST = Origin(
@@ -46,12 +47,24 @@ FASHION_MNIST = Origin(
     system_folder=Path("/usr/share/datasets/fashion-mnist"),
     debian_package="dataset-fashion-mnist",
 )
+CIFAR_10 = Origin(
+    "cifar-10",
+    "https://www.cs.toronto.edu/~kriz/",
+    ("sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",),
+    files=("cifar-10-binary.tar.gz",),
+)
+CIFAR_100 = Origin(
+    "cifar-100",
+    CIFAR_10.url,
+    ("sha256:58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",),
+    files=("cifar-100-binary.tar.gz",),
+)
 
 
 def locate(origin: Origin, path: str | None) -> Path:
     """The folder that holds the data set's files."""
     if path is not None:
-        if not Path(path).is_dir():
+        if len(origin.files) > 1 and not Path(path).is_dir():
             raise InputError(f"data.path: {path} is not a folder. Name the folder that holds the four IDX files.")
         return Path(path)
     if origin.system_folder and all(idx.find(origin.system_folder, name) for name in idx.FILES):
@@ -64,8 +77,7 @@ def _download(origin: Origin) -> Path:
 
     folder = cache_folder() / origin.name
     pooch.get_logger().setLevel(logging.WARNING)
-    for name, checksum in zip(idx.FILES, origin.checksums, strict=True):
-        file = f"{name}.gz"
+    for file, checksum in zip(origin.files, origin.checksums, strict=True):
         if not (folder / file).exists():
             log.info("Downloading %s%s to %s", origin.url, file, folder)
         try:
@@ -81,6 +93,6 @@ def _download(origin: Origin) -> Path:
 
 
 def _by_hand(origin: Origin) -> str:
-    files = ", ".join(f"{name}.gz" for name in idx.FILES)
+    files = ", ".join(origin.files)
     package = f" On Debian or Ubuntu, `apt install {origin.debian_package}` does too." if origin.debian_package else ""
     return f"Copy {files} from that address into a folder, and set data.path to it.{package}"

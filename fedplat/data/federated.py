@@ -3,37 +3,51 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedplat.core.errors import InputError
+from fedplat.data.preprocessing import Preprocessing
+
 
 @dataclass(frozen=True)
 class Samples:
-    """Inputs and class numbers. With `full_scale`, inputs are stored as bytes and divided by it when taken."""
+    """Inputs and labels. With `full_scale`, inputs are stored as bytes and divided by it when taken.
+
+    A label is a class's number, a row of tokens, or under regression a row of floats.
+    """
 
     inputs: Tensor
     labels: Tensor
     full_scale: float | None = None
+    #: Whether the inputs are mapped from a file. They then stay there, whatever the device.
+    is_mapped: bool = False
+
+    @classmethod
+    def of(cls, inputs: NDArray[Any], labels: NDArray[Any], full_scale: float | None = None) -> Samples:
+        return cls(torch.from_numpy(inputs), torch.from_numpy(labels), full_scale, isinstance(inputs, np.memmap))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """A copy of some rows, as the model gets them."""
-        rows = rows.to(self.labels.device)
-        inputs = self.inputs.index_select(0, rows)
+        inputs = self.inputs.index_select(0, rows.to(self.inputs.device)).to(self.labels.device)
         if self.full_scale is not None:
             inputs = inputs.float().div_(self.full_scale)
-        return inputs, self.labels.index_select(0, rows)
+        return inputs, self.labels.index_select(0, rows.to(self.labels.device))
 
     def to(self, device: torch.device) -> Samples:
-        return replace(self, inputs=self.inputs.to(device), labels=self.labels.to(device))
+        return replace(
+            self, inputs=self.inputs if self.is_mapped else self.inputs.to(device), labels=self.labels.to(device)
+        )
 
 
 class FederatedData(Protocol):
@@ -43,6 +57,13 @@ class FederatedData(Protocol):
 
     @property
     def class_names(self) -> Sequence[str]: ...
+
+    @property
+    def names(self) -> Sequence[str]:
+        """What the user's files call each client; empty if they are only numbered."""
+
+    @property
+    def preprocessing(self) -> Preprocessing: ...
 
     @property
     def test(self) -> Samples | None: ...
@@ -64,42 +85,78 @@ class PartitionedData:
     order: NDArray[np.int64]
     starts: NDArray[np.int64]
     sizes: NDArray[np.int64]
-    class_names: Sequence[str]
+    preprocessing: Preprocessing
     test: Samples | None
+    names: Sequence[str] = ()
 
     @classmethod
     def from_owners(
-        cls, pool: Samples, owners: NDArray[np.int64], clients: int, class_names: Sequence[str], test: Samples | None
+        cls,
+        pool: Samples,
+        owners: NDArray[np.int64],
+        clients: int,
+        class_names: Sequence[str],
+        test: Samples | None,
+        names: Sequence[str] = (),
+        known: Preprocessing | None = None,
     ) -> PartitionedData:
-        sizes = np.bincount(owners, minlength=clients)
-        return cls(pool, np.argsort(owners, kind="stable"), np.cumsum(sizes) - sizes, sizes, class_names, test)
+        """A sample whose owner is -1 is nobody's."""
+        counts = np.bincount(owners + 1, minlength=clients + 1)
+        order, sizes = np.argsort(owners, kind="stable")[counts[0] :], counts[1:]
+        return cls(pool, order, np.cumsum(sizes) - sizes, sizes, known or described(pool, class_names), test, names)
+
+    @property
+    def class_names(self) -> Sequence[str]:
+        return self.preprocessing.classes
 
     def shards(self, clients: Sequence[int]) -> tuple[Samples, list[NDArray[np.int64]]]:
         spans = zip(self.starts[clients].tolist(), self.sizes[clients].tolist(), strict=True)
         return self.pool, [self.order[start : start + size] for start, size in spans]
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.order.tobytes() + self.sizes.tobytes())
+        digest = hashlib.sha256(self.order.tobytes() + self.sizes.tobytes() + self.preprocessing.digest().encode())
         for samples in (self.pool, self.test):
             if samples is not None:
-                digest.update(samples.inputs.cpu().contiguous().numpy().data)
-                digest.update(samples.labels.cpu().contiguous().numpy().data)
+                digest.update(samples.inputs.cpu().contiguous().numpy().reshape(-1).data)
+                digest.update(samples.labels.cpu().contiguous().numpy().reshape(-1).data)
         return digest.hexdigest()
 
     def to(self, device: torch.device) -> PartitionedData:
         return replace(self, pool=self.pool.to(device), test=self.test and self.test.to(device))
 
 
-def held_by(samples: Samples, client: int, classes: int, test: Samples | None = None) -> PartitionedData:
+def described(samples: Samples, class_names: Sequence[str]) -> Preprocessing:
+    """The preprocessing of samples that were taken as they came."""
+    labels, kind = samples.labels, "float32" if samples.full_scale else str(samples.inputs.dtype).removeprefix("torch.")
+    if 0 in (shape := samples.inputs.shape[1:]) or len(shape) > 8:
+        raise InputError(
+            f"data: a sample has the shape {tuple(shape)}, but should have values, in at most 8 dimensions."
+        )
+    task = "regression" if labels.is_floating_point() else "next-token" if labels.ndim == 2 else "classification"
+    return Preprocessing.model_validate(
+        {"task": task, "input_shape": shape, "input_type": kind, "full_scale": samples.full_scale}
+        | {"classes": list(class_names), "values": labels.shape[1] if task == "regression" else 1}
+    )
+
+
+def held_by(samples: Samples, client: int, known: Preprocessing, test: Samples | None = None) -> PartitionedData:
     """Data of which one client has all. Its number decides the order of its samples."""
-    owners = np.full(len(samples), client)
-    return PartitionedData.from_owners(samples, owners, client + 1, [str(label) for label in range(classes)], test)
+    return PartitionedData.from_owners(samples, np.full(len(samples), client), client + 1, (), test, known=known)
+
+
+def zeros_like(known: Preprocessing) -> Samples:
+    """Four samples to build a model on, where there is no data."""
+    if math.prod(known.input_shape) > 10**8:
+        raise InputError(f"data.shape: found {known.input_shape}, which is more than 10^8 values in one input.")
+    shape = {"classification": (), "regression": (known.values,), "next-token": known.input_shape[:1]}[known.task]
+    labels = np.zeros((4, *shape), np.float32 if known.task == "regression" else np.int64)
+    return Samples.of(np.zeros((4, *known.input_shape), known.input_type), labels)
 
 
 def shard_of(data: FederatedData, client: int) -> Samples:
     """A copy of one client's samples as they are stored, so that the pool can be freed."""
     pool, (rows,) = data.shards([client])
-    return replace(pool, inputs=pool.inputs[torch.from_numpy(rows)], labels=pool.labels[torch.from_numpy(rows)])
+    return Samples(pool.inputs[torch.from_numpy(rows)], pool.labels[torch.from_numpy(rows)], pool.full_scale)
 
 
 def example(data: FederatedData, count: int) -> Samples:
@@ -111,5 +168,6 @@ def example(data: FederatedData, count: int) -> Samples:
 
 def label_counts(data: FederatedData, clients: Sequence[int]) -> list[list[int]]:
     pool, shards = data.shards(clients)
-    labels = pool.labels.cpu().numpy()
-    return [np.bincount(labels[rows], minlength=len(data.class_names)).tolist() for rows in shards]
+    labels, classes = pool.labels.cpu().numpy(), len(data.class_names)
+    own = (labels[rows].ravel() for rows in shards)
+    return [np.bincount(found[found >= 0], minlength=classes).tolist() if classes else [] for found in own]

@@ -1,18 +1,26 @@
-"""Ways to divide a pool among clients. Each names an owner for every sample, so none is lost or shared."""
+"""Ways to divide a pool among clients. Each names one owner for a sample, so none is shared."""
 
 from __future__ import annotations
 
+import logging
 from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
+from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.settings import Part, Slot
 
 Ints = NDArray[np.int64]
+#: Gives one named column of the samples, or all their values.
+Features = Callable[[str | None], NDArray[Any]]
 _MOST_DRAWS = 200
+_ROWS_AT_ONCE = 1000
+log = logging.getLogger("fedplat")
 
 
 class Partition(Part):
@@ -21,6 +29,9 @@ class Partition(Part):
     @abstractmethod
     def owners(self, labels: Ints, clients: int, rng: np.random.Generator) -> Ints:
         """For each sample, the client that owns it."""
+
+    def _owners_given(self, labels: Ints, features: Features, clients: int, rng: np.random.Generator) -> Ints:
+        return self.owners(labels, clients, rng)
 
 
 def _deal(count: int, shares: NDArray[np.float64], rng: np.random.Generator) -> Ints:
@@ -112,4 +123,78 @@ class Skewed(Partition):
         return rng.permutation(np.concatenate([np.arange(clients), rest]))
 
 
-PARTITIONS: Slot[Partition] = Slot("data.partition", Iid, Dirichlet, Labels, Skewed, base=Partition)
+class FeatureShift(Partition):
+    """Even labels, and inputs that differ: each class is sorted by a feature, and cut in equal parts."""
+
+    kind: str = "features"
+    column: str | None = Field(None, description="a table's column; none: the inputs' first principal component")
+    strength: float = Field(1.0, ge=0, le=1, description="share of the samples that are sorted; the rest are random")
+
+    def owners(self, labels: Ints, clients: int, rng: np.random.Generator) -> Ints:
+        raise InputError("data.partition: features needs the inputs as well as the labels.")
+
+    def _owners_given(self, labels: Ints, features: Features, clients: int, rng: np.random.Generator) -> Ints:
+        scores, owners = _leading_component(features(self.column), rng), np.empty(len(labels), np.int64)
+        for label in np.unique(labels):
+            rows = rng.permutation(np.flatnonzero(labels == label))
+            rows = rows[np.argsort(scores[rows], kind="stable")]
+            owners[rows] = (np.arange(len(rows)) + rng.random()) * clients // len(rows)
+            mixed = rows[rng.random(len(rows)) >= self.strength]
+            owners[mixed] = rng.permutation(owners[mixed])
+        return owners
+
+
+def _leading_component(values: NDArray[Any], rng: np.random.Generator) -> NDArray[np.float64]:
+    """Each sample's place along it, found by power iteration on some of them."""
+    values = values.reshape(len(values), -1)
+    some = values[np.sort(rng.permutation(len(values))[:_ROWS_AT_ONCE])].astype(float)
+    some, direction = np.nan_to_num(some - some.mean(0)), np.ones(values.shape[1])
+    for _ in range(30 * (len(direction) > 1)):
+        direction = some.T @ (some @ direction) + 1e-9 * rng.random(len(direction))
+        direction /= np.linalg.norm(direction)
+    blocks = (values[first : first + _ROWS_AT_ONCE] for first in range(0, len(values), _ROWS_AT_ONCE))
+    # Rounded, so that another machine's last bits do not give a sample to another client.
+    return np.concatenate([(block @ direction).astype(np.float32) for block in blocks]).astype(float)
+
+
+class FlwrDatasets(Partition):
+    """A partitioner of flwr-datasets. The other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    kind: str = "flwr-datasets"
+    partitioner: str = Field("IidPartitioner", description="the name of its class")
+
+    def owners(self, labels: Ints, clients: int, rng: np.random.Generator) -> Ints:
+        from fedplat.data import partitioners
+
+        return partitioners.owners(self.partitioner, self.model_extra or {}, labels, clients, int(rng.integers(2**31)))
+
+
+PARTITIONS: Slot[Partition] = Slot(
+    "data.partition", Iid, Dirichlet, Labels, Skewed, FeatureShift, FlwrDatasets, base=Partition
+)
+
+
+def divide(partition: Partition, labels: NDArray[Any], features: Features, clients: int, seed: int, name: str) -> Ints:
+    """Each sample's owner, or -1. A label that is a number counts as its decile, and rows of tokens as one class."""
+    if clients > len(labels):
+        raise InputError(
+            f"data.clients: found {clients:,}, but {name} has only {len(labels):,} training "
+            f"samples. Use at most {len(labels):,} clients, or data.kind = 'synthetic'."
+        )
+    if labels.dtype.kind == "f":
+        first = labels.reshape(len(labels), -1)[:, 0]
+        labels = np.searchsorted(np.quantile(first, np.arange(1, 10) / 10), first)
+    classes = labels if labels.ndim == 1 else np.zeros(len(labels), np.int64)
+    owners = np.asarray(partition._owners_given(classes, features, clients, seeding.generator(seed, "partition")))
+    if (
+        owners.shape != classes.shape
+        or not np.isin(owners, np.arange(-isinstance(partition, FlwrDatasets), clients)).all()
+    ):
+        raise InputError(
+            f"data.partition: {partition.kind} should give each of the {len(labels):,} samples "
+            f"an owner from 0 to {clients - 1}."
+        )
+    if unowned := int((owners < 0).sum()):
+        log.warning("The partitioner gives %s samples to nobody.", f"{unowned:,}")
+    return owners.astype(np.int64)

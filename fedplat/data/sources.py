@@ -1,74 +1,81 @@
-"""The kinds of data that an experiment can name. Loading imports torch; naming does not."""
+"""The public and generated data sets. Loading imports torch; naming does not."""
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from fedplat.core import seeding
 from fedplat.core.errors import InputError
-from fedplat.core.settings import PASSED, Part, Slot
-from fedplat.data import downloads, idx
-from fedplat.data.partitions import PARTITIONS, Iid, Partition
+from fedplat.core.settings import PASSED, Part
+from fedplat.data import cifar, downloads, idx
+from fedplat.data.partitions import PARTITIONS, Iid, Partition, divide
+from fedplat.data.preprocessing import Preprocessing, Reading
 
 if TYPE_CHECKING:
-    from fedplat.data.federated import FederatedData
+    from fedplat.data.federated import FederatedData, PartitionedData
 
 
 class Source(Part):
     clients: int = Field(50, ge=1, le=10**7, description="number of clients")
+    #: Whether the number of clients is known only once the data is read.
+    counts_itself: ClassVar[bool] = False
 
     @abstractmethod
-    def load(self, seed: int) -> FederatedData: ...
+    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData: ...
+
+    @property
+    def has_test(self) -> bool:
+        """If not, clients hold some samples out by default."""
+        return True
 
     def located(self) -> Source:
         """With the path of any files that it would look for or download, so that they can be sent elsewhere."""
         return self
 
 
-class PooledImages(Source):
-    """A set of grey images that comes as one pool, for a partition to divide."""
+class Divided(Source):
+    """Data that may come as one pool, for a partition to divide."""
 
     partition: Annotated[SerializeAsAny[Partition], BeforeValidator(PARTITIONS.parse)] = Field(
         Iid(), description="how the samples are divided among clients"
     )
+
+    def divided(self, data: PartitionedData, seed: int) -> PartitionedData:
+        pool = data.pool
+
+        def features(column: str | None) -> NDArray[Any]:
+            if column is not None:
+                raise InputError("data.partition.column: only a table has columns.")
+            return pool.inputs.numpy()
+
+        owners = divide(self.partition, pool.labels.numpy(), features, self.clients, seed, self.kind)
+        return data.from_owners(pool, owners, self.clients, (), data.test, known=data.preprocessing)
+
+
+class PooledImages(Divided):
+    """A public set of images."""
+
     class_names: ClassVar[Sequence[str]] = tuple("0123456789")
     white: ClassVar[int] = 255
 
     @abstractmethod
-    def read(self) -> tuple[idx.Labelled, idx.Labelled]:
-        """The training and test sets, with pixels as (N, H, W)."""
+    def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
+        """The training and test sets, with pixels as (N, H, W) or (N, C, H, W), and the classes' names."""
 
-    def load(self, seed: int) -> FederatedData:
-        train, test = self.read()
-        owners = self._owners(train[1], seed)
-
-        import torch
+    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData:
+        train, held_out, class_names = self.read()
 
         from fedplat.data.federated import PartitionedData, Samples
 
-        pool, held_out = (Samples(torch.tensor(x[:, None]), torch.tensor(y), self.white) for x, y in (train, test))
-        return PartitionedData.from_owners(pool, owners, self.clients, self.class_names, held_out)
-
-    def _owners(self, labels: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
-        if self.clients > len(labels):
-            raise InputError(
-                f"data.clients: found {self.clients:,}, but {self.kind} has only {len(labels):,} training "
-                f"samples. Use at most {len(labels):,} clients, or data.kind = 'synthetic'."
-            )
-        owners = np.asarray(self.partition.owners(labels, self.clients, seeding.generator(seed, "partition")))
-        if owners.shape != labels.shape or not np.isin(owners, np.arange(self.clients)).all():
-            raise InputError(
-                f"data.partition: {self.partition.kind} should give each of the {len(labels):,} samples "
-                f"an owner from 0 to {self.clients - 1}."
-            )
-        return owners.astype(np.int64)
+        pool, test = (
+            Samples.of(np.array(x if x.ndim == 4 else x[:, None]), y, self.white) for x, y in (train, held_out)
+        )
+        return self.divided(PartitionedData.from_owners(pool, np.zeros(len(pool), int), 1, class_names, test), seed)
 
 
 class Digits(PooledImages):
@@ -77,14 +84,14 @@ class Digits(PooledImages):
     kind: str = "digits"
     white: ClassVar[int] = 16
 
-    def read(self) -> tuple[idx.Labelled, idx.Labelled]:
+    def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
         from sklearn.datasets import load_digits
 
         digits = load_digits()
         pixels, labels = digits.images.astype(np.uint8), digits.target.astype(np.int64)
         held_out = np.zeros(len(labels), bool)
         held_out[np.argsort(labels, kind="stable")[::5]] = True
-        return (pixels[~held_out], labels[~held_out]), (pixels[held_out], labels[held_out])
+        return (pixels[~held_out], labels[~held_out]), (pixels[held_out], labels[held_out]), self.class_names
 
 
 class Mnist(PooledImages):
@@ -94,8 +101,8 @@ class Mnist(PooledImages):
     path: str | None = Field(None, description="folder with the four IDX files; else they are found or downloaded")
     origin: ClassVar[downloads.Origin] = downloads.MNIST
 
-    def read(self) -> tuple[idx.Labelled, idx.Labelled]:
-        return idx.read_folder(downloads.locate(self.origin, self.path), len(self.class_names))
+    def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
+        return *idx.read_folder(downloads.locate(self.origin, self.path), len(self.class_names)), self.class_names
 
     def located(self) -> Source:
         return self.model_copy(update={"path": str(downloads.locate(self.origin, self.path))})
@@ -112,6 +119,26 @@ class FashionMnist(Mnist):
     )
 
 
+class Cifar10(Mnist):
+    """50,000 colour photographs of 32x32 pixels in 10 classes, and 10,000 for testing."""
+
+    kind: str = "cifar-10"
+    path: str | None = Field(None, description="the binary version's archive or folder; else it is downloaded")
+    origin: ClassVar[downloads.Origin] = downloads.CIFAR_10
+    contents: ClassVar[cifar.Contents] = cifar.TEN
+
+    def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
+        return cifar.read(downloads.locate(self.origin, self.path), self.contents, self.origin.files[0])
+
+
+class Cifar100(Cifar10):
+    """The same in 100 classes."""
+
+    kind: str = "cifar-100"
+    origin: ClassVar[downloads.Origin] = downloads.CIFAR_100
+    contents: ClassVar[cifar.Contents] = cifar.HUNDRED
+
+
 class Synthetic(Source):
     """FedProx's Synthetic(alpha, beta): 60 features and 10 classes, generated for each client. Takes no partition."""
 
@@ -121,7 +148,7 @@ class Synthetic(Source):
     iid: bool = Field(False, description="all clients share one labelling and one feature distribution")
     max_samples: int = Field(1000, ge=1, le=10**6, description="most samples that a client holds")
 
-    def load(self, seed: int) -> FederatedData:
+    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData:
         from fedplat.data.synthetic import SyntheticData
 
         return SyntheticData(seed, self.clients, self.alpha, self.beta, self.iid, self.max_samples)
@@ -133,21 +160,18 @@ class Own(Source):
     kind: str = "own"
     shape: list[Annotated[int, Field(ge=1, le=10**6)]] = Field([1], max_length=4, description="the shape of one input")
     classes: int = Field(2, ge=2, le=10**6, description="labels run from 0 to one less than this")
+    values: int = Field(1, ge=1, le=10**6, description="under regression, the numbers in a label")
     integers: bool = Field(False, description="inputs are whole numbers, such as tokens")
 
-    def load(self, seed: int) -> FederatedData:
+    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData:
         raise InputError("data.kind: 'own' has no samples. It is for `fedplat server`, with clients that have --data.")
 
-    def stand_in(self, seed: int) -> FederatedData:
-        """Zeros of the right shape, for the server to build the model on."""
-        import torch
-
-        from fedplat.data.federated import Samples, held_by
-
-        if math.prod(self.shape) > 10**8:
-            raise InputError(f"data.shape: found {self.shape}, which is more than 10^8 values in one input.")
-        inputs = torch.zeros(4, *self.shape, dtype=torch.int64 if self.integers else torch.float32)
-        return held_by(Samples(inputs, torch.zeros(4, dtype=torch.int64)), 0, self.classes)
+    def stated(self, reading: Reading) -> Preprocessing:
+        task = "classification" if reading.task == "auto" else reading.task
+        classes = [] if task == "regression" else [str(label) for label in range(self.classes)]
+        kind: Literal["int64", "float32"] = "int64" if self.integers else "float32"
+        values = self.values if task == "regression" else 1
+        return Preprocessing(task=task, input_shape=self.shape, input_type=kind, classes=classes, values=values)
 
 
 class PassedData(Source):
@@ -155,10 +179,7 @@ class PassedData(Source):
 
     kind: str = PASSED
 
-    def load(self, seed: int) -> FederatedData:
+    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData:
         raise InputError(
             "data.kind: 'python' means that the data is passed from Python, or with --data and --test-data."
         )
-
-
-SOURCES: Slot[Source] = Slot("data", Digits, FashionMnist, Mnist, Synthetic, Own, PassedData)

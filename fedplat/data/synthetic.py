@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from fedplat.core import seeding
 from fedplat.data.federated import Samples
+from fedplat.data.preprocessing import Preprocessing
 
 FEATURES = 60
 CLASSES = 10
@@ -27,6 +28,8 @@ _DEVIATIONS = np.arange(1, FEATURES + 1) ** -0.6
 
 class SyntheticData:
     class_names = tuple(str(label) for label in range(CLASSES))
+    names = ()
+    preprocessing = Preprocessing(input_shape=[FEATURES], classes=list(class_names))
 
     def __init__(self, seed: int, clients: int, alpha: float, beta: float, iid: bool, max_samples: int) -> None:
         self._seed, self._alpha, self._beta, self._iid = seed, alpha, beta, iid

@@ -16,6 +16,8 @@ from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.data.federated import FederatedData, Samples
 from fedplat.data.labels import Labels
+from fedplat.data.poison import Attackers
+from fedplat.data.preprocessing import Preprocessing
 
 Shards = tuple[Samples, list[NDArray[np.int64]]]
 #: The deviation of the logarithms of the weights by which a new mix draws from a client's classes.
@@ -29,10 +31,19 @@ class View:
     labels: Labels
     seed: int
     round: int = 0
+    attackers: Attackers | None = None
 
     @property
     def class_names(self) -> Sequence[str]:
         return self.whole.class_names
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.whole.names
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.whole.preprocessing
 
     @property
     def test(self) -> Samples | None:
@@ -45,7 +56,8 @@ class View:
         return replace(self, whole=self.whole.to(device))
 
     def shards(self, clients: Sequence[int]) -> Shards:
-        return self._part(clients, held_out=False)
+        pool, shards = self._part(clients, held_out=False)
+        return self.attackers.poisoned(pool, shards, clients, self.round) if self.attackers else (pool, shards)
 
     def held_out(self, clients: Sequence[int]) -> Shards:
         return self._part(clients, held_out=True)
@@ -69,11 +81,13 @@ class View:
 
     def _part(self, clients: Sequence[int], held_out: bool) -> Shards:
         pool, shards = self.whole.shards(clients)
-        classes, labels = len(self.class_names), pool.labels.cpu().numpy()
         for place, (client, rows) in enumerate(zip(clients, shards, strict=True)):
             if (size := self.sizes[client]) < len(rows):
-                rows = rows[seeding.generator(self.seed, "holdout", client=client).permutation(len(rows))]
+                rows = rows[_order(len(rows), self.seed, client)]
             shards[place] = rows[size:] if held_out else rows[:size]
+        if self.labels == Labels():
+            return pool, shards
+        classes, labels = len(self.class_names), pool.labels.cpu().numpy()
         if (shifts := self.groups(clients) * (classes // max(self.labels.groups, 2))).any():
             rows, renamed = np.concatenate(shards), labels.copy()
             renamed[rows] = (labels[rows] + np.repeat(shifts, list(map(len, shards)))) % classes
@@ -87,15 +101,41 @@ class View:
         return pool, shards
 
 
-def viewed(data: FederatedData, holdout: float, labels: Labels, seed: int) -> FederatedData:
+def _order(size: int, seed: int, client: int) -> NDArray[np.int64]:
+    return seeding.generator(seed, "holdout", client=client).permutation(size)
+
+
+def _training_sizes(sizes: NDArray[np.int64], holdout: float) -> NDArray[np.int64]:
     """A client with two samples or more holds out at least one, and trains on at least one."""
-    if not holdout and labels == Labels():
+    held = np.minimum((sizes * holdout).astype(np.int64).clip(min=int(holdout > 0)), (sizes - 1).clip(min=0))
+    return np.asarray(sizes - held)
+
+
+def training_rows(size: int, holdout: float, seed: int, client: int) -> NDArray[np.int64]:
+    """Which of its own samples a client trains on."""
+    return _order(size, seed, client)[: _training_sizes(np.array([size]), holdout)[0]] if holdout else np.arange(size)
+
+
+def viewed(
+    data: FederatedData, holdout: float, labels: Labels, seed: int, attackers: Attackers | None = None
+) -> FederatedData:
+    if not holdout and labels == Labels() and attackers is None:
         return data
-    if labels.groups > len(data.class_names):
+    if labels != Labels() and (task := data.preprocessing.task) != "classification":
+        raise InputError(f"labels: conflicts and drift are between classes, and the task is {task}.")
+    if labels.groups > max(len(data.class_names), 1):
         raise InputError(f"labels.groups: found {labels.groups:,}, but there are only {len(data.class_names)} classes.")
-    held = np.minimum((data.sizes * holdout).astype(np.int64).clip(min=int(holdout > 0)), (data.sizes - 1).clip(min=0))
-    return View(data, data.sizes - held, labels, seed)
+    return View(data, _training_sizes(data.sizes, holdout), labels, seed, attackers=attackers)
 
 
 def in_round(data: FederatedData, round: int) -> FederatedData:
     return replace(data, round=round) if isinstance(data, View) else data
+
+
+@dataclass(frozen=True)
+class Merged(View):
+    """Client 0 trains on everyone's training samples. Each client keeps its own held-out ones."""
+
+    def shards(self, clients: Sequence[int]) -> Shards:
+        pool, shards = super().shards(np.flatnonzero(self.sizes).tolist())
+        return pool, [np.concatenate(shards) for _ in clients]

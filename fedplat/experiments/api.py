@@ -36,7 +36,8 @@ def simulate(
     Args:
         experiment: The path of an experiment file, or its settings as a dict. Every key has a default.
         model: A module, or a function or class that builds one, in place of [model]. It is copied, not changed.
-        data: For each client, a pair (inputs, labels) or a Dataset of such items, in place of [data].
+        data: In place of [data]: for each client, a pair (inputs, labels) or a Dataset of such items; or a
+            partitioner of flwr-datasets.
         test_data: The test set that goes with `data`, in either form.
         overrides: Settings to lay over the experiment, as `--set` does. Keys may be dotted.
         out: The run folder. By default a new one under `runs/`.

@@ -15,6 +15,7 @@ from fedplat.compression.base import Dense
 from fedplat.core import records
 from fedplat.core.errors import DivergedError, InputError, RunError
 from fedplat.core.records import Mode, RoundRecord
+from fedplat.data.files import Files
 from fedplat.experiments import folder as folders
 from fedplat.experiments.factorising import LowRank
 from fedplat.experiments.preparation import Prepared
@@ -159,7 +160,9 @@ def _expectation(experiment: Experiment, prepared: Prepared, has_partitions: boo
 
     return Expectation(
         clients=experiment.data.clients,
-        classes=len(data.class_names),
+        classes=data.preprocessing.outputs,
+        tally_size=prepared.local.judge.tally_size,
+        preprocessing=data.preprocessing if isinstance(experiment.data, Files) else None,
         terms=terms_for(experiment, prepared),
         partition=partition,
         max_samples=experiment.deploy.max_samples,
@@ -176,7 +179,7 @@ def clients_transport(
     saved: Mapping[str, Any],
 ) -> FlowerTransport:
     post, codec, layout = Post(grid, experiment.deploy.silence_s), experiment.strategy.uplink, prepared.local.layout
-    post.allow_payloads(codec.most_bytes(layout.size) + layout.buffer_bytes)
+    post.allow_payloads(max(codec.most_bytes(layout.size) + layout.buffer_bytes, 8 * prepared.local.judge.tally_size))
     roster, max_loss = Roster(post, _expectation(experiment, prepared, has_partitions)), experiment.evaluate.max_loss
     return FlowerTransport(post, roster, experiment.deploy, max_loss, isinstance(codec, Dense), clock_s, saved)
 
@@ -191,7 +194,7 @@ def _tree_transport(
 ) -> FlowerTransport:
     post, layout, tiers = Post(grid, experiment.deploy.silence_s), prepared.local.layout, experiment.strategy.clustering
     assert isinstance(tiers, Tiers)
-    post.allow_payloads(Dense().most_bytes(layout.size) + layout.buffer_bytes)
+    post.allow_payloads(max(Dense().most_bytes(layout.size) + layout.buffer_bytes, 8 * prepared.local.judge.tally_size))
     leaves = _expectation(experiment, prepared, has_partitions)
     edges = replace(leaves, clients=tiers.clusters, terms=terms_for(experiment, prepared, edge=True), wants_edges=True)
     settings = experiment.deploy, experiment.evaluate.max_loss, True, clock_s, saved
@@ -215,6 +218,8 @@ def _marked(opening: Opening) -> Iterator[None]:
 def _facts(opening: Opening, transport: FlowerTransport, has_partitions: bool) -> dict[str, Any]:
     """The server knows the labels of numbered partitions only."""
     joined, members, able = transport.present, transport.roster.members, transport.available().tolist()
+    if opening.experiment.privacy.noise is not None:
+        return dict.fromkeys(("clients", "selectable_clients"), opening.experiment.data.clients)
     if not joined and opening.past:
         earlier = load_run(opening.folder).setup
         return {key: earlier[key] for key in ("clients", "selectable_clients", "samples", "label_counts")}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tomllib
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedplat.core.errors import InputError
+from fedplat.core.text import decoded
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -39,7 +39,7 @@ class Document:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
         if len(content) > _MOST_BYTES:
             raise InputError(f"{path} is larger than {_MOST_BYTES // 10**6} MB, which is too much for settings.")
-        text = re.sub(r"\r+\n?", "\n", _decode(content))
+        text = re.sub(r"\r+\n?", "\n", decoded(content))
         try:
             return cls(path, text, tomllib.loads(text))
         except (ValueError, RecursionError) as error:
@@ -74,16 +74,6 @@ def dotted(*keys: str) -> str:
 
 def is_within(key: str, outer: str) -> bool:
     return key == outer or key.startswith((f"{outer}.", f"{outer}["))
-
-
-def _decode(content: bytes) -> str:
-    """Editors save text as UTF-8, with or without a mark, as UTF-16, or in a Windows code page."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def _syntax_problem(path: Path, text: str, error: Exception) -> str:

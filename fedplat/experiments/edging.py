@@ -13,7 +13,6 @@ from fedplat.core.files import locked, user_path
 from fedplat.experiments.bundles import credentials_for
 from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.schema import Experiment
-from fedplat.experiments.serving import without_partitions
 from fedplat.flower.listening import Listening, bind
 from fedplat.strategies.clustering import Edges
 
@@ -69,6 +68,7 @@ def run_edge(
         experiment.strategy.clustering,
         credentials_for(server, bundle, insecure and not bundle, number),
     )
+    experiment.check_real()
     if not isinstance(tiers, Edges):
         raise InputError(
             f"strategy.clustering: found {tiers.kind!r}, but an edge's cluster is its own clients. Use edges."
@@ -95,13 +95,14 @@ def _serve(
     from fedplat.clients.memory import ClientMemory
     from fedplat.experiments.deployment import clients_transport, terms_for
     from fedplat.experiments.preparation import prepare
+    from fedplat.experiments.unseen import without_partitions
     from fedplat.flower.board import Board
     from fedplat.flower.edge import Edge, Form
     from fedplat.flower.node import attend
     from fedplat.server.lanes import Server
 
-    stand_in = without_partitions(experiment, None)[1]
-    prepared = prepare(experiment, model, stand_in)
+    experiment, stand_in = without_partitions(experiment, None)
+    experiment = (prepared := prepare(experiment, model, stand_in)).experiment
     transport = clients_transport(link.grid, experiment, prepared, stand_in is None, 0.0, {})
 
     def form(local: LocalTraining) -> Form:

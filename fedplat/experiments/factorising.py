@@ -40,7 +40,7 @@ def low_rank_of(transform: object, local: LocalTraining, inputs: Tensor) -> LowR
             )
         lowrank.factorise(module := copy_of(local.module), ranks)
         try:
-            check_fit(module, inputs[:3], len(local.data.class_names))
+            check_fit(module, inputs[:3], local.judge.goal)
         except InputError as error:
             cause = str(error).removeprefix("model: ")
             raise InputError(f"strategy.transform: with {', '.join(ranks)} factorised, {cause}") from error

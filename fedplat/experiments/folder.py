@@ -14,7 +14,7 @@ import tomli_w
 from fedplat.core import records, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.files import LOCK, is_vacant, locked, numbered_folder, user_path, write_atomically
-from fedplat.experiments.layers import flattened
+from fedplat.experiments.layers import flattened, is_code_key, is_path_key
 from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.schema import Experiment
 from fedplat.reports.run import load_run
@@ -22,7 +22,7 @@ from fedplat.reports.run import load_run
 _HEADING = "# Written by fedplat: every setting of this run."
 # These keys may differ on a resume. The data's own hash stands in for its path.
 _FREE = re.compile(
-    r"format|rounds|data\.path|(engine|output|deploy)\..*|evaluate\.(?!every|holdout).*"
+    r"format|rounds|data\.(path|preprocessing|test_path|memory_mb)|train\.start_from|privacy\.max_epsilon|(engine|output|deploy)\..*|evaluate\.(?!every|holdout).*"
     r"|(strategy|fleet|fleet\.devices\[\d+\])\.(preset|description|source|threads)"
 )
 
@@ -90,7 +90,7 @@ def store_experiment(folder: Path, experiment: Experiment) -> None:
 def identity_of(experiment: Experiment) -> dict[str, Any]:
     """The settings that decide a run's weights and records, by dotted key."""
     settings = {
-        key: usercode.without_folder(value) if key.endswith(".kind") else value
+        key: _wherever(value) if is_code_key(key) or is_path_key(key) else value
         for key, value in flattened(experiment.table()).items()
         if not _FREE.fullmatch(key)
     }
@@ -98,9 +98,16 @@ def identity_of(experiment: Experiment) -> dict[str, Any]:
     fleet, arguments = experiment.fleet, experiment.model.model_extra or {}
     return settings | {
         "labels.drift, in its length,": len(experiment.labels.drift),
-        "the fleet": [len(fleet.devices), len(fleet.slowdowns)],
+        "the fleet": [len(fleet.devices), list(fleet.changes)],
         "the list of the model's arguments": sorted(flattened(arguments)),
     }
+
+
+def _wherever(value: Any) -> Any:
+    """What stays the same of a file's path, or of references to code, when they move."""
+    if isinstance(value, list):
+        return list(map(_wherever, value))
+    return usercode.without_folder(value) if ".py:" in value else Path(value).name
 
 
 def check_same(stored: dict[str, Any], wanted: dict[str, Any], path: Path) -> None:

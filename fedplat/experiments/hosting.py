@@ -80,6 +80,11 @@ def _component(document: Document, settings: Mapping[str, Any], kind: type) -> A
 def _grid(
     client_app: ClientApp, experiment: Experiment, folder: Path, run_config: dict[str, Any]
 ) -> Iterator[VirtualGrid]:
+    experiment.fleet.check_steady("a Flower app")
+    if experiment.privacy.noise is not None or experiment.attack.is_on or experiment.baseline != "none":
+        raise InputError(
+            "a Flower app trains and aggregates by itself, so [privacy], [attack] and a baseline do not apply."
+        )
     count, seed, tally = experiment.data.clients, experiment.seed, Tally(experiment.evaluate.target_accuracy)
     clients = HostedClients(client_app, count, experiment.fleet, experiment.train, seed, run_config)
     with folders.claimed(folder, resume=False), disk_errors(folder):

@@ -46,8 +46,8 @@ def join(
         experiment: The server's experiment. Of it, a client uses the seed, data, model and local rule.
         number: Which client this is, from 0. A bundle states it.
         model: As for `simulate`.
-        data: Its own samples: a pair, a Dataset, an .npz file or a folder of IDX files. Without it, the client takes
-            partition `number` of the experiment's data set.
+        data: Its own samples: files of the experiment's kind, or else a pair, a Dataset, an .npz file or a folder of
+            IDX files. Without it, the client takes partition `number` of the experiment's data set.
         overrides: Settings to lay over the experiment.
         server: The server's address. A bundle states it; otherwise it is the default on loopback.
         bundle: A file that `make_keys` wrote.
@@ -94,7 +94,7 @@ def state_folder(state: PathLike | None, client: int) -> Path:
 
 
 def check_number(experiment: Experiment, client: int, own_data: bool) -> None:
-    if not own_data and client >= experiment.data.clients:
+    if not own_data and experiment.knows_its_clients and client >= experiment.data.clients:
         raise InputError(
             f"--number: found {client}, but the experiment's partitions run from 0 to {experiment.data.clients - 1}."
         )
@@ -102,6 +102,8 @@ def check_number(experiment: Experiment, client: int, own_data: bool) -> None:
 
 def emulated_fleet(experiment: Experiment, emulate: str | None) -> Fleet | None:
     if emulate is None or emulate == OWN_PLACE:
+        if emulate:
+            experiment.fleet.check_steady("an emulating client")
         return None if emulate is None else experiment.fleet
     presets.DEVICES.open(emulate, "--emulate")
     return validate(Fleet, presets.with_fleet({"devices": [{"profile": emulate}]}, lambda key: ""), lambda key: "")

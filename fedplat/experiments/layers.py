@@ -19,6 +19,8 @@ from fedplat.simulation.fleet import FLEET_WIDE
 
 PRESET_SECTIONS = ("strategy", "fleet")
 _PRESET_KEYS = ("strategy.preset", "fleet.preset", "fleet.devices.profile")
+_PATH_KEYS = ("data.path", "data.test_path", "data.preprocessing", "train.start_from", "fleet.availability.trace")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _DEEPEST = 32
 
 
@@ -40,7 +42,7 @@ def parse_assignments(assignments: Iterable[str]) -> Table:
 
 
 def is_path(preset: str) -> bool:
-    return preset.endswith(".toml") or "/" in preset or os.sep in preset
+    return preset.lower().endswith((".toml", *TABLE_SUFFIXES)) or "/" in preset or os.sep in preset
 
 
 def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
@@ -53,6 +55,8 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
         value = os.fspath(value)
     if isinstance(value, str) and (key in SLOTS or key in PRESET_SECTIONS):
         value = {"kind" if key in SLOTS else "preset": value}
+    if isinstance(value, Mapping) and key == "data.classes":
+        return {str(name): tidy(item, folder, dotted(key, "each"), depth + 1) for name, item in value.items()}
     if isinstance(value, Mapping):
         table: Table = {}
         for name, item in value.items():
@@ -62,19 +66,19 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
         return table
     if isinstance(value, list | tuple):
         return [tidy(item, folder, key, depth + 1) for item in value]
-    if isinstance(value, str):
+    if isinstance(value, str) and not isinstance(value, usercode.Given):
         return _anchored(value, folder, key)
     return value
 
 
 def is_code_key(key: str) -> bool:
     """Whether the setting may name a user's code."""
-    return key.endswith(".kind") and key.removesuffix(".kind") in SLOTS
+    return key in ("task.loss", "task.metrics") or (key.endswith(".kind") and key.removesuffix(".kind") in SLOTS)
 
 
 def is_path_key(key: str) -> bool:
     """Whether the setting names a file or a folder that the run reads."""
-    return key == "data.path"
+    return key in _PATH_KEYS
 
 
 def _anchored(text: str, folder: Path, key: str) -> str:
@@ -95,7 +99,7 @@ def overlay(base: Table, layer: Table, key: str = "") -> Table:
     merged = dict(base)
     for name, value in layer.items():
         under = merged.get(name)
-        both = isinstance(under, dict) and isinstance(value, dict)
+        both = isinstance(under, dict) and isinstance(value, dict) and dotted(key, name) != "data.classes"
         merged[name] = overlay(merged[name], value, dotted(key, name)) if both else value
     return merged
 
@@ -104,7 +108,7 @@ def _kept_across_kinds(base: Table, key: str, kind: object) -> Table:
     """The settings that both kinds inherit from one class, such as `clients`. A path is of one data set only."""
     old, new = (SLOTS[key].kinds.get(str(name), object) for name in (base["kind"], kind))
     shared = getattr(next(parent for parent in old.__mro__ if issubclass(new, parent)), "model_fields", ())
-    return {name: value for name, value in base.items() if name in shared and name not in ("kind", "path")}
+    return {name: value for name, value in base.items() if name in shared and name not in ("kind", "path", "test_path")}
 
 
 def with_fleet_keys_pushed_down(fleet: Any) -> Any:

@@ -63,8 +63,7 @@ def resolve(layers: Sequence[Layer]) -> Experiment:
     for section, expand in (("strategy", presets.with_recipe), ("fleet", presets.with_fleet)):
         if isinstance(given := table.get(section, {}), dict):
             table[section] = expand(given, place)
-    experiment = validate(Experiment, table, place)
-    return experiment.model_copy(update={"strategy": experiment.strategy.lasting(experiment.rounds)})
+    return validate(Experiment, table, place).with_defaults()
 
 
 def _without_former_presets(base: Table, layer: Table) -> Table:

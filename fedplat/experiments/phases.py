@@ -13,6 +13,7 @@ from fedplat.clients.local import LocalTraining
 from fedplat.compression.lowrank import split_weights
 from fedplat.core.transport import Transport
 from fedplat.core.weights import CONTROL
+from fedplat.experiments import private
 from fedplat.experiments.venues import Opening, Stage
 from fedplat.models.cost import ModelCost
 from fedplat.server.evaluation import GlobalModel
@@ -65,17 +66,16 @@ class Phases:
         return self._assemble(low_rank.local, low_rank.cost, self.stage.factorise(low_rank))
 
     def _assemble(self, local: LocalTraining, cost: ModelCost, transport: Transport) -> tuple[Server, GlobalModel]:
-        experiment = self.opening.experiment
-        return (
-            Server(
-                self.stage.strategy or experiment.strategy,
-                transport,
-                local.layout,
-                experiment.train,
-                experiment.wanted,
-                experiment.seed,
-                experiment.data.clients,
-                self.stage.edges,
-            ),
-            GlobalModel(local.module, local.layout, cost, local.device, experiment.seed),
+        experiment, stage = self.opening.experiment, self.stage
+        strategy, wanted, clients = (
+            stage.strategy or experiment.strategy,
+            stage.wanted or experiment.wanted,
+            experiment.data.clients,
         )
+        if experiment.privacy.noise is not None:
+            # A round waits for everyone whose coin came up, however many that is.
+            strategy, wanted = private.privatised(strategy, experiment, local.layout), clients
+        server = Server(
+            strategy, transport, local.layout, experiment.train, wanted, experiment.seed, clients, stage.edges
+        )
+        return server, GlobalModel(local, cost)

@@ -5,26 +5,31 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
+from fedplat.clients.judging import Judge
 from fedplat.clients.local import LocalTraining
 from fedplat.core import machine, seeding
-from fedplat.core.errors import InputError, describe
+from fedplat.core.errors import InputError, RunError, describe
 from fedplat.core.records import RUN_FORMAT
 from fedplat.core.weights import Layout
-from fedplat.data.federated import FederatedData, example, label_counts
+from fedplat.data.federated import FederatedData, Samples, example, label_counts
+from fedplat.data.poison import Attackers
+from fedplat.data.preprocessing import Preprocessing, Reading
 from fedplat.data.views import viewed
+from fedplat.experiments import judges, private
 from fedplat.experiments.factorising import LowRank, low_rank_of
 from fedplat.experiments.folder import identity_of
 from fedplat.experiments.schema import Experiment
-from fedplat.models import cost
+from fedplat.models import cost, starting
 from fedplat.models.copies import copy_of, structure
-from fedplat.models.fit import check_fit, smallest_batch
+from fedplat.models.fit import check_fit, smallest_batch, with_checked_loss
 from fedplat.models.kinds import call_builder
 from fedplat.simulation.population import SimulatedPopulation
 from fedplat.strategies.clustering import Tiers
@@ -34,12 +39,14 @@ log = logging.getLogger("fedplat")
 #: A module, or a function or class that builds one.
 PassedModel = nn.Module | Callable[..., nn.Module]
 #: Loads the clients' data, given the seed.
-LoadData = Callable[[int], FederatedData]
-_CLIENTS_SHOWN = 100
+LoadData = Callable[[int, Reading], FederatedData]
+_CLIENTS_SHOWN, _CLIENTS_NAMED = 100, 100_000
 
 
 @dataclass(frozen=True)
 class Prepared:
+    #: With the number of clients that the data has.
+    experiment: Experiment
     local: LocalTraining
     cost: cost.ModelCost
     input_shape: tuple[int, ...]
@@ -50,72 +57,106 @@ class Prepared:
         """What setup.json says of the model, the data and the software."""
         data, sizes, device = self.local.data, self.local.data.sizes, self.local.device
         shown = np.unique(np.linspace(0, len(sizes) - 1, _CLIENTS_SHOWN).astype(int))
+        is_private = self.experiment.privacy.noise is not None
+        shown = shown[: 0 if is_private or not data.class_names else None]
+        # A hash of the data would tell whether a guess at it is right.
+        identity = {key: value for key, value in self.identity.items() if not (is_private and key == "the data")}
         return {
             "format": RUN_FORMAT,
             **machine.provenance(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
-            "data_hash": self.identity["the data"],
+            "data_hash": identity.get("the data"),
             "device": str(device),
             "threads": torch.get_num_threads(),
             "parameters": self.cost.trainable,
             "factorised": self.low_rank and {"ranks": self.low_rank.ranks, "parameters": self.low_rank.cost.trainable},
             "sample_flops": self.cost.sample_flops,
             "clients": len(sizes),
-            "samples": int(sizes.sum()),
+            "samples": None if is_private else int(sizes.sum()),
+            "client_names": [] if is_private else list(data.names[:_CLIENTS_NAMED]),
             "class_names": list(data.class_names),
-            "label_counts": dict(zip(map(str, shown), label_counts(data, shown.tolist()), strict=True)),
-            "identity": self.identity,
+            "label_counts": dict(
+                zip(map(str, shown), label_counts(data, shown.tolist()) if len(shown) else [], strict=True)
+            ),
+            "identity": identity,
         }
 
 
 def prepare(experiment: Experiment, model: PassedModel | None = None, load_data: LoadData | None = None) -> Prepared:
     seed, device = experiment.seed, experiment.engine.torch_device()
-    data = (load_data or experiment.data.load)(seed)
+    data = (load_data or experiment.data.load)(seed, experiment.reading)
+    experiment = experiment.counted(len(data.sizes))
     if data.test is None and not experiment.evaluate.holdout:
         if experiment.evaluate.target_accuracy or experiment.evaluate.plateau_rounds:
             raise InputError(
                 "evaluate: a target or a plateau needs a test set, or evaluate.holdout. Pass test_data=... as well."
             )
-        log.warning("There is no test_data, so accuracy is not measured.")
-    inputs = example(data, 4).inputs
-    local, model_cost = local_training(experiment, model, data, inputs, device)
+        log.warning("There is no test_data, so the model is not evaluated.")
+    inputs = (examples := example(data, 4)).inputs
+    local, model_cost = local_training(experiment, model, data, examples, device)
+    if experiment.privacy.noise is not None:
+        private.check(experiment, local.layout)
     identity = identity_of(experiment) | {"the data": data.fingerprint(), "the model": structure(local.module)}
-    low_rank = low_rank_of(experiment.strategy.transform, local, inputs)
-    return Prepared(local, model_cost, tuple(inputs.shape[1:]), identity, low_rank)
+    low_rank = low_rank_of(experiment.strategy.transform, local, inputs) if experiment.baseline == "none" else None
+    return Prepared(experiment, local, model_cost, tuple(inputs.shape[1:]), identity, low_rank)
 
 
 def local_training(
-    experiment: Experiment, model: PassedModel | None, data: FederatedData, inputs: Tensor, device: torch.device
+    experiment: Experiment,
+    model: PassedModel | None,
+    data: FederatedData,
+    examples: Samples,
+    device: torch.device,
+    is_client: bool = False,
 ) -> tuple[LocalTraining, cost.ModelCost]:
-    """Build the model, and try it on `inputs`, which are four samples."""
-    seed, classes = experiment.seed, len(data.class_names)
+    """Build the model, and try it on four `examples`. A client needs the first weights only for what is never sent."""
+    seed, train, inputs, known = experiment.seed, experiment.train, examples.inputs, data.preprocessing
+    goal = judges.goal_of(experiment, known)
     with seeding.seeded_torch(seed, "model"), torch.enable_grad():
-        module = _build(experiment, model, tuple(inputs.shape[1:]), classes)
-        check_fit(module, inputs[:3], classes)
+        check_fit(module := build_model(experiment, model, known), inputs[:3], goal)
+        if train.only:
+            starting.freeze_all_but(module, train.only)
+        if train.start_from and not (is_client and all(p.requires_grad for p in module.parameters())):
+            starting.load_weights(module, Path(train.start_from), train.fresh)
+        if train.only or train.start_from:
+            check_fit(module, inputs[:3], goal)
+        goal = with_checked_loss(module, inputs.cpu(), examples.labels.cpu(), goal)
         model_cost, smallest = cost.measure(module, inputs), smallest_batch(module, inputs)
+        judge = Judge(goal, judges.metrics_of(experiment, known))
+        _try_metrics(judge, module, examples)
     objective = experiment.strategy.objective
-    layout = Layout.of(module, objective.is_controlled)
-    return LocalTraining(
-        module, layout, client_view(experiment, data).to(device), experiment.train, objective, seed, device, smallest
-    ), model_cost
+    layout, view = Layout.of(module, objective.is_controlled), client_view(experiment, data).to(device)
+    return LocalTraining(module, layout, view, train, objective, seed, device, smallest, judge), model_cost
+
+
+def _try_metrics(judge: Judge, module: nn.Module, examples: Samples) -> None:
+    """A metric may be undefined on so few samples, and raise a ValueError to say so. Any other error is a fault."""
+    try:
+        if judge.metrics:
+            judge.score(judge.rate(copy_of(module, training=False), examples, torch.arange(len(examples)), 4))
+    except RunError as error:
+        if not isinstance(error.__cause__, ValueError):
+            raise InputError(str(error)) from error
 
 
 def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], model_cost: cost.ModelCost) -> SimulatedPopulation:
-    strategy, momentum = experiment.strategy, bool(experiment.train.momentum)
+    strategy = experiment.strategy
     sharing = 0 if isinstance(strategy.clustering, Tiers) else strategy.schedule.cohort_size(experiment.wanted)
-    return SimulatedPopulation(experiment.fleet, sizes, model_cost, momentum, experiment.seed, sharing)
+    return SimulatedPopulation(experiment.fleet, sizes, model_cost, experiment.train.moments, experiment.seed, sharing)
 
 
 def client_view(experiment: Experiment, data: FederatedData) -> FederatedData:
-    return viewed(data, experiment.evaluate.holdout, experiment.labels, experiment.seed)
+    attackers = Attackers.of(experiment.attack, data, experiment.seed)
+    return viewed(data, experiment.evaluate.holdout, experiment.labels, experiment.seed, attackers)
 
 
-def _build(experiment: Experiment, passed: PassedModel | None, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+def build_model(experiment: Experiment, passed: PassedModel | None, known: Preprocessing) -> nn.Module:
+    input_shape, classes = tuple(known.input_shape), known.outputs
     try:
         if isinstance(passed, nn.Module):
             return copy_of(passed)
         if passed is not None:
             return copy_of(call_builder(passed, input_shape, classes, {}))
-        return copy_of(experiment.model.build(input_shape, classes))
+        return copy_of(experiment.model.build(input_shape, classes, known.task))
     except InputError:
         raise
     except (Exception, SystemExit) as error:

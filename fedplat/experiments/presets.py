@@ -11,7 +11,8 @@ from fedplat.clients.devices import Device
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.settings import NONE
 from fedplat.experiments.documents import Document, Table, dotted, located, validate
-from fedplat.experiments.layers import is_path, overlay, tidy, with_fleet_keys_pushed_down
+from fedplat.experiments.fleet_tables import read_fleet
+from fedplat.experiments.layers import TABLE_SUFFIXES, is_path, overlay, tidy, with_fleet_keys_pushed_down
 from fedplat.server import strategy
 from fedplat.server.strategy import Strategy
 from fedplat.simulation.fleet import FLEET_WIDE, Fleet
@@ -34,7 +35,8 @@ class Shelf:
     def open(self, name: object, key: str = "", place: Place = lambda key: "") -> Document:
         """The preset that `key` names."""
         if isinstance(name, str) and is_path(name):
-            document = Document.read(Path(name)) if Path(name).is_file() else None
+            read = read_fleet if self is FLEETS and name.lower().endswith(TABLE_SUFFIXES) else Document.read
+            document = read(Path(name)) if Path(name).is_file() else None
             if document and document.table:
                 return document
             problem = f"{name} holds no settings." if document else f"there is no file {name}."

@@ -7,17 +7,20 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from fedplat.core import records
 from fedplat.core.errors import DivergedError, RunError
-from fedplat.core.files import write_json
+from fedplat.core.files import write_atomically, write_json
 from fedplat.core.records import Mode, RoundRecord
 from fedplat.data.federated import label_counts
 from fedplat.data.views import in_round
 from fedplat.experiments import folder as folders
+from fedplat.experiments import private
+from fedplat.experiments.baselines import Baseline
 from fedplat.experiments.phases import Phases, fill
 from fedplat.experiments.preparation import LoadData, PassedModel, Prepared, prepare
 from fedplat.experiments.schema import Experiment
@@ -27,6 +30,7 @@ from fedplat.reports.run import Run, load_run
 from fedplat.server import journal
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.course import Course, Round
+from fedplat.server.redacting import Anonymous
 from fedplat.server.stopping import Evaluation
 
 log = logging.getLogger("fedplat")
@@ -44,7 +48,7 @@ def run_experiment(
     on_round: Callable[[Round], object] | None = None,
     venue: Venue | None = None,
 ) -> Run:
-    venue = venue or Simulator()
+    venue = venue or (Simulator() if experiment.baseline == "none" else Baseline())
     with folders.claimed(folder, resume), disk_errors(folder):
         path = folder / records.CHECKPOINT
         checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
@@ -54,6 +58,7 @@ def run_experiment(
         # The number of threads can change the last bits, so a resume keeps it unless told otherwise.
         with torch_threads(experiment.engine.threads or (checkpoint.threads if checkpoint else None)):
             prepared = prepare(experiment, model, load_data)
+            experiment = prepared.experiment
             prepared.identity["mode"] = str(venue.mode)
             past = _restore(experiment, prepared, checkpoint, folder)
             try:
@@ -63,6 +68,7 @@ def run_experiment(
                     for outdated in (records.SUMMARY, records.REPORT, records.CLUSTERS):
                         (folder / outdated).unlink(missing_ok=True)
                     setup = prepared.description() | {"mode": venue.mode} | asdict(stage.choice) | stage.facts
+                    write_atomically(folder / records.PREPROCESSING, prepared.local.data.preprocessing.as_json())
                     write_json(folder / records.SETUP, setup)
                     course.run(past, checkpoint.tasks_bytes if checkpoint else 0)
             except DivergedError:
@@ -99,7 +105,8 @@ def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Roun
         if on_round is not None:
             on_round(info)
 
-    is_dry = mode is Mode.DRY_RUN
+    is_dry, is_private = mode is Mode.DRY_RUN, experiment.privacy.noise is not None
+    anonymous = [Anonymous(partial(experiment.privacy.epsilon, private.chance(experiment)))] if is_private else []
     return Course(
         server=server,
         state=state,
@@ -113,8 +120,10 @@ def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Roun
         mode=mode,
         choice=stage.choice,
         on_round=after_round,
-        labels=pooled_labels if stage.has_labels else None,
+        labels=pooled_labels if stage.has_labels and prepared.local.data.class_names else None,
         estimated=stage.facts.get("up_bytes_estimated", False),
+        redactions=[*stage.redactions, *anonymous],
+        has_key=is_private,
         gather=stage.gather,
         reshape=phases.reshape,
     )

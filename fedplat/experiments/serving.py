@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +16,8 @@ from fedplat.core import records
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
 from fedplat.core.settings import PASSED, Part
+from fedplat.core.usercode import UNNAMED
+from fedplat.data.files import Files, Table
 from fedplat.experiments import folder as folders
 from fedplat.experiments.loading import Source
 from fedplat.experiments.schema import Experiment
@@ -24,7 +28,6 @@ from fedplat.server.strategy import Strategy
 from fedplat.strategies.clustering import Edges
 
 if TYPE_CHECKING:
-    from fedplat.data.federated import FederatedData
     from fedplat.data.passed import ClientData
     from fedplat.experiments.deployment import Check, StartClients
     from fedplat.experiments.preparation import LoadData, PassedModel
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from fedplat.reports.run import Run
     from fedplat.server.course import Round
 
+events = logging.getLogger("fedplat.events")
 PathLike = str | os.PathLike[str]
 OnRound = Callable[["Round"], object]
 # A client holds the model as built, as trained, as received, its gradient, the delta, and those two as bytes.
@@ -118,20 +122,26 @@ def run_server(
     test_data: ClientData | PathLike | None = None,
     start_clients: StartClients | None = None,
 ) -> Run:
+    experiment.check_real()
     with bind(listening.address, "--listen") as bound:
         from fedplat.experiments.deployment import Deployment
         from fedplat.experiments.running import run_experiment
+        from fedplat.experiments.unseen import without_partitions
         from fedplat.flower.apps import server_app
         from fedplat.flower.link import super_link
 
-        experiment, own_data = without_partitions(experiment, test_data)
         runs: list[Run] = []
 
         def run(grid: Grid, config: Config) -> None:
+            # Launched clients start only once the model is built, and those behind edges are out of reach.
+            asked = None if start_clients or experiment.deploy.edges else grid
+            if asked and isinstance(experiment.data, Table):
+                events.info("Listening on %s.", link.address)
+            served, own_data = without_partitions(experiment, test_data, asked, folder)
             venue = Deployment(grid, link, own_data is None, start_clients)
             runs.append(
                 run_experiment(
-                    experiment,
+                    served,
                     folder,
                     resume=resume,
                     model=model,
@@ -146,38 +156,27 @@ def run_server(
         return runs[0]
 
 
-def without_partitions(
-    experiment: Experiment, test_data: ClientData | PathLike | None
-) -> tuple[Experiment, LoadData | None]:
-    """For a server that has only a test set, or no data. It needs the shape of a sample, and the number of classes."""
-    from fedplat.data.federated import held_by
-    from fedplat.data.own import take_own
-    from fedplat.data.sources import Own, PassedData
-
-    if test_data is None:
-        return experiment, experiment.data.stand_in if isinstance(experiment.data, Own) else None
-
-    def load(seed: int) -> FederatedData:
-        test = take_own("test_data", test_data, seed, test=True)
-        if not (len(test) and test.inputs.isfinite().all()):
-            raise InputError("test_data: it should hold at least one sample, and only finite values.")
-        return held_by(test, 0, int(test.labels.max()) + 1, test)
-
-    return experiment.model_copy(update={"data": PassedData(clients=experiment.data.clients)}), load
-
-
 def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnRound | None, emulate: bool) -> Run:
-    launcher.check_room(experiment.data.clients)
     data = experiment.data
+    if experiment.knows_its_clients:
+        launcher.check_room(data.clients)
+    if emulate:
+        experiment.fleet.check_steady("an emulating client")
     if data.kind == "own":
         data.load(experiment.seed)
+    if isinstance(data, Files):
+        data.folder_or_file()
+        # The server reads the same files, so no client's claim needs a limit.
+        deploy = experiment.deploy.model_copy(update={"max_samples": experiment.deploy.max_samples or 10**9})
+        experiment = experiment.model_copy(update={"deploy": deploy})
     parts = (
         data,
         getattr(data, "partition", data),
         experiment.model,
         *(part for _, part in for_clients(experiment).strategy if isinstance(part, Part)),
     )
-    if any(part.kind == PASSED or part.kind.startswith("__main__:") for part in parts):
+    named = (*(part.kind for part in parts), experiment.task.loss or "", *experiment.task.metrics)
+    if any(name == PASSED or name.startswith(("__main__:", f"{UNNAMED}:")) for name in named):
         raise InputError(
             "launch starts other processes, which cannot be handed objects from Python. Name the model and any part "
             "as 'file.py:name', or use serve and join."
@@ -222,3 +221,6 @@ def _clients(emulate: bool, opening: Opening, link: Link) -> Iterator[Check]:
         for client, server in enumerate(servers):
             clients.start("client", client, [file, "--server", server, *["--emulate", "fleet"] * emulate], environment)
         yield clients.check
+    if experiment.privacy.noise is not None:
+        # The logs say who trained in which round.
+        shutil.rmtree(home, ignore_errors=True)

@@ -7,6 +7,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,16 +19,22 @@ from fedplat.clients.local import LocalTraining
 from fedplat.clients.memory import ClientMemory
 from fedplat.clients.reporting import Reporter
 from fedplat.clients.worker import Emulation, Worker
+from fedplat.core import records
 from fedplat.core.errors import InputError, describe
-from fedplat.data.federated import Samples, example, held_by, shard_of
-from fedplat.data.own import take_own
+from fedplat.core.files import write_atomically
+from fedplat.data.federated import example, held_by, zeros_like
+from fedplat.data.files import Table
 from fedplat.data.passed import ClientData
+from fedplat.data.preprocessing import Preprocessing
 from fedplat.experiments.factorising import low_rank_of
 from fedplat.experiments.folder import identity_of
-from fedplat.experiments.preparation import PassedModel, client_view, fleet_of, local_training
+from fedplat.experiments.holdings import held
+from fedplat.experiments.preparation import PassedModel, fleet_of, local_training
 from fedplat.experiments.running import torch_threads
 from fedplat.experiments.schema import Experiment
 from fedplat.flower import terms
+from fedplat.flower.protocol import Hello, Survey
+from fedplat.flower.respondent import Unacquainted
 from fedplat.flower.site import Equipment, Hand, Site
 from fedplat.models.cost import ModelCost
 from fedplat.models.fit import check_fit
@@ -47,26 +54,45 @@ def open_site(
     long_lived: bool,
 ) -> Iterator[Site]:
     device = experiment.engine.torch_device() if device_name is None else find_device(device_name, "--device")
-    samples, inputs, least_classes, partition = _load(experiment, client, data)
+    experiment.check_real()
+    own, equipped = held(experiment, client, data), dict[tuple[int, str], Equipment]()
+    experiment = own.experiment
 
-    def equip(classes: int) -> Equipment:
-        local, cost = local_training(experiment, model, held_by(samples, client, classes), inputs, device)
-        if classes < least_classes:
+    def equip(hello: Hello, payload: bytes) -> Equipment:
+        if (key := (hello.classes, "" if own.known else hello.preprocessing)) not in equipped:
+            known = _widened(own.known, hello.classes) if own.known else _received(hello, payload, state)
+            equipped.clear()
+            equipped[key] = equipment_for(known)
+        return equipped[key]
+
+    def equipment_for(known: Preprocessing) -> Equipment:
+        whole = held_by(samples := own.samples(known), client, known)
+        examples = own.examples or (example(whole, 4) if len(samples) else zeros_like(known))
+        local, cost = local_training(experiment, model, whole, examples, device, is_client=True)
+        if own.known and known.outputs < own.known.outputs:
             try:
-                check_fit(local.module, inputs[:3], least_classes)
+                check_fit(local.module, examples.inputs[:3], replace(local.judge.goal, outputs=own.known.outputs))
             except InputError:
                 raise InputError(
-                    f"its data has the label {least_classes - 1}, and the server's data, which sizes the model, "
-                    f"has labels up to {classes - 1}"
+                    f"its data has the label {own.known.outputs - 1}, and the server's data, which sizes the model, "
+                    f"has labels up to {known.outputs - 1}"
                 ) from None
-        agreed = terms.terms_of(local, identity_of(experiment), tuple(inputs.shape[1:]))
+        agreed = terms.terms_of(local, identity_of(experiment), tuple(known.input_shape))
         identity = hashlib.sha256(repr((agreed.structure, agreed.input_shape, str(device))).encode()).hexdigest()
-        memory, low_rank = (
-            ClientMemory(state, identity, device),
-            low_rank_of(experiment.strategy.transform, local, inputs),
+        memory = ClientMemory(state, identity, device)
+        low_rank = low_rank_of(experiment.strategy.transform, local, examples.inputs)
+        return Equipment(
+            hand_for(local, cost, memory), hand_for(low_rank.local, low_rank.cost, memory) if low_rank else None, agreed
         )
-        whole = hand_for(local, cost, memory)
-        return Equipment(classes, whole, hand_for(low_rank.local, low_rank.cost, memory) if low_rank else None, agreed)
+
+    def summary(question: Survey) -> bytes:
+        from fedplat.flower.survey import SUMMARY
+
+        if own.summary is None or not isinstance(table := experiment.data, Table):
+            raise InputError("the server's data is a table, and its own experiment's is not")
+        if question != Survey.of(str(table.label), experiment.reading, experiment.seed):
+            raise InputError("its data.label, task.kind, evaluate.holdout or seed is not the server's")
+        return SUMMARY.dump_json(own.summary)
 
     def hand_for(local: LocalTraining, cost: ModelCost, memory: ClientMemory) -> Hand:
         emulation = None if emulated is None else _emulation(experiment, emulated, client, cost)
@@ -79,7 +105,7 @@ def open_site(
         except Exception as error:
             raise InputError(f"model: it cannot be trained on {device}: {describe(error)}") from error
         noise, noise_seed = strategy.clustering.label_noise, experiment.seed
-        if noise and partition is None:
+        if noise and own.partition is None:
             # The server knows the experiment's seed, and could subtract noise that was drawn from it.
             noise_seed = memory.values.setdefault("noise_seed", secrets.randbits(63))
             memory.save()
@@ -87,30 +113,30 @@ def open_site(
         return Hand(worker, ledger, Reporter(local, noise or 0.0, noise_seed), noise is not None)
 
     with torch_threads(experiment.engine.threads):
-        yield Site(equip, least_classes, partition, long_lived)
+        if own.known:
+            # Its best guess, so that a fault shows before any server is there. It may not have seen every class.
+            equip(Hello(classes=own.known.outputs), b"")
+        yield Site(client, equip, summary, own.partition, long_lived)
 
 
-def _load(
-    experiment: Experiment, client: int, data: ClientData | str | os.PathLike[str] | None
-) -> tuple[Samples, torch.Tensor, int, str | None]:
-    """The client's samples, four inputs to try a model on, the classes that it knows of, and its partition's hash."""
-    if data is None:
-        whole = experiment.data.load(experiment.seed)
-        return (
-            shard_of(whole, client),
-            example(whole, 4).inputs,
-            len(whole.class_names),
-            terms.partition_hash(client_view(experiment, whole), client),
-        )
-    samples = take_own("data", data, experiment.seed, test=False)
-    if not len(samples):
-        raise InputError("data: it holds no samples.")
-    if len(bad := samples.inputs.isfinite().reshape(len(samples), -1).all(1).logical_not().nonzero()):
-        raise InputError(
-            f"data: sample {int(bad[0])} has a value that is not finite, so every update would be refused."
-        )
-    classes = int(samples.labels.max()) + 1
-    return samples, example(held_by(samples, 0, classes), 4).inputs, classes, None
+def _widened(known: Preprocessing, outputs: int) -> Preprocessing:
+    if known.task == "regression" or outputs == known.outputs:
+        return known
+    return known.model_copy(update={"classes": [str(label) for label in range(outputs)]})
+
+
+def _received(hello: Hello, payload: bytes, state: Path) -> Preprocessing:
+    """It is kept in the client's state, since a stock SuperNode starts a process for each message."""
+    if not hello.preprocessing:
+        raise InputError("it reads files of its own, and the server's experiment has no such kind of data")
+    path = state / records.PREPROCESSING
+    if payload:
+        known = Preprocessing.parse(payload, "the server's preprocessing")
+        state.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, known.as_json())
+    elif not path.exists() or (known := Preprocessing.read(path)).digest() != hello.preprocessing:
+        raise Unacquainted("it was not sent the preprocessing")
+    return known
 
 
 def _emulation(experiment: Experiment, fleet: Fleet, client: int, cost: ModelCost) -> Emulation:

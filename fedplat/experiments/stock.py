@@ -15,8 +15,8 @@ from fedplat.experiments.joining import check_number, emulated_fleet, state_fold
 from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.preparation import PassedModel
 from fedplat.experiments.running import run_experiment
-from fedplat.experiments.serving import without_partitions
 from fedplat.experiments.sites import open_site
+from fedplat.experiments.unseen import without_partitions
 from fedplat.flower.apps import ClientApp, Config, Grid, ServerApp, client_app, flower_log, server_app
 from fedplat.flower.site import Site
 
@@ -37,7 +37,8 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
     def serve(grid: Grid, config: Config) -> None:
         resume = config.get("resume") is True
         resolved, folder = folders.choose(experiment, layers, text(config, "out"), resume)
-        resolved, load = without_partitions(resolved, text(config, "test-data"))
+        resolved.check_real()
+        resolved, load = without_partitions(resolved, text(config, "test-data"), grid, folder)
         with flower_log():
             log.info("The run folder is %s.", folder.resolve())
             run_experiment(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,16 +19,19 @@ from fedplat.compression.base import Compressor
 from fedplat.compression.sender import Sender
 from fedplat.core.records import FEEDBACK, Mode, RoundRecord
 from fedplat.core.transport import Transport
+from fedplat.data.views import View
 from fedplat.experiments.factorising import LowRank
 from fedplat.experiments.preparation import Prepared, fleet_of
 from fedplat.experiments.schema import Experiment
 from fedplat.models.cost import ModelCost
+from fedplat.server import redacting
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.lanes import RealEdges
 from fedplat.server.output import Output
 from fedplat.server.strategy import Strategy
 from fedplat.simulation import dry, heterogeneity
 from fedplat.simulation.compressing import CompressingTransport
+from fedplat.simulation.tampering import Tampering
 from fedplat.simulation.transport import SimulatedTransport
 
 log = logging.getLogger("fedplat")
@@ -72,6 +75,8 @@ class Stage:
     has_labels: bool = True
     #: What the loop runs in place of the experiment's strategy.
     strategy: Strategy | None = None
+    wanted: int | None = None
+    redactions: Sequence[redacting.Redact] = ()
 
 
 class Venue(Protocol):
@@ -102,6 +107,8 @@ class Simulator:
             codec, layout, population = strategy.uplink, local.layout, fleet_of(experiment, local.data.sizes, cost)
             up_bytes = codec.upload_bytes(layout)
             engine, reporter = choice.build(local, cost), _reporter(experiment, local)
+            if isinstance(local.data, View) and local.data.attackers and experiment.attack.changes_updates:
+                engine = Tampering(engine, local.data.attackers)
             common = population, engine, up_bytes, experiment.fleet, clock_s, reporter
             if store is None or not isinstance(codec, Compressor):
                 return SimulatedTransport(*common)
@@ -126,7 +133,7 @@ class DryRun:
     @contextmanager
     def open(self, opening: Opening) -> Iterator[Stage]:
         experiment, prepared = opening.experiment, opening.prepared
-        experiment.strategy.check_dry()
+        experiment.check_dry()
         strategy = dry.stand_in(experiment.strategy)
 
         def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
@@ -142,7 +149,15 @@ class DryRun:
 
         transport = transport_for(prepared.local, prepared.cost, opening.clock_s)
         facts = _fleet_facts(opening) | {"up_bytes_estimated": dry.is_estimated(experiment.strategy)}
-        yield Stage(transport, factorise, Choice("none"), experiment.output, facts, strategy=strategy)
+        yield Stage(
+            transport,
+            factorise,
+            Choice("none"),
+            experiment.output,
+            facts,
+            strategy=strategy,
+            redactions=[redacting.untrained],
+        )
 
 
 def _reporter(experiment: Experiment, local: LocalTraining) -> Reporter:
@@ -154,5 +169,8 @@ def _fleet_facts(opening: Opening) -> dict[str, Any]:
     population = fleet_of(experiment, data.sizes, opening.prepared.cost)
     if (asked := experiment.strategy.schedule.cohort_size(experiment.wanted)) > (able := len(population.able)):
         log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
+    if experiment.privacy.noise is not None:
+        return {"selectable_clients": experiment.data.clients}
+    attackers = sorted(data.attackers.members) if isinstance(data, View) and data.attackers else []
     measured = heterogeneity.measure(data, population, experiment.train.batch_size)
-    return {"selectable_clients": able, "heterogeneity": measured}
+    return {"selectable_clients": able, "heterogeneity": measured, "attackers": attackers}

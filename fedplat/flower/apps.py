@@ -61,6 +61,6 @@ def client_app(open_site: Callable[[Config], AbstractContextManager[Site]]) -> C
     app.train()(answer)
     app.evaluate()(answer)
     app.train(protocol.AGAIN.partition(".")[2])(answer)
-    for kind in (protocol.HELLO, protocol.FAREWELL):
+    for kind in (protocol.HELLO, protocol.SURVEY, protocol.FAREWELL):
         app.query(kind.partition(".")[2])(answer)
     return app

@@ -17,7 +17,7 @@ from fedplat.core.errors import MessageError
 from fedplat.core.weights import Weights
 from fedplat.flower import protocol, relaying
 from fedplat.flower.board import Board
-from fedplat.flower.protocol import Introduction, Quiz, Request, Scores, Terms
+from fedplat.flower.protocol import Hello, Introduction, Quiz, Request, Terms
 from fedplat.flower.relaying import Assignment, Listed, Members
 from fedplat.flower.respondent import Respondent
 from fedplat.flower.transport import FlowerTransport
@@ -51,9 +51,11 @@ class Edge(Respondent):
     def __post_init__(self) -> None:
         super().__init__(self.number)
 
-    def _introduce(self, classes: int) -> Introduction:
-        if classes != (own := self.transport.roster.expected.classes):
-            raise MessageError(f"it has {own:,} classes, and the root {classes:,}")
+    def _introduce(self, hello: Hello, preprocessing: bytes) -> Introduction:
+        if hello.classes != (own := self.transport.roster.expected.hello).classes:
+            raise MessageError(f"it has {own.classes:,} classes, and the root {hello.classes:,}")
+        if hello.preprocessing != own.preprocessing:
+            raise MessageError("it prepares the data otherwise than the root. Give both the same files")
         return Introduction(
             client=self.number,
             samples=1,
@@ -84,7 +86,7 @@ class Edge(Respondent):
         if isinstance(request, Assignment):
             return self._play(request, form.server, Weights(model.vector, model.buffers, request.version))
         asked = [client for client in transport.present if isinstance(request, Quiz) and client in request.clients]
-        return protocol.pack(Scores.of(transport.evaluate([(model, asked)], request.round)))
+        return protocol.pack_scores(transport.evaluate([(model, asked)], request.round))
 
     def _members(self) -> Members:
         self.board.waiting = not self.transport.has(1)

@@ -7,16 +7,21 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedplat.core.errors import MessageError, printable
 from fedplat.core.messages import Plan, Score
+from fedplat.core.text import folded
+from fedplat.data.preprocessing import Reading
 
 #: The version of the headers below. Both sides must have the same.
 PROTOCOL = 1
 
 HELLO, TRAIN, AGAIN, EVALUATE, FAREWELL = "query.hello", "train", "train.again", "evaluate", "query.farewell"
+#: Asks a client to sum up its table.
+SURVEY = "query.survey"
 #: What only an edge is sent.
 MEMBERS, LANE = "query.members", "train.lane"
 #: Error codes of our own, beside Flower's.
@@ -59,8 +64,32 @@ class Terms(Header):
     frozen: list[float]
 
 
+class Survey(Header):
+    """What a client's summary must have been made under."""
+
+    label: str
+    is_regression: bool
+    holdout: float
+    seed: int
+
+    @classmethod
+    def of(cls, label: str, reading: Reading, seed: int) -> Survey:
+        return cls(label=folded(label), is_regression=reading.task == "regression", holdout=reading.holdout, seed=seed)
+
+
+class Surveyed(Header):
+    """Its payload is the summary, as JSON."""
+
+    client: Count
+
+
 class Hello(Header):
+    """Its payload is the preprocessing, as JSON, for a client that reads files of its own."""
+
+    #: The model's outputs.
     classes: Annotated[int, Field(ge=1, le=10**6)]
+    #: A hash of that preprocessing; empty if there is none.
+    preprocessing: Annotated[str, Field(pattern="^[0-9a-f]{0,64}$")] = ""
 
 
 class Introduction(Header):
@@ -142,7 +171,7 @@ class Result(Answer):
     batch_size: Positive
     steps: Positive
     #: None if it is not finite.
-    loss: Annotated[float, Field(ge=0)] | None
+    loss: float | None
     probe_s: Seconds
     compute_s: Seconds
     select_s: Seconds | None
@@ -156,14 +185,10 @@ class Quiz(Request):
 
 
 class Scores(Header):
-    #: A client, its held-out samples, how many were right, and the sum of their losses, which is None if not finite.
-    scores: list[tuple[Count, Annotated[int, Field(ge=1, le=10**9)], Count, Annotated[float, Field(ge=0)] | None]]
+    """Its payload is the sum of the clients' tallies, as float64."""
 
-    @classmethod
-    def of(cls, scores: Mapping[int, Score]) -> Scores:
-        return cls(
-            scores=[(c, n, right, loss if math.isfinite(loss) else None) for c, (n, right, loss) in scores.items()]
-        )
+    #: A client, its held-out samples, how many were right, and the sum of their losses, which is None if not finite.
+    scores: list[tuple[Count, Annotated[int, Field(ge=1, le=10**9)], Annotated[float, Field(ge=0)], float | None]]
 
 
 class Farewell(Header):
@@ -189,6 +214,12 @@ def pack(header: Header, payload: Payload | None = None) -> RecordDict:
     payload = payload or Payload()
     record = ConfigRecord({"protocol": PROTOCOL, "header": json.dumps(header.model_dump()), "payload": payload.inline})
     return RecordDict({_RECORD: record} if payload.arrays is None else {_RECORD: record, _ARRAYS: payload.arrays})
+
+
+def pack_scores(scores: Mapping[int, Score]) -> RecordDict:
+    rows = [(c, n, float(right), loss if math.isfinite(loss) else None) for c, (n, right, loss, _) in scores.items()]
+    tallies = [score.tallies for score in scores.values() if score.tallies is not None]
+    return pack(Scores(scores=rows), Payload(np.sum(tallies, 0).astype("<f8").tobytes() if tallies else b""))
 
 
 def apology(client: int) -> RecordDict:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import numpy as np
 from flwr.app import Message
 
 from fedplat.compression import dense
@@ -46,14 +47,19 @@ def read_second(answer: Message, sent: Sent, now_s: float, work: Work) -> Reply:
     return _timed(sent, now_s, work, Upload(payload, 0.0, None, header.residual_norm), header.download_s, 0.0, 0.0)
 
 
-def read_scores(answer: Message | None, asked: Collection[int], max_loss: float) -> dict[int, Score]:
-    scores = {}
-    for client, samples, correct, loss_sum in protocol.unpack(content_of(answer), Scores)[0].scores:
+def read_scores(answer: Message | None, asked: Collection[int], max_loss: float, tally_size: int) -> dict[int, Score]:
+    """The first client's score gets the tallies of them all."""
+    (header, payload), scores = protocol.unpack(content_of(answer), Scores), dict[int, Score]()
+    if len(payload) != 8 * tally_size * bool(header.scores) or not (abs(np.frombuffer(payload, "<f8")) < 1e100).all():
+        raise MessageError("its metrics are not the experiment's, or are not finite")
+    for client, samples, correct, loss_sum in header.scores:
         if client not in asked or correct > samples:
-            raise MessageError(f"it claims {correct:,} of {samples:,} for client {client}")
-        if loss_sum is None or loss_sum > max_loss * samples:
+            raise MessageError(f"it claims {correct:,.0f} of {samples:,} for client {client}")
+        if loss_sum is None or abs(loss_sum) > max_loss * samples:
             raise MessageError("its loss is above evaluate.max_loss")
-        scores[client] = Score(samples, correct, loss_sum)
+        scores[client] = Score(
+            samples, correct, loss_sum, np.frombuffer(payload, "<f8") if payload and not scores else None
+        )
     return scores
 
 
@@ -112,5 +118,5 @@ def _check(result: Result, sent: Sent, max_loss: float) -> None:
             f"it claims {result.steps:,} steps of {result.batch_size:,}, and the plan allows {steps:,} of {batch:,}"
         )
     # Otherwise one client could end the run as diverged.
-    if result.loss is not None and result.loss > max_loss:
+    if result.loss is not None and abs(result.loss) > max_loss:
         raise MessageError(f"its loss of {result.loss:.3g} is above evaluate.max_loss")

@@ -11,7 +11,7 @@ from flwr.app import Error, Message, RecordDict
 from fedplat.clients.pacing import Withdrawn
 from fedplat.clients.worker import DroppedOut
 from fedplat.compression.downlink import Stale
-from fedplat.core.errors import FedplatError, InputError, describe, printable
+from fedplat.core.errors import FedplatError, InputError, MessageError, describe, printable
 from fedplat.flower import protocol, terms
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import (
@@ -23,6 +23,10 @@ from fedplat.flower.protocol import (
 )
 
 events = logging.getLogger("fedplat.events")
+
+
+class Unacquainted(MessageError):
+    """It lacks the preprocessing that a greeting brings."""
 
 
 class Respondent(ABC):
@@ -53,14 +57,14 @@ class Respondent(ABC):
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, FedplatError) else f"it raised {describe(error)}"
             events.error("A task failed: %s", cause)
-            greeting = message.metadata.message_type == protocol.HELLO
+            greeting = message.metadata.message_type in (protocol.HELLO, protocol.SURVEY)
             body = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"client {self.client}: {cause}" if greeting else cause)
         return Message(body, reply_to=message)
 
     def _handle(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
         kind = message.metadata.message_type
         if kind == protocol.HELLO:
-            return protocol.pack(self._introduce(protocol.unpack(message, Hello)[0].classes))
+            return protocol.pack(self._introduce(*protocol.unpack(message, Hello)))
         if kind == protocol.FAREWELL:
             refusal = protocol.unpack(message, Farewell)[0].refusal
             refused = InputError(f"the server refused {self.noun} {self.client}: {printable(refusal or '', 600)}.")
@@ -69,11 +73,14 @@ class Respondent(ABC):
         return self._work(message, began_s, withdrawn)
 
     def _is_stranger(self, request: Request) -> Error | None:
-        is_known = request.seal == terms.seal(self._introduce(request.classes))
+        try:
+            is_known = request.seal == terms.seal(self._introduce(request, b""))
+        except Unacquainted:
+            is_known = False
         return None if is_known else Error(protocol.STRANGER, "it restarted with other data, settings or model")
 
     @abstractmethod
-    def _introduce(self, classes: int) -> Introduction: ...
+    def _introduce(self, hello: Hello, preprocessing: bytes) -> Introduction: ...
 
     @abstractmethod
     def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error: ...

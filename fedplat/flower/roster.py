@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from flwr.app import Message
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from fedplat.core.errors import MessageError, printable
 from fedplat.core.messages import Reply, Task
+from fedplat.data.preprocessing import Preprocessing
 from fedplat.flower import protocol, terms
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.post import Letter, Post, error_text
@@ -39,6 +40,13 @@ class Expectation:
     wants_labels: bool = False
     #: Whether the members are edges, and not clients.
     wants_edges: bool = False
+    tally_size: int = 0
+    #: For clients that read files of their own.
+    preprocessing: Preprocessing | None = None
+
+    @cached_property
+    def hello(self) -> Hello:
+        return Hello(classes=self.classes, preprocessing=self.preprocessing.digest() if self.preprocessing else "")
 
 
 @dataclass
@@ -115,9 +123,11 @@ class Roster:
             elif self.members[introduction.client].node is None or time.monotonic() > until_s:
                 del self._queued[node]
                 self._seat(node, introduction)
-        hello = Hello(classes=self.expected.classes)
         newcomers, self._greeted = online - self._greeted, online
-        self._post.send([Letter(n, protocol.HELLO, protocol.pack(hello), partial(self._hear, n)) for n in newcomers])
+        for node in newcomers:
+            known = self.expected.preprocessing
+            hello = protocol.pack(self.expected.hello, protocol.Payload(known.as_json().encode() if known else b""))
+            self._post.send([Letter(node, protocol.HELLO, hello, partial(self._hear, node))])
 
     def greet_again(self, node: int) -> None:
         """The node is no longer the client that was accepted."""

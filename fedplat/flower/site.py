@@ -27,13 +27,15 @@ from fedplat.core.work import stream_of
 from fedplat.flower import protocol
 from fedplat.flower.protocol import (
     Answer,
+    Hello,
     Introduction,
     Order,
     Payload,
     Quiz,
     Request,
     Result,
-    Scores,
+    Survey,
+    Surveyed,
     Terms,
 )
 from fedplat.flower.respondent import Respondent
@@ -56,35 +58,41 @@ class Hand(NamedTuple):
 
 @dataclass(frozen=True)
 class Equipment:
-    """A model for some number of classes."""
+    """A model for the data as a server described it."""
 
-    classes: int
     whole: Hand
     low_rank: Hand | None
     terms: Terms
 
 
+#: Given a greeting's header and payload. It is asked for every message, and gives the same while they are.
+Equip = Callable[[Hello, bytes], Equipment]
+
+
 class Site(Respondent):
     def __init__(
-        self, equip: Callable[[int], Equipment], classes: int, partition: str | None, long_lived: bool
+        self, client: int, equip: Equip, summary: Callable[[Survey], bytes], partition: str | None, long_lived: bool
     ) -> None:
-        """`classes` is the client's best guess. One with its own data may not have seen them all."""
-        self._equip, self._partition, self._long_lived = equip, partition, long_lived
-        self._equipment = equip(classes)
-        super().__init__(self._equipment.whole.worker.client)
+        super().__init__(client)
+        self._equip, self._summary, self._partition, self._long_lived = equip, summary, partition, long_lived
 
     def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
         kind = message.metadata.message_type
+        if kind == protocol.SURVEY:
+            return protocol.pack(
+                Surveyed(client=self.client), Payload(self._summary(protocol.unpack(message, Survey)[0]))
+            )
         if kind not in _HEADERS:
             raise MessageError("it was sent a kind of message that a fedplat client does not take")
         order, payload = protocol.unpack(message, _HEADERS[kind])
         if error := self._is_stranger(order):
             return error
-        if (hand := self._equipment.low_rank if order.factorised else self._equipment.whole) is None:
+        equipment = self._equip(order, b"")
+        if (hand := equipment.low_rank if order.factorised else equipment.whole) is None:
             raise MessageError("it was sent a factorised model, and its experiment has none")
         if isinstance(order, Quiz):
             scores = hand.reporter.scores([self.client], dense.decode(payload, hand.worker.first), order.round)
-            return protocol.pack(Scores.of(scores))
+            return protocol.pack_scores(scores)
         if not isinstance(order, Order):
             return self._answer_again(hand, order, payload, began_s, withdrawn)
         plan, brief = order.plan(), bytes.fromhex(order.brief)
@@ -104,10 +112,8 @@ class Site(Respondent):
         message.content = RecordDict()
         return self._train(hand, order, task, weights, began_s, withdrawn)
 
-    def _introduce(self, classes: int) -> Introduction:
-        if classes != self._equipment.classes:
-            self._equipment = self._equip(classes)
-        worker = self._equipment.whole.worker
+    def _introduce(self, hello: Hello, preprocessing: bytes) -> Introduction:
+        worker = (equipment := self._equip(hello, preprocessing)).whole.worker
         return Introduction(
             client=self.client,
             samples=worker.samples,
@@ -115,8 +121,8 @@ class Site(Respondent):
             device=worker.emulation.name[:200] if worker.emulation else str(worker.local.device),
             partition=self._partition,
             long_lived=self._long_lived,
-            terms=self._equipment.terms,
-            label_counts=self._equipment.whole.label_counts(0),
+            terms=equipment.terms,
+            label_counts=equipment.whole.label_counts(0),
         )
 
     def _answer_again(
@@ -153,7 +159,7 @@ class Site(Respondent):
             max_batch=worker.max_batch,
             batch_size=work.batch_size,
             steps=work.steps,
-            loss=max(loss, 0.0) if math.isfinite(loss) else None,
+            loss=loss if math.isfinite(loss) else None,
             download_s=done.download_s,
             probe_s=done.probe_s,
             compute_s=done.compute_s,

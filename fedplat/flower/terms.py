@@ -26,6 +26,7 @@ _SHARED = (
         "strategy.transform.rank_ratio",
         "strategy.transform.keep_first",
     ),
+    *("task.", "train.optimizer", "train.beta_", "train.eps", "train.only"),
     *("labels.", "evaluate.holdout", "strategy.clustering.kind", "strategy.clustering.noise"),
 )
 #: An edge runs inner rounds as the server would.

@@ -91,6 +91,12 @@ class FlowerTransport:
     def now(self) -> float:
         return self._clock_s + (time.monotonic() - self._running_since_s if self._out else 0.0)
 
+    def begin(self, round: int, may_wait: bool) -> None:
+        """The server has waited for clients before this."""
+
+    def enrolled(self) -> NDArray[np.int64]:
+        return self.available()
+
     def available(self) -> NDArray[np.int64]:
         return self.roster.able()
 
@@ -162,8 +168,10 @@ class FlowerTransport:
                 self._out[task.client] = self._out[task.client][0], message_id
 
     def _request(self, member: Member, round: int, inner: int = 0) -> Request:
-        seal, classes = terms.seal(member.introduction), self.roster.expected.classes
-        return Request(classes=classes, round=round, inner=inner, seal=seal, run=self._run, factorised=self.factorised)
+        seal, hello = terms.seal(member.introduction), self.roster.expected.hello
+        return Request(
+            **hello.model_dump(), round=round, inner=inner, seal=seal, run=self._run, factorised=self.factorised
+        )
 
     def _letter(self, task: Task, payload: Payload) -> Letter:
         member = self.roster.members[task.client]
@@ -232,7 +240,7 @@ class FlowerTransport:
             answers = self._post.ask(protocol.EVALUATE, contents, self._score_s)
             for node, own in asked.items():
                 try:
-                    scores |= read_scores(answers.get(node), own, self._max_loss)
+                    scores |= read_scores(answers.get(node), own, self._max_loss, self.roster.expected.tally_size)
                 except MessageError as error:
                     events.warning("Round %d: no score from %s: %s.", round, listed(own), str(error).rstrip("."))
                 if node not in answers:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedplat.core.errors import InputError
+from fedplat.core.weights import FROZEN
 
 
 def copy_of(module: nn.Module, device: torch.device | str = "cpu", *, training: bool = True) -> nn.Module:
@@ -31,6 +32,8 @@ def copy_of(module: nn.Module, device: torch.device | str = "cpu", *, training: 
     # Not chained, since a user's train() may return nothing.
     own.to(device)
     own.train(training)
+    for layer in own.modules():
+        layer.training &= not hasattr(layer, FROZEN)
     return own
 
 

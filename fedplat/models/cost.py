@@ -13,6 +13,8 @@ from torch.utils.flop_counter import flop_registry
 from fedplat.core.watching import Watcher
 from fedplat.models.copies import copy_of
 
+_SCORING_BYTES = 16e6
+
 
 @dataclass(frozen=True)
 class ModelCost:
@@ -23,9 +25,13 @@ class ModelCost:
     sample_flops: float
     sample_bytes: float
 
-    def resident_bytes(self, momentum: bool) -> int:
-        """Memory for the module, its gradient, the weights that a task began from, and any momentum."""
-        return self.stored_bytes + 4 * self.trainable * (2 + momentum)
+    @property
+    def scoring_batch(self) -> int:
+        return min(max(int(_SCORING_BYTES / self.sample_bytes), 32), 2000)
+
+    def resident_bytes(self, moments: int) -> int:
+        """Memory for the module, its gradient, the weights that a task began from, and the optimiser."""
+        return self.stored_bytes + 4 * self.trainable * (2 + moments)
 
 
 class FlopCount(Watcher):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from fedplat.core.errors import InputError, describe
 from fedplat.models.copies import copy_of
+from fedplat.models.goals import Goal
 from fedplat.models.lone import score_lone
 
 
-def check_fit(module: nn.Module, inputs: Tensor, classes: int) -> None:
+def check_fit(module: nn.Module, inputs: Tensor, goal: Goal) -> None:
     """Try `module` on a batch. Lazy layers get their shapes; nothing else in the module changes."""
     for name, parameter in module.named_parameters():
         if parameter.is_floating_point() and parameter.dtype != torch.float32:
@@ -22,10 +25,10 @@ def check_fit(module: nn.Module, inputs: Tensor, classes: int) -> None:
             if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
                 module.train(False)
                 module(inputs.clone())
-            _check_scores(copy_of(module, training=False)(inputs.clone()), len(inputs), classes)
+            _check_scores(copy_of(module, training=False)(inputs.clone()), inputs, goal)
         trial = copy_of(module)
         scores = trial(inputs.clone())
-        _check_scores(scores, len(inputs), classes)
+        _check_scores(scores, inputs, goal)
         _check_ownership(trial, scores)
         scores.sum().backward()
     except InputError:
@@ -34,6 +37,7 @@ def check_fit(module: nn.Module, inputs: Tensor, classes: int) -> None:
         raise InputError(
             f"model: it does not fit the data. On a batch of shape {tuple(inputs.shape)} and type {inputs.dtype} "
             f"it raised {describe(error)}"
+            + (". For text, set model.kind = 'lstm'." if goal.kind == "next-token" else "")
         ) from error
     for (name, parameter), after in zip(module.named_parameters(), trial.parameters(), strict=False):
         if not parameter.isfinite().all():
@@ -51,14 +55,37 @@ def smallest_batch(module: nn.Module, inputs: Tensor) -> int:
     return 1
 
 
-def _check_scores(scores: object, batch: int, classes: int) -> None:
-    if isinstance(scores, Tensor) and scores.ndim == 2 and len(scores) == batch and scores.shape[1] >= classes:
-        return
+def _check_scores(scores: object, inputs: Tensor, goal: Goal) -> None:
+    batch, wanted = len(inputs), (*inputs.shape[: 1 + (goal.kind == "next-token")], goal.outputs)
+    if isinstance(scores, Tensor):
+        shape = (*scores.shape, 1) if scores.ndim == len(wanted) - 1 else tuple(scores.shape)
+        # A loss of the user's may take a single score for two classes, or more outputs than there are values.
+        is_lone = goal.own_loss is not None and goal.outputs == 2 and goal.kind != "regression" and shape[-1:] == (1,)
+        may_be_wider = goal.kind != "regression" or goal.own_loss is not None
+        if shape[:-1] == wanted[:-1] and (shape == wanted or is_lone or (may_be_wider and shape > wanted)):
+            return
     found = f"the shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+    need = "the labels need outputs" if goal.kind == "regression" else f"{goal.outputs} classes need scores"
     raise InputError(
-        f"model: it does not fit the data. For {batch} samples it returned {found}, but {classes} classes "
-        f"need scores of shape ({batch}, {classes})."
+        f"model: it does not fit the data. For {batch} samples it returned {found}, but {need} of shape {wanted}."
     )
+
+
+def with_checked_loss(module: nn.Module, inputs: Tensor, labels: Tensor, goal: Goal) -> Goal:
+    """Try a user's loss, and note whether it has a value for each sample."""
+    if goal.own_loss is None:
+        return goal
+    outputs = goal.shaped(copy_of(module)(inputs.clone()), labels)
+    try:
+        found = goal.own_loss(outputs, labels.clone())
+    except Exception as error:
+        given = f"outputs of shape {tuple(outputs.shape)} and labels of shape {tuple(labels.shape)}, {labels.dtype},"
+        raise InputError(f"task.loss: on {given} it raised {describe(error)}") from error
+    if not (isinstance(found, Tensor) and found.requires_grad and (not found.ndim or len(found) == len(labels))):
+        raise InputError(
+            "task.loss: it should return a tensor with a gradient: the batch's mean, or a value for each sample."
+        )
+    return replace(goal, is_per_sample=found.ndim > 0)
 
 
 def _check_ownership(module: nn.Module, scores: Tensor) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Model(Part):
     @abstractmethod
-    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
         """A fresh module for inputs of `input_shape`, which leaves out the batch dimension."""
 
 
@@ -27,7 +27,7 @@ class Linear(Model):
 
     kind: str = "linear"
 
-    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
         from fedplat.models.networks import mlp
 
         return mlp(input_shape, [], classes)
@@ -39,7 +39,7 @@ class Mlp(Model):
     kind: str = "mlp"
     hidden: list[Annotated[int, Field(ge=1, le=100_000)]] = Field([200, 200], description="widths of the hidden layers")
 
-    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
         from fedplat.models.networks import mlp
 
         return mlp(input_shape, self.hidden, classes)
@@ -50,7 +50,7 @@ class LeNet(Model):
 
     kind: str = "lenet"
 
-    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
         from fedplat.models.networks import lenet
 
         if len(input_shape) != 3 or min(input_shape[1:]) < 16:
@@ -61,12 +61,44 @@ class LeNet(Model):
         return lenet(input_shape, classes)
 
 
+class ResNet18(Model):
+    """ResNet-18. Up to 64 pixels a side, its first convolution is 3x3, with no pooling."""
+
+    kind: str = "resnet18"
+    norm: Literal["group", "batch"] = Field("group", description="GroupNorm suits clients whose data differ")
+    groups: int = Field(2, ge=1, description="GroupNorm's groups")
+    width: int = Field(64, ge=1, le=1024, description="channels of the first stage")
+
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
+        from fedplat.models.networks import resnet18
+
+        if len(input_shape) != 3:
+            raise InputError(f"model.kind: resnet18 needs images, but a sample has the shape {input_shape}.")
+        return resnet18(input_shape, classes, self.width, self.groups if self.norm == "group" else None)
+
+
+class Lstm(Model):
+    """A character LSTM: an embedding, recurrent layers, and a score for each next token."""
+
+    kind: str = "lstm"
+    embedding: int = Field(16, ge=1, le=10_000, description="width of a token's vector")
+    hidden: int = Field(128, ge=1, le=10_000, description="width of a layer")
+    layers: int = Field(1, ge=1, le=16, description="recurrent layers")
+
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
+        from fedplat.models.networks import TokenLstm
+
+        if len(input_shape) != 1 or task == "regression":
+            raise InputError("model.kind: lstm predicts the next of a row of tokens. Use data such as text.")
+        return TokenLstm(classes, self.embedding, self.hidden, self.layers, last_only=task != "next-token")
+
+
 class PassedModel(Model):
     """Stands in the stored experiment for a module that was passed from Python."""
 
     kind: str = PASSED
 
-    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
         raise InputError("model.kind: 'python' means that the module is passed as fedplat.simulate(..., model=...).")
 
 
@@ -75,7 +107,7 @@ class UsersModel(Model):
 
     model_config = ConfigDict(extra="allow")
 
-    def build(self, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
         try:
             builder = usercode.load(self.kind)
         except InputError as error:
@@ -106,4 +138,4 @@ class _ModelSlot(Slot[Model]):
         return UsersModel
 
 
-MODELS = _ModelSlot("model", Mlp, Linear, LeNet, PassedModel)
+MODELS = _ModelSlot("model", Mlp, Linear, LeNet, ResNet18, Lstm, PassedModel)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def score_lone(module: nn.Module, sample: Tensor, copies: int) -> Tensor:
-    """Scores of shape (1, classes). A module that cannot take a batch of one is given two `copies` of it."""
+    """Its outputs, as one row. A module that cannot take a batch of one is given two `copies` of it."""
     with _LoneSample(copies):
         scores: Tensor = module(sample.repeat_interleave(copies, 0))
     # The reshape undoes a squeeze() that took the batch dimension.

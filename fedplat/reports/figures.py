@@ -66,6 +66,24 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
 
 
 @svg
+def metrics(runs: Mapping[str, Run]) -> Figure:
+    """A panel for each metric, by round."""
+    names = list({name: None for run in runs.values() for name in run.summary["metrics"]})
+    high = -(-len(names) // 4)
+    figure = Figure((WIDTH, 0.6 + 2.3 * high))
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(high, max(min(len(names), 4), 2), place)
+        for index, run in enumerate(runs.values()):
+            points = [(r["round"], value) for r in run.rounds if (value := (r["metrics"] or {}).get(name)) is not None]
+            axes.plot(*zip(*points, strict=True), marker="o" * (len(points) < 15), markersize=3, **line_style(index))
+        axes.set(xlabel="round", ylabel=short(name), xlim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.grid(alpha=0.25)
+    legend(figure, {name: Line2D([], [], **line_style(index)) for index, name in enumerate(runs)}, 4)
+    return figure
+
+
+@svg
 def pace(runs: Mapping[str, Run]) -> Figure:
     """What a dry run shows of each round."""
     figure = Figure((WIDTH, 3.2 + 0.2 * (len(runs) // 4)))

@@ -20,6 +20,8 @@ from fedplat.reports.tables import TextTable
 
 _MOST_ROWS = 24
 
+_MOST_GROUPS = 40
+
 
 @svg
 def clusters(content: Mapping[str, Any], class_names: Sequence[str]) -> Figure:
@@ -64,7 +66,7 @@ def _groups(scores: Sequence[Mapping[str, Any]]) -> dict[str, list[float]]:
         if len(values := sorted({score[key] for score in scores} - {None})) > 1:
             for score in sorted((s for s in scores if s[key] in values[:_MOST_ROWS]), key=lambda score: score[key]):
                 groups[name.format(score[key])].append(score["accuracy"])
-    return {"all clients": [score["accuracy"] for score in scores]} | groups
+    return {"all clients": [score["accuracy"] for score in scores]} | dict(list(groups.items())[:_MOST_GROUPS])
 
 
 @svg

@@ -16,6 +16,7 @@ from fedplat.reports.run import Run, load_run
 from fedplat.reports.tables import compression, overview
 
 PathLike = str | os.PathLike[str]
+_MOST_DEVICES = 40
 _MARK = b'<meta name="generator" content="fedplat">'
 
 
@@ -108,8 +109,10 @@ def write_report(
     mixes: dict[str, dict[str, Any]] = {}
     for name, run in runs.items():
         digest = Digest.of(run, shown_round)
-        answered = {device: tasks for device, tasks in digest.devices.items() if tasks.sample}
-        clusters, scores = run.clusters() or {}, run.client_scores()
+        answered = dict([pair for pair in digest.devices.items() if pair[1].sample][:_MOST_DEVICES])
+        clusters, scores = run.clusters() or {}, [s for s in run.client_scores() if s["accuracy"] is not None]
+        if run.experiment.get("baseline") == "local":
+            clusters, scores = {}, [score | {"cluster": None} for score in scores]
         is_drawn = clusters.get("dendrogram") or any(
             cluster["label_counts"] for cluster in clusters.get("clusters", ())
         )
@@ -144,6 +147,7 @@ def write_report(
         overview=overview(runs),
         measure=figures.MEASURE_NAMES[measure].capitalize(),
         progress=figures.progress(runs, measure) if measure != "round" else figures.pace(runs),
+        metrics=figures.metrics(runs) if any(run.summary["metrics"] for run in runs.values()) else None,
         codecs=codecs,
         traffic=groups.traffic(runs),
         compression=codecs and figures.compression(runs, measure),

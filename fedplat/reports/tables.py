@@ -43,6 +43,10 @@ def time_to_target(summary: Mapping[str, Any]) -> str:
     return f"{reached}, round {summary['rounds_to_target']}"
 
 
+def metrics_text(metrics: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {units.MISSING if value is None else f'{value:.4g}'}" for name, value in metrics.items())
+
+
 def uploaded(summary: Mapping[str, Any]) -> str:
     return units.size(summary["up_bytes"]) + (" (estimated)" if summary["up_bytes_estimated"] else "")
 
@@ -55,6 +59,8 @@ def overview(runs: Mapping[str, Run]) -> TextTable:
                 "status": run.summary["status"],
                 "rounds": f"{run.summary['rounds']:,}",
                 "accuracy": units.percent(run.summary["accuracy"]),
+                "metrics": metrics_text(run.summary["metrics"]),
+                "epsilon": "" if run.summary["epsilon"] is None else f"{run.summary['epsilon']:.3g}",
                 "target": time_to_target(run.summary),
                 "clock": units.duration(run.summary["clock_s"]) + (" (real)" if is_real(run.summary) else ""),
                 "idle": units.percent(run.summary["idle_share"]),

@@ -30,8 +30,8 @@ class Checkpoint:
     flights: dict[str, Any] = field(default_factory=dict)
     tuning: dict[str, Any] = field(default_factory=dict)
 
-    def save(self, path: Path) -> None:
-        save_values(path, vars(self), RUN_FORMAT)
+    def save(self, path: Path, secret: bool = False) -> None:
+        save_values(path, vars(self), RUN_FORMAT, secret=secret)
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Checkpoint:

@@ -29,6 +29,7 @@ from fedplat.server.journal import Journal
 from fedplat.server.lanes import Server
 from fedplat.server.loop import run_round
 from fedplat.server.output import Output
+from fedplat.server.redacting import Redact
 from fedplat.server.state import ServerState
 from fedplat.server.stopping import Evaluation, Watch
 from fedplat.strategies.clustering import Similar
@@ -69,6 +70,9 @@ class Course:
     choice: Choice
     on_round: Callable[[Round], object] | None
     labels: PooledLabels | None
+    redactions: Sequence[Redact] = ()
+    #: Whether the parts hold a secret key. It is then saved at once, and for the owner's eyes alone.
+    has_key: bool = False
     #: Whether the uploads' lengths are estimates.
     estimated: bool = False
     #: Waits until a round has clients enough, or until the event is set.
@@ -111,7 +115,8 @@ class Course:
                 if sign := self._watch.divergence(record, last=record.round == self.rounds):
                     raise DivergedError(sign)
                 every = self.output.checkpoint_every
-                if record.round % every == 0 if every else time.perf_counter() >= self._next_save:
+                is_due = record.round % every == 0 if every else time.perf_counter() >= self._next_save
+                if is_due or (self.has_key and record.round == 1):
                     self._save(journal)
                 stopped = self._call_back(record, journal)
             self._save(journal)
@@ -127,12 +132,10 @@ class Course:
     def _run_round(self) -> tuple[RoundRecord, list[TaskRecord]]:
         self.server, self.model = self.reshape(self.state) or (self.server, self.model)
         account = run_round(self.server, self.state)
-        record = account.record(self._tally.last)
-        if self.mode is Mode.DRY_RUN:
-            record.train_loss = None
-            for task in account.tasks:
-                task.loss = None
-        return self._evaluated(record), account.tasks
+        record, tasks = account.record(self._tally.last), account.tasks
+        for redact in self.redactions:
+            record, tasks = redact(record, tasks)
+        return self._evaluated(record), tasks
 
     def _gathered(self, journal: Journal, interrupted: threading.Event) -> bool:
         if self.gather is not None:
@@ -160,16 +163,16 @@ class Course:
         A run's last round is always evaluated. When the run is extended, that round is no longer the last, and
         loses an evaluation that an uninterrupted run would not have made.
         """
-        scores: dict[str, Any] = dict.fromkeys(("accuracy", "loss", *records.CLIENT_SCORES))
+        scores: dict[str, Any] = dict.fromkeys(("accuracy", "loss", "metrics", *records.CLIENT_SCORES))
         if self.evaluation.is_regular(record.round) or record.round == self.rounds:
-            if record.accuracy is not None:
+            if record.is_evaluated:
                 return record
             if self.evaluation.holdout:
-                scores |= score_clients(self.server, self.state, self.evaluation, self.folder)
+                scores |= score_clients(self.server, self.state, self.evaluation, self.model.judge, self.folder)
             # One test set cannot be right for clusters whose labels conflict.
             is_personal = self.evaluation.holdout and isinstance(self.server.strategy.clustering, Similar)
             if self.test is not None and not is_personal:
-                scores["accuracy"], scores["loss"] = self.model.evaluate(self.state.weights, self.test, record.round)
+                scores |= self.model.evaluate(self.state.weights, self.test, record.round)
         return replace(record, **scores)
 
     def _call_back(self, record: RoundRecord, journal: Journal) -> bool:
@@ -203,7 +206,7 @@ class Course:
                 parts=dict(state.parts),
                 clients=clients,
                 flights=state.flights.saved(),
-            ).save(self.folder / records.CHECKPOINT)
+            ).save(self.folder / records.CHECKPOINT, self.has_key)
         now = time.perf_counter()
         self._saved_round = state.round
         self._next_save = now + max((now - began) / _CHECKPOINT_SHARE, _CHECKPOINT_GAP_S)

@@ -2,40 +2,33 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from fedplat.clients.local import LocalTraining
 from fedplat.compression.lowrank import whole_state
 from fedplat.core import seeding
-from fedplat.core.weights import Layout, Weights
+from fedplat.core.weights import Weights
 from fedplat.data.federated import Samples
 from fedplat.models.copies import copy_of
 from fedplat.models.cost import ModelCost
 
-_BATCH_BYTES = 16e6
-
 
 class GlobalModel:
-    def __init__(self, module: nn.Module, layout: Layout, cost: ModelCost, device: torch.device, seed: int) -> None:
-        self._module = copy_of(module, device, training=False)
-        self._built: dict[str, Tensor] = dict((*module.named_parameters(), *module.named_buffers()))
-        self._layout, self._device, self._seed = layout, device, seed
-        self._batch_size = min(max(int(_BATCH_BYTES / cost.sample_bytes), 32), 2000)
+    def __init__(self, local: LocalTraining, cost: ModelCost) -> None:
+        self._module = copy_of(local.module, local.device, training=False)
+        self._built: dict[str, Tensor] = dict((*local.module.named_parameters(), *local.module.named_buffers()))
+        self._layout, self._device, self._seed, self.judge = local.layout, local.device, local.seed, local.judge
+        self._batch_size = cost.scoring_batch
 
-    @torch.no_grad()
-    def evaluate(self, weights: Weights, test: Samples, round: int) -> tuple[float, float]:
-        """Accuracy and mean loss, over samples."""
+    def evaluate(self, weights: Weights, test: Samples, round: int) -> dict[str, Any]:
+        """The accuracy, the mean loss and the metrics, over samples."""
         self._layout.write(self._module, weights)
-        correct, loss = 0, 0.0
         with seeding.seeded_torch(self._seed, "evaluate", round, device=self._device):
-            # Even batches, so that the last is never a lone sample.
-            for rows in torch.arange(len(test)).tensor_split(-(-len(test) // self._batch_size)):
-                inputs, labels = test.take(rows)
-                scores = self._module(inputs).reshape(len(rows), -1)
-                correct += int((scores.argmax(1) == labels).sum())
-                loss += float(functional.cross_entropy(scores, labels, reduction="sum"))
-        return correct / len(test), loss / len(test)
+            rated = self.judge.rate(self._module, test, torch.arange(len(test)), self._batch_size)
+        return dict(zip(("accuracy", "loss", "metrics"), self.judge.verdict(rated), strict=True))
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """Every parameter and buffer, for a checkpoint. Those that do not travel are as the module was built."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
+from fedplat.clients.judging import Judge
 from fedplat.core import records, seeding
 from fedplat.core.files import as_cell, write_atomically, write_json
 from fedplat.server.evaluation import GlobalModel
@@ -24,9 +25,11 @@ from fedplat.server.stopping import Evaluation
 PooledLabels = Callable[[Sequence[int], int], list[int]]
 
 
-def score_clients(server: Server, state: ServerState, settings: Evaluation, folder: Path) -> dict[str, float]:
+def score_clients(
+    server: Server, state: ServerState, settings: Evaluation, judge: Judge, folder: Path
+) -> dict[str, Any]:
     """Write each client's score with the model that it would be given. Returns the figures for the round's record."""
-    clients, own = server.transport.available(), state.parts["clustering"]
+    clients, own = server.transport.enrolled(), state.parts["clustering"]
     if len(clients) > (most := settings.clients):
         clients = np.sort(clients[np.argpartition(seeding.uniform(server.seed, "scored", 0, clients), most)[:most]])
     models, owners, groups = models_of(own), own.get("owners", {}), dict[int | None, list[int]]()
@@ -38,24 +41,31 @@ def score_clients(server: Server, state: ServerState, settings: Evaluation, fold
     if not scores:
         return {}
     text, cluster_of = io.StringIO(), server.fixed_cluster if not models else owners.get
+    has_classes = judge.goal.kind != "regression"
     rows = csv.writer(text, lineterminator="\n")
     rows.writerow(records.SCORE_COLUMNS)
     for (client, score), device in zip(
         scores.items(), server.transport.population.device_names(list(scores)), strict=True
     ):
-        shares = (f"{value / score.samples:.6g}" for value in (score.correct, score.loss_sum))
-        rows.writerow([client, as_cell(device), cluster_of(client), score.samples, *shares])
+        accuracy, loss = (f"{value / score.samples:.6g}" for value in (score.correct, score.loss_sum))
+        rows.writerow([client, as_cell(device), cluster_of(client), score.samples, accuracy * has_classes, loss])
     write_atomically(folder / records.SCORES, text.getvalue(), durable=False)
-    samples, correct, losses = np.array(list(scores.values()), float).T
+    samples, correct, losses = np.array([score[:3] for score in scores.values()], float).T
     # A client counts for no more than its share of the samples that the server counts for it.
     trained = np.array(server.transport.population.samples(list(scores)))
     accuracies, weights = (
         np.sort(correct / samples),
         samples.clip(max=(trained + 1) * settings.holdout / (1 - settings.holdout) + 1),
     )
-    return {
-        "accuracy": float(np.average(correct / samples, weights=weights)),
+    tallies = (score.tallies for score in scores.values() if score.tallies is not None)
+    figures = {
         "loss": float(np.average(losses / samples, weights=weights)),
+        "metrics": judge.finish(sum(tallies, np.zeros(judge.tally_size))),
+    }
+    if not has_classes:
+        return figures
+    return figures | {
+        "accuracy": float(np.average(correct / samples, weights=weights)),
         "client_accuracy": float(accuracies.mean()),
         "worst_tenth": float(accuracies[: math.ceil(len(accuracies) / 10)].mean()),
         "client_spread": float(accuracies.std()),

@@ -168,10 +168,11 @@ class Lanes:
         chunks: Iterable[Updates] = intake
         if flights is not None and isinstance(strategy.schedule, Asynchronous):
             chunks = flights.discounted(intake, first.tasks, strategy.schedule, weights)
-        delta = strategy.aggregator.combine(self.context("aggregator", lane.cluster), chunks) if replies else None
+        is_asked = replies or strategy.aggregator.always_steps
+        delta = strategy.aggregator.combine(self.context("aggregator", lane.cluster), chunks) if is_asked else None
         used = {} if delta is None else intake.passed
         if delta is not None:
-            uplink.observe(guards.vector(delta, weights, "aggregator"))
+            uplink.observe(delta := guards.vector(delta, weights, "aggregator"))
             lane.delta, lane.buffers = (
                 delta if lane.delta is None else lane.delta + delta,
                 self._buffers(intake, weights),
@@ -193,7 +194,7 @@ class Lanes:
         buffers = intake.mean_buffers()
         if CONTROL in buffers:
             # Clients send the changes in their own variates, and the server's is the mean of all, by samples.
-            everyone = np.union1d(self._transport.available(), list(intake.passed)).astype(int).tolist()
+            everyone = np.union1d(self._transport.enrolled(), list(intake.passed)).astype(int).tolist()
             share = sum(intake.passed.values()) / sum(self._transport.population.samples(everyone))
             buffers[CONTROL] = weights.buffers[CONTROL] + share * buffers[CONTROL]
         return buffers

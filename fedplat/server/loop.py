@@ -22,6 +22,7 @@ from fedplat.strategies.clustering import Similar, Tiers
 def run_round(server: Server, state: ServerState) -> RoundAccount:
     """Advance `state` by one round."""
     strategy, transport, flights, wanted = server.strategy, server.transport, state.flights, server.clients_per_round
+    transport.begin(state.round + 1, may_wait=not flights.tasks)
     round = Lanes(server, state.round + 1, state.weights, state.parts)
     organiser, out_before = _organiser(round, state), flights.down_bytes
 

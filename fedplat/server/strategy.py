@@ -12,18 +12,22 @@ from fedplat.compression.codecs import CODECS, DOWNLINKS
 from fedplat.compression.transforms import TRANSFORMS, NoTransform, Pufferfish
 from fedplat.core.errors import InputError
 from fedplat.core.settings import FILE_FORMAT, Format, Part, Settings, Slot, bad_key
-from fedplat.strategies.aggregators import AGGREGATORS, Aggregator, Mean
+from fedplat.strategies.aggregators import Aggregator, Mean, Normalised, Nova
 from fedplat.strategies.amble import Amble
 from fedplat.strategies.asynchronous import Asynchronous, Buffered, Mixing
 from fedplat.strategies.clustering import CLUSTERINGS, Clustering, NoClustering, Similar
 from fedplat.strategies.oort import Oort
 from fedplat.strategies.optimizers import OPTIMIZERS, Optimizer, Sgd
 from fedplat.strategies.planners import Fixed, Planner
+from fedplat.strategies.robust import Clipped, Median, MultiKrum, TrimmedMean
 from fedplat.strategies.schedules import Barrier, Deadline, Schedule
 from fedplat.strategies.selectors import PowerOfChoice, Selector, Uniform
 
 SELECTORS: Slot[Selector] = Slot("strategy.selector", Uniform, PowerOfChoice, Oort, base=Selector)
 SCHEDULES: Slot[Schedule] = Slot("strategy.schedule", Barrier, Deadline, Buffered, Mixing, base=Schedule)
+AGGREGATORS: Slot[Aggregator] = Slot(
+    "strategy.aggregator", Mean, Normalised, Nova, Clipped, Median, TrimmedMean, MultiKrum, base=Aggregator
+)
 PLANNERS: Slot[Planner] = Slot("strategy.planner", Fixed, Amble, base=Planner)
 SLOTS: tuple[Slot[Any], ...] = (
     SELECTORS,

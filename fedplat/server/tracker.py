@@ -23,8 +23,9 @@ class Tracker:
             self.add(record)
 
     def add(self, record: RoundRecord) -> None:
-        for name, value in record.as_dict().items():
-            if value is not None and name != "round":
+        own = {f"metrics/{name}": value for name, value in (record.metrics or {}).items()}
+        for name, value in (record.as_dict() | own).items():
+            if value is not None and name not in ("round", "metrics"):
                 self._writer.add_scalar(f"by_round/{name}", value, record.round)
                 if name in _PROGRESS:
                     self._writer.add_scalar(f"by_clock_ms/{name}", value, min(round(1e3 * record.clock_s), 2**62))

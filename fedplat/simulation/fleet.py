@@ -5,7 +5,7 @@ from __future__ import annotations
 from pydantic import Field, model_validator
 
 from fedplat.clients.devices import Device
-from fedplat.core.errors import suggest
+from fedplat.core.errors import InputError, suggest
 from fedplat.core.settings import FILE_FORMAT, Format, Settings, bad_key
 
 #: Keys of a device that, set directly in [fleet], apply to every class of device in it.
@@ -17,17 +17,43 @@ class DeviceClass(Device):
 
     name: str = Field("device", min_length=1, description="its name in records and reports; by default the profile's")
     share: float = Field(1.0, gt=0, le=1e12, description="its weight among the fleet's clients")
+    clients: list[int] | None = Field(None, description="clients that have this device, whatever the shares")
 
 
-class Slowdown(Settings):
-    """From some round on, some clients' steps take longer."""
+class Change(Settings):
+    """Something that befalls some clients in a round."""
 
     round: int = Field(1, ge=1, description="the first round affected")
-    until: int | None = Field(None, ge=1, description="the last round affected; none: it lasts")
-    factor: float = Field(2.0, ge=1e-6, le=1e6, description="step times are multiplied by this")
     share: float = Field(1.0, ge=0, le=1, description="chance that a client is affected")
     device: str | None = Field(None, description="only clients of this class of device")
     clients: list[int] | None = Field(None, description="only these clients")
+
+
+class Slowdown(Change):
+    """From some round on, some clients' steps take longer."""
+
+    until: int | None = Field(None, ge=1, description="the last round affected; none: it lasts")
+    factor: float = Field(2.0, ge=1e-6, le=1e6, description="step times are multiplied by this")
+
+
+class Availability(Settings):
+    """When clients are online: for some hours of each day, or as a trace says. A task that outlasts that is lost."""
+
+    hours: float = Field(24.0, ge=1e-3, le=24, description="how long each client is online in a day")
+    peak_hour: float = Field(2.0, ge=0, le=24, description="the mean middle of those hours")
+    spread_hours: float = Field(3.0, ge=0, le=1000, description="the deviation of that middle among clients")
+    start_hour: float = Field(0.0, ge=0, le=24, description="the time of day at which the run begins")
+    day_s: float = Field(86_400.0, ge=1, le=1e9, description="the length of a day on the clock")
+    trace: str | None = Field(None, description="a table with the columns client, start_s and end_s")
+    period_s: float | None = Field(
+        None, gt=0, le=1e9, description="the trace repeats after this; none: at its last end"
+    )
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Availability:
+        if self.trace is not None and self.hours < 24:
+            raise bad_key("hours", "the trace says when clients are online. Give one or the other.")
+        return self
 
 
 class Fleet(Settings):
@@ -43,6 +69,20 @@ class Fleet(Settings):
     edge_latency_ms: float = Field(0.0, ge=0, le=1e9, description="delay of a message on that link")
     devices: list[DeviceClass] = Field([DeviceClass()], min_length=1, description="the classes of device")
     slowdowns: list[Slowdown] = Field([], description="changes of speed during the run")
+    joins: list[Change] = Field([], description="clients that are away until a round")
+    leaves: list[Change] = Field([], description="clients that are gone from a round on")
+    availability: Availability = Availability()
+
+    @property
+    def changes(self) -> dict[str, Change]:
+        """Each under its key."""
+        lists = (("slowdowns", self.slowdowns), ("joins", self.joins), ("leaves", self.leaves))
+        return {f"{key}[{place}]": change for key, own in lists for place, change in enumerate(own)}
+
+    def check_steady(self, venue: str) -> None:
+        """Refuse clients that come and go, where the simulator does not choose the cohorts."""
+        if self.joins or self.leaves or self.availability.trace or self.availability.hours < 24:
+            raise InputError(f"fleet: its clients come and go, which {venue} cannot follow. Use `fedplat simulate`.")
 
     @classmethod
     def _unknown_key(cls, key: str) -> str:
@@ -50,15 +90,19 @@ class Fleet(Settings):
 
     @model_validator(mode="after")
     def _check_names(self) -> Fleet:
-        names = [device.name for device in self.devices]
-        for place, name in enumerate(names):
-            if name in names[:place]:
-                raise bad_key(f"devices[{place}].name", f"{name!r} is used twice. Give each class its own name.")
+        names, pinned = dict[str, None](), set[int]()
+        for place, device in enumerate(self.devices):
+            if device.name in names:
+                raise bad_key(f"devices[{place}].name", f"{device.name!r} is used twice. Give each class its own name.")
+            for client in device.clients or ():
+                if client in pinned or not 0 <= client < 10**7:
+                    raise bad_key(f"devices[{place}].clients", f"found {client}. Give each client one device, from 0.")
+                pinned.add(client)
+            names[device.name] = None
+        for key, change in self.changes.items():
+            if change.device is not None and change.device not in names:
+                raise bad_key(f"{key}.device", f"found {change.device!r}. {suggest(change.device, list(names)[:30])}")
         for place, slowdown in enumerate(self.slowdowns):
-            if slowdown.device is not None and slowdown.device not in names:
-                raise bad_key(
-                    f"slowdowns[{place}].device", f"found {slowdown.device!r}. {suggest(slowdown.device, names)}"
-                )
             if slowdown.until is not None and slowdown.until < slowdown.round:
                 raise bad_key(
                     f"slowdowns[{place}].until", f"found {slowdown.until}, but it begins in round {slowdown.round}."

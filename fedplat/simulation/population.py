@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -14,7 +15,8 @@ from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.work import StepCost, round_of
 from fedplat.models.cost import ModelCost
-from fedplat.simulation.fleet import Fleet
+from fedplat.simulation.fleet import Change, Fleet
+from fedplat.simulation.presence import presence_of
 
 log = logging.getLogger("fedplat")
 _GOLDEN = (5**0.5 - 1) / 2
@@ -22,7 +24,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 class SimulatedPopulation:
     def __init__(
-        self, fleet: Fleet, sizes: NDArray[np.int64], model: ModelCost, momentum: bool, seed: int, sharing: int = 0
+        self, fleet: Fleet, sizes: NDArray[np.int64], model: ModelCost, moments: int, seed: int, sharing: int = 0
     ) -> None:
         """`sharing` is how many clients at least divide the root's link among them; 0 if edges stand between."""
         self._sharing, self._root_byte_s = sharing, 8e-6 / fleet.root_mbps if fleet.root_mbps and sharing else 0.0
@@ -31,7 +33,7 @@ class SimulatedPopulation:
         shares = np.array([device.share for device in devices])
         self._edges = np.cumsum(shares / shares.sum())[:-1]
         self._offset = seeding.generator(seed, "device-class").random()
-        self._max_batch = np.array([device.max_batch(model, momentum) for device in devices])
+        self._max_batch = np.array([device.max_batch(model, moments) for device in devices])
         costs = [device.step_cost(model) for device in devices]
         self._times = np.array(
             [
@@ -40,7 +42,12 @@ class SimulatedPopulation:
             ]
         )
         self._chances = np.array([(d.jitter, d.dropout, d.speed_spread, d.link_spread) for d in devices])
-        self._needed_mb = (model.resident_bytes(momentum) + model.sample_bytes) / 1e6
+        self._heat = np.array([(math.inf if d.hot_after_s is None else d.hot_after_s, d.hot_factor) for d in devices])
+        pins = sorted((client, place) for place, device in enumerate(devices) for client in device.clients or ())
+        self._pins = np.array([*pins, (2**62, 0)]).T
+        self._presence = presence_of(fleet.availability, seed)
+        self._enrolled: tuple[object, NDArray[np.int64]] | None = None
+        self._needed_mb = (model.resident_bytes(moments) + model.sample_bytes) / 1e6
 
     @cached_property
     def able(self) -> NDArray[np.int64]:
@@ -58,7 +65,26 @@ class SimulatedPopulation:
     def classes(self, clients: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
         """Each client's place in the fleet's devices. Golden-ratio steps keep even a few clients near the shares."""
         points: NDArray[np.float64] = (self._offset + np.asarray(clients) * _GOLDEN) % 1
-        return np.searchsorted(self._edges, points, side="right")
+        pinned, places = self._pins[:, np.searchsorted(self._pins[0], clients)]
+        return np.where(pinned == clients, places, np.searchsorted(self._edges, points, side="right"))
+
+    def enrolled(self, round: int) -> NDArray[np.int64]:
+        """The able clients that have joined by `round`, and have not left."""
+        fleet = self._fleet
+        away = [(key, c) for key, c in fleet.changes.items() if key.startswith("joins") and round < c.round]
+        away += [(key, c) for key, c in fleet.changes.items() if key.startswith("leaves") and round >= c.round]
+        if self._enrolled is None or self._enrolled[0] != away:
+            clients = self.able
+            for key, change in away:
+                clients = clients[~self._hit(change, key, 0, clients)]
+            self._enrolled = away, clients
+        return self._enrolled[1]
+
+    def window(
+        self, clients: NDArray[np.int64], now_s: float
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
+        """When each one's present or next time online opens and closes; None if all are always online."""
+        return self._presence.window(clients, now_s) if self._presence else None
 
     def samples(self, clients: Sequence[int]) -> list[int]:
         samples: list[int] = self._sizes[list(clients)].tolist()
@@ -85,10 +111,10 @@ class SimulatedPopulation:
             seconds.clip(min=self._root_byte_s * max(self._sharing, len(ids)))
             for seconds in (down_s * down_factor, up_s * up_factor)
         )
-        columns = (fixed_s * slowness, sample_s * slowness, down_s, up_s, latency_s)
+        columns = (fixed_s * slowness, sample_s * slowness, *self._heat[classes].T, down_s, up_s, latency_s)
         return [
-            Conditions(StepCost(fixed, sample), down, up, latency, at if drops else None)
-            for fixed, sample, down, up, latency, at, drops in zip(
+            Conditions(StepCost(fixed, sample, hot_after, hot_factor), down, up, latency, at if drops else None)
+            for fixed, sample, hot_after, hot_factor, down, up, latency, at, drops in zip(
                 *(c.tolist() for c in (*columns, moment, chance < dropout)), strict=True
             )
         ]
@@ -97,10 +123,11 @@ class SimulatedPopulation:
         factors = np.ones(len(clients))
         for number, slowdown in enumerate(self._fleet.slowdowns):
             if slowdown.round <= round <= (slowdown.until or round):
-                hit = seeding.uniform(self._seed, "slowdown", 0, clients, number) < slowdown.share
-                if slowdown.device is not None:
-                    hit &= np.array(self.device_names(clients.tolist())) == slowdown.device
-                if slowdown.clients is not None:
-                    hit &= np.isin(clients, slowdown.clients)
-                factors[hit] *= slowdown.factor
+                factors[self._hit(slowdown, "slowdown", number, clients)] *= slowdown.factor
         return factors
+
+    def _hit(self, change: Change, purpose: str, draw: int, clients: NDArray[np.int64]) -> NDArray[np.bool_]:
+        hit = seeding.uniform(self._seed, purpose, 0, clients, draw) < change.share
+        if change.device is not None:
+            hit &= self.classes(clients) == [device.name for device in self._fleet.devices].index(change.device)
+        return hit if change.clients is None else hit & np.isin(clients, change.clients)

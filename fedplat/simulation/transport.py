@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import logging
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,6 +27,9 @@ from fedplat.core.weights import Weights
 from fedplat.simulation.fleet import Fleet
 from fedplat.simulation.population import SimulatedPopulation
 
+log = logging.getLogger("fedplat")
+_SLACK_S = 1e-7
+
 
 class SimulatedTransport:
     def __init__(
@@ -41,19 +45,45 @@ class SimulatedTransport:
         self._engine, self._up_bytes, self._fleet, self._clock_s = engine, up_bytes, fleet, clock_s
         # Simultaneous events come in the order of their submission.
         self._events: list[tuple[float, int, Event]] = []
-        self._order = itertools.count()
+        self._order, self._round = itertools.count(), 1
 
     def now(self) -> float:
         return self._clock_s
 
+    def begin(self, round: int, may_wait: bool) -> None:
+        self._round, clients = round, self.population.enrolled(round)
+        window = self.population.window(clients, self._clock_s) if may_wait else None
+        first_s = math.inf if not len(clients) else self._clock_s if window is None else float(window[0].min())
+        if first_s < math.inf:
+            self._clock_s = max(self._clock_s, first_s)
+        else:
+            log.warning("No client is in the fleet and ever online, so some rounds are empty.")
+
+    def enrolled(self) -> NDArray[np.int64]:
+        return self.population.enrolled(self._round)
+
     def available(self) -> NDArray[np.int64]:
-        return self.population.able
+        window = self.population.window(clients := self.enrolled(), self._clock_s)
+        return clients if window is None else clients[window[0] <= self._clock_s + _SLACK_S]
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
         if tasks:
             devices = self.population.conditions([task.client for task in tasks], tasks[0].stream)
-            for event in self._outcomes(tasks, devices, weights):
+            for event in self._cut_off(self._outcomes(tasks, devices, weights)):
                 heapq.heappush(self._events, (event.at_s, next(self._order), event))
+
+    def _cut_off(self, events: list[Event]) -> list[Event]:
+        """A client that goes offline before its task ends is lost, as one that drops out is."""
+        sent_s = events[0].task.sent_s
+        if (window := self.population.window(np.array([event.task.client for event in events]), sent_s)) is None:
+            return events
+        ends = np.where(window[0] <= sent_s + _SLACK_S, window[1], sent_s).tolist()
+        return [
+            event
+            if (event.at_s if isinstance(event, Reply) else event.left_s) <= end_s
+            else Failure(event.task, end_s + self._fleet.detect_s, end_s, "it went offline")
+            for event, end_s in zip(events, ends, strict=True)
+        ]
 
     def next_event(self, until_s: float) -> Event | None:
         # A reply that is due exactly at the deadline is in time, whatever rounding did to either.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field
 
-from fedplat.core.settings import Part, Slot
+from fedplat.core.settings import Part
 from fedplat.core.updates import Updates
 from fedplat.core.work import Work, effective_steps
 from fedplat.strategies.context import Context
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 class Aggregator(Part):
     """Combines a round's updates into one delta."""
+
+    #: Whether it is asked in a round with no replies too.
+    always_steps: ClassVar[bool] = False
 
     @abstractmethod
     def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor | None:
@@ -71,6 +74,3 @@ class Nova(Normalised):
 
     def effort(self, context: Context, work: Work) -> float:
         return super().effort(context, work) * effective_steps(work.steps, context.train.momentum) / work.steps
-
-
-AGGREGATORS: Slot[Aggregator] = Slot("strategy.aggregator", Mean, Normalised, Nova, base=Aggregator)

@@ -187,6 +187,6 @@ def test_one_clients_bad_values_stay_its_own(name, poison):
     ("sample_flops", "expected"), [(10, [[1, 3, 2, 0]]), (1e7, [[1, 0], [3, 2]]), (1e10, [[0], [1], [2], [3]])]
 )
 def test_batch_sizes_share_a_chunk_while_padding_costs_less_than_steps(sample_flops, expected):
-    chunker = chunks.Chunker(nn.Linear(1, 1), ModelCost(2, 8, sample_flops, 8), momentum=False)
+    chunker = chunks.Chunker(nn.Linear(1, 1), ModelCost(2, 8, sample_flops, 8), moments=0)
     work = work_of([(99, 4, 5, 0.1), (99, 5, 8, 0.1), (99, 40, 6, 0.1), (99, 41, 7, 0.1)])
     assert sorted([one.client for one in chunk] for chunk in chunker.split(work)) == expected

@@ -23,7 +23,7 @@ def test_one_module_has_every_internal_import():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Import | ast.ImportFrom)
         for name in ([node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names])
-        if name.startswith("flwr") and name not in PUBLIC
+        if name.partition(".")[0] == "flwr" and name not in PUBLIC
     }
     assert users == {"internals.py"}
 

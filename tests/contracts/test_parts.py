@@ -68,7 +68,7 @@ CASES = [
         for key, slot in SLOTS.items()
         if "." in key
         for kind in slot.kinds
-        if kind not in NAMED or key == "strategy.downlink"
+        if (kind not in NAMED or key == "strategy.downlink") and kind != "flwr-datasets"
     ),
     *((key, f"mine.py:{name}") for key, name in OWN.items()),
 ]

@@ -47,5 +47,5 @@ def test_a_new_mix_keeps_the_size_and_a_lone_client_works_out_the_same():
     (before,), (after,) = (label_counts(in_round(view, round), [1]) for round in (1, 2))
     assert sum(before) == sum(after) == 40
     assert max(after) > 1.5 * max(before)
-    alone = viewed(held_by(shard_of(data, 1), 1, 4), 0.2, labels, 0)
+    alone = viewed(held_by(shard_of(data, 1), 1, data.preprocessing), 0.2, labels, 0)
     assert np.array_equal(labels_of(in_round(alone, 2), 1), labels_of(in_round(view, 2), 1))

@@ -15,6 +15,7 @@ PAGES = [
     "README.md",
     "clients/README.md",
     "strategies/README.md",
+    "examples/README.md",
     *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md"))),
 ]
 
@@ -40,7 +41,7 @@ def test_the_flower_example_learns():
 
 def test_the_example_part_learns(simulate):
     Path("mine.py").write_text(*blocks("strategies/README.md", "python"))
-    run = simulate({"rounds": 10, "strategy.aggregator": {"kind": "mine.py:TrimmedMean", "trim": 0.2}})
+    run = simulate({"rounds": 10, "strategy.aggregator": {"kind": "mine.py:Vote", "step": 0.02}})
     assert run.summary["accuracy"] > 0.5
 
 
@@ -54,6 +55,12 @@ def test_the_example_files_are_valid():
     experiment = resolve([Layer.of("experiment.toml"), Layer.of({"fleet": "our-fleet.toml"})])
     assert [device.name for device in experiment.fleet.devices] == ["gateway", "office"]
     assert plan("suite.toml", []).runs == 4 * 2 * 3 + 2 * 2 * 3
+
+
+@pytest.mark.parametrize("text", blocks("docs/data.md", "toml") + blocks("docs/security.md", "toml"))
+def test_the_other_example_files_are_valid(text):
+    Path("experiment.toml").write_text(text)
+    assert resolve([Layer.of("experiment.toml")]) != resolve([])
 
 
 def test_the_compression_example_learns():

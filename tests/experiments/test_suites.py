@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import statistics
 from pathlib import Path
 
@@ -190,8 +191,8 @@ def test_a_limit_on_trials_draws_distinct_combinations(sizes, trials):
     keys = ("train.lr", "train.epochs", "train.batch_size")
     tune = {key: list(range(1, size + 1)) for key, size in zip(keys, sizes, strict=False)}
     planned = plan({"tune": tune, "tune_trials": trials}, [])
-    tried = {experiment.train for experiment in planned.experiments()}
-    assert len(tried) == min(trials, int(statistics.geometric_mean(sizes) ** len(sizes) + 0.5))
+    tried = {repr(experiment.train) for experiment in planned.experiments()}
+    assert len(tried) == min(trials, math.prod(sizes))
 
 
 def test_an_uneven_comparison_says_so():

@@ -18,6 +18,7 @@ from fedplat.experiments.loading import Layer, resolve
 from fedplat.experiments.preparation import prepare
 from fedplat.experiments.serving import for_clients
 from fedplat.flower import launcher
+from fedplat.flower.protocol import Hello
 from fedplat.flower.terms import terms_of
 from tests.helpers import clients_of, fitting, weight_gap, write_idx_folder
 from tests.processes import status_of, until
@@ -92,7 +93,7 @@ def test_other_frozen_weights_are_refused():
     own = clients_of([30, 30])
 
     def alter(sites):
-        equipment = sites[1]._equipment
+        equipment = sites[1]._equip(Hello(classes=3), b"")
         equipment.terms.frozen[0] += 1
 
     with pytest.raises(fedplat.RunError, match="Refused client 1: its frozen parameters differ"):

@@ -6,7 +6,6 @@ from torch import nn
 
 import fedplat
 from fedplat.core.records import RoundRecord, Status
-from fedplat.server import evaluation
 from fedplat.server.stopping import Evaluation, Watch
 from fedplat.strategies.aggregators import Mean
 from tests import zoo
@@ -74,7 +73,7 @@ def test_a_diverged_run_stops_and_says_so(simulate, tmp_path, engine, settings):
 
 
 def test_accuracy_and_loss_are_over_samples(simulate, monkeypatch):
-    monkeypatch.setattr(evaluation, "_BATCH_BYTES", 1)
+    monkeypatch.setattr("fedplat.models.cost._SCORING_BYTES", 1)
     module = nn.Linear(2, 2, bias=False)
     module.weight.data = torch.eye(2)
     # Batches of 17 and 16 samples. The first is all right and the second all wrong.

@@ -30,14 +30,16 @@ def keep_freed_memory() -> None:
 
 
 class Chunker:
-    def __init__(self, module: nn.Module, cost: ModelCost, momentum: bool, is_fused: bool = False) -> None:
+    def __init__(self, module: nn.Module, cost: ModelCost, moments: int, is_fused: bool = False) -> None:
         if is_fused:
             # Most of what a convolutional network keeps for its backward pass is then never formed.
             cost = replace(cost, sample_bytes=cost.sample_bytes / 5)
-        self._cost, self._copies = cost, 1 + momentum
+        self._cost, self._copies = cost, 1 + moments
         # Reading layer.weight would run a parametrisation, which may change the module.
         weights = (layer._parameters.get("weight") for layer in module.modules() if isinstance(layer, nn.Linear))
-        self._matrices = [weight.shape for weight in weights if weight is not None and weight.requires_grad]
+        self._matrices = [
+            weight.shape for weight in weights if weight is not None and weight.requires_grad and moments < 2
+        ]
 
     def _client_bytes(self, batch: int, steps: int) -> float:
         rows, values = batch * steps, self._cost.trainable * self._copies

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedplat.clients.batched.chunks import Chunker
 from fedplat.clients.batched.forms import StepRule
@@ -32,7 +31,7 @@ log = logging.getLogger("fedplat")
 class BatchedEngine:
     def __init__(self, local: LocalTraining, cost: ModelCost, kernels: Kernels | None = None) -> None:
         self._local, self._kernels = local, kernels
-        self._chunker = Chunker(local.module, cost, bool(local.settings.momentum), kernels is not None)
+        self._chunker = Chunker(local.module, cost, local.settings.moments, kernels is not None)
         self._spare: SequentialEngine | None = None
         self.module = copy_of(local.module, local.device)
         named = dict(self.module.named_parameters())
@@ -81,7 +80,8 @@ class BatchedEngine:
         """Train clients that are sorted by their number of steps, most first."""
         local, settings = self._local, self._local.settings
         lr = weights.vector.new_tensor([one.lr for one in chunk])
-        rule = StepRule(lr, settings.momentum, settings.weight_decay, local.objective.pull)
+        adam, lr = ((settings, lr), torch.ones_like(lr)) if settings.optimizer == "adam" else (None, lr)
+        rule = StepRule(lr, settings.momentum, settings.weight_decay, local.objective.pull, adam)
         widths = batches.counts.max(1).clip(min=local.smallest_batch).tolist()
         start = local.layout.views(weights.vector)
         parameters = {
@@ -131,12 +131,23 @@ class BatchedEngine:
                 penalty = self._local.objective.penalty(self._parameters, start)
         finally:
             self._adopt_assigned_buffers(stage)
-        losses = functional.cross_entropy(stage.stacked(scores).reshape(len(labels), -1), labels, reduction="none")
+        losses = self._losses(stage, stage.stacked(scores), labels)
         if penalty is None:
             losses.backward(shares.flatten())
         else:
             torch.autograd.backward([losses, stage.stacked(penalty).reshape(-1)], [shares.flatten(), -lr])
         return losses.detach().view_as(shares)
+
+    def _losses(self, stage: Stage, outputs: Tensor, labels: Tensor) -> Tensor:
+        goal = self._local.judge.goal
+        if goal.is_per_sample:
+            return goal.losses(outputs, labels)
+        width = len(labels) // stage.active
+        counts = [width] * stage.active if stage.real is None else stage.real.sum(1).int().tolist()
+        batches = zip(goal.shaped(outputs, labels).split(width), labels.split(width), counts, strict=True)
+        return torch.stack([goal.loss(own[:count], right[:count]) for own, right, count in batches]).repeat_interleave(
+            width
+        )
 
     def _adopt_assigned_buffers(self, stage: Stage) -> None:
         """After `self.buffer = new_value` in the module, keep the value and put the buffer itself back."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedplat.core.updates import DenseDeltas
+from fedplat.core.work import Training
 
 #: A linear layer's inputs and the errors at its outputs, each as (clients, rows, features).
 Product = tuple[Tensor, Tensor]
@@ -20,12 +21,14 @@ Product = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class StepRule:
-    """SGD for a chunk: a rate for each client, and the settings that all share."""
+    """The optimiser for a chunk: a rate for each client, and the settings that all share."""
 
     lr: Tensor
     momentum: float
     weight_decay: float
     pull: float
+    #: Adam's settings and rates. It scales its own steps, so `lr` is then 1.
+    adam: tuple[Training, Tensor] | None = None
 
     @property
     def shrinks(self) -> bool:
@@ -39,6 +42,8 @@ class Stacked:
         self._start, self._rule = start, rule
         self.values = start.expand(len(rule.lr), *start.shape).clone() if values is None else values
         self.velocity: Tensor | None = None
+        self._moments: Tensor | None = None
+        self._steps = 0
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.bmm(inputs, self.values[: len(inputs)].mT)
@@ -53,6 +58,8 @@ class Stacked:
             if self.velocity is None:
                 self.velocity = torch.zeros_like(self.values)
             target = self.velocity[:active].mul_(rule.momentum)
+        elif rule.adam:
+            target = torch.zeros_like(values)
         if rule.shrinks:
             shrink = values * rule.weight_decay
             if rule.pull:
@@ -65,6 +72,12 @@ class Stacked:
             target += gradient
         if rule.momentum:
             values += target
+        elif rule.adam:
+            (settings, lr), self._steps = rule.adam, self._steps + 1
+            if self._moments is None:
+                self._moments = self.values.new_zeros(2, *self.values.shape)
+            step = settings.adam_step(self._moments[0, :active], self._moments[1, :active], target, self._steps)
+            values.addcmul_(step, lr[:active].view(-1, *[1] * self._start.ndim))
 
     def finish(self) -> DenseDeltas:
         return DenseDeltas(self.values.sub_(self._start).reshape(len(self.values), -1))

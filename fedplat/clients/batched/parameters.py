@@ -45,7 +45,7 @@ class ChunkParameter:
 
     def linear(self, inputs: Tensor) -> Tensor:
         """Each client's (rows, features) of `inputs`, times the transpose of its weight."""
-        if self._form is None and self.push is None:
+        if self._form is None and self.push is None and not self._rule.adam:
             rows = round(inputs.shape[1] * self._batches)
             if rows <= factored_rows(*self._start.shape):
                 self._form = Factored(self._start, self._rule, rows)

@@ -57,8 +57,9 @@ def obstacle(local: LocalTraining, cost: ModelCost, kernels: Kernels | None = No
     cpu = torch.device("cpu")
     owners = np.repeat([w.client for w in _WORK], [w.samples for w in _WORK])
     pool = example(local.data, len(owners)).to(cpu)
-    data = PartitionedData.from_owners(pool, owners, len(_WORK), local.data.class_names, None)
-    trial = replace(local, data=data, device=cpu)
+    data = PartitionedData.from_owners(pool, owners, len(_WORK), (), None, known=local.data.preprocessing)
+    # Adam would turn the rounding in a gradient that should be zero into a full step.
+    trial = replace(local, data=data, device=cpu, settings=local.settings.model_copy(update={"optimizer": "sgd"}))
     sequential, batched = SequentialEngine(trial), BatchedEngine(trial, cost, kernels)
     weights = local.layout.read(sequential.module)
     batches = draw_batches(local.seed, _WORK, data.shards([w.client for w in _WORK])[1])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fedplat.core import machine, records
+from fedplat.core import machine, records, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.files import numbered_folder, user_path
 from fedplat.experiments import folder as folders
@@ -150,6 +150,10 @@ def _only_here(plan: Plan) -> str | None:
 
     for experiment in plan.experiments():
         inputs.rewritten(experiment.table(), note)
+    for text in (text for text in references if text.startswith(f"{usercode.UNNAMED}:")):
+        raise InputError(
+            f"task: a suite cannot tell when {text[7:]} changes. Define it in a file, and name it from there."
+        )
     return next((text for text in sorted(references) if not inputs.is_importable(text)), None)
 
 
@@ -159,13 +163,25 @@ def _rehearse(plan: Plan) -> None:
 
     groups: dict[str, dict[str, Experiment]] = {}
     for e in plan.experiments():
-        setup = (e.data, e.labels, e.evaluate, e.model, e.engine, e.strategy.transform)
-        groups.setdefault(repr(setup), {})[repr((e.fleet, bool(e.train.momentum)))] = e
+        setup: tuple[object, ...] = (
+            e.data,
+            e.labels,
+            e.evaluate,
+            e.model,
+            e.task,
+            e.engine,
+            e.strategy.transform,
+            e.attack.kind,
+        )
+        setup += (e.train.start_from, e.train.fresh, e.train.only, e.privacy.max_epsilon and e, e.privacy.noise is None)
+        groups.setdefault(repr(setup), {})[repr((e.fleet, e.train.moments))] = e
     for group in groups.values():
         first = next(iter(group.values())).model_copy(update={"seed": plan.seeds[0]})
         prepared = prepare(first)
         for experiment in group.values():
-            _ = fleet_of(experiment, prepared.local.data.sizes, prepared.cost).able
+            _ = fleet_of(
+                experiment.counted(len(prepared.local.data.sizes)), prepared.local.data.sizes, prepared.cost
+            ).able
         if not plan.is_dry and (first.engine.kind == "batched" or first.engine.kernels == "native"):
             first.engine.choose(prepared.local, prepared.cost)
 
@@ -212,7 +228,7 @@ class _Progress:
             (j for j in jobs.values() if not j.is_done), key=lambda j: (repr(j.experiment.data), j.experiment.seed)
         )
         for job, ending in self._executor.run(due):
-            for notice in ending.notices if not isinstance(self._executor, Runner) else ():
+            for notice in ending.notices:
                 log.warning("%s", notice)
             if job.is_done:
                 shutil.rmtree(job.folder / records.FEEDBACK, ignore_errors=True)

@@ -8,6 +8,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -43,7 +44,8 @@ class Cluster:
         self._sent: dict[str, tuple[str, Any]] = {}
         try:
             if self._is_ours:
-                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+                with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise InputError(f"--ray: could not join the cluster at {address}: {describe(error)}") from error
 
@@ -138,7 +140,7 @@ def _run_here(version: str, table: Table, is_dry: bool, names: list[str], *bundl
         try:
             for name, bundle in zip(names, bundles, strict=True):
                 _unpack(bundle, Path(scratch, name))
-                sys.path.append(str(Path(scratch, name)))
+                sys.path.insert(0, str(Path(scratch, name)))
             ending = Runner().do(Job(resolve([Layer.of(table, folder=Path(scratch))]), out, is_dry))
         except InputError as error:
             ending = Ending(str(error))

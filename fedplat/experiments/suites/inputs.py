@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedplat.core import usercode
+from fedplat.core import records, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.settings import NONE
 from fedplat.experiments.documents import Table, dotted
@@ -53,6 +53,8 @@ def files_of(key: str, text: str) -> tuple[Path, list[Path]] | None:
     """A folder, and the files under it that `text` stands for. None for code that is installed."""
     if not is_code(key, text):
         path = Path(text)
+        if key == "train.start_from" and path.is_dir():
+            return path.parent, [path / records.MODEL]
         return path.parent, sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]
     where = text.rpartition(":")[0]
     script, folder = Path(where), Path(where).parent
@@ -87,7 +89,7 @@ class Signer:
             for file in files:
                 try:
                     with file.open("rb") as content:
-                        name = file.relative_to(folder).parts[1:] or file.name
+                        name = file.relative_to(folder).parts[1:]
                         digest.update(repr(name).encode() + hashlib.file_digest(content, "sha256").digest())
                 except OSError as error:
                     raise InputError(f"{key}: cannot read {file}: {error.strerror}.") from error

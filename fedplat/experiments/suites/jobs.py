@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from fedplat.core import records
 from fedplat.core.errors import DivergedError, FedplatError, describe
-from fedplat.core.logs import logging_to
+from fedplat.core.logs import collected
+from fedplat.data.preprocessing import Reading
 from fedplat.experiments.schema import Experiment
 
 if TYPE_CHECKING:
@@ -43,15 +44,6 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-class _Collector(logging.Handler):
-    def __init__(self, notices: list[str]) -> None:
-        super().__init__(logging.WARNING)
-        self._notices = notices
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._notices.append(record.getMessage())
-
-
 class Runner:
     """Runs jobs in this process. It keeps the last data, which the next job of a cell has too."""
 
@@ -62,21 +54,22 @@ class Runner:
         from fedplat.experiments.running import run_experiment
         from fedplat.experiments.venues import DryRun
 
-        def load(seed: int) -> FederatedData:
-            if self._kept is None or self._kept[0] != (job.experiment.data, seed):
+        def load(seed: int, reading: Reading) -> FederatedData:
+            key = job.experiment.data, seed, reading
+            if self._kept is None or self._kept[0] != key:
                 self._kept = None
-                self._kept = (job.experiment.data, seed), job.experiment.data.load(seed)
+                self._kept = key, job.experiment.data.load(seed, reading)
             return self._kept[1]
 
-        ending, venue = Ending(), DryRun() if job.is_dry else None
-        try:
-            with logging_to(_Collector(ending.notices)):
+        problem, venue = None, DryRun() if job.is_dry else None
+        with collected(logging.WARNING, alone=True) as notices:
+            try:
                 run_experiment(job.experiment, job.folder, resume=job.folder.exists(), load_data=load, venue=venue)
-        except DivergedError:
-            pass
-        except (Exception, SystemExit) as error:
-            ending.error = str(error) if isinstance(error, FedplatError) else describe(error)
-        return ending
+            except DivergedError:
+                pass
+            except (Exception, SystemExit) as error:
+                problem = str(error) if isinstance(error, FedplatError) else describe(error)
+        return Ending(problem, [notice.getMessage() for notice in notices])
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Ending]]:
         return ((job, self.do(job)) for job in jobs)

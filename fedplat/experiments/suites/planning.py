@@ -105,7 +105,7 @@ def plan(source: Source, overrides: Sequence[Layer], is_dry: bool = False) -> Pl
             try:
                 experiment = resolve([*under, own, *levels, *tuned])
                 if is_dry:
-                    experiment.strategy.check_dry()
+                    experiment.check_dry()
             except InputError as error:
                 where = "".join(f", {axis} = {level}" for axis, level in zip(suite.axes, cell, strict=True))
                 raise InputError(f"{error}\nThis is for the variant {variant.name!r}{where}.") from None
@@ -141,7 +141,8 @@ def _combinations(suite: Suite, variant: Variant) -> list[dict[str, Any]]:
 
 def _best_by(suite: Suite, experiments: Sequence[Experiment], document: Document) -> str:
     has_target = all(experiment.evaluate.target_accuracy for experiment in experiments)
-    best_by = suite.best_by or ("time_to_target_s" if has_target else "accuracy")
+    is_regression = any(experiment.task.kind == "regression" for experiment in experiments)
+    best_by = suite.best_by or ("time_to_target_s" if has_target else "loss" if is_regression else "accuracy")
     if best_by.endswith(("_target", "_target_s")) and not has_target:
         problem = f"{best_by} needs a target. Set evaluate.target_accuracy in the base."
     elif best_by == "worst_tenth" and not all(experiment.evaluate.holdout for experiment in experiments):

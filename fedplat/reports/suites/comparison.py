@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 HETEROGENEITY = ("label_distance", "size_spread", "speed_spread", "link_spread")
-_SUMMARY_KEYS = tuple(key for key in Tally(None).summary(Status.FINISHED, "", "", None) if key != "format")
+_SUMMARY_KEYS = tuple(
+    key for key in Tally(None).summary(Status.FINISHED, "", "", None) if key not in ("format", "metrics")
+)
 _OWN_COLUMNS = {
     *("variant", "tuned", "seed", "seeds", "purpose", "folder", "error", "reached", "diverged", "failed", "verdict"),
     *("speedup", "speedup_low", "speedup_high", *HETEROGENEITY, *_SUMMARY_KEYS, *RoundRecord.__dataclass_fields__),
@@ -110,6 +112,7 @@ class Comparison:
             self._names(trial)
             | {"seed": trial.seed, "purpose": "tuning" if trial.is_tuning else "reported"}
             | {key: trial.summary.get(key) for key in _SUMMARY_KEYS}
+            | {f"metrics.{name}": trial.summary.get("metrics", {}).get(name) for name in self._metrics}
             | {key: trial.heterogeneity.get(key) for key in HETEROGENEITY}
             | {"error": trial.error, "folder": trial.folder.relative_to(self.path).as_posix()}
             for trial in self._study.trials
@@ -123,11 +126,17 @@ class Comparison:
             return pd.DataFrame(self.rows)
         if of == "rounds":
             reported = (trial for trial in self._study.trials if not (trial.is_tuning or trial.error))
-            return pd.DataFrame(self._names(t) | {"seed": t.seed} | line for t in reported for line in t.run().rounds)
+            return pd.DataFrame(
+                self._names(t) | {"seed": t.seed} | _flat(line) for t in reported for line in t.run().rounds
+            )
         if of not in ("runs", "tuning"):
             raise InputError(f"frame: found {of!r}, but it should be runs, table, rounds or tuning.")
         wanted = [run for run in self.runs if (run["purpose"] == "tuning") == (of == "tuning")]
         return pd.DataFrame(wanted, columns=list(self.runs[0])).drop(columns="purpose")
+
+    @cached_property
+    def _metrics(self) -> list[str]:
+        return list({name: None for trial in self._study.trials for name in trial.summary.get("metrics", ())})
 
     def _names(self, trial: Trial) -> dict[str, Any]:
         axes = (f"axes.{axis}" if axis in _OWN_COLUMNS else axis for axis in self._study.axes)
@@ -151,8 +160,17 @@ class Comparison:
         for key, measure in MEASURES.items():
             row[key], row[f"{key}_ci"] = result.mean(measure) or (None, None)
             row[f"{key}_diff"], row[f"{key}_diff_ci"] = result.difference(baseline, measure) or (None, None)
+        for name in self._metrics:
+            values = [trial.summary["metrics"].get(name) if trial.is_sound else None for trial in result.trials]
+            row[f"metrics.{name}"], row[f"metrics.{name}_ci"] = estimate(values) or (None, None)
+        row["epsilon"] = max(trial.summary.get("epsilon") or 0 for trial in result.trials) or None
         row["up_bytes_estimated"] = any(trial.summary.get("up_bytes_estimated") for trial in result.trials)
         return row | heterogeneity(result.trials)
+
+
+def _flat(line: dict[str, Any]) -> dict[str, Any]:
+    metrics = {f"metrics.{name}": value for name, value in (line["metrics"] or {}).items()}
+    return {key: value for key, value in line.items() if key != "metrics"} | metrics
 
 
 def heterogeneity(trials: Sequence[Trial]) -> dict[str, float | None]:

@@ -84,7 +84,13 @@ def cell_figure(tables: Tables, cell: Cell) -> Figure:
     """Above, how the variants progress. Below, a row for each: its gain, its wasted work and its clients' accuracy."""
     results, rows = tables.cells[cell], len(tables.cells[cell])
     scores = {
-        name: [score["accuracy"] for t in result.trials if t.is_sound for score in t.run().client_scores()]
+        name: [
+            score["accuracy"]
+            for t in result.trials
+            if t.is_sound
+            for score in t.run().client_scores()
+            if score["accuracy"] is not None
+        ]
         for name, result in results.items()
     }
     lower_height = 0.8 + 0.25 * rows

@@ -1,0 +1,117 @@
+"""The commands that look at data, apply a trained model, and measure devices."""
+
+import json
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedplat.cli import terminal
+from fedplat.cli.common import ExperimentFile, Sets, set_layers
+
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folder.")]
+NewData = Annotated[Path, typer.Argument(metavar="DATA", help="A file or a folder, of the kind that the run had.")]
+Cluster = Annotated[int | None, typer.Option(metavar="N", help="Where each cluster has a model, which one.")]
+OwnData = Annotated[Path | None, typer.Option(metavar="PATH", help="One site's own file, in place of data.path.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]
+
+
+def inspect(
+    experiment: Annotated[Path | None, typer.Argument(help="An experiment file, or a table.")] = None,
+    sets: Sets = None,
+    data: OwnData = None,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the preprocessing there.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how the data is read and split, with warnings. Trains nothing."""
+    from fedplat.cli.findings import show_inspection
+    from fedplat.experiments.tools.inspecting import inspection
+
+    with redirect_stdout(sys.stderr):
+        found = inspection(experiment, set_layers(sets), data, save)
+    terminal.say(json.dumps(found, indent=2)) if as_json else show_inspection(found)
+
+
+def evaluate(
+    run: RunFolder, data: NewData, sets: Sets = None, cluster: Cluster = None, as_json: AsJson = False
+) -> None:
+    """Score a finished run's model on new, labelled data."""
+    from fedplat.cli.findings import show_scores
+    from fedplat.experiments.tools import applying, trained
+
+    with redirect_stdout(sys.stderr):
+        found = applying.scored(trained.trained(run, None, cluster, set_layers(sets)), data)
+    terminal.say(json.dumps(found, indent=2)) if as_json else show_scores(found)
+
+
+def predict(
+    run: RunFolder,
+    data: NewData,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new CSV file. By default standard output.")
+    ] = None,
+    sets: Sets = None,
+    cluster: Cluster = None,
+) -> None:
+    """Write a finished run's predictions for new data, as CSV."""
+    from fedplat.core.files import as_cell, check_new, write_new
+
+    if out is not None:
+        check_new(out)
+
+    from fedplat.experiments.tools import applying, trained
+
+    with redirect_stdout(sys.stderr):
+        frame = applying.predicted(trained.trained(run, None, cluster, set_layers(sets)), data)
+    for name in frame.select_dtypes(exclude="number"):
+        frame[name] = frame[name].map(as_cell)
+    text = frame.to_csv(index=False, float_format="%.7g", lineterminator="\n")
+    if out is None:
+        terminal.say(text.removesuffix("\n"))
+    else:
+        write_new(out, text)
+        terminal.say(f"Wrote {len(frame):,} predictions to {out}.")
+
+
+def export(
+    run: RunFolder,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default model.onnx in the run's folder.")] = None,
+    cluster: Cluster = None,
+) -> None:
+    """Write a finished run's model as ONNX, checked against PyTorch."""
+    from fedplat.experiments.tools.exporting import exported
+
+    path, gap = exported(run, out, None, cluster)
+    terminal.say(f"Wrote {path}. Its outputs are PyTorch's to within {gap:.1g}.")
+
+
+def profile(
+    experiment: ExperimentFile = None,
+    sets: Sets = None,
+    data: OwnData = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The new profile.")] = Path("device.toml"),
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time for.")] = 5.0,
+) -> None:
+    """Time this machine on the experiment's model, and write a device profile."""
+    from fedplat.experiments.tools.profiling import profiled
+
+    path = profiled(experiment, set_layers(sets), out, None, data, seconds)
+    terminal.say(f"{path.read_text(encoding='utf-8')}Wrote {path}. Name it as the profile of one of a fleet's devices.")
+
+
+def calibrate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A deployed run's folder.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The new fleet file.")] = Path("fleet.toml"),
+) -> None:
+    """Turn a deployed run's timings into a fleet file."""
+    from fedplat.experiments.tools import calibrating
+
+    path = calibrating.calibrate(run, out)
+    terminal.say(f"Wrote {path}. Try: fedplat simulate EXPERIMENT.toml --dry-run --set {shlex.quote(f'fleet={path}')}")
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (inspect, evaluate, predict, export, profile, calibrate)

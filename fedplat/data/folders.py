@@ -1,0 +1,46 @@
+"""Lists a user's folder of data."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from fedplat.core.errors import InputError
+from fedplat.core.text import natural
+
+log = logging.getLogger("fedplat")
+#: What systems and office programs leave behind.
+_LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def entries(folder: Path) -> list[Path]:
+    try:
+        return sorted((path for path in folder.iterdir() if not path.name.startswith(_LITTER)), key=natural)
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}.") from error
+
+
+def files_in(folder: Path, suffixes: Collection[str], but: Collection[str | None] = ()) -> list[Path]:
+    """The files of these kinds, in the order of their names. A warning names whatever else is there."""
+    found = [path for path in entries(folder) if str(path) not in but]
+    files = [path for path in found if path.suffix.lower() in suffixes and not path.is_dir()]
+    if not files:
+        raise InputError(f"{folder} has no file that ends in {', '.join(suffixes)}.")
+    if others := sorted(set(found) - set(files), key=natural):
+        more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
+        log.warning("In %s, these are not read: %s%s.", folder, ", ".join(path.name for path in others[:3]), more)
+    return files
+
+
+def client_names(files: Collection[Path]) -> list[str]:
+    stems = [file.stem for file in files]
+    return stems if len(set(stems)) == len(stems) else [file.name for file in files]
+
+
+def train_and_test(folder: Path) -> tuple[Path, Path | None]:
+    """The folders `train` and `test` inside it, as LEAF and many image sets have them; else the folder itself."""
+    inner = {path.name.lower(): path for path in entries(folder) if path.is_dir()} if folder.is_dir() else {}
+    if "train" not in inner:
+        return folder, None
+    return inner["train"], next((inner[name] for name in ("test", "val", "valid", "validation") if name in inner), None)

@@ -1,0 +1,73 @@
+"""Who attacks, and what they do to their own samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedplat.core import seeding
+from fedplat.core.errors import InputError
+from fedplat.data.attack import Attack
+from fedplat.data.federated import FederatedData, Samples
+
+
+def with_trigger(inputs: Tensor) -> Tensor:
+    """An image gets a white square in its last corner. Any other input gets a 3 in its last two values."""
+    marked = inputs.clone(memory_format=torch.contiguous_format)
+    if inputs.ndim == 4:
+        side = max(2, min(inputs.shape[2:]) // 8)
+        marked[:, :, -side:, -side:] = 1
+    else:
+        marked.view(len(inputs), -1)[:, -2:] = 3
+    return marked
+
+
+@dataclass(frozen=True)
+class Attackers:
+    settings: Attack
+    members: frozenset[int]
+    classes: int
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Attack, data: FederatedData, seed: int) -> Attackers | None:
+        if not settings.is_on:
+            return None
+        known, filled = data.preprocessing, np.flatnonzero(data.sizes)
+        if settings.kind in ("label-flip", "backdoor") and known.task != "classification":
+            raise InputError(f"attack.kind: {settings.kind} needs classes, and the task is {known.task}.")
+        if settings.kind == "backdoor" and known.input_type != "float32":
+            raise InputError("attack.kind: a backdoor's trigger needs inputs that are not tokens.")
+        if settings.kind == "backdoor" and settings.target >= known.outputs:
+            raise InputError(f"attack.target: found {settings.target}, but classes run from 0 to {known.outputs - 1}.")
+        drawn = seeding.generator(seed, "attackers").permutation(filled)[: round(settings.share * len(filled))].tolist()
+        return cls(settings, frozenset(drawn if settings.clients is None else settings.clients), known.outputs, seed)
+
+    def attacks(self, client: int, round: int) -> bool:
+        return round >= self.settings.round and client in self.members
+
+    def poisoned(
+        self, pool: Samples, shards: list[NDArray[np.int64]], clients: Sequence[int], round: int
+    ) -> tuple[Samples, list[NDArray[np.int64]]]:
+        kind = self.settings.kind
+        if kind not in ("label-flip", "backdoor") or not any(self.attacks(client, round) for client in clients):
+            return pool, shards
+        inputs, labels = pool.take(torch.from_numpy(np.concatenate(shards)))
+        shards = np.split(np.arange(len(labels)), np.cumsum(list(map(len, shards)))[:-1])
+        for client, own in zip(clients, shards, strict=True):
+            if self.attacks(client, round) and len(own):
+                order = seeding.generator(self.seed, "poison", client=client).permutation(own)
+                rows = torch.from_numpy(
+                    order[: math.ceil(self.settings.poison * len(own))] if kind == "backdoor" else own
+                )
+                if kind == "backdoor":
+                    inputs[rows], labels[rows] = with_trigger(inputs[rows]), self.settings.target
+                else:
+                    labels[rows] = self.classes - 1 - labels[rows]
+        return Samples(inputs, labels), shards

@@ -1,0 +1,196 @@
+"""Gathers arrays, a client at a time, into one pool. Every source but a table ends here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fedplat.core.errors import InputError, suggest
+from fedplat.core.text import natural
+from fedplat.data.federated import PartitionedData, Samples
+from fedplat.data.preprocessing import MOST_CLASSES, PADDING, Preprocessing, Reading, TaskKind
+from fedplat.data.stores import Array, Store
+
+
+class Block(NamedTuple):
+    """Some samples as they were read. `place` is what errors call them by."""
+
+    place: str
+    inputs: Array
+    #: None in data that is only to be predicted.
+    labels: Array | None
+    #: Whose they are: one name for all, or one for each.
+    owner: str | Array = ""
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a source knows beyond its arrays."""
+
+    classes: Sequence[str] | None = None
+    full_scale: float | None = None
+    memory_mb: float | None = None
+
+
+def _checked(block: Block) -> Block:
+    place, inputs, labels, _ = block
+    if inputs.dtype.kind not in "fiub":
+        raise InputError(f"{place}: its inputs are of the type {inputs.dtype}, but they should be numbers.")
+    if inputs.ndim == 0 or (labels is not None and (labels.ndim not in (1, 2) or len(inputs) != len(labels))):
+        raise InputError(
+            f"{place}: found inputs of shape {inputs.shape} and labels of shape {getattr(labels, 'shape', None)}, "
+            "but there should be one label for each input."
+        )
+    # torch has no arithmetic on wide unsigned types, and reads no foreign byte order.
+    wide = inputs.dtype.kind == "u" and inputs.itemsize > 1
+    kind = np.float32 if inputs.dtype.kind == "f" else np.int64 if wide else inputs.dtype.newbyteorder("=")
+    with np.errstate(over="ignore"):
+        return block._replace(inputs=inputs.astype(kind, copy=False))
+
+
+def _task_of(labels: Array, inputs: Array, wanted: str) -> TaskKind:
+    if wanted == "regression":
+        return "regression"
+    is_sequence = labels.ndim == 2 and labels.shape[1] > 1 and labels.shape[1:] == inputs.shape[1:2]
+    is_tokens = is_sequence and labels.dtype.kind in "iu" and inputs.dtype.kind in "iu"
+    return "next-token" if wanted == "next-token" or (wanted == "auto" and is_tokens) else "classification"
+
+
+def label_numbers(place: str, labels: Array, task: TaskKind, classes: Sequence[str] | None) -> Array:
+    """Labels as the loss takes them. Words need `classes`."""
+    if task == "regression":
+        if labels.dtype.kind not in "fiub" or not np.isfinite(labels).all():
+            raise InputError(f"{place}: under regression every label should be a finite number.")
+        return labels.astype(np.float32).reshape(len(labels), -1)
+    if task == "classification" and labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != (2 if task == "next-token" else 1):
+        wanted = "a row of tokens" if task == "next-token" else "one class number"
+        raise InputError(f"{place}: found labels of shape {labels.shape}, but there should be {wanted} for each input.")
+    if labels.dtype.kind in "US":
+        names, places = np.unique(labels.astype(str), return_inverse=True)
+        known = {name: number for number, name in enumerate(classes or ())}
+        for name in sorted(set(names.tolist()) - known.keys()):
+            raise InputError(f"{place}: found the label {name!r}, which is no class. {suggest(name, list(known)[:20])}")
+        return np.array([known[name] for name in names.tolist()], np.int64)[places].reshape(labels.shape)
+    if labels.dtype.kind not in "fiub":
+        raise InputError(f"{place}: its labels are of the type {labels.dtype}, but they should be numbers or words.")
+    most = len(classes) if classes else MOST_CLASSES
+    with np.errstate(invalid="ignore"):
+        is_padding = (labels.astype(float) == PADDING) & (task == "next-token")
+        wrong = labels[~is_padding & ~((labels >= 0) & (labels.astype(float) < most) & (labels % 1 == 0))]
+    if len(wrong):
+        hint = " To predict a number, set task.kind = 'regression'." if labels.dtype.kind == "f" else ""
+        span = f"0 to {most - 1}" if classes else "0, 1, 2, ..."
+        raise InputError(f"{place}: found the label {wrong[0].item()}, but labels are class numbers: {span}.{hint}")
+    return labels.astype(np.int64)
+
+
+@dataclass
+class _Gathered:
+    inputs: Array
+    #: Each block, with no inputs left in it.
+    blocks: list[Block]
+
+
+def _gathered(
+    blocks: Iterable[Block], memory_mb: float | None, forms: dict[str, str], finite: bool
+) -> _Gathered | None:
+    store, kept = Store(memory_mb), []
+    for block in map(_checked, blocks):
+        if len(block.inputs):
+            form = f"{block.inputs.dtype} of shape {block.inputs.shape[1:]}"
+            if form != (first := forms.setdefault("form", form)):
+                raise InputError(f"{block.place}: its inputs are {form}, but those of {forms['place']} are {first}.")
+            forms.setdefault("place", block.place)
+            if finite and not np.isfinite(block.inputs).all():
+                raise InputError(f"{block.place}: it should hold only finite values.")
+            store.add(block.inputs)
+        kept.append(block._replace(inputs=np.empty((len(block.inputs), 0))))
+    return _Gathered(store.finish(), kept) if any(len(block.inputs) for block in kept) else None
+
+
+def _labelled(gathered: _Gathered) -> list[tuple[str, Array]]:
+    for block in gathered.blocks:
+        if block.labels is None:
+            raise InputError(f"{block.place} has no labels.")
+    return [(b.place, b.labels) for b in gathered.blocks if b.labels is not None and len(b.labels)]
+
+
+def _samples(gathered: _Gathered, task: TaskKind, classes: Sequence[str] | None, full_scale: float | None) -> Samples:
+    parts = [(place, label_numbers(place, labels, task, classes)) for place, labels in _labelled(gathered)]
+    for place, labels in parts:
+        if labels.shape[1:] != parts[0][1].shape[1:]:
+            raise InputError(f"{place}: its labels have another shape than those of {parts[0][0]}.")
+    return Samples.of(gathered.inputs, np.concatenate([labels for _, labels in parts]), full_scale)
+
+
+def pooled(
+    blocks: Iterable[Block], test: Iterable[Block] | None, reading: Reading, hints: Hints = Hints()
+) -> PartitionedData:
+    """Clients are numbered as they come, or by their names if a block has several. Values need not be finite."""
+    forms: dict[str, str] = {}
+    train = _gathered(blocks, hints.memory_mb, forms, finite=False)
+    if train is None:
+        raise InputError("data: no client has any samples.")
+    held = None if test is None else _gathered(test, hints.memory_mb, forms, finite=True)
+    if test is not None and held is None:
+        raise InputError("test_data: it should hold at least one sample, and only finite values.")
+    everything = [labels for part in (train, held) if part for _, labels in _labelled(part)]
+    task, classes = _task_of(everything[0], train.inputs, reading.task), hints.classes
+    if classes is None and (words := [labels.astype(str) for labels in everything if labels.dtype.kind in "US"]):
+        classes = sorted({word for labels in words for word in np.unique(labels).tolist()}, key=natural)
+    full_scale = hints.full_scale if train.inputs.dtype == np.uint8 else None
+    pool = _samples(train, task, classes, full_scale)
+    held_out = _samples(held, task, classes, full_scale) if held else None
+    if task == "regression":
+        classes = []
+    elif classes is None:
+        tensors = [t for s in (pool, held_out) if s for t in (s.labels, s.inputs)[: 1 + (task == "next-token")]]
+        classes = [str(number) for number in range(1 + max(int(tensor.max()) for tensor in tensors))]
+    owners, names = _owners(train.blocks)
+    return PartitionedData.from_owners(pool, owners, len(names), classes, held_out, names)
+
+
+def _owners(blocks: Sequence[Block]) -> tuple[Array, list[str]]:
+    if all(isinstance(block.owner, str) for block in blocks):
+        places = {name: number for number, name in enumerate(dict.fromkeys(str(block.owner) for block in blocks))}
+        return np.repeat([places[str(b.owner)] for b in blocks], [len(b.inputs) for b in blocks]), list(places)
+    keys, inverse = np.unique(np.concatenate([np.asarray(b.owner) for b in blocks]).astype(str), return_inverse=True)
+    order = sorted(range(len(keys)), key=lambda place: natural(keys[place]))
+    return np.argsort(order)[inverse], keys[order].tolist()
+
+
+def prepared(blocks: Iterable[Block], known: Preprocessing, labelled: bool, memory_mb: float | None = None) -> Samples:
+    """New samples, as a model with this preprocessing takes them. Without `labelled` their labels are zeros."""
+
+    def fitted(block: Block) -> Block:
+        place, inputs, *_ = block = _checked(block)
+        shape, is_bytes = tuple(known.input_shape), inputs.dtype == np.uint8 and known.full_scale is not None
+        if (1, *inputs.shape[1:]) == shape:
+            inputs = inputs[:, None]
+        if len(inputs) and inputs.shape[1:] != shape:
+            raise InputError(f"{place}: its samples have the shape {inputs.shape[1:]}, and the model takes {shape}.")
+        if len(inputs) and inputs.dtype.kind == "f" and known.input_type != "float32":
+            raise InputError(f"{place}: its inputs are fractions, and the model takes whole numbers.")
+        return block._replace(inputs=inputs if is_bytes else inputs.astype(known.input_type, copy=False))
+
+    if (found := _gathered(map(fitted, blocks), memory_mb, {}, finite=True)) is None:
+        raise InputError("data: it holds no samples.")
+    full_scale = known.full_scale if found.inputs.dtype == np.uint8 else None
+    if not labelled:
+        return Samples.of(found.inputs, np.zeros(len(found.inputs), np.int64), full_scale)
+    samples = _samples(found, known.task, known.classes, full_scale)
+    if known.task == "regression" and samples.labels.shape[1] != known.values:
+        raise InputError(f"data: a label has {samples.labels.shape[1]} values, and the model predicts {known.values}.")
+    return samples
+
+
+def as_array(value: Any) -> Array:
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
+    return np.asarray(value)

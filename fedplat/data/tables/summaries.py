@@ -1,0 +1,165 @@
+"""What one client tells of its training rows, and the preprocessing that follows from everyone's."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, Field, with_config
+
+from fedplat.core.errors import InputError, printable
+from fedplat.core.text import folded, natural
+from fedplat.data.preprocessing import Column, Preprocessing, Scale
+from fedplat.data.tables.cells import Words
+from fedplat.data.tables.rows import Rows
+
+log = logging.getLogger("fedplat")
+MOST_CATEGORIES, MOST_FEATURES = 10_000, 100_000
+_Count = Annotated[int, Field(ge=0, le=10**12)]
+#: A count, a mean, and the sum of squared distances from it.
+Moments = tuple[_Count, Annotated[float, Field(ge=-1e100, le=1e100)], Annotated[float, Field(ge=0, le=1e220)]]
+_NOTHING = (0, 0.0, 0.0)
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+@dataclass
+class Summary:
+    rows: _Count
+    numbers: dict[str, Moments] = field(default_factory=dict)
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    blank: list[str] = field(default_factory=list)
+    #: The names of the classes in all of its rows, since a held-out row needs a class too; or the label's moments.
+    classes: list[str] = field(default_factory=list)
+    label: Moments | None = None
+
+    def columns(self) -> set[str]:
+        return {*self.numbers, *self.categories, *self.blank}
+
+
+def _moments(values: NDArray[np.float64]) -> Moments:
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return _NOTHING
+    mean = values.mean()
+    return len(values), float(mean), float(np.square(values - mean).sum())
+
+
+def _joined(one: Moments, other: Moments) -> Moments:
+    count, gap = one[0] + other[0], other[1] - one[1]
+    share = other[0] / count if count else 0.0
+    return count, one[1] + gap * share, one[2] + other[2] + gap * gap * one[0] * share
+
+
+def _present(words: Words, rows: NDArray[np.int64]) -> list[str]:
+    """Sorted, so that nothing shows of the rows' order."""
+    return sorted({words.names[code] for code in np.unique(words.codes[rows]).tolist() if code >= 0})
+
+
+def summarise(rows: Rows, own: NDArray[np.int64], training: NDArray[np.int64]) -> Summary:
+    """Of a client that has the rows `own`, and trains on some of them."""
+    summary = Summary(len(training), blank=rows.blank)
+    summary.numbers = {name: _moments(values[training]) for name, values in rows.numbers.items()}
+    summary.categories = {name: _present(words, training) for name, words in rows.words.items()}
+    for name, categories in summary.categories.items():
+        _check_count(name, len(categories), str(rows.path))
+    if isinstance(rows.label, Words):
+        summary.classes = _present(rows.label, own)
+    elif rows.label is not None:
+        summary.label = _moments(rows.label[training])
+    return summary
+
+
+def _check_count(name: str, count: int, where: str) -> None:
+    if count > MOST_CATEGORIES:
+        raise InputError(
+            f"{where}: the column {name!r} has more than {MOST_CATEGORIES:,} different words, as a name, a date or "
+            "free text would. List it in data.ignore."
+        )
+
+
+def _scale(moments: Moments) -> Scale:
+    count, mean, squares = moments
+    deviation = math.sqrt(squares / max(count, 1))
+    return Scale(mean=mean, deviation=deviation if deviation > 1e-12 * abs(mean) else 1.0)
+
+
+class Tally:
+    """Folds clients' summaries, in the order of their numbers."""
+
+    def __init__(self) -> None:
+        self._rows, self._label, self._classes = 0, _NOTHING, set[str]()
+        self._numbers: dict[str, Moments] = {}
+        self._categories: dict[str, set[str]] = {}
+        self._first: tuple[str, set[str]] | None = None
+        #: Who first had each column as numbers, and as words.
+        self._typed: dict[tuple[str, bool], str] = {}
+
+    def add(self, who: str, summary: Summary) -> None:
+        first, columns = self._first = self._first or (who, summary.columns())
+        for name in sorted(columns ^ summary.columns()):
+            has, lacks = (first, who) if name in columns else (who, first)
+            raise InputError(
+                f"{has} has the column {printable(name, 60)!r}, and {lacks} does not. "
+                "Add it, or list it in data.ignore."
+            )
+        for is_numeric, names in ((True, summary.numbers), (False, summary.categories)):
+            for name in names:
+                self._typed.setdefault((name, is_numeric), who)
+                if (name, not is_numeric) in self._typed:
+                    raise InputError(
+                        f"the column {printable(name, 60)!r} has numbers in {self._typed[name, True]}, and words in "
+                        f"{self._typed[name, False]}. Spell it alike, or list it in data.categorical."
+                    )
+        self._rows += summary.rows
+        self._classes.update(summary.classes)
+        self._label = _joined(self._label, summary.label or _NOTHING)
+        for name, moments in summary.numbers.items():
+            self._numbers[name] = _joined(self._numbers.get(name, _NOTHING), moments)
+        for name, categories in summary.categories.items():
+            self._categories.setdefault(name, set()).update(categories)
+            _check_count(name, len(self._categories[name]), f"with {who}")
+
+    def preprocessing(self, is_regression: bool, classes: Sequence[str] | None) -> Preprocessing:
+        """Columns go by their names, so that no site's order of them matters."""
+        if not self._rows:
+            raise InputError("data: no client has any rows.")
+        columns = [self._column(name) for name in sorted(self._first[1] if self._first else (), key=natural)]
+        if not 0 < (width := sum(column.width for column in columns)) <= MOST_FEATURES:
+            raise InputError(f"data: its columns make {width:,} features, and there should be 1 to {MOST_FEATURES:,}.")
+        if is_regression:
+            return Preprocessing(
+                task="regression", input_shape=[width], label_scale=_scale(self._label), columns=columns
+            )
+        names = list(classes or sorted(self._classes, key=natural))
+        _check_count("label", len(names), "data.label")
+        if len(names) < 2:
+            raise InputError(f"data.label: every row has the class {names[:1]}, so there is nothing to learn.")
+        _warn_of_twins("the label", names)
+        return Preprocessing(input_shape=[width], classes=names, columns=columns)
+
+    def _column(self, name: str) -> Column:
+        moments, categories = self._numbers.get(name, _NOTHING), sorted(self._categories.get(name, ()), key=natural)
+        title = f"the column {printable(name, 60)!r}"
+        if not (moments[0] or categories):
+            log.warning("No training row has a value in %s, so it is not used.", title)
+        elif len(categories) > max(20, self._rows / 2):
+            log.warning("Nearly every row has its own word in %s. If it is a name or a date, ignore it.", title)
+        elif moments[0] and not moments[2]:
+            log.warning("Every training row has the same number in %s.", title)
+        _warn_of_twins(title, categories)
+        if moments[0]:
+            return Column(name=name, scale=_scale(moments), flags_missing=moments[0] < self._rows)
+        return Column(name=name, categories=categories)
+
+
+def _warn_of_twins(title: str, words: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for word in words:
+        if (twin := seen.setdefault(folded(word), word)) != word:
+            log.warning("In %s, %r and %r count as different.", title, printable(twin, 40), printable(word, 40))
+            return

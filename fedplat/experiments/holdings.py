@@ -1,0 +1,63 @@
+"""A real client's samples: a numbered partition, its own arrays, or its own files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fedplat.core.errors import InputError
+from fedplat.core.files import user_path
+from fedplat.data.federated import Samples, example, shard_of
+from fedplat.data.files import Files, Table
+from fedplat.data.own import Given, take_own
+from fedplat.data.preprocessing import Preprocessing
+from fedplat.experiments.preparation import client_view
+from fedplat.experiments.schema import Experiment
+from fedplat.flower import terms
+
+if TYPE_CHECKING:
+    from fedplat.data.tables.summaries import Summary
+
+
+@dataclass(frozen=True)
+class Held:
+    experiment: Experiment
+    #: Its samples under a preprocessing.
+    samples: Callable[[Preprocessing], Samples]
+    #: What it knows by itself. None if it must wait for the server's.
+    known: Preprocessing | None = None
+    #: Four samples to try a model on, where it may hold none of its own.
+    examples: Samples | None = None
+    partition: str | None = None
+    summary: Summary | None = None
+
+
+def held(experiment: Experiment, client: int, data: Given | None) -> Held:
+    source, seed, reading = experiment.data, experiment.seed, experiment.reading
+    path = user_path(data) if isinstance(data, str | os.PathLike) else None
+    if isinstance(source, Table):
+        from fedplat.data.tables.loading import Holding
+
+        if data is not None and (path is None or path.is_dir()):
+            raise InputError("data: the experiment's data is a table, so a client's own is the path of one file.")
+        holding = Holding.of(source, path, client, seed, reading)
+        return Held(experiment, holding.samples, summary=holding.summary)
+    if data is None:
+        whole = source.load(seed, reading)
+        if client >= len(whole.sizes):
+            raise InputError(f"--number: found {client}, but the data's clients run from 0 to {len(whole.sizes) - 1}.")
+        own, experiment = shard_of(whole, client), experiment.counted(len(whole.sizes))
+        partition = terms.partition_hash(client_view(experiment, whole), client)
+        return Held(experiment, lambda known: own, whole.preprocessing, example(whole, 4), partition)
+    if isinstance(source, Files) and path is not None:
+        if not path.exists():
+            raise InputError(f"data: there is no file or folder {path}.")
+        return Held(experiment, lambda known: source.new_samples(path, known, True, False)[0])
+    taken = take_own("data", data, seed, reading, test=False)
+    if len(bad := taken.pool.inputs.isfinite().reshape(len(taken.pool), -1).all(1).logical_not().nonzero()):
+        raise InputError(
+            f"data: sample {int(bad[0])} has a value that is not finite, so every update would be refused."
+        )
+    return Held(experiment, lambda known: taken.pool, taken.preprocessing)

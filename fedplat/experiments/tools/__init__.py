@@ -1,0 +1,1 @@
+"""What is done with data before a run, and with a model or its timings after one."""

@@ -1,0 +1,90 @@
+"""What a server has in place of data that only its clients hold: its form, and perhaps a test set."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedplat.core import records
+from fedplat.core.errors import InputError
+from fedplat.core.files import user_path
+from fedplat.data.federated import FederatedData, Samples, held_by, zeros_like
+from fedplat.data.files import Arrays, Files, Table
+from fedplat.data.own import Given, take_own
+from fedplat.data.preprocessing import Preprocessing, Reading
+from fedplat.data.sources import Own, PassedData
+from fedplat.experiments.preparation import LoadData
+from fedplat.experiments.schema import Experiment
+
+if TYPE_CHECKING:
+    from fedplat.flower.apps import Grid
+
+
+def without_partitions(
+    experiment: Experiment, test_data: Given | None, grid: Grid | None = None, folder: Path | None = None
+) -> tuple[Experiment, LoadData | None]:
+    """The second is None if the server loads the data set itself. With a `grid` to ask, it reads no client's table."""
+    source = experiment.data
+    if isinstance(source, Files) and (test_data is None or isinstance(test_data, str | os.PathLike)):
+        test = user_path(path) if (path := test_data or source.test_path) else None
+        is_here = source.path is not None and Path(source.path).exists()
+        if isinstance(source, Table) and (grid is not None or not is_here):
+            from fedplat.data.tables.loading import count_clients
+
+            experiment = experiment.counted(count_clients(source, experiment.task.kind) if is_here else source.clients)
+            return experiment, partial(_from_tables, experiment, source, test, grid, folder)
+        if isinstance(source, Arrays) and not is_here:
+            return experiment.counted(source.clients), lambda seed, reading: _stand_in(
+                *source.without_clients(test, reading)
+            )
+        return experiment.model_copy(update={"data": source.model_copy(update={"test_path": test and str(test)})}), None
+    if isinstance(source, Files):
+        raise InputError(f"test_data: beside the data {source.kind!r}, give it as a path, in the same form.")
+    if test_data is None:
+        return experiment, (lambda seed, reading: _stand_in(source.stated(reading), None)) if isinstance(
+            source, Own
+        ) else None
+
+    def load(seed: int, reading: Reading) -> FederatedData:
+        test = take_own("test_data", test_data, seed, reading, test=True)
+        if not test.pool.inputs.isfinite().all():
+            raise InputError("test_data: it should hold at least one sample, and only finite values.")
+        return _stand_in(test.preprocessing, test.pool)
+
+    return experiment.model_copy(update={"data": PassedData(clients=experiment.data.clients)}), load
+
+
+def _stand_in(known: Preprocessing, test: Samples | None) -> FederatedData:
+    return held_by(test or zeros_like(known), 0, known, test)
+
+
+def _from_tables(
+    experiment: Experiment,
+    table: Table,
+    test: Path | None,
+    grid: Grid | None,
+    folder: Path | None,
+    seed: int,
+    reading: Reading,
+) -> FederatedData:
+    from fedplat.flower.post import Post
+    from fedplat.flower.protocol import Survey
+    from fedplat.flower.survey import survey
+
+    if test is not None and not test.exists():
+        raise InputError(f"test_data: there is no file {test}.")
+    known, deploy, clients = table.given_preprocessing(), experiment.deploy, experiment.data.clients
+    if known is None and folder is not None and (folder / records.PREPROCESSING).exists():
+        known = Preprocessing.read(folder / records.PREPROCESSING)
+    if known is None:
+        if grid is None:
+            raise InputError(
+                "data.preprocessing: clients behind edges are not asked for statistics. Name a file from "
+                "`fedplat inspect --save` here, on the server and on each edge."
+            )
+        question = Survey.of(str(table.label), reading, seed)
+        tally = survey(Post(grid, deploy.silence_s), question, clients, deploy.min_clients or clients, deploy.wait_s)
+        known = tally.preprocessing(reading.task == "regression", list(table.classes or ()))
+    return _stand_in(known, table.new_samples(test, known, True, True)[0] if test else None)

@@ -1,0 +1,90 @@
+"""Client-level differential privacy, after DP-FedAvg (McMahan et al., 2018).
+
+Each client joins a round by its own coin. The server clips each delta, adds them up with Gaussian noise, and divides
+by the cohort's expected size. The coins and the noise come from a secret key, and not from the seed.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedplat.core.settings import Settings
+from fedplat.core.updates import Updates
+from fedplat.strategies.aggregators import Aggregator
+from fedplat.strategies.context import Context
+from fedplat.strategies.robust import clipping_factors
+from fedplat.strategies.selectors import Selector
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Privacy(Settings):
+    """Client-level differential privacy. It is on once `noise` is set."""
+
+    noise: float | None = Field(None, ge=1e-3, le=1e6, description="the noise's deviation over the clipping norm")
+    clip: float = Field(1.0, ge=1e-12, le=1e12, description="the largest norm of a client's update")
+    delta: float = Field(1e-5, ge=1e-30, lt=1, description="keep it well below 1 / clients")
+    max_epsilon: float | None = Field(None, gt=0, description="refuse a run whose rounds would spend more")
+
+    def epsilon(self, chance: float, rounds: int) -> float:
+        """By Rényi accounting of the Poisson-sampled Gaussian, for adding or removing one client."""
+        from dp_accounting import rdp
+
+        orders, one_round = _divergences(chance, self.noise or 0.0)
+        return float(rdp.compute_epsilon(orders, rounds * one_round, self.delta)[0])
+
+
+@functools.cache
+def _divergences(chance: float, noise: float) -> tuple[Any, Any]:
+    import dp_accounting
+
+    # It warns of each order that it has to leave out, which only loosens the bound.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    accountant = dp_accounting.rdp.RdpAccountant()
+    accountant.compose(dp_accounting.PoissonSampledDpEvent(chance, dp_accounting.GaussianDpEvent(noise)))
+    return accountant.orders, accountant.rdp
+
+
+def secret_uniform(context: Context, count: int) -> NDArray[np.float64]:
+    """Draws in (0, 1) from ChaCha20, under a key that only the part's state holds, with the round as the nonce."""
+    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+
+    key = context.state.setdefault("key", secrets.token_bytes(32))
+    stream = Cipher(algorithms.ChaCha20(key, bytes(8) + context.round.to_bytes(8, "little")), None).encryptor()
+    bits = np.frombuffer(stream.update(bytes(8 * count)), "<u8") >> np.uint64(12)
+    return np.asarray((bits + 0.5) * 2.0**-52)
+
+
+class Coins(Selector):
+    chance: float
+    clients: int
+
+    def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
+        cohort: list[int] = available[secret_uniform(context, self.clients)[available] < self.chance].tolist()
+        return cohort
+
+
+class NoisySum(Aggregator):
+    settings: Privacy
+    expected: int
+    size: int
+    always_steps: ClassVar[bool] = True
+
+    def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor:
+        import torch
+
+        clip, noise = self.settings.clip, self.settings.noise or 0.0
+        total: Tensor = torch.special.ndtri(torch.from_numpy(secret_uniform(context, self.size))) * (noise * clip)
+        for chunk in chunks:
+            deltas = chunk.deltas()
+            total += (clipping_factors(deltas, clip) @ deltas).cpu()
+        return total / self.expected

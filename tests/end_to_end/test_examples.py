@@ -1,0 +1,58 @@
+"""The examples run with the commands that their page prints."""
+
+import re
+import runpy
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import fedplat
+from fedplat.cli.main import app
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    def run(name):
+        shutil.copytree(EXAMPLES / name, name, ignore=shutil.ignore_patterns("runs"))
+        monkeypatch.chdir(name)
+        outputs = {}
+        for line in re.search(rf"(?s)```sh\ncd {name}\n(.*?)```", (EXAMPLES / "README.md").read_text())[1].splitlines():
+            program, first, *rest = line.split()
+            if program == "python":
+                runpy.run_path(first)
+            else:
+                outputs[first] = (result := CliRunner().invoke(app, [first, *rest])).stdout
+                assert result.exit_code == 0, result.output
+        return fedplat.load_run(*Path("runs").iterdir()), outputs
+
+    return run
+
+
+def test_sites_with_tables(follow):
+    run, outputs = follow("sites")
+    assert (run.setup["client_names"], run.summary["metrics"]["auc"] > 0.85) == (["harbour", "hill", "valley"], True)
+    assert "3 clients. Samples: 640 to train on, 160 held out." in outputs["inspect"]
+    assert re.search(r"100 samples: accuracy [89]\d", outputs["evaluate"])
+    header, first, *rest = outputs["predict"].splitlines()
+    assert (header, len(rest)) == ("sample,prediction,confidence,p(readmitted),p(well)", 99)
+    assert re.match(r"new-patients.csv:2,(well|readmitted),0\.", first)
+    assert "Metrics by round" in (run.path / "report.html").read_text()
+
+
+def test_a_users_model_and_loss(follow):
+    run, _ = follow("own_model")
+    metrics = run.summary["metrics"]
+    assert (run.summary["engine"], run.summary["accuracy"], run.summary["loss"] < 0) == ("batched", None, True)
+    assert (metrics["r2"] > 0.7, 0.9 < metrics["coverage"] < 1, (run.path / "model.onnx").exists()) == (True,) * 3
+
+
+def test_a_users_part(follow):
+    run, _ = follow("own_part")
+    turns = Counter(task["client"] for task in run.tasks())
+    assert (len(turns), max(turns.values()) <= 4, run.summary["accuracy"] > 0.7) == (50, True, True)
+    assert len(Path("turns.py").read_text().splitlines()) < 30
