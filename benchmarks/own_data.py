@@ -97,8 +97,9 @@ def heart(folder: Path, arguments: argparse.Namespace) -> None:
     rows = []
     for seed in range(5):
         settings = QUIET | {"seed": seed, "rounds": 30, "model": "linear", "data": data | {"categorical": CATEGORICAL}}
-        runs = [
-            fedplat.simulate(settings | {"baseline": b}, out=folder / f"{b}-{seed}")
+        # The best of five settings on seeds 100 to 105.
+        settings |= {"strategy": "fednova", "train": {"batch_size": 64, "lr": 0.2}}
+        runs = [fedplat.simulate(settings | {"baseline": b}, out=folder / f"{b}-{seed}")
             for b in ("none", "pooled", "local")
         ]
         runs.insert(1, as_processes(settings, files, folder / f"sites-{seed}"))
@@ -128,9 +129,7 @@ def play(folder: Path, arguments: argparse.Namespace) -> None:
         return float(((losses * (next_held >= 0)).sum(1) / (next_held >= 0).sum(1)).mean())
 
     bigram = min(map(bigram_loss, (0.001, 0.01, 0.1, 1)))
-    print(
-        f"play: {len(clients)} speakers, LSTM {run.summary['loss']:.3f}, bigram {bigram:.3f}, {run.summary['wall_s']:.0f} s"
-    )
+    print(f"play: {len(clients)} speakers, LSTM {run.summary['loss']:.3f}, bigram {bigram:.3f}")
 
 
 def attacks(folder: Path, arguments: argparse.Namespace) -> None:

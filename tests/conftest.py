@@ -16,9 +16,9 @@ sklearn.datasets.load_digits = functools.cache(sklearn.datasets.load_digits)
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
+def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FEDPLAT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FEDPLAT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("FEDPLAT_DEBUG", raising=False)
     torch.manual_seed(0)

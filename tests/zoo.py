@@ -161,7 +161,22 @@ def around(*layers):
     return nn.Sequential(nn.Linear(6, 5), *layers, nn.Linear(5, 3))
 
 
+class Recurrent(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+        self.head = nn.Linear((layer.proj_size or layer.hidden_size) * (1 + layer.bidirectional), 3)
+
+    def forward(self, x):
+        steps = x.view(-1, 3, 2)
+        outputs, last = self.layer(steps if self.layer.batch_first else steps.transpose(0, 1))
+        return self.head(outputs.mean(int(self.layer.batch_first))) + last[-1].reshape(-1, len(x), 4)[-1, :, :3]
+
+
 BATCHABLE = {
+    "lstm": (lambda: Recurrent(nn.LSTM(2, 4, 2, batch_first=True, bidirectional=True)), VECTOR),
+    "gru": (lambda: Recurrent(nn.GRU(2, 4)), VECTOR),
+    "rnn": (lambda: Recurrent(nn.RNN(2, 4, bias=False, nonlinearity="relu", batch_first=True)), VECTOR),
     "tutorial": (Tutorial, IMAGE),
     "residual-batchnorm": (lambda: Residual(nn.BatchNorm2d), IMAGE),
     "residual-groupnorm": (lambda: Residual(lambda c: nn.GroupNorm(2, c)), IMAGE),
@@ -219,15 +234,6 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm, self.head = nn.LSTM(2, 4, batch_first=True), nn.Linear(4, 3)
-
-    def forward(self, x):
-        return self.head(self.lstm(x.view(-1, 3, 2))[0][:, -1])
-
-
 class RunningInputMean(nn.Module):
     def __init__(self):
         super().__init__()
@@ -264,7 +270,7 @@ def with_backward_hook():
 
 #: Each with the layer that a fallback should name.
 UNBATCHABLE = {
-    "recurrent": (Recurrent, "'lstm' (LSTM)"),
+    "projected-lstm": (lambda: Recurrent(nn.LSTM(2, 4, proj_size=2)), "'layer' (LSTM)"),
     "centring": (lambda: around(nn.ReLU(), Apply(lambda x: x - x.mean(0))), "'2' (Apply)"),
     "faint-mixing": (lambda: around(Apply(lambda x: x + 1e-3 * x.mean(0))), "'1' (Apply)"),
     "batch-size": (lambda: around(Apply(lambda x: x / len(x))), "'1' (Apply)"),

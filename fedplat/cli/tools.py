@@ -1,6 +1,7 @@
 """The commands that look at data, apply a trained model, and measure devices."""
 
 import json
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -68,7 +69,7 @@ def predict(
     with redirect_stdout(sys.stderr):
         frame = applying.predicted(trained.trained(run, None, cluster, set_layers(sets)), data)
     for name in frame.select_dtypes(exclude="number"):
-        frame[name] = frame[name].map(as_cell)
+        frame[name] = frame[name].map(lambda text: text if re.fullmatch(r"[+-]?[\d.]+", text) else as_cell(text))
     text = frame.to_csv(index=False, float_format="%.7g", lineterminator="\n")
     if out is None:
         terminal.say(text.removesuffix("\n"))

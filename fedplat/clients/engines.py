@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, field_validator
@@ -15,11 +14,7 @@ from fedplat.core.settings import Settings, bad_key
 if TYPE_CHECKING:
     import torch
 
-    from fedplat.clients.batched.native import Kernels
-    from fedplat.clients.local import Engine, LocalTraining
-    from fedplat.models.cost import ModelCost
 
-log = logging.getLogger("fedplat")
 _DEVICES = r"auto|cpu|cuda(:(0|[1-9]\d?))?"
 
 
@@ -44,13 +39,19 @@ class EngineSettings(Settings):
     """How the simulator does the training. None of it changes the simulated clock."""
 
     kind: Literal["auto", "batched", "sequential"] = Field(
-        "auto", description="auto is batched where the model allows, else sequential"
+        "auto", description="auto is batched where the model allows and gains by it"
     )
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; none: as many as PyTorch chooses")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
-    kernels: Literal["auto", "native", "portable"] = Field(
-        "auto", description="the batched engine's convolutions; auto is native where there is a C compiler"
+    tune: bool = Field(True, description="choose what is left open below by a short measurement, which is cached")
+    kernels: Literal["auto", "native", "portable"] = Field("auto", description="native needs a C compiler")
+    layout: Literal["auto", "channels-last", "channels-first"] = Field("auto", description="for PyTorch's convolutions")
+    chunk_mb: float | None = Field(None, gt=0, le=1e9, description="memory for one chunk of clients")
+    workers: int | None = Field(None, ge=1, le=1024, description="threads that each take their own chunks")
+    memory_mb: float | None = Field(
+        None, gt=0, le=1e9, description="for all chunks; none: 1,000, or a quarter of a GPU's"
     )
+    precision: Literal["float32", "mixed"] = Field("float32", description="mixed multiplies in bfloat16, when batched")
     feedback_mb: float = Field(1000.0, ge=0, le=1e12, description="memory for error feedback; the rest goes to disk")
 
     @field_validator("device")
@@ -63,41 +64,9 @@ class EngineSettings(Settings):
     def torch_device(self) -> torch.device:
         return find_device(self.device, "engine.device")
 
-    def choose(self, local: LocalTraining, cost: ModelCost, earlier: Choice | None = None) -> Choice:
-        """Which engine to use. A resumed run keeps its `earlier` one, unless the other is asked for."""
-        from fedplat.clients.batched.trial import obstacle
-
-        if earlier is not None and self.kind in ("auto", earlier.engine):
-            return replace(earlier, tuning=self._tuning(local, earlier.tuning)) if earlier.tuning else earlier
-        if self.kind == "sequential":
-            return Choice("sequential")
-        choice = Choice("batched", tuning=self._tuning(local, {}))
-        reason = obstacle(local, cost, choice.kernels())
-        if reason is None:
-            return choice
-        if self.kind == "batched":
-            raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
-        log.warning("Using the sequential engine, since %s.", reason)
-        return Choice("sequential", reason)
-
-    def _tuning(self, local: LocalTraining, earlier: dict[str, Any]) -> dict[str, Any]:
-        from fedplat.clients.batched import native
-
-        wanted = earlier.get("kernels", "native") if self.kernels == "auto" else self.kernels
-        if local.device.type != "cpu" or all(parameter.ndim < 3 for parameter in local.module.parameters()):
-            wanted = "portable"
-        if wanted == "native":
-            try:
-                native.kernels()
-            except native.Unavailable as error:
-                if self.kernels == "native" or earlier:
-                    raise InputError(
-                        f"engine.kernels: this run takes the native kernels, but {error}. Install gcc or clang, "
-                        "or set it to portable."
-                    ) from None
-                log.info("Convolutions take the slower, portable path, since %s.", error)
-                wanted = "portable"
-        return earlier | {"kernels": wanted}
+    def pinned(self, choice: Choice) -> EngineSettings:
+        """With nothing left to measure."""
+        return self.model_copy(update=choice.tuning | {"kind": choice.engine, "tune": False})
 
 
 @dataclass(frozen=True)
@@ -108,18 +77,3 @@ class Choice:
     fallback: str | None = None
     #: What was chosen for this machine. It can change the last bits of the weights, so a resume keeps it.
     tuning: dict[str, Any] = field(default_factory=dict)
-
-    def kernels(self) -> Kernels | None:
-        from fedplat.clients.batched import native
-
-        return native.kernels() if self.tuning.get("kernels") == "native" else None
-
-    def build(self, local: LocalTraining, cost: ModelCost) -> Engine:
-        from fedplat.clients.batched.chunks import keep_freed_memory
-        from fedplat.clients.batched.engine import BatchedEngine
-        from fedplat.clients.sequential import SequentialEngine
-
-        if self.engine == "sequential":
-            return SequentialEngine(local)
-        keep_freed_memory()
-        return BatchedEngine(local, cost, self.kernels())

@@ -16,7 +16,7 @@ from fedplat.core.errors import RunError, describe
 
 Tally = NDArray[np.float64]
 #: A client's share of the AUC is a histogram over log-odds, with this many bins within this distance of 0.
-_BINS, _REACH = 1024, 12.0
+_BINS, _REACH = 2048, 1000.0
 
 
 class Rated(NamedTuple):
@@ -89,8 +89,12 @@ class Auc(Metric):
         return range(int(self.classes == 2), self.classes)
 
     def _each_class(self, rated: Rated) -> list[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
-        chances = rated.scores.double().softmax(1)
-        return [(chances[:, c].logit().nan_to_num().numpy(), (rated.labels == c).numpy()) for c in self._judged]
+        """Log-odds, which unlike chances do not saturate, and which samples are of the class."""
+        scores = rated.scores.double()
+        rests = (
+            (c, scores[:, [other for other in range(self.classes) if other != c]].logsumexp(1)) for c in self._judged
+        )
+        return [((scores[:, c] - rest).nan_to_num().numpy(), (rated.labels == c).numpy()) for c, rest in rests]
 
     def tally(self, rated: Rated) -> Tally:
         histograms = []

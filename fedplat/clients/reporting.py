@@ -54,5 +54,10 @@ class Reporter:
                 rated = judge.rate(self._module, pool, rows, _BATCH)
             for client, own, end in zip(some, shards, itertools.accumulate(map(len, shards)), strict=True):
                 if len(own):
-                    scores[client] = judge.score(rated.part(end - len(own), end))
+                    scores[client] = score = judge.score(rated.part(end - len(own), end))
+                    # Only their sum is used, and a histogram for each client would be large.
+                    total = next(iter(scores.values())).tallies
+                    if total is not None and score.tallies is not None and total is not score.tallies:
+                        total += score.tallies
+                        scores[client] = score._replace(tallies=None)
         return scores

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from fedplat.clients.devices import UNLIMITED_BATCH, Conditions
@@ -16,7 +15,7 @@ from fedplat.clients.local import LocalTraining
 from fedplat.clients.memory import ClientMemory
 from fedplat.clients.pacing import Pace, wait_until
 from fedplat.clients.sequential import SequentialEngine
-from fedplat.core.errors import RunError
+from fedplat.core.errors import RunError, is_out_of_memory
 from fedplat.core.messages import Task
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
@@ -47,11 +46,6 @@ class Done:
 
 class DroppedOut(Exception):
     """The emulated device left its task."""
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 class Worker:
@@ -104,7 +98,7 @@ class Worker:
                 updates = self._engine.train_one(work, weights, pace, correction)
                 break
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             self._halve(trying)
             lost_s += time.monotonic() - tried_s

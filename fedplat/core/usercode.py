@@ -13,6 +13,8 @@ from fedplat.core.errors import InputError, describe, suggest
 
 #: Stands for the module of a function that no import would find.
 UNNAMED = "python"
+#: The modules that users' files have imported from beside them, and each one's file as it was then.
+_NEIGHBOURS: dict[str, tuple[Path, object]] = {}
 
 
 class Given(str):
@@ -57,6 +59,7 @@ def load(reference: str) -> object:
         raise InputError(f"there is no file {where}.")
     try:
         if where.endswith(".py"):
+            _forget_if_edited()
             module = _run_file(Path(where).resolve(), Path(where).read_bytes())
         else:
             module = importlib.import_module(where)
@@ -76,5 +79,24 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
     sys.modules[module.__name__] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
+    before = set(sys.modules)
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    for name in sys.modules.keys() - before:
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        if file.is_relative_to(path.parent / name.partition(".")[0]) or file == path.with_name(f"{name}.py"):
+            _NEIGHBOURS[name] = file, _stamp(file)
     return module
+
+
+def _stamp(file: Path) -> object:
+    return (status.st_mtime_ns, status.st_size) if file.exists() and (status := file.stat()) else None
+
+
+def _forget_if_edited() -> None:
+    """Python would go on with the old text of a neighbour, in a session that outlasts an edit."""
+    if any(_stamp(file) != stamp for file, stamp in _NEIGHBOURS.values()):
+        for name in _NEIGHBOURS:
+            sys.modules.pop(name, None)
+        _NEIGHBOURS.clear()
+        _run_file.cache_clear()
+        importlib.invalidate_caches()

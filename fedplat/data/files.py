@@ -47,6 +47,17 @@ class Files(Divided):
             raise InputError(f"data.path: there is no file or folder {self.path}.")
         return Path(self.path)
 
+    def parts(self) -> tuple[Path, Path | None]:
+        """Where the clients' samples are, and any test set."""
+        train, test = folders.train_and_test(self.folder_or_file())
+        return train, Path(self.test_path) if self.test_path else test
+
+    @property
+    def has_test(self) -> bool:
+        with suppress(InputError):
+            return self.parts()[1] is not None
+        return self.test_path is not None
+
     @abstractmethod
     def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
         """Other files of this kind, as a model with that preprocessing takes them, and any name for each sample."""
@@ -57,16 +68,6 @@ class Arrays(Files):
 
     full_scale: ClassVar[float | None] = None
 
-    def _parts(self) -> tuple[Path, Path | None]:
-        train, test = folders.train_and_test(self.folder_or_file())
-        return train, Path(self.test_path) if self.test_path else test
-
-    @property
-    def has_test(self) -> bool:
-        with suppress(InputError):
-            return self._parts()[1] is not None
-        return self.test_path is not None
-
     @abstractmethod
     def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
         """The samples there. Those with no owner's name are for the partition to divide."""
@@ -75,7 +76,7 @@ class Arrays(Files):
         return None
 
     def load(self, seed: int, reading: Reading = Reading()) -> PartitionedData:
-        train, test = self._parts()
+        train, test = self.parts()
         data = self._pooled(self.blocks(train), None if test is None else self.blocks(test, is_test=True), reading)
         return self.divided(data, seed) if list(data.names) == [""] else data
 
@@ -83,7 +84,7 @@ class Arrays(Files):
         from fedplat.data.pools import Hints, pooled
 
         first = list(itertools.islice(train, 1))
-        hints = Hints(self.class_names(first[0]) if first else None, self.full_scale, self.memory_mb)
+        hints = Hints(self.class_names(first[0]) if first else None, self.full_scale, self.memory_mb, is_finite=True)
         return pooled(itertools.chain(first, train), test, reading, hints)
 
     def without_clients(self, test: Path | None, reading: Reading) -> tuple[Preprocessing, Samples | None]:
@@ -148,15 +149,15 @@ class Table(Files):
         """None if every file has a header; empty if the columns are numbered."""
         return self.columns or (None if self.header else [])
 
-    @property
-    def has_test(self) -> bool:
-        return self.test_path is not None
-
     def given_preprocessing(self) -> Preprocessing | None:
         known = None if self.preprocessing is None else Preprocessing.read(Path(self.preprocessing))
         if known and sum(column.width for column in known.columns or ()) != known.input_shape[0]:
             raise InputError(f"data.preprocessing: {self.preprocessing} is not of a table.")
-        return known
+        return (
+            known.model_copy(update={"classes": list(self.classes)})
+            if known and known.classes and self.classes
+            else known
+        )
 
     def load(self, seed: int, reading: Reading = Reading()) -> PartitionedData:
         from fedplat.data.tables import loading
@@ -177,11 +178,12 @@ class Npz(Arrays):
     integers: bool = Field(False, description="inputs are whole numbers, such as tokens, and stay so")
     full_scale: ClassVar[float | None] = 255
 
-    def _parts(self) -> tuple[Path, Path | None]:
+    def parts(self) -> tuple[Path, Path | None]:
         from fedplat.data import arrays
 
-        train, test = super()._parts()
-        return train, test or (train if train.is_file() and arrays.has_test(train) else None)
+        train, test = super().parts()
+        first = train if train.is_file() else next(iter(sorted(train.glob("[!.]*.npz"))), None)
+        return train, test or (train if first and arrays.has_test(first) else None)
 
     def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
         from fedplat.data import arrays
@@ -189,6 +191,8 @@ class Npz(Arrays):
         files = folders.files_in(path, (".npz",), () if is_test else [self.test_path]) if path.is_dir() else [path]
         key = self.client_array if str(path) == self.path and not is_test else None
         for file, name in zip(files, folders.client_names(files), strict=True):
+            if is_test and file.parent == Path(self.path or "") and file != path and not arrays.has_test(file):
+                continue
             for block in arrays.blocks(file, test=is_test, owner=name * path.is_dir(), key=key):
                 yield arrays.as_model_takes(block, self.integers)
 
@@ -247,13 +251,15 @@ class Text(Arrays):
             raise bad_key("text_column", "a table needs it, and a play with speakers does not take it.")
         return self
 
+    def _is_table(self, path: Path) -> bool:
+        return bool(self.text_column) and path.suffix.lower() != ".txt" and path.is_file()
+
     def _texts(self, path: Path, is_test: bool) -> Iterator[tuple[str, str]]:
         from fedplat.data import texts
 
-        is_divided = str(path) == self.path and path.is_file()
-        if self.text_column and path.suffix.lower() != ".txt" and path.is_file():
-            return texts.by_row(path, self.text_column, self.client_column if is_divided else None)
-        if self.speakers and is_divided:
+        if self._is_table(path):
+            return texts.by_row(path, self.text_column or "", self.client_column, is_test or str(path) != self.path)
+        if self.speakers and path.is_file() and (str(path) == self.path or texts.is_play(path)):
             return texts.by_speaker(path)
         return ((name * path.is_dir(), text) for name, text in texts.by_file(path, None if is_test else self.test_path))
 
@@ -268,7 +274,8 @@ class Text(Arrays):
 
         if labelled:
             return super().new_samples(path, known, labelled, is_test)
-        ends = [texts.ending(name or path.name, text, self.length) for name, text in self._texts(path, is_test)]
+        prompts = texts.each_row(path, self.text_column or "") if self._is_table(path) else texts.by_file(path, None)
+        ends = [texts.ending(name, text, self.length) for name, text in prompts]
         return pools.prepared(ends, known, False), [str(block.owner) for block in ends]
 
     def class_names(self, first: Block) -> tuple[str, ...]:

@@ -35,6 +35,8 @@ def files_in(folder: Path, suffixes: Collection[str], but: Collection[str | None
 
 def client_names(files: Collection[Path]) -> list[str]:
     stems = [file.stem for file in files]
+    for file in (file for file in files if file.stem.lower() == "test" and len(files) > 1):
+        log.warning("%s is trained on, as a client. If it is the test set, name it in data.test_path.", file)
     return stems if len(set(stems)) == len(stems) else [file.name for file in files]
 
 

@@ -34,6 +34,8 @@ class Hints:
     classes: Sequence[str] | None = None
     full_scale: float | None = None
     memory_mb: float | None = None
+    #: Whether to refuse training samples that are not finite. Otherwise their client's updates are refused.
+    is_finite: bool = False
 
 
 def _checked(block: Block) -> Block:
@@ -45,6 +47,8 @@ def _checked(block: Block) -> Block:
             f"{place}: found inputs of shape {inputs.shape} and labels of shape {getattr(labels, 'shape', None)}, "
             "but there should be one label for each input."
         )
+    if labels is not None and labels.dtype.kind == "S":
+        block = block._replace(labels=np.char.decode(labels, "utf-8", "replace"))
     # torch has no arithmetic on wide unsigned types, and reads no foreign byte order.
     wide = inputs.dtype.kind == "u" and inputs.itemsize > 1
     kind = np.float32 if inputs.dtype.kind == "f" else np.int64 if wide else inputs.dtype.newbyteorder("=")
@@ -100,7 +104,7 @@ class _Gathered:
 def _gathered(
     blocks: Iterable[Block], memory_mb: float | None, forms: dict[str, str], finite: bool
 ) -> _Gathered | None:
-    store, kept = Store(memory_mb), []
+    store, kept = Store(memory_mb), list[Block]()
     for block in map(_checked, blocks):
         if len(block.inputs):
             form = f"{block.inputs.dtype} of shape {block.inputs.shape[1:]}"
@@ -108,7 +112,9 @@ def _gathered(
                 raise InputError(f"{block.place}: its inputs are {form}, but those of {forms['place']} are {first}.")
             forms.setdefault("place", block.place)
             if finite and not np.isfinite(block.inputs).all():
-                raise InputError(f"{block.place}: it should hold only finite values.")
+                before = sum(len(earlier.inputs) for earlier in kept if earlier.place == block.place)
+                row = before + int(np.isfinite(block.inputs).reshape(len(block.inputs), -1).all(1).argmin())
+                raise InputError(f"{block.place}: sample {row} has a value that is not finite.")
             store.add(block.inputs)
         kept.append(block._replace(inputs=np.empty((len(block.inputs), 0))))
     return _Gathered(store.finish(), kept) if any(len(block.inputs) for block in kept) else None
@@ -132,9 +138,9 @@ def _samples(gathered: _Gathered, task: TaskKind, classes: Sequence[str] | None,
 def pooled(
     blocks: Iterable[Block], test: Iterable[Block] | None, reading: Reading, hints: Hints = Hints()
 ) -> PartitionedData:
-    """Clients are numbered as they come, or by their names if a block has several. Values need not be finite."""
+    """Clients are numbered as they come, or by their names if a block has several."""
     forms: dict[str, str] = {}
-    train = _gathered(blocks, hints.memory_mb, forms, finite=False)
+    train = _gathered(blocks, hints.memory_mb, forms, hints.is_finite)
     if train is None:
         raise InputError("data: no client has any samples.")
     held = None if test is None else _gathered(test, hints.memory_mb, forms, finite=True)
@@ -143,6 +149,8 @@ def pooled(
     everything = [labels for part in (train, held) if part for _, labels in _labelled(part)]
     task, classes = _task_of(everything[0], train.inputs, reading.task), hints.classes
     if classes is None and (words := [labels.astype(str) for labels in everything if labels.dtype.kind in "US"]):
+        if len(words) < len(everything):
+            raise InputError("data: some labels are words and others numbers. Give all in one form.")
         classes = sorted({word for labels in words for word in np.unique(labels).tolist()}, key=natural)
     full_scale = hints.full_scale if train.inputs.dtype == np.uint8 else None
     pool = _samples(train, task, classes, full_scale)
@@ -170,9 +178,25 @@ def prepared(blocks: Iterable[Block], known: Preprocessing, labelled: bool, memo
 
     def fitted(block: Block) -> Block:
         place, inputs, *_ = block = _checked(block)
-        shape, is_bytes = tuple(known.input_shape), inputs.dtype == np.uint8 and known.full_scale is not None
+        shape, labels, largest = tuple(known.input_shape), block.labels, np.abs(inputs).max(initial=0)
         if (1, *inputs.shape[1:]) == shape:
             inputs = inputs[:, None]
+        elif inputs.ndim == 4 and inputs.shape[1:] != shape == (inputs.shape[3], *inputs.shape[1:3]):
+            inputs = np.moveaxis(inputs, 3, 1)
+        if is_bytes := known.full_scale is not None and inputs.dtype.kind in "iu" and largest <= 255:
+            inputs = inputs.astype(np.uint8, copy=False)
+        elif known.full_scale is not None and 2 < largest < np.inf:
+            raise InputError(
+                f"{place}: its values reach {largest:g}, and the model takes pixels from 0 to 1. Divide them by "
+                f"{known.full_scale:g}, or give them as uint8."
+            )
+        if (
+            labels is not None
+            and labels.dtype.kind in "iu"
+            and set(np.unique(labels).astype(str)) <= set(known.classes)
+        ):
+            # Classes that are named by numbers go by their names.
+            block = block._replace(labels=labels.astype(str) if known.task == "classification" else labels)
         if len(inputs) and inputs.shape[1:] != shape:
             raise InputError(f"{place}: its samples have the shape {inputs.shape[1:]}, and the model takes {shape}.")
         if len(inputs) and inputs.dtype.kind == "f" and known.input_type != "float32":

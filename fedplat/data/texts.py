@@ -20,6 +20,7 @@ log = logging.getLogger("fedplat")
 #: Each byte's name: its letter, or its value if it is a part of one.
 TOKENS = tuple(chr(byte) if byte < 128 else f"<{byte:02X}>" for byte in range(256))
 _MOST_BYTES = 2**31
+_SPEAKER = re.compile(r"(?:\A\s*|\n[ \t]*\n\s*)([^\n:]{1,80}):[ \t]*(?=\n|\Z)")
 
 
 def _tidy(text: str) -> str:
@@ -43,9 +44,13 @@ def by_file(path: Path, but: str | None) -> Iterator[tuple[str, str]]:
     return zip(client_names(files), map(read, files), strict=True)
 
 
+def is_play(path: Path) -> bool:
+    return _SPEAKER.search(read(path)) is not None
+
+
 def by_speaker(path: Path) -> Iterator[tuple[str, str]]:
     """A speech begins, after a blank line, with a line of its speaker's name and a colon."""
-    before, *pieces = re.split(r"(?:\A\s*|\n[ \t]*\n\s*)([^\n:]{1,80}):[ \t]*(?=\n|\Z)", read(path))
+    before, *pieces = _SPEAKER.split(read(path))
     if not pieces:
         raise InputError(f"{path} has no speech. One begins after a blank line, with a line such as 'ROMEO:'.")
     if before.strip():
@@ -56,12 +61,22 @@ def by_speaker(path: Path) -> Iterator[tuple[str, str]]:
     return ((name, "\n".join(own).strip()) for name, own in (speeches[key] for key in sorted(speeches, key=natural)))
 
 
-def by_row(path: Path, text_column: str, client_column: str | None) -> Iterator[tuple[str, str]]:
+def each_row(path: Path, text_column: str) -> Iterator[tuple[str, str]]:
+    from fedplat.data.tables.sheets import Form, read_sheet
+
+    sheet = read_sheet(path, Form([text_column]))
+    texts = map(_tidy, sheet.strings(sheet.find(text_column, "data.text_column")))
+    return zip((f"{path.name}:{line}" for line in sheet.lines.tolist()), texts, strict=True)
+
+
+def by_row(path: Path, text_column: str, client_column: str | None, may_be_one: bool) -> Iterator[tuple[str, str]]:
     """Each client's rows of a table, as lines of one text."""
     from fedplat.data.tables.sheets import Form, read_sheet
 
     sheet = read_sheet(path, Form([text_column, *filter(None, [client_column])]))
     texts = sheet.strings(sheet.find(text_column, "data.text_column"))
+    if may_be_one and client_column and sheet.place(client_column) is None:
+        client_column = None
     owners = sheet.strings(place := sheet.find(client_column, "data.client_column")) if client_column else None
     rows: dict[str, list[str]] = {}
     for row, text in enumerate(texts):

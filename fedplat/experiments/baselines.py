@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from fedplat.clients import choosing
 from fedplat.clients.engines import Choice
 from fedplat.clients.reporting import Reporter
 from fedplat.core.errors import InputError
@@ -63,7 +64,7 @@ class Baseline:
         # One client gains nothing from batching.
         choice = Choice("sequential")
         kind = _OneTrains if is_pooled else SimulatedTransport
-        transport = kind(population, choice.build(local, cost), 0, fleet, opening.clock_s, reporter)
+        transport = kind(population, choosing.build(choice, local, cost), 0, fleet, opening.clock_s, reporter)
         facts = {"selectable_clients": len(population.able)}
         yield Stage(
             transport,

@@ -12,7 +12,7 @@ from fedplat.experiments.schema import Experiment
 from fedplat.models.goals import Goal
 from fedplat.models.task import METRICS, metric_name
 
-_MOST_AUC_CLASSES = 1000
+_MOST_AUC_CLASSES = 200
 
 
 def _function(key: str, reference: str) -> Any:

@@ -16,6 +16,7 @@ from fedplat.experiments.documents import Document, Table, is_within, validate
 from fedplat.experiments.layers import flattened, overlay, tidy, with_fleet_keys_pushed_down
 from fedplat.experiments.schema import Experiment, spelt_out
 from fedplat.server.strategy import Strategy
+from fedplat.simulation.fleet import FLEET_WIDE
 
 #: The path of a TOML file, or the same settings as a mapping.
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -56,9 +57,13 @@ def resolve(layers: Sequence[Layer]) -> Experiment:
 
     table: Table = {}
     for layer in layers:
-        own = {
-            key: with_fleet_keys_pushed_down(value) if key == "fleet" else value for key, value in layer.table.items()
-        }
+        own, under = dict(layer.table), table.get("fleet")
+        if isinstance(fleet := own.get("fleet"), dict) and "devices" in fleet:
+            # What lower layers say of every device gives way to what this one says of each.
+            wide = {key: under.pop(key) for key in FLEET_WIDE if key in under} if isinstance(under, dict) else {}
+            own["fleet"] = with_fleet_keys_pushed_down(wide | fleet)
+        elif isinstance(fleet, dict):
+            own["fleet"] = dict(fleet)
         table = table | own if layer.whole else overlay(_without_former_presets(table, own), own)
     for section, expand in (("strategy", presets.with_recipe), ("fleet", presets.with_fleet)):
         if isinstance(given := table.get(section, {}), dict):

@@ -60,7 +60,8 @@ class Phases:
         fill(low_rank.local.module, split_weights(tensors, low_rank.ranks))
         state.weights = low_rank.local.layout.first(low_rank.local.module, whole.device, state.weights.version + 1)
         # Momentum, speeds, thresholds and missed steps were all of the other shape.
-        state.parts = defaultdict(dict, {name: state.parts[name] for name in ("selector", "clustering")})
+        lasting = ("selector", "clustering", *["aggregator"] * (self.opening.experiment.privacy.noise is not None))
+        state.parts = defaultdict(dict, {name: state.parts[name] for name in lasting})
         sizes = (f"{local.layout.size:,}" for local in (low_rank.local, whole))
         events.info("From round %d the model is factorised, and has %s parameters of %s.", state.round + 1, *sizes)
         return self._assemble(low_rank.local, low_rank.cost, self.stage.factorise(low_rank))
@@ -78,4 +79,4 @@ class Phases:
         server = Server(
             strategy, transport, local.layout, experiment.train, wanted, experiment.seed, clients, stage.edges
         )
-        return server, GlobalModel(local, cost)
+        return server, GlobalModel(local, cost, stage.choice)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -96,6 +97,8 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
     if experiment.privacy.noise is not None:
         private.check(experiment, local.layout)
     identity = identity_of(experiment) | {"the data": data.fingerprint(), "the model": structure(local.module)}
+    if (trace := experiment.fleet.availability.trace) and Path(trace).is_file():
+        identity["the availability trace"] = hashlib.sha256(Path(trace).read_bytes()).hexdigest()
     low_rank = low_rank_of(experiment.strategy.transform, local, inputs) if experiment.baseline == "none" else None
     return Prepared(experiment, local, model_cost, tuple(inputs.shape[1:]), identity, low_rank)
 

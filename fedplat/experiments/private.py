@@ -49,6 +49,8 @@ def clashes(experiment: Experiment) -> Iterator[tuple[str, str]]:
             yield f"strategy.{name}", f"{getattr(strategy, name).kind} {reason}"
     if isinstance(schedule, Deadline) and experiment.fleet.root_mbps:
         yield "fleet.root_mbps", "under a deadline, a shared link lets one client make the others late. Use a barrier"
+    if experiment.fleet.availability.varies:
+        yield "fleet.availability", "one client moves the clock, and with it who else is online. Leave it out"
     if experiment.evaluate.holdout:
         yield "evaluate.holdout", "clients' own scores have no noise, and name them. Use a test set that is public"
     if isinstance(data, Table) and data.preprocessing is None:

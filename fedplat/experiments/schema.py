@@ -84,7 +84,7 @@ class Experiment(Settings):
         if self.privacy.noise is not None:
             for key, reason in private.clashes(self):
                 yield key, f"it would void the privacy guarantee: {reason}."
-        elif self.privacy.max_epsilon is not None:
+        elif self.privacy != Privacy():
             yield "privacy.noise", "it is not set, so the run would not be private."
 
     def _miscounts(self) -> Iterator[tuple[str, str]]:

@@ -208,7 +208,7 @@ def _clients(emulate: bool, opening: Opening, link: Link) -> Iterator[Check]:
     threads = experiment.engine.threads or max(1, (os.cpu_count() or 1) // count)
     # The clients must find what this process imported, fedplat included.
     environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
-    with launcher.launched(home) as clients:
+    with _discreet(opening), launcher.launched(home) as clients:
         servers = [str(link.address)] * count
         if experiment.deploy.edges and isinstance(tiers, Edges):
             edges = range(min(tiers.clusters, count))
@@ -221,6 +221,13 @@ def _clients(emulate: bool, opening: Opening, link: Link) -> Iterator[Check]:
         for client, server in enumerate(servers):
             clients.start("client", client, [file, "--server", server, *["--emulate", "fleet"] * emulate], environment)
         yield clients.check
-    if experiment.privacy.noise is not None:
-        # The logs say who trained in which round.
-        shutil.rmtree(home, ignore_errors=True)
+
+
+@contextmanager
+def _discreet(opening: Opening) -> Iterator[None]:
+    """Clients' logs say who trained in which round, which a private run's folder must not."""
+    try:
+        yield
+    finally:
+        if opening.experiment.privacy.noise is not None:
+            shutil.rmtree(opening.folder / records.CLIENTS, ignore_errors=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from fedplat.clients import choosing
 from fedplat.clients.engines import Choice
 from fedplat.clients.feedback import FeedbackStore
 from fedplat.clients.local import LocalTraining
@@ -95,9 +96,7 @@ class Simulator:
         strategy, settings = experiment.strategy, experiment.engine
         earlier = Choice(checkpoint.engine, checkpoint.fallback, checkpoint.tuning) if checkpoint else None
         facts = _fleet_facts(opening)
-        choice = settings.choose(prepared.local, prepared.cost, earlier)
-        if prepared.low_rank and choice.engine == "batched":
-            choice = settings.choose(prepared.low_rank.local, prepared.low_rank.cost, earlier)
+        choice = engine_for(prepared, earlier)
         # A run with no rounds left is only reopened, which it can be once its feedback has been deleted.
         is_due = len(opening.past) < experiment.rounds
         folder, budget_bytes = opening.folder / FEEDBACK, settings.feedback_mb * 1e6
@@ -106,7 +105,7 @@ class Simulator:
         def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
             codec, layout, population = strategy.uplink, local.layout, fleet_of(experiment, local.data.sizes, cost)
             up_bytes = codec.upload_bytes(layout)
-            engine, reporter = choice.build(local, cost), _reporter(experiment, local)
+            engine, reporter = choosing.build(choice, local, cost), _reporter(experiment, local)
             if isinstance(local.data, View) and local.data.attackers and experiment.attack.changes_updates:
                 engine = Tampering(engine, local.data.attackers)
             common = population, engine, up_bytes, experiment.fleet, clock_s, reporter
@@ -158,6 +157,15 @@ class DryRun:
             strategy=strategy,
             redactions=[redacting.untrained],
         )
+
+
+def engine_for(prepared: Prepared, earlier: Choice | None = None) -> Choice:
+    """One for both forms of a model that will be factorised, tuned for the later."""
+    experiment = prepared.experiment
+    choice = choosing.choose(experiment.engine, prepared.local, prepared.cost, experiment.wanted, earlier)
+    if (low_rank := prepared.low_rank) and choice.engine == "batched":
+        choice = choosing.choose(experiment.engine, low_rank.local, low_rank.cost, experiment.wanted, earlier)
+    return choice
 
 
 def _reporter(experiment: Experiment, local: LocalTraining) -> Reporter:

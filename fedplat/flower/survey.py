@@ -13,6 +13,7 @@ from fedplat.core import units
 from fedplat.core.errors import MessageError, RunError, printable
 from fedplat.data.tables.summaries import Summary, Tally
 from fedplat.flower import protocol
+from fedplat.flower.internals import ErrorCode
 from fedplat.flower.post import Letter, Post
 from fedplat.flower.protocol import Farewell, Survey, Surveyed
 from fedplat.flower.replies import content_of
@@ -30,6 +31,9 @@ def survey(post: Post, question: Survey, clients: int, wanted: int, wait_s: floa
     asked, refusals, until_s = set[int](), list[str](), time.monotonic() + wait_s
 
     def hear(node: int, answer: Message) -> None:
+        if answer.has_error() and answer.error.code == ErrorCode.NODE_UNAVAILABLE:
+            asked.discard(node)
+            return
         owner = post.owner_of(node)
         name = "a node" if owner is None else f"client {owner}"
         try:
@@ -56,8 +60,7 @@ def survey(post: Post, question: Survey, clients: int, wanted: int, wait_s: floa
             problem = f"after {units.duration(wait_s)}, only {len(summaries)} of {wanted} clients are here."
             advice = "Start them, set data.clients, or raise --wait."
             raise RunError(" ".join([problem, f"Missing: {missing}.", *refusals[-3:], advice]))
-        newcomers = post.nodes() - asked
-        asked |= newcomers
+        newcomers, asked = (online := post.nodes()) - asked, online
         post.send([Letter(node, protocol.SURVEY, protocol.pack(question), partial(hear, node)) for node in newcomers])
         post.wait(min(until_s - time.monotonic(), 0.2))
         post.deliver()

@@ -16,7 +16,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class Goal:
     kind: str = "classification"
     #: The classes, or the values to predict.
-    outputs: int = 1
+    outputs: int | None = None
     own_loss: Loss | None = None
     #: False if the user's loss gives one value for a whole batch, which may then not hold several clients.
     is_per_sample: bool = True
@@ -45,7 +45,7 @@ class Goal:
         """Of shaped outputs: a score for each class, or the predicted values. A lone score is the second class's."""
         if self.kind != "regression" and self.outputs == 2 and outputs.shape[-1] == 1:
             return torch.cat([torch.zeros_like(outputs), outputs], -1)
-        return outputs[..., : self.outputs] if self.kind == "regression" else outputs
+        return outputs[..., : self.outputs]
 
     def correct(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """For each sample, the share of it that is right; 0 under regression."""

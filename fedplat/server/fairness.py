@@ -37,6 +37,7 @@ def score_clients(
         groups.setdefault(owners.get(client), []).append(client)
     asked = [(state.weights if cluster is None else models[cluster], members) for cluster, members in groups.items()]
     scores = dict(sorted(server.transport.evaluate(asked, state.round).items()))
+    tallies = [score.tallies for score in scores.values() if score.tallies is not None]
     scores = {client: score for client, score in scores.items() if score.loss_sum <= settings.max_loss * score.samples}
     if not scores:
         return {}
@@ -57,7 +58,6 @@ def score_clients(
         np.sort(correct / samples),
         samples.clip(max=(trained + 1) * settings.holdout / (1 - settings.holdout) + 1),
     )
-    tallies = (score.tallies for score in scores.values() if score.tallies is not None)
     figures = {
         "loss": float(np.average(losses / samples, weights=weights)),
         "metrics": judge.finish(sum(tallies, np.zeros(judge.tally_size))),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import csv
+import functools
 import itertools
 import json
 import operator
@@ -39,10 +39,22 @@ def _line(record: RoundRecord) -> str:
     return json.dumps(record.as_dict()) + "\n"
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:.7g}"
-    return as_cell(value) if isinstance(value, str) else value
+@functools.lru_cache(4096)
+def _quoted(text: str) -> str:
+    text = as_cell(text)
+    return '"' + text.replace('"', '""') + '"' if any(sign in text for sign in ',"\r\n') else text
+
+
+@functools.lru_cache(256)
+def _form(kinds: tuple[type, ...]) -> str:
+    """The format of a row with values of these types. It spares a call for each cell."""
+    cells = ("%.0s" if kind is type(None) else "%.7g" if issubclass(kind, float) else "%s" for kind in kinds)
+    return ",".join(cells) + "\n"
+
+
+def _row(task: TaskRecord) -> str:
+    round, client, device, *rest, cause = values = _task_values(task)
+    return _form(tuple(map(type, values))) % (round, client, _quoted(device), *rest, _quoted(cause))
 
 
 class Journal:
@@ -54,9 +66,8 @@ class Journal:
         self._rounds_path = folder / records.ROUNDS
         self._tasks = (folder / records.TASKS).open("a", encoding="utf-8", newline="")
         self._tasks.truncate(tasks_bytes)
-        self._rows = csv.writer(self._tasks, lineterminator="\n")
         if not tasks_bytes:
-            self._rows.writerow(records.TASK_COLUMNS)
+            self._tasks.write(",".join(records.TASK_COLUMNS) + "\n")
 
     def rewrite(self, rounds: Sequence[RoundRecord]) -> None:
         write_atomically(self._rounds_path, "".join(map(_line, rounds)))
@@ -65,7 +76,7 @@ class Journal:
             self._tracker = Tracker(self._events, rounds)
 
     def append(self, record: RoundRecord, tasks: Sequence[TaskRecord]) -> None:
-        self._rows.writerows(map(_cell, _task_values(task)) for task in tasks)
+        self._tasks.write("".join(map(_row, tasks)))
         self._tasks.flush()
         with self._rounds_path.open("ab") as rounds:
             rounds.write(_line(record).encode())

@@ -49,6 +49,10 @@ class Availability(Settings):
         None, gt=0, le=1e9, description="the trace repeats after this; none: at its last end"
     )
 
+    @property
+    def varies(self) -> bool:
+        return self.trace is not None or self.hours < 24
+
     @model_validator(mode="after")
     def _one_source(self) -> Availability:
         if self.trace is not None and self.hours < 24:
@@ -81,7 +85,7 @@ class Fleet(Settings):
 
     def check_steady(self, venue: str) -> None:
         """Refuse clients that come and go, where the simulator does not choose the cohorts."""
-        if self.joins or self.leaves or self.availability.trace or self.availability.hours < 24:
+        if self.joins or self.leaves or self.availability.varies:
             raise InputError(f"fleet: its clients come and go, which {venue} cannot follow. Use `fedplat simulate`.")
 
     @classmethod

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedplat
-from fedplat.clients.batched import chunks, native
+from fedplat.clients.batched import chunks
 from fedplat.clients.batched.engine import BatchedEngine
 from fedplat.clients.batched.forms import Factored
-from fedplat.clients.batched.trial import obstacle
+from fedplat.clients.batched.trial import verdict
+from fedplat.clients.batched.tuning import Tuning
 from fedplat.clients.objectives import Objective, Proximal
 from fedplat.clients.sequential import SequentialEngine
 from fedplat.core.weights import Weights
@@ -23,6 +24,7 @@ from tests.helpers import by_client, clients_of, local_training
 
 # (samples, batch size, steps, rate). Among them: one sample, and a batch + 1.
 RAGGED = [(11, 6, 5, 0.05), (1, 8, 2, 0.02), (9, 8, 4, 0.03), (21, 7, 2, 0.1), (5, 5, 1, 0.2), (12, 4, 6, 0.04)]
+PORTABLE, NATIVE = Tuning(), Tuning("native")
 RULES = {
     "plain": {},
     "momentum": {"momentum": 0.9},
@@ -37,21 +39,20 @@ def no_fallback(monkeypatch):
     def refuse(self, chunk, weights, corrections, cause):
         raise cause
 
-    monkeypatch.setattr(BatchedEngine, "_train_one_by_one", refuse)
+    monkeypatch.setattr(BatchedEngine, "_try_again", refuse)
 
 
 def work_of(plans):
     return [Work(1, client, *plan) for client, plan in enumerate(plans)]
 
 
-def assert_engines_agree(module, plans, data, tolerance=2e-5, **settings):
+def assert_engines_agree(module, plans, data, tolerance=2e-5, tunings=(PORTABLE, NATIVE), **settings):
     local, cost = local_training(module, clients_of([plan[0] for plan in plans], **data), **settings)
     start, work = local.layout.read(module), work_of(plans)
     weights = Weights(start.vector.to(local.device), {k: v.to(local.device) for k, v in start.buffers.items()})
     expected = by_client(SequentialEngine(local).train(work, weights))
-    has_kernels = local.device.type == "cpu" and any(parameter.ndim > 2 for parameter in module.parameters())
-    for kernels in [None, native.kernels()][: 1 + has_kernels]:
-        found = list(BatchedEngine(local, cost, kernels).train(work, weights))
+    for tuning in tunings if local.device.type == "cpu" else [Tuning()]:
+        found = list(BatchedEngine(local, cost, tuning).train(work, weights))
         torch.testing.assert_close(by_client(found), expected, rtol=1e-3, atol=tolerance)
     for chunk in found:
         shares = [1.0 + one.client for one in chunk.work]
@@ -67,9 +68,9 @@ def assert_engines_agree(module, plans, data, tolerance=2e-5, **settings):
 @pytest.mark.parametrize("name", zoo.BATCHABLE)
 def test_users_modules(name, rule):
     build, data = zoo.BATCHABLE[name]
-    local, cost, found = assert_engines_agree(build(), RAGGED, data, **RULES[rule])
+    local, _, found = assert_engines_agree(build(), RAGGED, data, **RULES[rule])
     assert len(found) < len(RAGGED)
-    assert obstacle(local, cost) is None
+    assert verdict(local, NATIVE)[0] is None
 
 
 @pytest.mark.usefixtures("no_fallback")
@@ -103,9 +104,8 @@ def test_any_cohort(cohort, rule, name):
 
 
 @pytest.mark.usefixtures("no_fallback")
-def test_chunks_of_one(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
-    *_, found = assert_engines_agree(zoo.Tutorial(), RAGGED, zoo.IMAGE)
+def test_chunks_of_one():
+    *_, found = assert_engines_agree(zoo.Tutorial(), RAGGED, zoo.IMAGE, tunings=[Tuning("native", chunk_mb=1e-6)])
     assert len(found) == len(RAGGED)
 
 
@@ -148,7 +148,7 @@ def test_a_fallback_names_the_layer(name, simulate, caplog):
 def test_random_layers_draw_for_each_client_and_repeat(layer):
     module = zoo.around(layer)
     local, cost = local_training(module, clients_of([1], **zoo.VECTOR) * 4)
-    assert obstacle(local, cost) is None
+    assert verdict(local, NATIVE)[0] is None
     work, weights = work_of([(1, 1, 4, 0.1)] * 4), local.layout.read(module)
     first, again = (next(BatchedEngine(local, cost).train(work, weights)).deltas() for _ in range(2))
     assert torch.equal(first, again)
@@ -160,7 +160,7 @@ def test_a_branch_that_only_later_differs_is_trained_one_by_one(caplog):
     clients = clients_of([8] * 6, **zoo.VECTOR)
     clients[5][0].mul_(100)
     local, cost = local_training(module, clients)
-    assert obstacle(local, cost) is None
+    assert verdict(local, NATIVE)[0] is None
     work, weights = work_of([(8, 8, 2, 0.1)] * 6), local.layout.read(module)
     with caplog.at_level(logging.WARNING):
         found = by_client(BatchedEngine(local, cost).train(work, weights))
@@ -187,6 +187,6 @@ def test_one_clients_bad_values_stay_its_own(name, poison):
     ("sample_flops", "expected"), [(10, [[1, 3, 2, 0]]), (1e7, [[1, 0], [3, 2]]), (1e10, [[0], [1], [2], [3]])]
 )
 def test_batch_sizes_share_a_chunk_while_padding_costs_less_than_steps(sample_flops, expected):
-    chunker = chunks.Chunker(nn.Linear(1, 1), ModelCost(2, 8, sample_flops, 8), moments=0)
+    chunker = chunks.Chunker(nn.Linear(1, 1), ModelCost(2, 8, sample_flops, 8), 0, Tuning())
     work = work_of([(99, 4, 5, 0.1), (99, 5, 8, 0.1), (99, 40, 6, 0.1), (99, 41, 7, 0.1)])
     assert sorted([one.client for one in chunk] for chunk in chunker.split(work)) == expected

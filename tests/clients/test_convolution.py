@@ -77,7 +77,8 @@ def cnn(tmp_path):
 
 
 @pytest.fixture
-def no_compiler(monkeypatch):
+def no_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("FEDPLAT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(native, "kernels", native.kernels.__wrapped__)
 

@@ -37,7 +37,10 @@ def test_npz_by_a_natural_key_and_larger_than_memory(memory_mb, monkeypatch, sim
     assert own(data, 0)[0].equal(torch.tensor(pixels[1::2]).permute(0, 3, 1, 2) / 255)
     run = simulate({"data": {"kind": "npz", "path": "d.npz", "client_array": "who", "memory_mb": memory_mb}})
     assert (run.setup["clients"], run.experiment["evaluate"]["holdout"]) == (2, 0)
-    assert fedplat.evaluate(run, "d.npz")["loss"] == pytest.approx(run.summary["loss"])
+    for new in ("d.npz", (pixels[:4].astype(int), labels[:4])):
+        assert fedplat.evaluate(run, new)["loss"] == pytest.approx(run.summary["loss"])
+    with pytest.raises(InputError, match="Divide them by 255"):
+        fedplat.predict(run, pixels.astype(float))
 
 
 @pytest.mark.parametrize(
@@ -46,6 +49,7 @@ def test_npz_by_a_natural_key_and_larger_than_memory(memory_mb, monkeypatch, sim
         ({"inputs": np.array([{}, {}]), "labels": [0, 1]}, "Python objects"),
         ({"inputs": np.ones((3, 2)), "labels": [0, 1]}, "one entry for each input"),
         ({"inputs": np.ones((2, 2)), "labels": [0, 1.5]}, "task.kind = 'regression'"),
+        ({"inputs": [[1], [np.nan]], "labels": [0, 1]}, "sample 1 has a value that is not finite"),
         ({"inputs": np.ones((2, 2))}, "has no labels"),
         ({"a": [1]}, r"has the arrays \['a'\]"),
     ],

@@ -73,6 +73,7 @@ def test_a_wrong_file(tmp_path, content, cause):
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDPLAT_CACHE", str(tmp_path / "cache"))
     """Fashion-MNIST's origin, moved to a server on loopback."""
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     folder = tmp_path / "remote"

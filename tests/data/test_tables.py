@@ -12,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fedplat
 from fedplat import InputError
 from fedplat.data.files import Table
 from fedplat.data.preprocessing import Reading
@@ -183,3 +184,25 @@ def test_anything_is_read_or_refused(content):
         assert load(content).pool.inputs.isfinite().all()
     except InputError as error:
         assert "t.csv" in str(error) or "data" in str(error)  # noqa: PT017
+
+
+def test_stated_marks_and_missing_values_hold_in_every_format(caplog):
+    def mean(content, **settings):
+        return load(content, **settings).preprocessing.columns[0].scale.mean
+
+    frame = pd.DataFrame({"x": [1.0, -999.0, 3.0], "label": list("abb")})
+    assert [mean(content, missing=["-999"]) for content in (frame.to_parquet(), frame.to_csv(index=False))] == [2, 2]
+    assert mean(workbook([["x", "label"], ["5,130", "a"], [1.125, "b"]]), decimal=",") == pytest.approx(3.1275)
+    load("x,label\n1,3.1\n2,3.10\n3,a\n")
+    assert "'3.1' and '3.10' count as one" in caplog.text
+
+
+def test_a_frame_with_no_header_is_read_as_its_file(simulate):
+    Path("d/train").mkdir(parents=True), Path("d/test").mkdir()
+    for name in ("train/a", "train/b", "test/c"):
+        Path(f"d/{name}.csv").write_text("".join(f"{n},{n % 3},{1 if n > 4 else -1}\n" for n in range(10)))
+    run = simulate({"data": {"kind": "table", "path": "d", "header": False, "label": 3}})
+    frame = pd.read_csv("d/test/c.csv", header=None)
+    assert fedplat.evaluate(run, frame)["loss"] == fedplat.evaluate(run, "d/test")["loss"] == run.summary["loss"]
+    with pytest.raises(InputError, match="different names"):
+        fedplat.predict(run, frame.set_axis(list("aab"), axis=1))

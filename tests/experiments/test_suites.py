@@ -101,6 +101,9 @@ def test_an_edited_suite_runs_only_what_changed():
     Path("helper.py").write_text("WIDTH = 8 * 8")
     bench(suite)
     assert (len(stamps()), stamps().items() >= first.items()) == (5, True)
+    Path("helper.py").write_text("WIDTH = 6 + 0")
+    with pytest.raises(fedplat.InputError, match="does not fit the data"):
+        bench(suite)
 
 
 def test_a_failed_run_is_marked_and_tried_again():

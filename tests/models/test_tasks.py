@@ -13,6 +13,7 @@ from sklearn import metrics as reference
 from torch import nn
 
 import fedplat
+from fedplat.clients.metrics import Auc, Rated
 from fedplat.data.views import training_rows
 from fedplat.models.kinds import ResNet18
 from tests.helpers import assert_same_run, clients_of, whole_and_resumed
@@ -169,3 +170,12 @@ def test_the_local_baseline_shares_nothing(simulate):
     assert both.client_scores()[0]["loss"] == pytest.approx(alone.summary["loss"], rel=1e-5)
     whole, _, resumed = whole_and_resumed(simulate, {"baseline": "local", "output.report": True}, 2)
     assert_same_run(resumed, whole)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(0.01, 0), (30, 0), (10, 50)])
+def test_auc_holds_for_timid_and_for_confident_models(scale, shift):
+    labels = torch.arange(4000) % 2
+    odds = (torch.randn(4000) + 1.5 * labels) * scale + shift
+    rated, metric = Rated(*[labels] * 4, torch.stack([0 * odds, odds], 1), labels), Auc("auc", 2)
+    expected = reference.roc_auc_score(labels, odds)
+    assert (metric.exact(rated), metric.finish(metric.tally(rated))) == pytest.approx((expected, expected), abs=2e-3)

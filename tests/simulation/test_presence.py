@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedplat
+from fedplat.experiments.loading import Layer, resolve
 from fedplat.experiments.tools.lines import fit
 from fedplat.simulation.fleet import Availability
 from fedplat.simulation.presence import Daily, Trace
@@ -45,6 +46,9 @@ def test_the_clock_waits_for_a_client_and_one_that_goes_offline_is_lost(simulate
     outcomes = {(task["round"], task["client"] % 2, task["outcome"], task["cause"]) for task in run.tasks()}
     assert outcomes == {(1, 0, "aggregated", None), (1, 1, "dropped", "it went offline"), (2, 0, "aggregated", None)}
     assert 100 < run.rounds[0]["clock_s"] < 101
+    Path("t.csv").write_text("client,start_s,end_s\na,0,9\n")
+    with pytest.raises(fedplat.InputError, match="the availability trace differs"):
+        fedplat.simulate(out=run.path, resume=True)
 
 
 @pytest.mark.parametrize("recipe", ["fedplat", "fedbuff"])
@@ -63,6 +67,12 @@ def test_clients_join_and_leave(simulate):
     for task in simulate(PLAIN | {"fleet": fleet}).tasks():
         rounds[task["client"]].append(task["round"])
     assert [rounds[client] for client in range(3)] == [[3], [1], [1, 2, 3]]
+
+
+def test_a_devices_own_value_wins_over_a_lower_layers_for_all():
+    layers = {"fleet": {"up_mbps": 5, "down_mbps": 7}}, {"fleet.devices": [{"up_mbps": 50}]}
+    (device,) = resolve(list(map(Layer.of, layers))).fleet.devices
+    assert (device.up_mbps, device.down_mbps) == (50, 7)
 
 
 def test_a_hot_device_slows_down(simulate):

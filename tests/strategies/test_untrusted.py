@@ -14,7 +14,7 @@ from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.work import Work
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.strategies.robust import Clipped, Median, MultiKrum, TrimmedMean
-from tests.helpers import assert_same_run, clients_of, whole_and_resumed
+from tests.helpers import assert_same_run, clients_of, fitting, whole_and_resumed
 
 ROWS = [[1.0, 0], [2, 0], [0, 3], [3, 4], [-600, 800]]
 
@@ -88,6 +88,13 @@ def test_epsilon_is_the_accountants_and_the_run_resumes(simulate):
     assert simulate(PRIVATE).state_dict()["1.bias"].ne(whole.state_dict()["1.bias"]).all()
 
 
+def test_the_key_outlasts_a_change_of_the_models_shape(simulate):
+    whole, _, resumed = whole_and_resumed(
+        simulate, PRIVATE | {"strategy": "pufferfish", "rounds": 3} | fitting("pufferfish"), 1
+    )
+    assert_same_run(resumed, whole)
+
+
 def test_the_key_is_only_in_the_checkpoint_and_no_record_names_a_client(simulate):
     run = simulate(PRIVATE | {"output.report": True})
     path = run.path / "checkpoint.safetensors"
@@ -129,6 +136,7 @@ def test_one_client_moves_the_sum_by_at_most_the_clip():
         ),
         {"strategy.aggregator": "median"},
         {"evaluate.holdout": 0.2},
+        {"fleet.availability.hours": 8},
         {"data": {"kind": "table", "path": "t.csv"}},
     ],
 )

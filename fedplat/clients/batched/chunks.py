@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from fedplat.clients.batched.forms import factored_rows
+from fedplat.clients.batched.tuning import Tuning
 from fedplat.core.work import Work
 from fedplat.models.cost import ModelCost
 
-#: A chunk's working set. Larger ones fall out of the cache; smaller ones spend their time in Python.
-CHUNK_BYTES = 16e6
 #: A step's time in Python, and the time to move a byte, as the FLOPs that a core does meanwhile.
 _STEP_FLOPS = 25e6
 _FLOPS_A_BYTE = 10
+_FUSED_PARAMETERS = 500_000
 
 
 def keep_freed_memory() -> None:
@@ -30,18 +30,21 @@ def keep_freed_memory() -> None:
 
 
 class Chunker:
-    def __init__(self, module: nn.Module, cost: ModelCost, moments: int, is_fused: bool = False) -> None:
-        if is_fused:
-            # Most of what a convolutional network keeps for its backward pass is then never formed.
+    def __init__(self, module: nn.Module, cost: ModelCost, moments: int, tuning: Tuning) -> None:
+        #: Whether it has convolutions that the native kernel may take.
+        self.is_fused = tuning.kernels == "native" and any(parameter.ndim > 2 for parameter in module.parameters())
+        if self.is_fused and cost.trainable < _FUSED_PARAMETERS:
+            # Most of what a small convolutional network keeps for its backward pass is then never formed.
             cost = replace(cost, sample_bytes=cost.sample_bytes / 5)
-        self._cost, self._copies = cost, 1 + moments
+        self._cost, self._copies, self._tuning, self.most_clients = cost, 1 + moments, tuning, 2**31
         # Reading layer.weight would run a parametrisation, which may change the module.
         weights = (layer._parameters.get("weight") for layer in module.modules() if isinstance(layer, nn.Linear))
         self._matrices = [
             weight.shape for weight in weights if weight is not None and weight.requires_grad and moments < 2
         ]
 
-    def _client_bytes(self, batch: int, steps: int) -> float:
+    def client_bytes(self, work: Work, batch: int | None = None) -> float:
+        batch, steps = batch or _width(work), work.steps
         rows, values = batch * steps, self._cost.trainable * self._copies
         for outputs, inputs in self._matrices:
             if rows <= factored_rows(outputs, inputs):
@@ -50,14 +53,34 @@ class Chunker:
 
     def split(self, work: Sequence[Work]) -> Iterator[list[Work]]:
         """Chunks of clients with similar batch sizes, each with its longest-running client first."""
-        for band in self._bands(work):
+        workers = self._tuning.workers
+        most_bytes = 1e6 * min(self._tuning.chunk_mb, self._tuning.memory_mb / workers)
+        for band in (bands := self._bands(work)):
             left, batch = sorted(band, key=lambda one: (-one.steps, one.client)), _width(band[-1])
+            made = 0
             while left:
-                most = max(1, int(CHUNK_BYTES / self._client_bytes(batch, left[0].steps)))
-                # Even chunks, so that the last is not a few clients paying for whole steps.
-                size = -(-len(left) // -(-len(left) // most))
+                most = max(1, min(int(most_bytes / self.client_bytes(left[0], batch)), self.most_clients))
+                # Even chunks, so that the last is not a few clients paying for whole steps; as many for each worker.
+                count = -(-len(left) // most)
+                size = -(-len(left) // (count + -(made + count) % (workers if len(bands) < workers else 1)))
                 yield left[:size]
-                left = left[size:]
+                left, made = left[size:], made + 1
+
+    def waves(self, work: Sequence[Work]) -> Iterator[list[list[Work]]]:
+        """The chunks that are trained side by side and then handed over together, the largest first."""
+        wave, held_bytes = list[list[Work]](), 0.0
+        for chunk in self.split(work):
+            # Whoever takes the updates may ask for them as a dense matrix, which is joined from a copy.
+            needed = len(chunk) * (self.client_bytes(chunk[0]) + 8 * self._cost.trainable)
+            if wave and (
+                self._tuning.workers == 1
+                or (len(wave) >= self._tuning.workers and held_bytes + needed > 1e6 * self._tuning.memory_mb)
+            ):
+                yield sorted(wave, key=_effort, reverse=True)
+                wave, held_bytes = [], 0.0
+            wave, held_bytes = [*wave, chunk], held_bytes + needed
+        if wave:
+            yield sorted(wave, key=_effort, reverse=True)
 
     def _bands(self, work: Sequence[Work]) -> list[list[Work]]:
         """Divide by batch size at the least cost. A wide band pays for padding, and each band for its own steps."""
@@ -78,6 +101,10 @@ class Chunker:
             bands.append(list(itertools.chain(*groups[best[end][1] : end])))
             end = best[end][1]
         return bands
+
+
+def _effort(chunk: Sequence[Work]) -> int:
+    return sum(one.steps * one.batch_size for one in chunk)
 
 
 def _width(work: Work) -> int:

@@ -4,16 +4,9 @@
  * does a whole convolution of its own: it takes one client's weights and a share of that client's batch.
  * Tables of offsets stand for the shapes, so one build serves every size, stride, padding and dilation.
  *
- * LANES is given by the build. The structures are mirrored in convolution.py.
+ * The structures are mirrored in convolution.py.
  */
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
-
-typedef float vec __attribute__((vector_size(4 * LANES)));
-typedef float loose_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ints __attribute__((vector_size(4 * LANES)));
-typedef int32_t loose_ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#include "vectors.h"
 
 /* Every table holds offsets in bytes into an array of vectors. */
 typedef const int32_t *Table;
@@ -32,24 +25,6 @@ typedef struct {
 
 /* A client's batch is spread over `split` lanes, with `rows` samples each. */
 typedef struct { int64_t clients, batch, split, rows; } Cohort;
-
-#if LANES == 4
-#define LOW 0, 4, 1, 5
-#define HIGH 2, 6, 3, 7
-#elif LANES == 8
-#define LOW 0, 8, 1, 9, 2, 10, 3, 11
-#define HIGH 4, 12, 5, 13, 6, 14, 7, 15
-#else
-#define LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
-#define HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
-#endif
-#ifdef __clang__
-#define ZIP(a, b, half) __builtin_shufflevector(a, b, half)
-#else
-#define ZIP(a, b, half) __builtin_shuffle(a, b, (ints){half})
-#endif
-#define UNROLLED _Pragma("GCC unroll 16")
-#define INLINED static inline __attribute__((always_inline))
 
 INLINED void transpose(vec *square) {
     UNROLLED for (int pass = 1; pass < LANES; pass *= 2) {
@@ -142,10 +117,7 @@ INLINED void product(Factor a, Factor b, int64_t depth, vec *out, int add) {
                 UNROLLED for (int m = 0; m < 3; m++) held[m] = AT(left[m], in_left);
                 UNROLLED for (int n = 0; n < 4; n++) {
                     vec passing = AT(right[n], in_right);
-#if defined(__AVX2__) && LANES == 8 || defined(__AVX512F__)
-                    /* Otherwise the compiler loads it again for each of its three products. */
-                    __asm__("" : "+v"(passing));
-#endif
+                    KEEP_IN_REGISTER(passing);
                     UNROLLED for (int m = 0; m < 3; m++) sum[m][n] += held[m] * passing;
                 }
             }
@@ -172,8 +144,6 @@ static vec *make_room(const Shape *s, Room *room) {
     memset(room->image, 0, s->padded * sizeof(vec));
     return all;
 }
-
-static inline vec choose(ints where, vec a, vec b) { return (vec)((where & (ints)a) | (~where & (ints)b)); }
 
 /* `winners` gets the member of each window that the gradient goes back to, or -1 where the ReLU stops it.
  * Both functions return 0 if there was no memory. */

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedplat.clients.batched.native import Kernels
+from fedplat.clients.batched.products import product
 from fedplat.core.updates import DenseDeltas
 from fedplat.core.work import Training
 
@@ -29,6 +31,7 @@ class StepRule:
     pull: float
     #: Adam's settings and rates. It scales its own steps, so `lr` is then 1.
     adam: tuple[Training, Tensor] | None = None
+    kernels: Kernels | None = None
 
     @property
     def shrinks(self) -> bool:
@@ -46,10 +49,10 @@ class Stacked:
         self._steps = 0
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.bmm(inputs, self.values[: len(inputs)].mT)
+        return product(self._rule.kernels, inputs, self.values[: len(inputs)].mT)
 
     def backward(self, errors: Tensor) -> Tensor:
-        return torch.bmm(errors, self.values[: len(errors)])
+        return product(self._rule.kernels, errors, self.values[: len(errors)])
 
     def step(self, active: int, products: Sequence[Product], gradient: Tensor | None) -> None:
         rule = self._rule
@@ -65,9 +68,12 @@ class Stacked:
             if rule.pull:
                 shrink += (values - self._start).mul_(rule.pull)
             target.addcmul_(shrink, rule.lr[:active].view(-1, *[1] * self._start.ndim), value=-1)
+        if len(products) > 2:
+            # A recurrent layer has one for each time step.
+            products = [(torch.cat([own[0] for own in products], 1), torch.cat([own[1] for own in products], 1))]
         for inputs, errors in products:
             # The gradient goes straight into the weights, and is never stored.
-            target.baddbmm_(errors.mT, inputs)
+            product(rule.kernels, errors.mT, inputs, target)
         if gradient is not None:
             target += gradient
         if rule.momentum:
@@ -112,23 +118,24 @@ class Factored:
 
     def _apply(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
         active, rows = len(values), self._rows
-        result = values.new_empty(*values.shape[:2], shared.shape[1])
+        result = values.new_empty(active, values.shape[1], shared.shape[1])
         torch.mm(values.flatten(0, 1), shared, out=result.flatten(0, 1))
         if rows:
-            overlap = torch.bmm(values, near[:active, :rows].mT)
+            overlap = product(self._rule.kernels, values, near[:active, :rows].mT)
             if self._shares is not None:
                 result.addcmul_(result, self._shares[:active, None, :1])
                 overlap *= self._shares[:active, None, 1 : 1 + rows]
-            result.baddbmm_(overlap, far[:active, :rows])
+            product(self._rule.kernels, overlap, far[:active, :rows], result)
         return result
 
     def step(self, active: int, products: Sequence[Product]) -> None:
         before = self._rows
-        for product in products:
-            end = self._rows + product[0].shape[1]
-            for store, new in zip((self._inputs, self._errors), product, strict=True):
+        for pair in products:
+            end = self._rows + pair[0].shape[1]
+            for store, new in zip((self._inputs, self._errors), pair, strict=True):
                 store[:active, self._rows : end] = new
-                store[active:, self._rows : end] = 0
+                if active < len(store):
+                    store[active:, self._rows : end] = 0
             self._rows = end
         if self._shares is not None:
             rule, shares = self._rule, self._shares[:active]

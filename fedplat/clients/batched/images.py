@@ -1,6 +1,6 @@
 """Rules for layers that work on channels. A chunk's clients become groups of channels in one wide image.
 
-The wide image is kept channels-last, where grouped convolution and pooling are several times faster on a CPU.
+The wide image is usually kept channels-last, where small grouped convolutions are several times faster on a CPU.
 Between layers it is only viewed as (clients, batch, channels, ...), so it is copied once on the way in.
 """
 
@@ -18,8 +18,10 @@ from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
 Function = Callable[..., Any]
 
 
-def _widen(stack: Tensor) -> Tensor:
+def _widen(stage: Stage, stack: Tensor) -> Tensor:
     """(clients, batch, channels, ...) to (batch, clients x channels, ...)."""
+    if not stage.channels_last:
+        return stack.transpose(0, 1).contiguous().flatten(1, 2)
     return stack.movedim((0, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
 
 
@@ -50,14 +52,14 @@ def convolution(
         if deferred is not None:
             return deferred
     kernels, biases = _joined(stage, weight), _joined(stage, bias)
-    wide = func(_widen(input.stack), kernels, biases, stride, padding, dilation, groups * stage.active)
+    wide = func(_widen(stage, input.stack), kernels, biases, stride, padding, dilation, groups * stage.active)
     return _narrow(wide, stage.active)
 
 
 def pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, PerClient) or input.ndim != 4:
         return NotImplemented
-    return _narrow(func(_widen(input.stack), *args, **kwargs), stage.active)
+    return _narrow(func(_widen(stage, input.stack), *args, **kwargs), stage.active)
 
 
 def max_pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +77,11 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Any:
     wide = func(
-        _widen(stage.stacked(input)), num_groups * stage.active, _joined(stage, weight), _joined(stage, bias), eps
+        _widen(stage, stage.stacked(input)),
+        num_groups * stage.active,
+        _joined(stage, weight),
+        _joined(stage, bias),
+        eps,
     )
     return _narrow(wide, stage.active)
 
@@ -98,7 +104,7 @@ def batch_norm(
         raise NotBatchable("its running statistics are not registered as buffers")
     if not training or (stage.real is None and input.numel() > input.shape[1]):
         shared = (_joined(stage, value) for value in (running_mean, running_var, weight, bias))
-        return _narrow(func(_widen(values), *shared, training, momentum, eps), stage.active)
+        return _narrow(func(_widen(stage, values), *shared, training, momentum, eps), stage.active)
 
     normal = _normalise_real_rows(values, stage.real, running[0], running[1], momentum, eps)
     per_channel = (stage.active, 1, -1, *[1] * (input.ndim - 2))

@@ -19,7 +19,7 @@ import torch
 
 from fedplat.core.files import cache_folder, write_atomically
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 #: The lanes of a vector and the flags for them, by what PyTorch found the CPU to have.
 _TARGETS = {"AVX512": (16, "-mavx512f -mavx512dq -mfma"), "AVX2": (8, "-mavx2 -mfma")}
 _LONGEST_BUILD_S = 120
@@ -53,7 +53,7 @@ def build(lanes: int, *target: str) -> Kernels:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch, kept.name)
         try:
-            command = [*compiler, *flags, "-o", str(built), *map(str, _SOURCES)]
+            command = [*compiler, *flags, "-o", str(built), *(str(file) for file in _SOURCES if file.suffix == ".c")]
             subprocess.run(command, check=True, capture_output=True, timeout=_LONGEST_BUILD_S)
             # A cache that cannot be written only costs the next process another build.
             with suppress(OSError):

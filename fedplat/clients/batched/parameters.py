@@ -12,6 +12,9 @@ from torch import Tensor
 from fedplat.clients.batched.forms import Factored, Product, Stacked, StepRule, factored_rows
 from fedplat.core.updates import Deltas
 
+#: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
+_WANTS_GRADIENT = torch.empty(0, requires_grad=True)
+
 
 class ChunkParameter:
     """Starts factored if its first use is as a linear layer's weight and few rows are to come.
@@ -25,6 +28,8 @@ class ChunkParameter:
         self._form: Stacked | Factored | None = None
         self._leaf: Tensor | None = None
         self.products: list[Product] = []
+        #: What it got as a linear layer's bias, which autograd does not follow.
+        self.as_bias: Tensor | None = None
         #: What is added to each client's every step. Only a full copy can take that.
         self.push: Tensor | None = None
 
@@ -43,21 +48,20 @@ class ChunkParameter:
             self._leaf = self._stacked().values[:active].detach().requires_grad_()
         return self._leaf
 
-    def linear(self, inputs: Tensor) -> Tensor:
-        """Each client's (rows, features) of `inputs`, times the transpose of its weight."""
+    def linear(self, inputs: Tensor, bias: ChunkParameter | None) -> Tensor:
+        """Each client's (rows, features) of `inputs`, times the transpose of its weight, plus its bias."""
         if self._form is None and self.push is None and not self._rule.adam:
             rows = round(inputs.shape[1] * self._batches)
             if rows <= factored_rows(*self._start.shape):
                 self._form = Factored(self._start, self._rule, rows)
-        # Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
-        wants_gradient = inputs.new_empty(0, requires_grad=True)
-        outputs: Tensor = _Linear.apply(inputs, wants_gradient, self)  # type: ignore[no-untyped-call]
+        outputs: Tensor = _Linear.apply(inputs, _WANTS_GRADIENT, self, bias)  # type: ignore[no-untyped-call]
         return outputs
 
-    @torch.no_grad()
     def step(self, active: int) -> None:
         """Apply what the backward pass left. As in torch.optim, a parameter that it did not reach stays."""
         gradient = None if self._leaf is None else self._leaf.grad
+        if self.as_bias is not None:
+            gradient = self.as_bias if gradient is None else gradient + self.as_bias
         if isinstance(self._form, Factored) and self._form.has_room(self.products):
             if self.products:
                 self._form.step(active, self.products)
@@ -65,23 +69,27 @@ class ChunkParameter:
             if self.push is not None:
                 gradient = self.push[:active] if gradient is None else gradient + self.push[:active]
             self._stacked().step(active, self.products, gradient)
-        self._leaf, self.products = None, []
+        self._leaf, self.as_bias, self.products = None, None, []
 
 
 class _Linear(torch.autograd.Function):
     """A linear layer whose backward pass keeps the two factors of the weight's gradient, and not their product."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, wants_gradient: Tensor, parameter: ChunkParameter) -> Tensor:
-        ctx.parameter = parameter
+    def forward(ctx: Any, inputs: Tensor, _: Tensor, weight: ChunkParameter, bias: ChunkParameter | None) -> Tensor:
+        ctx.parameters = weight, bias
         ctx.save_for_backward(inputs)
-        return parameter.form.forward(inputs)
+        # Under mixed precision a product may come in bfloat16.
+        outputs = weight.form.forward(inputs).float()
+        return outputs if bias is None else outputs.add_(bias._stacked().values[: len(inputs), None])
 
     @staticmethod
-    def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, None, None]:
-        errors = errors.contiguous()
-        ctx.parameter.products.append((ctx.saved_tensors[0].detach(), errors))
-        return (ctx.parameter.form.backward(errors) if ctx.needs_input_grad[0] else None), None, None
+    def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, None, None, None]:
+        (weight, bias), errors = ctx.parameters, errors.contiguous()
+        weight.products.append((ctx.saved_tensors[0], errors))
+        if bias is not None:
+            bias.as_bias = errors.sum(1) if bias.as_bias is None else bias.as_bias + errors.sum(1)
+        return (weight.form.backward(errors) if ctx.needs_input_grad[0] else None), None, None, None
 
 
 @dataclass

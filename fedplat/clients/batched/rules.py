@@ -15,20 +15,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedplat.clients.batched import fusion, images
+from fedplat.clients.batched.recurrent import recurrent
 from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
 
 Function = Callable[..., Any]
 
 
 def _linear(stage: Stage, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    parameter = stage.parameters.get(id(weight))
-    if parameter is None or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+    is_own = isinstance(input, PerClient) or id(weight) in stage.parameters
+    if not (is_own and weight.ndim == 2 and input.shape[-1:] == weight.shape[1:] and input.is_floating_point()):
         return NotImplemented
-    inputs = stage.stacked(input)
-    outputs = parameter.linear(inputs.reshape(stage.active, -1, inputs.shape[-1]).contiguous())
-    if bias is not None:
-        outputs = outputs + stage.stacked(bias)[:, None]
-    return PerClient(outputs if inputs.ndim == 3 else outputs.view(*inputs.shape[:-1], -1))
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return NotImplemented
+    return PerClient(stage.linear(stage.stacked(input), weight, bias))
 
 
 def _embedding(
@@ -41,8 +40,8 @@ def _embedding(
         raise NotBatchable("it uses max_norm or scale_grad_by_freq")
     tokens, words = stage.stacked(input), len(weight)
     # The tables lie end to end, where a token out of range would read a neighbour's.
-    if ((tokens < 0) | (tokens >= words)).any():
-        raise IndexError("index out of range in an embedding")
+    # Such a token is sent past all of them instead, where torch refuses it, and a GPU need not be waited for.
+    tokens = torch.where((tokens < 0) | (tokens >= words), stage.active * words, tokens)
     offsets = torch.arange(stage.active, device=tokens.device).view(-1, *[1] * input.ndim) * words
     vectors = functional.embedding(tokens + offsets, tables.flatten(0, 1))
     if padding_idx is not None:
@@ -104,10 +103,6 @@ def _python_value(stage: Stage, func: Function, input: Tensor) -> Any:
     return func(stack[0].detach())
 
 
-def _recurrent(stage: Stage, func: Function, *args: Any, **kwargs: Any) -> Any:
-    raise NotBatchable("recurrent layers have no batched form")
-
-
 def _functions(owner: object, names: str) -> list[Function]:
     return [getattr(owner, name) for name in names.split()]
 
@@ -134,5 +129,5 @@ RULES: dict[Function, Callable[..., Any]] = {
     **dict.fromkeys([torch.reshape, Tensor.reshape, Tensor.view], _reshape),
     **dict.fromkeys([Tensor.detach, Tensor.data.__get__], _detached),  # type: ignore[attr-defined]
     **dict.fromkeys(_functions(Tensor, "__bool__ __int__ __float__ __index__ item tolist"), _python_value),
-    **dict.fromkeys(_functions(torch, "lstm gru rnn_tanh rnn_relu"), _recurrent),
+    **dict.fromkeys(_functions(torch, "lstm gru rnn_tanh rnn_relu"), recurrent),
 }

@@ -46,6 +46,7 @@ class Stage:
     #: Which rows of the batch are real, as (clients, batch); None if none is padding.
     real: Tensor | None
     kernels: Kernels | None = None
+    channels_last: bool = True
 
     def stack_of(self, value: object) -> Tensor | None:
         """Every client's version of `value`, or None if they all share it."""
@@ -60,3 +61,15 @@ class Stage:
         """Every client's version of `value`, whether or not they share it."""
         stack = self.stack_of(value)
         return value.expand(self.active, *value.shape) if stack is None else stack
+
+    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """A linear layer on every client's `inputs`, which are stacked."""
+        rows, own_bias = inputs.reshape(self.active, -1, inputs.shape[-1]), self.parameters.get(id(bias))
+        if parameter := self.parameters.get(id(weight)):
+            outputs = parameter.linear(rows.float().contiguous(), own_bias)
+        else:
+            stack, own_bias = self.stack_of(weight), None
+            outputs = rows @ (weight if stack is None else stack).mT
+        if bias is not None and own_bias is None:
+            outputs = outputs + self.stacked(bias)[:, None]
+        return outputs if inputs.ndim == 3 else outputs.view(*inputs.shape[:-1], -1)

@@ -16,18 +16,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedplat.clients.batched.engine import BatchedEngine
-from fedplat.clients.batched.native import Kernels
+from fedplat.clients.batched import native
+from fedplat.clients.batched.mode import suited_to_vmap
 from fedplat.clients.batched.stage import NotBatchable, PerClient
+from fedplat.clients.batched.trainer import Trainer
+from fedplat.clients.batched.tuning import Tuning
 from fedplat.clients.local import Batches, LocalTraining, draw_batches
 from fedplat.clients.sequential import SequentialEngine
+from fedplat.core import seeding
 from fedplat.core.errors import describe
 from fedplat.core.updates import Updates
 from fedplat.core.watching import Watcher
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import PartitionedData, example
-from fedplat.models.cost import ModelCost
 
 # The first client is padded in its first step, so its layers' outputs show where padding leaks.
 # The third ends on a lone sample.
@@ -47,8 +49,14 @@ class _ConstantDraws(Watcher):
             result.fill_(1 if name == "bernoulli" else 0.5)
 
 
-def obstacle(local: LocalTraining, cost: ModelCost, kernels: Kernels | None = None) -> str | None:
-    """Why the batched engine cannot train this module, naming the layer; None if it can."""
+def verdict(local: LocalTraining, tuning: Tuning) -> tuple[str | None, bool]:
+    """Why the batched engine cannot train this module, naming the layer, or None; and whether the module is random."""
+    with seeding.seeded_torch(local.seed, "trial"):
+        before = torch.get_rng_state()
+        return _obstacle(local, replace(tuning, precision="float32")), not torch.get_rng_state().equal(before)
+
+
+def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
     for name, layer in local.module.named_modules():
         if isinstance(layer, torch.jit.ScriptModule):
             return f"{_name(local.module, name)} is compiled by TorchScript"
@@ -60,7 +68,10 @@ def obstacle(local: LocalTraining, cost: ModelCost, kernels: Kernels | None = No
     data = PartitionedData.from_owners(pool, owners, len(_WORK), (), None, known=local.data.preprocessing)
     # Adam would turn the rounding in a gradient that should be zero into a full step.
     trial = replace(local, data=data, device=cpu, settings=local.settings.model_copy(update={"optimizer": "sgd"}))
-    sequential, batched = SequentialEngine(trial), BatchedEngine(trial, cost, kernels)
+    sequential, batched = (
+        SequentialEngine(trial),
+        Trainer(trial, native.kernels() if tuning.kernels == "native" else None, tuning),
+    )
     weights = local.layout.read(sequential.module)
     batches = draw_batches(local.seed, _WORK, data.shards([w.client for w in _WORK])[1])
     padding = np.arange(batches.rows.shape[2]) >= batches.counts[:, :, None]
@@ -70,10 +81,10 @@ def obstacle(local: LocalTraining, cost: ModelCost, kernels: Kernels | None = No
         with _first_outputs(sequential.module) as expected_outputs:
             expected = list(sequential.train(_WORK, weights))
         try:
-            with _first_outputs(batched.module) as outputs:
-                found = batched.train_chunk(_WORK, pool, batches, weights)
-            with _first_outputs(batched.module) as other_outputs:
-                batched.train_chunk(_WORK, pool, repadded, weights)
+            with suited_to_vmap(), _first_outputs(batched.module) as outputs:
+                found = batched.train(_WORK, pool, batches, weights)
+            with suited_to_vmap(), _first_outputs(batched.module) as other_outputs:
+                batched.train(_WORK, pool, repadded, weights)
         except Exception as error:
             reason = str(error) if isinstance(error, NotBatchable) else describe(error)
             return f"{_name(batched.module, _raiser(batched.module, error))} cannot be batched: {reason.rstrip('.')}"

@@ -60,6 +60,7 @@ class Cells:
     def __init__(self, sheet: Sheet, missing: Sequence[str] | None) -> None:
         self.sheet, self.decimal = sheet, "."
         self._missing = pa.array([word.lower() for word in (MISSING if missing is None else ["", *missing])])
+        self._missing_numbers = [float(word) for word in missing or () if re.fullmatch(r"-?\d+(\.\d*)?", word)]
         self._plain: dict[int, NDArray[np.float64] | None] = {}
 
     def _text(self, place: int, missing: Any = None) -> Any:
@@ -79,13 +80,16 @@ class Cells:
     def found(self, row: int, place: int) -> str:
         return f"{self.sheet.where(row, place)}: found {printable(str(self.sheet.columns[place][row].as_py()), 40)!r}"
 
+    def _is_typed(self, place: int) -> bool:
+        kind = self.sheet.columns[place].type
+        return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
+
     def _as_plain(self, place: int) -> NDArray[np.float64] | None:
         """The column, if a program could have written it: every cell is a number with a decimal point."""
         if place not in self._plain:
             column = self.sheet.columns[place]
-            is_typed = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
             try:
-                floats = pc.cast(column if is_typed and len(column) else self._text(place), pa.float64(), safe=False)
+                floats = pc.cast(column if self._is_typed(place) else self._text(place), pa.float64(), safe=False)
                 self._plain[place] = floats.to_numpy()
             except pa.ArrowInvalid:
                 self._plain[place] = None
@@ -114,10 +118,10 @@ class Cells:
         """One mark holds for a whole file. 1,234 alone shows neither, and then another cell must."""
         separator = self.sheet.separator
         if stated or (separator != ";" and all(self._as_plain(place) is not None for place in places)):
-            self.decimal = stated if stated and separator else "."
+            self.decimal = stated or "."
             return
         seen: dict[str, tuple[int, int]] = {}
-        for place in places:
+        for place in (place for place in places if not self._is_typed(place)):
             column = self._numerals(place)
             point, comma = (_matches(column, _NUMBER[mark]) for mark in ".,")
             signs = {".": point & ~comma, ",": comma & ~point}
@@ -126,7 +130,7 @@ class Cells:
                 if rows.any():
                     seen.setdefault(sign, (int(rows.argmax()), place))
         # A workbook's own numbers come with a point, whatever its texts have.
-        if separator is None and ".?" in seen:
+        if self.sheet.how.startswith("workbook") and ".?" in seen:
             seen.setdefault(".", seen[".?"])
         fix = "Set data.decimal to '.' or ','."
         if "." in seen and "," in seen:
@@ -140,13 +144,15 @@ class Cells:
 
     def numbers(self, place: int, advice: str) -> NDArray[np.float64]:
         """With NaN for a missing value."""
-        values = self._as_plain(place) if self.decimal == "." else None
+        values = self._as_plain(place) if self.decimal == "." or self._is_typed(place) else None
         if values is None:
             column = self._numerals(place)
             if (wrong := ~_matches(column, _NUMBER[self.decimal]) & np.asarray(column.is_valid())).any():
                 raise InputError(f"{self.found(int(wrong.argmax()), place)} in a column of numbers. {advice}")
             column = pc.replace_substring(column, "," if self.decimal == "." else ".", "")
             values = pc.cast(pc.replace_substring(column, ",", "."), pa.float64()).to_numpy()
+        if self._missing_numbers:
+            values = np.where(np.isin(values, self._missing_numbers), np.nan, values)
         if (wrong := np.abs(values) > _LARGEST).any():
             raise InputError(f"{self.found(int(wrong.argmax()), place)}, which is too large. {advice}")
         return values
@@ -156,6 +162,11 @@ class Cells:
         column = self._text(place, pa.array([""]) if verbatim else None)
         values = pc.drop_null(pc.unique(column))
         spellings = [word if verbatim else spelt(word, self.decimal) for word in values.to_pylist()]
+        firsts: dict[str, str] = {}
+        for word, spelling in zip(values.to_pylist(), spellings, strict=True):
+            if (first := firsts.setdefault(spelling, word)) != word and spelling[-1].isdigit():
+                log.warning("%s: %r and %r count as one.", self._name(place), first, word)
+                break
         places = {name: number for number, name in enumerate(dict.fromkeys(spellings))}
         numbers = np.array([*(places[name] for name in spellings), -1], np.int32)
         return Words(numbers[pc.fill_null(pc.index_in(column, values), -1).to_numpy()], list(places))

@@ -123,7 +123,7 @@ def _summary(rows: Rows, own: Ints, client: int, seed: int, reading: Reading) ->
 
 
 def load(table: Table, seed: int, reading: Reading) -> PartitionedData:
-    path, known, tally = table.folder_or_file(), table.given_preprocessing(), Tally()
+    path, known, tally = table.parts()[0], table.given_preprocessing(), Tally()
     files, kept, owners = _files(table, path), {}, []
     is_small = not path.is_dir() or sum(file.stat().st_size for file in files if file.is_file()) < _KEPT_BYTES
     names = client_names(files)
@@ -141,6 +141,8 @@ def load(table: Table, seed: int, reading: Reading) -> PartitionedData:
                 tally.add(str(file), _summary(rows, own, client, seed, reading))
         if not len(rows):
             log.warning("%s has no rows.", file)
+        if known:
+            _warn_of_unseen(rows, known)
         kept[file] = rows if is_small else None
     known = known or tally.preprocessing(reading.task == "regression", list(table.classes or ()))
 
@@ -152,7 +154,7 @@ def load(table: Table, seed: int, reading: Reading) -> PartitionedData:
             store.add(block)
         all_labels.append(labels(rows_again, known))
     pool = Samples.of(store.finish(), np.concatenate(all_labels))
-    test = new_samples(table, Path(table.test_path), known, True)[0] if table.test_path else None
+    test = new_samples(table, test_path, known, True)[0] if (test_path := table.parts()[1]) else None
     return PartitionedData.from_owners(pool, np.concatenate(owners), len(names), known.classes, test, names, known)
 
 
@@ -167,8 +169,8 @@ class Holding:
 
     @classmethod
     def of(cls, table: Table, file: Path | None, client: int, seed: int, reading: Reading) -> Holding:
-        is_shared = file is None and not table.folder_or_file().is_dir()
-        files = [file] if file else _files(table, table.folder_or_file())
+        is_shared = file is None and not table.parts()[0].is_dir()
+        files = [file] if file else _files(table, table.parts()[0])
         if file is None and not is_shared and client >= len(files):
             raise InputError(f"--number: found {client}, but {table.path} has only {len(files)} files.")
         rows = read_rows(
@@ -181,6 +183,8 @@ class Holding:
 
     def samples(self, known: Preprocessing) -> Samples:
         rows, store = read_rows(self.file, self.table, known.task, known), Store(self.table.memory_mb)
+        if self.table.preprocessing:
+            _warn_of_unseen(rows, known)
         for block in features(rows, known, self.own):
             store.add(block)
         return Samples.of(store.finish(), labels(rows, known)[self.own])
@@ -188,7 +192,7 @@ class Holding:
 
 def count_clients(table: Table, task: str) -> int:
     """Without reading a row, where the files' names tell."""
-    if (path := table.folder_or_file()).is_dir():
+    if (path := table.parts()[0]).is_dir():
         return len(_files(table, path))
     clients = read_rows(path, table, task, keeps_clients=True).clients if table.client_column is not None else None
     return len(clients.names) if clients else table.clients

@@ -77,14 +77,15 @@ def text_records(
         raise InputError(f"{path} is not in the encoding {encoding} ({error}). Set data.encoding.") from None
 
 
-def _text(value: object) -> str:
+def _text(value: object, decimal: str) -> str:
     if isinstance(value, float):
-        return repr(value).removesuffix(".0")
+        return repr(value).removesuffix(".0").replace(".", decimal)
     return "" if value is None else str(value)
 
 
 @contextmanager
-def workbook_records(path: Path, fit: Fit, name: str | None) -> Iterator[Iterator[Record]]:
+def workbook_records(path: Path, fit: Fit, name: str | None, decimal: str) -> Iterator[Iterator[Record]]:
+    """Its numbers are written with the `decimal` mark that its texts have."""
     import openpyxl
 
     def records(title: str) -> Iterator[Record]:
@@ -98,7 +99,7 @@ def workbook_records(path: Path, fit: Fit, name: str | None) -> Iterator[Iterato
                     raise InputError(
                         f"{path}, cell {cell.coordinate}: its formula has no value. Save it from a spreadsheet."
                     )
-            if "".join(texts := [_text(value.value) for value in values]).strip():
+            if "".join(texts := [_text(value.value, decimal) for value in values]).strip():
                 yield line, texts
 
     try:

@@ -54,7 +54,9 @@ def read_rows(
     """With `known`, the columns and their kinds are the model's."""
     label = str(table.label)
     wanted = [label, *(column.name for column in (known and known.columns) or ())]
-    form = Form(wanted, table.names, None if labelled else label, table.sheet, table.separator, table.encoding)
+    form = Form(
+        wanted, table.names, None if labelled else label, table.sheet, table.separator, table.encoding, table.decimal
+    )
     cells = Cells(sheet := read_sheet(path, form), table.missing)
     label_place = sheet.find(label, "data.label") if labelled else None
     if label_place is not None and table.unlabelled == "drop":

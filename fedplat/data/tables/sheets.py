@@ -37,6 +37,7 @@ class Form:
     sheet: str | None = None
     separator: str | None = None
     encoding: str | None = None
+    decimal: str | None = None
 
     def header_in(self, head: list[Record]) -> tuple[tuple[int, int], int]:
         """How like a header the likeliest row is, and its place. A match of 0 means that there is none."""
@@ -104,7 +105,7 @@ def read_sheet(path: Path, form: Form) -> Sheet:
         if magic == b"PAR1":
             return _parquet(path)
         if magic == b"PK\x03\x04":
-            with workbook_records(path, form.fit, form.sheet) as records:
+            with workbook_records(path, form.fit, form.sheet, form.decimal or ".") as records:
                 return _sheet(path, records, form, None)
         with text_records(path, form.fit, form.separator, form.encoding) as (records, separator):
             return _sheet(path, records, form, separator)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fedplat.clients.engines import EngineSettings
 from fedplat.core import machine, records, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.files import numbered_folder, user_path
@@ -100,9 +101,9 @@ def run_suite(
     with folders.claimed(folder, True, lambda path: (path / records.SUITE).is_file()):
         check_replaceable(folder / records.REPORT)
         with _executor(plan, workforce) as executor:
-            _rehearse(plan)
+            engines = _rehearse(plan, is_for_gpus=bool(workforce.gpus))
             watcher.started(plan)
-            progress = _Progress(plan, folder, executor, watcher)
+            progress = _Progress(plan, folder, executor, watcher, engines)
             if not (folder / records.SUITE).exists():
                 progress.study([]).save()
             trials = progress.run_all()
@@ -157,39 +158,51 @@ def _only_here(plan: Plan) -> str | None:
     return next((text for text in sorted(references) if not inputs.is_importable(text)), None)
 
 
-def _rehearse(plan: Plan) -> None:
-    """Load each distinct set-up once, so that bad data or a bad model is refused before the first run."""
+def _set_up(e: Experiment) -> str:
+    """What decides whether it can be prepared, and which engine suits it."""
+    limited = e.privacy.max_epsilon and (e.privacy, e.rounds)
+    train = e.train.start_from, e.train.fresh, e.train.only, e.train.batch_size, e.train.epochs, e.train.moments
+    judged = e.task, e.evaluate.holdout, bool(e.evaluate.target_accuracy or e.evaluate.plateau_rounds), e.attack
+    parts = e.strategy.transform, e.strategy.clustering.label_noise is None, e.privacy.noise is None
+    return repr((e.data, e.labels, e.model, e.engine, e.wanted, limited, train, judged, parts))
+
+
+def _rehearse(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
+    """Load each distinct set-up once, so that bad data or a bad model is refused before the first run.
+
+    Its engine is chosen here too. Timings would differ between nodes, and with them the last bits of the results.
+    """
     from fedplat.experiments.preparation import fleet_of, prepare
+    from fedplat.experiments.running import torch_threads
+    from fedplat.experiments.venues import engine_for
 
     groups: dict[str, dict[str, Experiment]] = {}
     for e in plan.experiments():
-        setup: tuple[object, ...] = (
-            e.data,
-            e.labels,
-            e.evaluate,
-            e.model,
-            e.task,
-            e.engine,
-            e.strategy.transform,
-            e.attack.kind,
-        )
-        setup += (e.train.start_from, e.train.fresh, e.train.only, e.privacy.max_epsilon and e, e.privacy.noise is None)
-        groups.setdefault(repr(setup), {})[repr((e.fleet, e.train.moments))] = e
-    for group in groups.values():
+        groups.setdefault(_set_up(e), {})[repr((e.fleet, e.train.moments))] = e
+    engines: dict[str, EngineSettings] = {}
+    for key, group in groups.items():
         first = next(iter(group.values())).model_copy(update={"seed": plan.seeds[0]})
+        if is_for_gpus:
+            # This machine need not have what the nodes have.
+            first = first.model_copy(update={"engine": first.engine.model_copy(update={"device": "cpu"})})
         prepared = prepare(first)
         for experiment in group.values():
             _ = fleet_of(
                 experiment.counted(len(prepared.local.data.sizes)), prepared.local.data.sizes, prepared.cost
             ).able
-        if not plan.is_dry and (first.engine.kind == "batched" or first.engine.kernels == "native"):
-            first.engine.choose(prepared.local, prepared.cost)
+        if not (plan.is_dry or is_for_gpus):
+            with torch_threads(first.engine.threads):
+                choice = engine_for(prepared)
+            engines[key] = first.engine.pinned(choice)
+    return engines
 
 
 class _Progress:
-    def __init__(self, plan: Plan, folder: Path, executor: Executor, watcher: Watcher) -> None:
+    def __init__(
+        self, plan: Plan, folder: Path, executor: Executor, watcher: Watcher, engines: dict[str, EngineSettings]
+    ) -> None:
         self._plan, self._folder, self._executor, self._watcher = plan, folder, executor, watcher
-        self._signer = inputs.Signer()
+        self._signer, self._engines = inputs.Signer(), engines
 
     def study(self, trials: list[Trial]) -> Study:
         plan, suite = self._plan, self._plan.suite
@@ -218,6 +231,9 @@ class _Progress:
         for entry, tuned, seed in wanted:
             experiment = entry.candidates[tuned].model_copy(update={"seed": seed})
             folder = self._folder / records.SUITE_RUNS / self._signer.sign(experiment, self._plan.is_dry)
+            is_begun = (folder / records.CHECKPOINT).exists()
+            engine = self._engines.get(_set_up(experiment), experiment.engine)
+            experiment = experiment.model_copy(update={"engine": experiment.engine if is_begun else engine})
             job = jobs.setdefault(folder, Job(experiment, folder, self._plan.is_dry))
             places.setdefault(folder, []).append(len(trials))
             trials.append(Trial(entry.cell, entry.variant, tuned, seed, is_tuning, folder))

@@ -118,7 +118,7 @@ def _unpack(files: Files, folder: Path) -> None:
         if not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
             raise InputError(f"the cluster sent a file {name!r}, which lies outside {folder}.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content, durable=False)
+        write_atomically(path, content, durable=False, secret=name == records.CHECKPOINT)
 
 
 def _receive(job: Job, files: Files) -> None:

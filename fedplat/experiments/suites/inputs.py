@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import json
 import modulefinder
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -59,9 +60,13 @@ def files_of(key: str, text: str) -> tuple[Path, list[Path]] | None:
     where = text.rpartition(":")[0]
     script, folder = Path(where), Path(where).parent
     if not where.endswith(".py"):
-        origin = None
+        origin = getattr(sys.modules.get(where), "__file__", None)
         with suppress(ImportError, ValueError):
-            origin = getattr(importlib.util.find_spec(where), "origin", None)
+            origin = origin or getattr(importlib.util.find_spec(where), "origin", None)
+        if where == "__main__":
+            if origin is None:
+                raise InputError(f"{key}: a suite cannot tell when {text} changes. Define it in a file.")
+            return Path(origin).resolve().parent, [Path(origin).resolve()]
         if origin is None or any((script := Path(origin).resolve()).is_relative_to(lib) for lib in _LIBRARIES):
             return None
         folder = script.parents[where.count(".") + (script.name == "__init__.py")]

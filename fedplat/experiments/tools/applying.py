@@ -15,10 +15,12 @@ import torch
 from fedplat.clients import judging
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
+from fedplat.core.text import folded
 from fedplat.data.federated import Samples
 from fedplat.data.files import Files, Table
 from fedplat.data.own import own_blocks
 from fedplat.data.pools import Block, as_array, prepared
+from fedplat.data.preprocessing import Preprocessing
 from fedplat.experiments import judges
 from fedplat.experiments.loading import Layer
 from fedplat.experiments.preparation import PassedModel
@@ -65,10 +67,7 @@ def predict(
 def _samples(own: Trained, data: Any, labelled: bool) -> tuple[Samples, list[str]]:
     source, frames = own.experiment.data, sys.modules.get("pandas")
     if isinstance(source, Table) and frames and isinstance(data, frames.DataFrame):
-        with tempfile.TemporaryDirectory() as scratch:
-            words = {name: "string" for name, kind in data.dtypes.items() if kind.kind == "O"}
-            data.astype(words).rename(columns=str).to_parquet(path := Path(scratch, "frame"), index=False)
-            return source.new_samples(path, own.known, labelled, True)[0], []
+        return _from_frame(source, data, own.known, labelled), []
     if isinstance(data, str | os.PathLike):
         if not (path := user_path(data)).exists():
             raise InputError(f"there is no file or folder {path}.")
@@ -81,6 +80,27 @@ def _samples(own: Trained, data: Any, labelled: bool) -> tuple[Samples, list[str
     return prepared(own_blocks("data", data, own.experiment.seed, test=True), own.known, labelled), []
 
 
+def _from_frame(table: Table, frame: pd.DataFrame, known: Preprocessing, labelled: bool) -> Samples:
+    """By way of a file, so that it is read by the same rules."""
+    names, count = list(map(str, frame.columns)), len(frame.columns)
+    if table.names is not None and names == list(map(str, range(count))):
+        # pandas numbers a file with no header from 0.
+        names = table.names or [str(number + 1) for number in range(count)]
+        names = [name for name in names if len(names) == count or folded(name) != folded(str(table.label))]
+    if len(set(names)) != count:
+        raise InputError(
+            f"data: the frame has {count} columns, and there are {len(set(names))} different names for them."
+        )
+    frame = frame.set_axis(names, axis=1)
+    with tempfile.TemporaryDirectory() as scratch:
+        words = {name: "string" for name, kind in frame.dtypes.items() if kind.kind == "O"}
+        frame.astype(words).to_parquet(path := Path(scratch, "the frame"), index=False)
+        try:
+            return table.new_samples(path, known, labelled, True)[0]
+        except InputError as error:
+            raise InputError(str(error).replace(scratch + os.sep, "")) from None
+
+
 def scored(own: Trained, data: Any) -> dict[str, Any]:
     experiment, known, samples = own.experiment, own.known, _samples(own, data, labelled=True)[0]
     judge = judging.Judge(judges.goal_of(experiment, known), judges.metrics_of(experiment, known))
@@ -90,7 +110,7 @@ def scored(own: Trained, data: Any) -> dict[str, Any]:
     result = {"samples": len(samples), "accuracy": accuracy, "loss": loss if np.isfinite(loss) else None}
     confusion = None
     if has_classes:
-        given, count = rated.scores[:, : known.outputs].argmax(1), known.outputs
+        given, count = rated.scores.argmax(1), known.outputs
         counts = torch.bincount(rated.labels * count + given, minlength=count**2).view(count, count).tolist()
         confusion = {
             name: dict(zip(known.classes, row, strict=True)) for name, row in zip(known.classes, counts, strict=True)
@@ -111,7 +131,7 @@ def predicted(own: Trained, data: Any) -> pd.DataFrame:
             if known.task == "next-token"
             else outputs.reshape(len(rows), -1)
         )
-        parts.append(goal.scores(last)[:, : known.outputs].double())
+        parts.append(goal.scores(last).double())
     scores, columns = torch.cat(parts), dict[str, Any](sample=names or range(len(samples)))
     if known.task == "regression":
         values = scores * known.label_scale.deviation + known.label_scale.mean if known.label_scale else scores

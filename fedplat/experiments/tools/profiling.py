@@ -56,8 +56,8 @@ def profiled(
     data: PathLike | None,
     seconds: float,
 ) -> Path:
-    if not 0 < seconds <= 3600:
-        raise InputError(f"--seconds: found {seconds}, but it should be above 0 and at most 3,600.")
+    if not (isinstance(seconds, int | float) and 0 < seconds <= 3600):
+        raise InputError(f"--seconds: found {seconds!r}, but it should be above 0 and at most 3,600.")
     experiment = resolve(own_data_layers(source, layers, data))
     check_new(path := file_in(user_path(out), "device.toml"))
 

@@ -1,0 +1,102 @@
+"""Chooses an engine and its tuning from a short measurement, which is kept for the next run like it on this machine."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from filelock import FileLock
+from pydantic import TypeAdapter, ValidationError
+
+from fedplat.clients.batched.engine import BatchedEngine
+from fedplat.clients.batched.tuning import Tuning
+from fedplat.clients.local import Engine, LocalTraining
+from fedplat.clients.sequential import SequentialEngine
+from fedplat.core import machine
+from fedplat.core.files import cache_folder, write_atomically
+from fedplat.core.work import Work
+from fedplat.models.copies import structure
+from fedplat.models.cost import ModelCost
+
+#: The work that each candidate is timed on, on a CPU core.
+_TRIAL_FLOPS = 6e9
+#: A candidate must be this much quicker than the best so far, or noise would choose.
+_MARGIN = 0.92
+_SEQUENTIAL_CLIENTS = 3
+#: A tuning, and whether the sequential engine is quicker still.
+Found = tuple[Tuning, bool]
+_FOUND = TypeAdapter(Found)
+
+
+def tuned(
+    local: LocalTraining, cost: ModelCost, cohort: Sequence[Work], first: Tuning, options: Mapping[str, Sequence[Any]]
+) -> Found:
+    """`options` has the other values to try for some of the fields of `first`."""
+    sizes = sorted((one.batch_size, one.steps) for one in cohort)
+    # Rounded, so that another seed's cohort finds the same entry.
+    shape = [
+        round(2 * math.log2(value)) for value in (len(cohort), sizes[len(sizes) // 2][0], sum(w.seen for w in cohort))
+    ]
+    setting = structure(local.module), cost.sample_flops, shape, local.settings.moments, local.layout.is_controlled
+    place = machine.provenance(), torch.get_num_threads(), str(local.device)
+    key = hashlib.sha256(repr((setting, place, first, sorted(options.items()))).encode()).hexdigest()[:24]
+    path = cache_folder() / "tuning" / f"{key}.json"
+    with ExitStack() as stack:
+        with suppress(OSError):
+            # Runs that start together must agree, and would spoil each other's timings.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.parent / ".lock"))
+        with suppress(OSError, ValidationError):
+            return _FOUND.validate_json(path.read_bytes())
+        best, is_sequential = _search(local, cost, cohort, first, options)
+        with suppress(OSError):
+            write_atomically(path, json.dumps([asdict(best), is_sequential]))
+        return best, is_sequential
+
+
+def _search(
+    local: LocalTraining, cost: ModelCost, cohort: Sequence[Work], best: Tuning, options: Mapping[str, Sequence[Any]]
+) -> Found:
+    """One field at a time."""
+    budget = (
+        _TRIAL_FLOPS * (100 if local.device.type == "cuda" else torch.get_num_threads()) / max(cost.sample_flops, 1)
+    )
+    samples = sum(one.seen for one in cohort)
+    work = list(cohort[: max(4, int(len(cohort) * budget / samples))])
+    share = budget / sum(one.seen for one in work)
+    work = [replace(one, steps=min(one.steps, max(2, int(one.steps * share)))) for one in work]
+    weights = local.layout.first(local.module, local.device)
+
+    def sample_s(engine: Engine, some: Sequence[Work], to_beat: float = math.inf) -> float:
+        def once() -> None:
+            for chunk in engine.train(some, weights):
+                float(chunk.weighted_sum([1.0] * len(chunk.work))[0])
+
+        count = sum(one.seen for one in some)
+        return _quickest(once, to_beat * count) / count
+
+    best_s = sample_s(BatchedEngine(local, cost, best), work)
+    for field, values in options.items():
+        for candidate in (replace(best, **{field: value}) for value in values):
+            if (own_s := sample_s(BatchedEngine(local, cost, candidate), work, best_s)) < _MARGIN * best_s:
+                best, best_s = candidate, own_s
+    return best, sample_s(SequentialEngine(local), work[:_SEQUENTIAL_CLIENTS], best_s) < _MARGIN * best_s
+
+
+def _quickest(function: Callable[[], None], to_beat_s: float) -> float:
+    """Of up to three calls. A slow or hopeless one is called less."""
+    times: list[float] = []
+    while len(times) < 3 and not (times and min(times) > (3 if len(times) == 1 else 1.3) * to_beat_s):
+        began = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - began)
+        if len(times) == 2 and sum(times) > 2:
+            break
+    return min(times)

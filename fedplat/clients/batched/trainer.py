@@ -1,0 +1,138 @@
+"""Trains one chunk of clients: each of its steps is one forward and one backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.batched import products
+from fedplat.clients.batched.forms import StepRule
+from fedplat.clients.batched.mode import ManyClients
+from fedplat.clients.batched.native import Kernels
+from fedplat.clients.batched.parameters import ChunkParameter, JoinedDeltas
+from fedplat.clients.batched.stage import PerClient, Stage
+from fedplat.clients.batched.tuning import Tuning
+from fedplat.clients.local import Batches, Corrections, LocalTraining, uncorrected
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
+from fedplat.core.work import Work
+from fedplat.data.federated import Samples
+from fedplat.models.copies import copy_of
+
+
+class Trainer:
+    """It has its own copy of the module, so each thread needs one. The caller seeds torch and suits it to vmap."""
+
+    def __init__(self, local: LocalTraining, kernels: Kernels | None, tuning: Tuning) -> None:
+        self._local, self._kernels, self._tuning = local, kernels, tuning
+        self.module = copy_of(local.module, local.device)
+        named = dict(self.module.named_parameters())
+        self._parameters: dict[str, Tensor] = {name: named[name] for name in local.layout.shapes}
+        self._buffers = dict(self.module.named_buffers())
+        self._buffer_places = [
+            (layer, name, buffer)
+            for layer in self.module.modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+        ]
+
+    @torch.enable_grad()
+    def train(
+        self,
+        chunk: Sequence[Work],
+        pool: Samples,
+        batches: Batches,
+        weights: Weights,
+        corrections: Corrections = uncorrected,
+    ) -> Updates:
+        """Train clients that are sorted by their number of steps, most first."""
+        local, settings = self._local, self._local.settings
+        lr = weights.vector.new_tensor([one.lr for one in chunk])
+        adam, lr = ((settings, lr), torch.ones_like(lr)) if settings.optimizer == "adam" else (None, lr)
+        rule = StepRule(lr, settings.momentum, settings.weight_decay, local.objective.pull, adam, self._kernels)
+        widths = batches.counts.max(1).clip(min=local.smallest_batch).tolist()
+        start = local.layout.views(weights.vector)
+        parameters = {
+            id(p): ChunkParameter(start[name], rule, sum(widths) / widths[0]) for name, p in self._parameters.items()
+        }
+        if vectors := [vector for one in chunk if (vector := corrections(one.client)) is not None]:
+            pushes = (torch.stack(vectors) * -lr[:, None]).split(local.layout.sizes, dim=1)
+            for parameter, push, shape in zip(parameters.values(), pushes, local.layout.shapes.values(), strict=True):
+                parameter.push = push.reshape(len(chunk), *shape)
+        buffers = {
+            id(buffer): weights.buffers.get(name, buffer).expand(len(chunk), *buffer.shape).clone()
+            for name, buffer in self._buffers.items()
+        }
+
+        rows, counts = (
+            torch.from_numpy(batches.rows).to(pool.inputs.device),
+            torch.from_numpy(batches.counts).to(local.device),
+        )
+        real = (torch.arange(max(widths), device=local.device) < counts[:, :, None]).float()
+        # With -lr in the loss, what the backward pass gives is each client's step.
+        shares = real * (-lr / counts.clamp(min=1))[:, :, None]
+        losses = torch.zeros_like(real)
+        actives, narrowest = (
+            (batches.counts > 0).sum(1).tolist(),
+            batches.counts.min(1, where=batches.counts > 0, initial=2**62),
+        )
+        for step, (width, active) in enumerate(zip(widths, actives, strict=True)):
+            now = (step, slice(active), slice(width))
+            padded = real[now] if narrowest[step] < width else None
+            stage = Stage(parameters, buffers, active, padded, self._kernels, self._tuning.layout == "channels-last")
+            inputs, labels = products.take(self._kernels, pool, rows[now].flatten())
+            losses[now] = self._backward(stage, inputs, labels, shares[now], lr[:active], start)
+            with torch.no_grad():
+                # Linear layers go first, since the inputs that they kept may be views of other parameters.
+                for parameter in sorted(parameters.values(), key=lambda p: not p.products):
+                    parameter.step(active)
+
+        return Updates(
+            list(chunk),
+            (losses * real).sum((0, 2)) / counts.sum(0),
+            {name: buffers[id(self._buffers[name])] for name in local.layout.buffer_names},
+            JoinedDeltas([parameter.form.finish() for parameter in parameters.values()]),
+        )
+
+    def _backward(
+        self, stage: Stage, inputs: Tensor, labels: Tensor, shares: Tensor, lr: Tensor, start: dict[str, Tensor]
+    ) -> Tensor:
+        """One forward and backward pass. Returns each row's loss."""
+        batch = PerClient(inputs.unflatten(0, shares.shape))
+        try:
+            with ManyClients(stage), self._precision():
+                scores = self.module(batch)
+                penalty = self._local.objective.penalty(self._parameters, start)
+        finally:
+            self._adopt_assigned_buffers(stage)
+        losses = self._losses(stage, stage.stacked(scores).float(), labels)
+        if penalty is None:
+            losses.backward(shares.flatten())
+        else:
+            torch.autograd.backward([losses, stage.stacked(penalty).reshape(-1)], [shares.flatten(), -lr])
+        return losses.detach().view_as(shares)
+
+    def _precision(self) -> AbstractContextManager[object]:
+        is_mixed = self._tuning.precision == "mixed"
+        return torch.autocast(self._local.device.type, torch.bfloat16) if is_mixed else nullcontext()
+
+    def _losses(self, stage: Stage, outputs: Tensor, labels: Tensor) -> Tensor:
+        goal = self._local.judge.goal
+        if goal.is_per_sample:
+            return goal.losses(outputs, labels)
+        width = len(labels) // stage.active
+        counts = [width] * stage.active if stage.real is None else stage.real.sum(1).int().tolist()
+        batches = zip(goal.shaped(outputs, labels).split(width), labels.split(width), counts, strict=True)
+        return torch.stack([goal.loss(own[:count], right[:count]) for own, right, count in batches]).repeat_interleave(
+            width
+        )
+
+    def _adopt_assigned_buffers(self, stage: Stage) -> None:
+        """After `self.buffer = new_value` in the module, keep the value and put the buffer itself back."""
+        for layer, name, buffer in self._buffer_places:
+            assigned = layer._buffers[name]
+            if assigned is not buffer and assigned is not None:
+                layer._buffers[name] = buffer
+                stage.stacked(buffer).copy_(stage.stacked(assigned).detach())

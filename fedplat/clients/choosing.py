@@ -1,0 +1,115 @@
+"""Decides which engine trains a model, and how."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedplat.clients import autotune
+from fedplat.clients.batched import native, trial
+from fedplat.clients.batched.chunks import Chunker, keep_freed_memory
+from fedplat.clients.batched.engine import BatchedEngine
+from fedplat.clients.batched.tuning import Tuning
+from fedplat.clients.engines import Choice, EngineSettings
+from fedplat.clients.local import Engine, LocalTraining
+from fedplat.clients.sequential import SequentialEngine
+from fedplat.core.errors import InputError
+from fedplat.core.work import Work, steps_for
+from fedplat.models.cost import ModelCost
+
+log = logging.getLogger("fedplat")
+#: A round with fewer is over too soon for a measurement, or a second core, to pay.
+_LARGE_ROUND_FLOPS = 2e9
+_CPU_MEMORY_MB = 1000.0
+
+
+def choose(
+    settings: EngineSettings, local: LocalTraining, cost: ModelCost, clients: int, earlier: Choice | None = None
+) -> Choice:
+    """For rounds of so many `clients`. A resumed run keeps its `earlier` choice, but for what the settings name."""
+    named = {
+        key: value for key in Tuning.__dataclass_fields__ if (value := getattr(settings, key)) not in (None, "auto")
+    }
+    if earlier is not None and settings.kind in ("auto", earlier.engine):
+        if earlier.engine == "sequential":
+            return earlier
+        tuning = _possible(Tuning(**earlier.tuning | named), local, is_insisted=True)
+        return replace(earlier, tuning=asdict(replace(tuning, workers=min(tuning.workers, earlier.tuning["workers"]))))
+    if settings.kind == "sequential":
+        return Choice("sequential")
+
+    is_cpu, cohort = local.device.type == "cpu", _typical_cohort(local, clients)
+    is_large = cost.sample_flops * sum(one.seen for one in cohort) >= _LARGE_ROUND_FLOPS
+    memory_mb = settings.memory_mb or (_CPU_MEMORY_MB if is_cpu else torch.cuda.mem_get_info(local.device)[1] / 4e6)
+    first = Tuning("native", chunk_mb=min(16.0 if is_cpu else memory_mb, memory_mb), memory_mb=memory_mb)
+    first = replace(first, workers=torch.get_num_threads() if is_large else 1)
+    first = _possible(replace(first, **named), local, is_insisted="kernels" in named)
+    reason, is_random = trial.verdict(local, first)
+    if reason is not None:
+        if settings.kind == "batched":
+            raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
+        log.warning("Using the sequential engine, since %s.", reason)
+        return Choice("sequential", reason)
+    # Threads would share torch's one generator, and its draws would then not repeat.
+    tuning = replace(first, workers=1) if is_random else first
+    client_mb = Chunker(local.module, cost, local.settings.moments, tuning).client_bytes(cohort[0]) / 1e6
+    if settings.kind == "auto" and 2 * client_mb * tuning.workers > memory_mb:
+        return Choice("sequential", "two of its clients would not fit in engine.memory_mb on each thread")
+    if not (settings.tune and is_large):
+        return Choice("batched", tuning=asdict(tuning))
+    options = {key: values for key, values in _options(tuning, local, client_mb).items() if key not in named}
+    if settings.kind == "auto" or any(options.values()):
+        tuning, is_sequential = autotune.tuned(local, cost, cohort, tuning, options)
+        if is_sequential and settings.kind == "auto":
+            return Choice("sequential", "it was measured to be the quicker for this model")
+    return Choice("batched", tuning=asdict(tuning))
+
+
+def _typical_cohort(local: LocalTraining, clients: int) -> list[Work]:
+    sizes, train = local.data.sizes, local.settings
+    filled = np.flatnonzero(sizes)
+    chosen = np.random.default_rng(0).choice(filled, min(clients, len(filled)), replace=False)
+    plans = ((int(client), int(sizes[client]), min(train.batch_size, int(sizes[client]))) for client in chosen)
+    return [Work(1, client, size, batch, steps_for(train.epochs, size, batch), 0.0) for client, size, batch in plans]
+
+
+def _options(first: Tuning, local: LocalTraining, client_mb: float) -> dict[str, Sequence[Any]]:
+    has_images = any(parameter.ndim > 2 for parameter in local.module.parameters())
+    sizes_mb = (max(first.chunk_mb, 2 * client_mb) * factor for factor in (3, 9, 1 / 3))
+    return {
+        "kernels": ["portable"] * (first.kernels == "native" and has_images),
+        "layout": ["channels-first"] * has_images,
+        "chunk_mb": [float(f"{size:.2g}") for size in sizes_mb if client_mb <= size <= first.memory_mb / first.workers],
+        "workers": [1] * (first.workers > 1),
+    }
+
+
+def _possible(tuning: Tuning, local: LocalTraining, is_insisted: bool) -> Tuning:
+    if local.device.type != "cpu":
+        return replace(tuning, kernels="portable", workers=1)
+    try:
+        if tuning.kernels == "native":
+            native.kernels()
+    except native.Unavailable as error:
+        if is_insisted:
+            raise InputError(
+                f"engine.kernels: this run takes the native kernels, but {error}. Install gcc or clang, or set it to "
+                "portable."
+            ) from None
+        log.info("The engine takes its slower, portable path, since %s.", error)
+        return replace(tuning, kernels="portable")
+    return tuning
+
+
+def build(choice: Choice, local: LocalTraining, cost: ModelCost) -> Engine:
+    keep_freed_memory()
+    return (
+        SequentialEngine(local)
+        if choice.engine == "sequential"
+        else BatchedEngine(local, cost, Tuning(**choice.tuning))
+    )
