@@ -99,7 +99,8 @@ def heart(folder: Path, arguments: argparse.Namespace) -> None:
         settings = QUIET | {"seed": seed, "rounds": 30, "model": "linear", "data": data | {"categorical": CATEGORICAL}}
         # The best of five settings on seeds 100 to 105.
         settings |= {"strategy": "fednova", "train": {"batch_size": 64, "lr": 0.2}}
-        runs = [fedplat.simulate(settings | {"baseline": b}, out=folder / f"{b}-{seed}")
+        runs = [
+            fedplat.simulate(settings | {"baseline": b}, out=folder / f"{b}-{seed}")
             for b in ("none", "pooled", "local")
         ]
         runs.insert(1, as_processes(settings, files, folder / f"sites-{seed}"))

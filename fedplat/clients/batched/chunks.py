@@ -30,10 +30,14 @@ def keep_freed_memory() -> None:
 
 
 class Chunker:
-    def __init__(self, module: nn.Module, cost: ModelCost, moments: int, tuning: Tuning) -> None:
-        #: Whether it has convolutions that the native kernel may take.
-        self.is_fused = tuning.kernels == "native" and any(parameter.ndim > 2 for parameter in module.parameters())
-        if self.is_fused and cost.trainable < _FUSED_PARAMETERS:
+    def __init__(
+        self, module: nn.Module, cost: ModelCost, moments: int, tuning: Tuning, is_chain: bool = False
+    ) -> None:
+        """A chain's clients are trained one after another, so any of them may share a chunk."""
+        is_fused = tuning.kernels == "native" and any(parameter.ndim > 2 for parameter in module.parameters())
+        #: Whether even a chunk of one client is quicker than the sequential engine.
+        self.suits_one, self._is_chain = is_fused or is_chain, is_chain
+        if is_fused and cost.trainable < _FUSED_PARAMETERS:
             # Most of what a small convolutional network keeps for its backward pass is then never formed.
             cost = replace(cost, sample_bytes=cost.sample_bytes / 5)
         self._cost, self._copies, self._tuning, self.most_clients = cost, 1 + moments, tuning, 2**31
@@ -55,8 +59,9 @@ class Chunker:
         """Chunks of clients with similar batch sizes, each with its longest-running client first."""
         workers = self._tuning.workers
         most_bytes = 1e6 * min(self._tuning.chunk_mb, self._tuning.memory_mb / workers)
-        for band in (bands := self._bands(work)):
-            left, batch = sorted(band, key=lambda one: (-one.steps, one.client)), _width(band[-1])
+        for band in (bands := [list(work)] if self._is_chain and work else self._bands(work)):
+            left = sorted(band, key=lambda one: (-one.steps * (_width(one) if self._is_chain else 1), one.client))
+            batch = None if self._is_chain else _width(band[-1])
             made = 0
             while left:
                 most = max(1, min(int(most_bytes / self.client_bytes(left[0], batch)), self.most_clients))

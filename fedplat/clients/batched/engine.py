@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.batched import native
+from fedplat.clients.batched.chain import ChainTrainer
 from fedplat.clients.batched.chunks import Chunker
 from fedplat.clients.batched.mode import suited_to_vmap
+from fedplat.clients.batched.reading import chain_of
 from fedplat.clients.batched.trainer import Trainer
 from fedplat.clients.batched.tuning import Tuning
 from fedplat.clients.local import Corrections, LocalTraining, draw_batches, uncorrected
@@ -35,10 +37,13 @@ class BatchedEngine:
     def __init__(self, local: LocalTraining, cost: ModelCost, tuning: Tuning | None = None) -> None:
         self._local, self._tuning = local, (tuning := tuning or Tuning())
         kernels = native.kernels() if tuning.kernels == "native" else None
-        self._chunker = Chunker(local.module, cost, local.settings.moments, tuning)
-        self._trainers = queue.SimpleQueue[Trainer]()
+        links = chain_of(local) if kernels and tuning.precision == "float32" else None
+        self._chunker = Chunker(local.module, cost, local.settings.moments, tuning, is_chain=bool(links))
+        self._trainers = queue.SimpleQueue[Trainer | ChainTrainer]()
         for _ in range(tuning.workers):
-            self._trainers.put(Trainer(local, kernels, tuning))
+            self._trainers.put(
+                ChainTrainer(local, kernels, links) if kernels and links else Trainer(local, kernels, tuning)
+            )
         self._pool = ThreadPoolExecutor(tuning.workers, initializer=_one_thread) if tuning.workers > 1 else None
         self._spare, self._has_warned = SequentialEngine(local), False
 
@@ -46,7 +51,7 @@ class BatchedEngine:
         self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
     ) -> Iterator[Updates]:
         for wave in self._chunker.waves(work):
-            if len(wave) == 1 and len(wave[0]) == 1 and not self._chunker.is_fused:
+            if len(wave) == 1 and len(wave[0]) == 1 and not self._chunker.suits_one:
                 yield from self._spare.train(wave[0], weights, corrections)
             else:
                 yield from self._train_wave(wave, weights, corrections)

@@ -99,7 +99,7 @@ class Factored:
 
     def __init__(self, start: Tensor, rule: StepRule, capacity: int) -> None:
         clients, (outputs, inputs) = len(rule.lr), start.shape
-        self._start, self._rule, self._rows = start, rule, 0
+        self._start, self._rule, self._rows, self._is_ragged = start, rule, 0, False
         self._inputs = start.new_empty(clients, capacity, inputs)
         self._errors = start.new_empty(clients, capacity, outputs)
         # Column 0 is a, and the rest are c. The velocity has the same form as the change in the weight.
@@ -135,7 +135,7 @@ class Factored:
             for store, new in zip((self._inputs, self._errors), pair, strict=True):
                 store[:active, self._rows : end] = new
                 if active < len(store):
-                    store[active:, self._rows : end] = 0
+                    store[active:, self._rows : end], self._is_ragged = 0, True
             self._rows = end
         if self._shares is not None:
             rule, shares = self._rule, self._shares[:active]
@@ -173,8 +173,13 @@ class Factored:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         shares = weights[:, None] if self._shares is None else weights[:, None] * self._shares[:, 1 : 1 + self._rows]
-        errors = self._errors[:, : self._rows] * shares[:, :, None]
-        total = errors.flatten(0, 1).mT @ self._inputs[:, : self._rows].flatten(0, 1)
+        errors = (self._errors[:, : self._rows] * shares[:, :, None]).flatten(0, 1)
+        inputs = self._inputs[:, : self._rows].flatten(0, 1)
+        if self._is_ragged and errors.is_cpu:
+            # A client that has finished leaves rows of zeros, and so does padding.
+            used = errors.abs().amax(1).nonzero()[:, 0]
+            errors, inputs = errors.index_select(0, used), inputs.index_select(0, used)
+        total = errors.mT @ inputs
         if self._shares is not None:
             total.addcmul_(self._start, weights @ self._shares[:, 0])
         return total.flatten()
@@ -184,5 +189,5 @@ class Factored:
 
 
 def factored_rows(outputs: int, inputs: int) -> int:
-    """The most rows at which the factored form is the faster one. It is then also the smaller."""
-    return int(0.8 * outputs * inputs / (outputs + inputs))
+    """The most rows at which the factored form is the faster one. A copy for each client is bound by memory."""
+    return int(2.5 * outputs * inputs / (outputs + inputs))

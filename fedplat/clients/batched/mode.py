@@ -20,7 +20,7 @@ from fedplat.clients.batched.rules import RULES
 from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
 
 # The stand-in and the module's own parameters already answer these as one client's tensor would.
-_DESCRIPTIONS = frozenset(
+DESCRIPTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point]
 )
@@ -63,7 +63,7 @@ class ManyClients(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _DESCRIPTIONS:
+        if func in DESCRIPTIONS:
             return func(*args, **kwargs)
         if not torch._C._is_fwd_grad_enabled():
             # Only the forward of an autograd.Function runs so. It would see stand-ins, and lose the gradient.

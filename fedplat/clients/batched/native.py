@@ -42,7 +42,17 @@ def kernels() -> Kernels:
 
 
 def build(lanes: int, *target: str) -> Kernels:
-    flags = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC", f"-DLANES={lanes}", *target]
+    flags = [
+        "-O2",
+        "-ffp-contract=fast",
+        "-fno-strict-aliasing",
+        "-fopenmp-simd",
+        "-fno-trapping-math",
+        "-shared",
+        "-fPIC",
+        f"-DLANES={lanes}",
+        *target,
+    ]
     described = repr((flags, platform.system(), platform.machine(), [source.read_bytes() for source in _SOURCES]))
     kept = cache_folder() / "kernels" / f"{hashlib.sha256(described.encode()).hexdigest()[:24]}.so"
     with suppress(OSError):
@@ -53,7 +63,14 @@ def build(lanes: int, *target: str) -> Kernels:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch, kept.name)
         try:
-            command = [*compiler, *flags, "-o", str(built), *(str(file) for file in _SOURCES if file.suffix == ".c")]
+            command = [
+                *compiler,
+                *flags,
+                "-o",
+                str(built),
+                *(str(file) for file in _SOURCES if file.suffix == ".c"),
+                "-lm",
+            ]
             subprocess.run(command, check=True, capture_output=True, timeout=_LONGEST_BUILD_S)
             # A cache that cannot be written only costs the next process another build.
             with suppress(OSError):

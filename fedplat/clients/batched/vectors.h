@@ -34,3 +34,5 @@ typedef int32_t loose_ints __attribute__((vector_size(4 * LANES), aligned(4), ma
 #endif
 
 INLINED vec choose(ints where, vec a, vec b) { return (vec)((where & (ints)a) | (~where & (ints)b)); }
+
+INLINED int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -1,0 +1,139 @@
+/* Plain SGD under cross-entropy for a chain of linear layers with ReLU between them, a client at a time.
+ *
+ * A client's whole task runs here, with no padding and with what it has seen still in the cache. The errors carry
+ * -lr / batch size, so they are ready-made steps. The structures are mirrored in chain.py.
+ */
+#include <math.h>
+
+#include "products.h"
+
+typedef struct {
+    int64_t inputs, outputs;
+    const float *weight, *bias; /* as the task found them; the bias may be NULL */
+    /* A factored layer keeps every row of inputs and errors, and its weight is the shared one plus their product.
+     * Any other has `own`, a copy for each client, and keeps only the step in hand. */
+    float *seen, *errors, *own, *own_bias;
+} Layer;
+
+typedef struct {
+    int64_t clients, depth;
+    const int64_t *steps, *counts, *rows, *labels; /* for each client, each of its steps, and each of their rows */
+    const float *rates;
+    const void *pool;   /* of bytes if there is a full scale, else of floats */
+    const float *first; /* for a factored first layer, its inputs times the shared weight; `seen` is then filled */
+    float *scores, *overlap, *losses;
+    float *bounds; /* for each client, a number that is finite only if its factored deltas are */
+    double full_scale;
+} Chunk;
+
+static void multiply(int64_t rows, int64_t depth, int64_t columns, const float *a, int64_t a_row, int64_t a_step,
+                     const float *b, int is_transposed, float *out, int add) {
+    Product p = {1, rows, depth, columns, add, 0, a_row, a_step, 0, is_transposed ? depth : columns, 0, columns, a, b, out};
+    if (is_transposed && depth >= LANES) dots(&p);
+    else if (!is_transposed && columns >= LANES) mix(&p);
+    else
+        for (int64_t i = 0; i < rows; i++)
+            for (int64_t j = 0; j < columns; j++) {
+                float sum = add ? out[i * columns + j] : 0;
+                for (int64_t k = 0; k < depth; k++) sum += a[i * a_row + k * a_step] * b[is_transposed ? j * depth + k : k * columns + j];
+                out[i * columns + j] = sum;
+            }
+}
+
+/* Adds to `out` what the client's earlier rows have added to the weight: (values near') far. */
+static void correct(const Chunk *chunk, int64_t count, int64_t past, const float *values, const float *near,
+                    int64_t near_width, const float *far, int64_t far_width, float *out) {
+    if (!past) return;
+    multiply(count, near_width, past, values, near_width, 1, near, 1, chunk->overlap, 0);
+    multiply(count, past, far_width, chunk->overlap, past, 1, far, 0, out, 1);
+}
+
+static float squares(const float *values, int64_t count) {
+    float sum = 0;
+    _Pragma("omp simd reduction(+:sum)") for (int64_t i = 0; i < count; i++) sum += values[i] * values[i];
+    return sum;
+}
+
+static float *seen_at(const Layer *layer, int64_t row) { return layer->seen + (layer->own ? 0 : row * layer->inputs); }
+static float *errors_at(const Layer *layer, int64_t row) { return layer->errors + (layer->own ? 0 : row * layer->outputs); }
+
+/* The client's rows begin at `start`, and the step's at `row`. */
+static void step_forward(const Chunk *chunk, const Layer *layers, int64_t client, int64_t start, int64_t row, int64_t count) {
+    for (int64_t l = 0; l < chunk->depth; l++) {
+        const Layer *layer = layers + l;
+        int64_t inputs = layer->inputs, outputs = layer->outputs, is_last = l + 1 == chunk->depth;
+        float *x = seen_at(layer, row), *z = is_last ? chunk->scores : seen_at(layer + 1, row);
+        if (!l && layer->own && chunk->full_scale) take_bytes(chunk->pool, inputs, chunk->rows + row, count, chunk->full_scale, x);
+        else if (!l && layer->own)
+            for (int64_t i = 0; i < count; i++) memcpy(x + i * inputs, (const float *)chunk->pool + chunk->rows[row + i] * inputs, inputs * sizeof(float));
+        if (!l && !layer->own) memcpy(z, chunk->first + row * outputs, count * outputs * sizeof(float));
+        else multiply(count, inputs, outputs, x, inputs, 1, layer->own ? layer->own + client * inputs * outputs : layer->weight, 1, z, 0);
+        if (!layer->own) correct(chunk, count, row - start, x, seen_at(layer, start), inputs, errors_at(layer, start), outputs, z);
+        const float *bias = layer->own_bias + client * outputs;
+        for (int64_t i = 0; i < count; i++, z += outputs) _Pragma("omp simd") for (int64_t j = 0; j < outputs; j++) {
+            float value = z[j] + bias[j];
+            z[j] = !is_last & (value < 0) ? 0 : value;
+        }
+    }
+}
+
+/* Gives the sum of the rows' losses. */
+static double cross_entropy(const float *scores, const int64_t *labels, int64_t count, int64_t classes, float share, float *errors) {
+    double loss = 0;
+    for (int64_t i = 0; i < count; i++, scores += classes, errors += classes) {
+        float top = scores[0], sum = 0;
+        for (int64_t j = 1; j < classes; j++) top = scores[j] > top ? scores[j] : top;
+        for (int64_t j = 0; j < classes; j++) sum += errors[j] = expf(scores[j] - top);
+        loss += logf(sum) + (top - scores[labels[i]]);
+        for (int64_t j = 0; j < classes; j++) errors[j] = share * (errors[j] / sum - (j == labels[i]));
+    }
+    return loss;
+}
+
+static void step_backward(const Chunk *chunk, const Layer *layers, int64_t client, int64_t start, int64_t row, int64_t count) {
+    for (int64_t l = chunk->depth - 1; l >= 0; l--) {
+        const Layer *layer = layers + l;
+        int64_t inputs = layer->inputs, outputs = layer->outputs;
+        float *x = seen_at(layer, row), *e = errors_at(layer, row), *own = layer->own ? layer->own + client * inputs * outputs : NULL;
+        if (l) {
+            float *earlier = errors_at(layer - 1, row);
+            multiply(count, outputs, inputs, e, outputs, 1, own ? own : layer->weight, 0, earlier, 0);
+            if (!own) correct(chunk, count, row - start, e, errors_at(layer, start), outputs, seen_at(layer, start), inputs, earlier);
+            _Pragma("omp simd") for (int64_t i = 0; i < count * inputs; i++) earlier[i] = x[i] <= 0 ? 0 : earlier[i];
+        }
+        if (own) multiply(outputs, count, inputs, e, 1, outputs, x, 0, own, 1);
+        else chunk->bounds[client] += squares(x, count * inputs) * squares(e, count * outputs);
+        float *bias = layer->own_bias + client * outputs;
+        for (int64_t i = 0; layer->bias && i < count; i++) _Pragma("omp simd") for (int64_t j = 0; j < outputs; j++) bias[j] += e[i * outputs + j];
+    }
+}
+
+static void subtract(float *values, const float *start, int64_t count) {
+    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) values[i] -= start[i];
+}
+
+/* Leaves deltas in `own` and `own_bias`, which is zeros at first. */
+void train_chain(const Chunk *chunk, const Layer *layers) {
+    const int64_t *count = chunk->counts;
+    const Layer *last = layers + chunk->depth - 1;
+    for (int64_t client = 0, row = 0; client < chunk->clients; client++) {
+        for (const Layer *layer = layers; layer <= last; layer++) {
+            int64_t size = layer->inputs * layer->outputs;
+            if (layer->own) memcpy(layer->own + client * size, layer->weight, size * sizeof(float));
+            if (layer->bias) memcpy(layer->own_bias + client * layer->outputs, layer->bias, layer->outputs * sizeof(float));
+        }
+        int64_t start = row;
+        double loss = 0;
+        for (int64_t step = 0; step < chunk->steps[client]; step++, row += *count++) {
+            step_forward(chunk, layers, client, start, row, *count);
+            loss += cross_entropy(chunk->scores, chunk->labels + row, *count, last->outputs, -chunk->rates[client] / *count, errors_at(last, row));
+            step_backward(chunk, layers, client, start, row, *count);
+        }
+        chunk->losses[client] = loss / (row - start);
+        for (const Layer *layer = layers; layer <= last; layer++) {
+            int64_t size = layer->inputs * layer->outputs;
+            if (layer->own) subtract(layer->own + client * size, layer->weight, size);
+            if (layer->bias) subtract(layer->own_bias + client * layer->outputs, layer->bias, layer->outputs);
+        }
+    }
+}

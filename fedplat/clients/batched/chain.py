@@ -1,0 +1,98 @@
+"""Trains a chunk of clients in one call of chain.c, which holds no lock on Python meanwhile."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.batched import products
+from fedplat.clients.batched.forms import factored_rows
+from fedplat.clients.batched.native import Kernels
+from fedplat.clients.batched.parameters import JoinedDeltas
+from fedplat.clients.batched.reading import Link
+from fedplat.clients.local import Batches, Corrections, LocalTraining
+from fedplat.core.updates import Deltas, DenseDeltas, Updates
+from fedplat.core.weights import Weights
+from fedplat.core.work import Work
+from fedplat.data.federated import Samples
+
+_LAYER, _CHUNK = struct.Struct("2q6P"), struct.Struct("2q11Pd")
+
+
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+@dataclass
+class _Remembered:
+    """A weight's deltas as the errors and inputs of every row, client after client."""
+
+    errors: Tensor
+    inputs: Tensor
+    rows: Tensor
+    bounds: Tensor
+
+    def finite(self) -> Tensor:
+        quick = self.bounds.isfinite()
+        return quick if quick.all() else DenseDeltas(self.dense()).finite()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return ((self.errors * weights.repeat_interleave(self.rows)[:, None]).mT @ self.inputs).flatten()
+
+    def dense(self) -> Tensor:
+        rows, deltas = (
+            self.rows.tolist(),
+            self.errors.new_empty(len(self.rows), self.errors.shape[1], self.inputs.shape[1]),
+        )
+        for errors, inputs, delta in zip(self.errors.split(rows), self.inputs.split(rows), deltas, strict=True):
+            torch.mm(errors.mT, inputs, out=delta)
+        return deltas.flatten(1)
+
+
+class ChainTrainer:
+    def __init__(self, local: LocalTraining, kernels: Kernels, links: Sequence[Link]) -> None:
+        self._layout, self._kernels, self._links = local.layout, kernels, links
+
+    @torch.no_grad()
+    def train(
+        self, chunk: Sequence[Work], pool: Samples, batches: Batches, weights: Weights, corrections: Corrections
+    ) -> Updates:
+        start, counts = self._layout.views(weights.vector.contiguous()), torch.from_numpy(batches.counts.T.copy())
+        is_real = torch.arange(batches.rows.shape[2]) < counts[:, :, None]
+        rows, seen = torch.from_numpy(batches.rows).transpose(0, 1)[is_real], counts.sum(1)
+        labels, longest, widest = pool.labels.index_select(0, rows), int(seen.max()), int(counts.max())
+        classes = len(start[self._links[-1].weight])
+        if not 0 <= int(labels.min()) <= int(labels.max()) < classes:
+            raise IndexError("a label is not one of the model's classes")
+        losses, bounds, layers, first = torch.empty(len(chunk)), torch.zeros(len(chunk)), b"", None
+        pieces: dict[str | None, Deltas] = {}
+        # What the kernel writes to must outlive the call, whether or not it is a result.
+        kept: list[Tensor | None] = []
+        for link in self._links:
+            outputs, inputs = (weight := start[link.weight]).shape
+            is_factored = longest <= factored_rows(outputs, inputs)
+            errors = torch.empty(len(rows) if is_factored else widest, outputs)
+            if is_factored and not layers:
+                first = (given := products.take(self._kernels, pool, rows)[0].flatten(1)) @ weight.mT
+            else:
+                given = torch.empty(len(errors), inputs)
+            own, own_bias = (
+                None if is_factored else torch.empty(len(chunk), weight.numel()),
+                torch.zeros(len(chunk), outputs),
+            )
+            pieces[link.weight] = _Remembered(errors, given, seen, bounds) if own is None else DenseDeltas(own)
+            pieces[link.bias] = DenseDeltas(own_bias)
+            kept += [given, errors, own, own_bias]
+            layers += _LAYER.pack(inputs, outputs, *_addresses(weight, start.get(link.bias or ""), *kept[-4:]))
+        plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, torch.tensor([one.lr for one in chunk])
+        stored, room = pool.inputs.contiguous(), (torch.empty(widest, classes), torch.empty(widest, longest))
+        assert stored.dtype == (torch.uint8 if pool.full_scale else torch.float32)
+        addresses = _addresses(*plan, stored, first, *room, losses, bounds)
+        self._kernels.library.train_chain(
+            _CHUNK.pack(len(chunk), len(self._links), *addresses, pool.full_scale or 0), layers
+        )
+        return Updates(list(chunk), losses, {}, JoinedDeltas([pieces[name] for name in self._layout.shapes]))

@@ -1,0 +1,83 @@
+"""Finds out whether a module is a chain of linear layers with ReLU between them, however its forward is written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedplat.clients.batched.mode import DESCRIPTIONS
+from fedplat.clients.local import LocalTraining
+from fedplat.clients.objectives import Plain
+from fedplat.data.federated import example
+from fedplat.models.copies import copy_of
+
+_RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
+_RESHAPES = (torch.flatten, Tensor.flatten, torch.reshape, Tensor.reshape, Tensor.view)
+_BATCHES = (1, 2, 5, 67)
+
+
+class Link(NamedTuple):
+    """The names of a linear layer's parameters."""
+
+    weight: str
+    bias: str | None
+
+
+class _NoChain(Exception):
+    pass
+
+
+class _Reader(TorchFunctionMode):
+    """Follows one tensor from call to call. Any other call ends the reading."""
+
+    def __init__(self, module: nn.Module, inputs: Tensor) -> None:
+        super().__init__()
+        self._names = {id(value): name for name, value in module.named_parameters() if value.requires_grad}
+        self.latest, self.links, self.awaits_relu = inputs, list[Link](), False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in DESCRIPTIONS:
+            return func(*args, **kwargs or {})
+        if not args or args[0] is not self.latest or not torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled():
+            raise _NoChain
+        result = func(*args, **kwargs or {})
+        if func is functional.linear and not (self.awaits_relu or kwargs) and result.ndim == 2:
+            weight, bias = (value is not None and self._names.pop(id(value)) for value in (*args[1:], None)[:2])
+            self.links.append(Link(str(weight), bias or None))
+            self.awaits_relu = True
+        elif func in _RELUS and self.awaits_relu:
+            self.awaits_relu = False
+        elif func not in _RESHAPES or len(result) != len(args[0]) or result.dtype != torch.float32:
+            raise _NoChain
+        self.latest = result
+        return result
+
+
+def _read(module: nn.Module, inputs: Tensor) -> list[Link] | None:
+    try:
+        with torch.enable_grad(), _Reader(module, inputs) as reader:
+            outputs = module(inputs)
+    except Exception:
+        return None
+    return reader.links if outputs is reader.latest and reader.awaits_relu and outputs.ndim == 2 else None
+
+
+def chain_of(local: LocalTraining) -> list[Link] | None:
+    """None unless the module is such a chain, and is trained by plain SGD under cross-entropy."""
+    train, goal, module = local.settings, local.judge.goal, local.module
+    is_plain = type(local.objective) is Plain and not (train.moments or train.weight_decay)
+    # A hook would no longer be called.
+    has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
+    if not is_plain or goal.kind != "classification" or goal.own_loss or has_hooks or local.layout.buffer_names:
+        return None
+    module, inputs = copy_of(module), example(local.data, max(_BATCHES)).inputs
+    first, *others = (_read(module, inputs[:count].clone()) for count in _BATCHES)
+    names = {name for link in first or () for name in link if name}
+    return first if all(other == first for other in others) and names == local.layout.shapes.keys() else None
