@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
+from fedplat.clients.batched.chunks import GPU_CORES
 from fedplat.clients.batched.engine import BatchedEngine
 from fedplat.clients.batched.tuning import Tuning
 from fedplat.clients.local import Engine, LocalTraining
@@ -65,9 +66,8 @@ def _search(
     local: LocalTraining, cost: ModelCost, cohort: Sequence[Work], best: Tuning, options: Mapping[str, Sequence[Any]]
 ) -> Found:
     """One field at a time."""
-    budget = (
-        _TRIAL_FLOPS * (100 if local.device.type == "cuda" else torch.get_num_threads()) / max(cost.sample_flops, 1)
-    )
+    cores = torch.get_num_threads() if local.device.type == "cpu" else GPU_CORES
+    budget = _TRIAL_FLOPS * cores / max(cost.sample_flops, 1)
     samples = sum(one.seen for one in cohort)
     work = list(cohort[: max(4, int(len(cohort) * budget / samples))])
     share = budget / sum(one.seen for one in work)

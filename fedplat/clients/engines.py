@@ -51,7 +51,7 @@ class EngineSettings(Settings):
     memory_mb: float | None = Field(
         None, gt=0, le=1e9, description="for all chunks; none: 1,000, or a quarter of a GPU's"
     )
-    precision: Literal["float32", "mixed"] = Field("float32", description="mixed multiplies in bfloat16, when batched")
+    precision: Literal["float32", "mixed"] = Field("float32", description="mixed takes bfloat16 or TF32, when batched")
     feedback_mb: float = Field(1000.0, ge=0, le=1e12, description="memory for error feedback; the rest goes to disk")
 
     @field_validator("device")

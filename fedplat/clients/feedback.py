@@ -145,7 +145,9 @@ class FeedbackStore:
 
     def _write(self, key: Key, state: State) -> None:
         self._path(key).parent.mkdir(parents=True, exist_ok=True)
-        save_values(self._path(key), state, RUN_FORMAT, durable=False)
+        # A simulator on a GPU keeps tensors there.
+        arrays = {name: one.cpu().numpy() if isinstance(one, torch.Tensor) else one for name, one in state.items()}
+        save_values(self._path(key), arrays, RUN_FORMAT, durable=False)
         self._unwritten.remove(key)
         self._fresh.add(key)
 

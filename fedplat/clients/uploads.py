@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,11 +54,26 @@ class Uploader:
             else control - torch.from_numpy(kept[_VARIATE]).to(control)
         )
 
+    def firsts(
+        self, tasks: Sequence[Task], chunk: Updates, kept: Sequence[State], weights: Weights
+    ) -> Iterator[tuple[Upload, State | None]]:
+        """`first` for each client of a chunk."""
+        for task, trained, own in zip(tasks, each_client(chunk), kept, strict=True):
+            yield self.first(task, trained, own, weights)
+
+    def _for_model(self, task: Task, kept: State) -> State:
+        """What was kept for another cluster's model is void."""
+        if int(kept.get(_MODEL, 0)) == task.model:
+            return kept
+        return {_MODEL: np.array(task.model)} if task.model != ANCHOR and self.sender.codec.keeps_state else {}
+
+    @staticmethod
+    def _room(task: Task, beside: bytes) -> int | None:
+        return None if task.plan.budget_bytes is None else task.plan.budget_bytes - len(beside)
+
     def first(self, task: Task, trained: Trained, kept: State, weights: Weights) -> tuple[Upload, State | None]:
-        buffers, work = trained.buffers, trained.work
+        buffers, work, kept = trained.buffers, trained.work, self._for_model(task, kept)
         sender = Sender(Whole(), self.sender.sizes) if task.model == ANCHOR else self.sender
-        if int(kept.get(_MODEL, 0)) != task.model:
-            kept = {_MODEL: np.array(task.model)} if sender.codec.keeps_state else {}
         if CONTROL in weights.buffers:
             # The mean corrected gradient is -delta / (lr x steps). Less the correction, that is the new c_i.
             with np.errstate(all="ignore"):
@@ -67,7 +82,7 @@ class Uploader:
                 kept = kept | {_NEXT_VARIATE: change + kept.get(_VARIATE, np.float32(0))}
             buffers = buffers | {CONTROL: torch.from_numpy(change)}
         place, beside = Place(self.seed, task.stream, task.client), dense.write_buffers(buffers)
-        most = None if task.plan.budget_bytes is None else task.plan.budget_bytes - len(beside)
+        most = self._room(task, beside)
         draft = sender.first(trained.delta, kept, place, task.brief, most) if math.isfinite(trained.loss) else VOID
         return Upload(draft.message + beside, trained.loss, draft.select_s, draft.residual_norm), draft.state or None
 

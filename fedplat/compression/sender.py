@@ -18,8 +18,7 @@ from fedplat.compression.quantisers import Floats, Place
 from fedplat.compression.wire import Indexing, Packet
 from fedplat.core.errors import MessageError
 
-RESIDUAL = "residual"
-_UPDATE, _INDICES, _VALUES = "update", "indices", "values"
+RESIDUAL, UPDATE, INDICES, VALUES = "residual", "update", "indices", "values"
 
 
 @dataclass(frozen=True)
@@ -48,32 +47,32 @@ class Sender:
             if not wire.is_tame(update):
                 return VOID
         encoded = self.codec.encode(update, Job(place, self.sizes, brief, most_bytes, memory))
-        return self._draft(encoded, memory | {_UPDATE: update})
+        return self._draft(encoded, memory | {UPDATE: update})
 
     def _decayed(self, residual: Floats) -> Floats:
         return residual * np.float32(1 - self.codec.decay) if self.codec.decay else residual
 
     def second(self, draft: State, place: Place, request: bytes) -> Draft:
-        if _UPDATE not in draft:
+        if UPDATE not in draft:
             raise MessageError("it asks about an update that this client does not have")
-        return self._draft(self.codec.encode_again(draft[_UPDATE], Job(place, self.sizes, request)), dict(draft))
+        return self._draft(self.codec.encode_again(draft[UPDATE], Job(place, self.sizes, request)), dict(draft))
 
     def _draft(self, encoded: Encoded, state: State) -> Draft:
         packet, norm = encoded.packet, None
         if packet is not None and self.codec.feedback:
-            state |= {_VALUES: packet.values} | ({} if packet.indices is None else {_INDICES: packet.indices})
-            norm = _distance(state[_UPDATE], packet)
+            state |= {VALUES: packet.values} | ({} if packet.indices is None else {INDICES: packet.indices})
+            norm = _distance(state[UPDATE], packet)
         if not (self.codec.feedback or self.codec.asks_again):
-            del state[_UPDATE]
+            del state[UPDATE]
         return Draft(encoded.message, state, encoded.select_s, norm)
 
     def settled(self, draft: State, used: bool) -> State:
         """The state that follows a draft, which is consumed."""
-        state = {name: array for name, array in draft.items() if name not in (_UPDATE, _INDICES, _VALUES)}
+        state = {name: array for name, array in draft.items() if name not in (UPDATE, INDICES, VALUES)}
         if self.codec.feedback:
-            state[RESIDUAL] = draft[_UPDATE]
-            if used and _VALUES in draft:
-                Packet(draft.get(_INDICES), draft[_VALUES]).add_to(state[RESIDUAL], -1.0)
+            state[RESIDUAL] = draft[UPDATE]
+            if used and VALUES in draft:
+                Packet(draft.get(INDICES), draft[VALUES]).add_to(state[RESIDUAL], -1.0)
         return state
 
 

@@ -62,13 +62,17 @@ class Sparsifier(Sparse):
         began = time.perf_counter()
         indices = self.select(update, self.k(len(update)), job)
         select_s = time.perf_counter() - began
+        return replace(self.fit(update, indices, job), select_s=select_s)
+
+    def fit(self, update: Floats, indices: Ints, job: Job) -> Encoded:
+        """The chosen entries, or as many of them as the byte budget takes."""
         encoded = self.pack(update, indices, job)
         # The length is known only once it is coded. Fewer entries cost more each, so this may take a second pass.
         while job.most_bytes is not None and len(encoded.message) > job.most_bytes and len(indices) > 1:
             share = (job.most_bytes - _HEADER_BYTES) / max(len(encoded.message) - _HEADER_BYTES, 1)
             indices = self.thin(update, indices, max(int(0.98 * min(share, 1) * len(indices)), 1), job)
             encoded = self.pack(update, indices, job)
-        return replace(encoded, select_s=select_s)
+        return encoded
 
 
 class TopK(Sparsifier):

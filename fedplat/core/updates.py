@@ -29,9 +29,12 @@ class DenseDeltas:
 
     rows: Tensor
 
+    def bound(self) -> Tensor:
+        return self.rows.sum(1)
+
     def finite(self) -> Tensor:
         # One pass settles the usual case; only a sum that is not finite needs a look at each entry.
-        quick = self.rows.sum(1).isfinite()
+        quick = self.bound().isfinite()
         return quick if quick.all() else self.rows.isfinite().all(1)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:

@@ -15,9 +15,8 @@ from fedplat.clients.engines import Choice
 from fedplat.clients.feedback import FeedbackStore
 from fedplat.clients.local import LocalTraining
 from fedplat.clients.reporting import Reporter
-from fedplat.clients.uploads import Uploader
+from fedplat.clients.resident import uploader_for
 from fedplat.compression.base import Compressor
-from fedplat.compression.sender import Sender
 from fedplat.core.records import FEEDBACK, Mode, RoundRecord
 from fedplat.core.transport import Transport
 from fedplat.data.views import View
@@ -111,9 +110,7 @@ class Simulator:
             common = population, engine, up_bytes, experiment.fleet, clock_s, reporter
             if store is None or not isinstance(codec, Compressor):
                 return SimulatedTransport(*common)
-            return CompressingTransport(
-                *common, Uploader(Sender(codec, layout.sizes), experiment.seed, experiment.train.momentum), store
-            )
+            return CompressingTransport(*common, uploader_for(codec, local), store)
 
         def factorise(low_rank: LowRank) -> Transport:
             if store is not None:

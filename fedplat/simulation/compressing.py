@@ -15,7 +15,7 @@ from fedplat.clients.devices import Conditions
 from fedplat.clients.feedback import FeedbackStore
 from fedplat.clients.local import Engine
 from fedplat.clients.reporting import Reporter
-from fedplat.clients.uploads import Uploader, each_client
+from fedplat.clients.uploads import Uploader
 from fedplat.core.messages import Event, Reply, Task, Upload
 from fedplat.core.weights import Weights
 from fedplat.simulation.fleet import Fleet
@@ -63,13 +63,14 @@ class CompressingTransport(SimulatedTransport):
         replying = {event.task.client: (event, device) for event, device in pairs if isinstance(event, Reply)}
         work, uploader = [reply.work for reply, _ in replying.values()], self._uploader
         for chunk in self._engine.train(work, weights, lambda c: uploader.correction(weights, self._store.kept(c))):
-            for trained in each_client(chunk):
-                reply, device = replying[trained.work.client]
-                upload, draft = uploader.first(reply.task, trained, self._store.kept(trained.work.client), weights)
+            clients = [one.client for one in chunk.work]
+            own_tasks, kept = [replying[client][0].task for client in clients], list(map(self._store.kept, clients))
+            for client, (upload, draft) in zip(clients, uploader.firsts(own_tasks, chunk, kept, weights), strict=True):
+                reply, device = replying[client]
                 self._attach(reply, upload, device)
                 if draft:
-                    self._store.put_draft(trained.work.client, draft)
-                    self._unsettled[trained.work.client] = reply
+                    self._store.put_draft(client, draft)
+                    self._unsettled[client] = reply
         return events
 
     def _answer_again(self, task: Task, device: Conditions) -> Reply:

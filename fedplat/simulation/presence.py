@@ -16,6 +16,10 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 #: A window with less than this left is over. Otherwise rounding could leave a client online for no time, for ever.
 _LEAST_S = 1e-6
+#: A window that opens this soon is open, whatever rounding did to the clock.
+SLACK_S = 1e-7
+#: Well above any rounding of a window's ends.
+_MARGIN_S = 1e-3
 
 
 class Presence(Protocol):
@@ -59,8 +63,26 @@ class Trace:
         origins = 4 * (clients % self._count) * self._period_s
         places = np.searchsorted(self._closes, origins + (now_s - began_s + _LEAST_S), side="right")
         opens, closes = self._opens[places] - origins, self._closes[places] - origins
-        is_own, is_endless = opens < 3 * self._period_s, closes - opens >= 1.5 * self._period_s
+        is_own, is_endless = opens < 3 * self._period_s, closes >= opens + 1.5 * self._period_s
         return np.where(is_own, opens + began_s, np.inf), np.where(is_own & ~is_endless, closes + began_s, np.inf)
+
+
+class Roll:
+    """Who is online, as the clock goes forward. A client's window is worked out again only once it opens or closes."""
+
+    def __init__(self, presence: Presence, clients: Ints) -> None:
+        self.clients, self._presence, self._online = clients, presence, clients[:0]
+        self._is_online, self._due_s = np.zeros(len(clients), bool), np.full(len(clients), -np.inf)
+        self._first_due_s = -np.inf
+
+    def online(self, now_s: float) -> Ints:
+        if now_s + _MARGIN_S >= self._first_due_s:
+            due = np.flatnonzero(self._due_s <= now_s + _MARGIN_S)
+            opens, closes = self._presence.window(self.clients[due], now_s)
+            self._is_online[due] = is_online = opens <= now_s + SLACK_S
+            self._due_s[due] = np.where(is_online, closes, opens)
+            self._online, self._first_due_s = self.clients.compress(self._is_online), self._due_s.min(initial=np.inf)
+        return self._online
 
 
 def _read(path: Path) -> tuple[Ints, Floats, Floats]:

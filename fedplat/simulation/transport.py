@@ -26,9 +26,9 @@ from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.simulation.fleet import Fleet
 from fedplat.simulation.population import SimulatedPopulation
+from fedplat.simulation.presence import SLACK_S
 
 log = logging.getLogger("fedplat")
-_SLACK_S = 1e-7
 
 
 class SimulatedTransport:
@@ -52,7 +52,7 @@ class SimulatedTransport:
 
     def begin(self, round: int, may_wait: bool) -> None:
         self._round, clients = round, self.population.enrolled(round)
-        window = self.population.window(clients, self._clock_s) if may_wait else None
+        window = self.population.window(clients, self._clock_s) if may_wait and not len(self.available()) else None
         first_s = math.inf if not len(clients) else self._clock_s if window is None else float(window[0].min())
         if first_s < math.inf:
             self._clock_s = max(self._clock_s, first_s)
@@ -63,8 +63,7 @@ class SimulatedTransport:
         return self.population.enrolled(self._round)
 
     def available(self) -> NDArray[np.int64]:
-        window = self.population.window(clients := self.enrolled(), self._clock_s)
-        return clients if window is None else clients[window[0] <= self._clock_s + _SLACK_S]
+        return self.population.online(self._round, self._clock_s)
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
         if tasks:
@@ -77,7 +76,7 @@ class SimulatedTransport:
         sent_s = events[0].task.sent_s
         if (window := self.population.window(np.array([event.task.client for event in events]), sent_s)) is None:
             return events
-        ends = np.where(window[0] <= sent_s + _SLACK_S, window[1], sent_s).tolist()
+        ends = np.where(window[0] <= sent_s + SLACK_S, window[1], sent_s).tolist()
         return [
             event
             if (event.at_s if isinstance(event, Reply) else event.left_s) <= end_s

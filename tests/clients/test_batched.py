@@ -14,53 +14,12 @@ from fedplat.clients.batched.engine import BatchedEngine
 from fedplat.clients.batched.forms import Factored
 from fedplat.clients.batched.trial import verdict
 from fedplat.clients.batched.tuning import Tuning
-from fedplat.clients.objectives import Objective, Proximal
+from fedplat.clients.objectives import Objective
 from fedplat.clients.sequential import SequentialEngine
-from fedplat.core.weights import Weights
-from fedplat.core.work import Work
 from fedplat.models.cost import ModelCost
 from tests import zoo
+from tests.engines import NATIVE, PLANS, RAGGED, RULES, assert_engines_agree, work_of
 from tests.helpers import by_client, clients_of, local_training
-
-# (samples, batch size, steps, rate). Among them: one sample, and a batch + 1.
-RAGGED = [(11, 6, 5, 0.05), (1, 8, 2, 0.02), (9, 8, 4, 0.03), (21, 7, 2, 0.1), (5, 5, 1, 0.2), (12, 4, 6, 0.04)]
-PORTABLE, NATIVE = Tuning(), Tuning("native")
-RULES = {
-    "plain": {},
-    "momentum": {"momentum": 0.9},
-    "decay": {"weight_decay": 0.1},
-    "proximal": {"objective": Proximal(mu=2.0)},
-    "all": {"momentum": 0.5, "weight_decay": 0.05, "objective": Proximal(mu=1.0)},
-}
-
-
-@pytest.fixture
-def no_fallback(monkeypatch):
-    def refuse(self, chunk, weights, corrections, cause):
-        raise cause
-
-    monkeypatch.setattr(BatchedEngine, "_try_again", refuse)
-
-
-def work_of(plans):
-    return [Work(1, client, *plan) for client, plan in enumerate(plans)]
-
-
-def assert_engines_agree(module, plans, data, tolerance=2e-5, tunings=(PORTABLE, NATIVE), **settings):
-    local, cost = local_training(module, clients_of([plan[0] for plan in plans], **data), **settings)
-    start, work = local.layout.read(module), work_of(plans)
-    weights = Weights(start.vector.to(local.device), {k: v.to(local.device) for k, v in start.buffers.items()})
-    expected = by_client(SequentialEngine(local).train(work, weights))
-    for tuning in tunings if local.device.type == "cpu" else [Tuning()]:
-        found = list(BatchedEngine(local, cost, tuning).train(work, weights))
-        torch.testing.assert_close(by_client(found), expected, rtol=1e-3, atol=tolerance)
-    for chunk in found:
-        shares = [1.0 + one.client for one in chunk.work]
-        total = sum(share * expected[one.client][0] for share, one in zip(shares, chunk.work, strict=True))
-        torch.testing.assert_close(chunk.weighted_sum(shares), total, rtol=1e-3, atol=10 * tolerance)
-        assert chunk.finite().all()
-    assert max(delta.abs().max() for delta, _, _ in expected.values()) > 100 * tolerance
-    return local, cost, found
 
 
 @pytest.mark.usefixtures("no_fallback")
@@ -88,12 +47,9 @@ def test_each_rule_in_the_factored_form(rule):
     assert all(isinstance(chunk._deltas.pieces[0], Factored) for chunk in found)
 
 
-plans = st.tuples(st.integers(1, 30), st.integers(1, 12), st.integers(1, 7), st.sampled_from([0.03, 0.1]))
-
-
 @settings(max_examples=25)
 @given(
-    st.lists(plans, min_size=1, max_size=6),
+    st.lists(PLANS, min_size=1, max_size=6),
     st.sampled_from(sorted(RULES)),
     st.sampled_from(["wide", "reused", "layernorm"]),
 )

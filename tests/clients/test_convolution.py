@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 import torch
 from hypothesis import assume, given
@@ -9,18 +7,13 @@ from torch.nn import functional
 import fedplat
 from fedplat.clients.batched import native
 from fedplat.clients.batched.convolution import Layer, convolve
+from tests.engines import kernels_of
 
 CNN = """
 from torch import nn
 def build():
     return nn.Sequential(nn.Conv2d(1, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(27, 10))
 """
-
-
-@functools.cache
-def kernels_of(lanes):
-    """Other machines' widths are built without their instructions."""
-    return native.kernels() if lanes == native.kernels().lanes else native.build(lanes)
 
 
 @st.composite

@@ -10,7 +10,7 @@ from fedplat.experiments.phases import fill
 from tests import zoo
 from tests.helpers import assert_same_run, clients_of
 
-NOTHING_TO_SHRINK = ("upsampling", "counting", "hooked", "by-hand", "numpy-sizes")
+NOTHING_TO_SHRINK = ("lstm", "gru", "rnn", "upsampling", "counting", "hooked", "by-hand", "numpy-sizes")
 PUFFER = {"rounds": 8, "strategy": "pufferfish", "model": {"kind": "mlp", "hidden": [32, 32]}}
 
 

@@ -186,7 +186,9 @@ def test_a_server_whose_clients_all_leave_saves_its_rounds(start):
     assert server.status() == 1
     assert "add --resume" in server.log
     done = len(fedplat.load_run("out").rounds)
-    server, _ = serve(start, "--resume", "--set", f"rounds={done}")
+    server = start(
+        "server", "server", "--out", "out", "--listen", address, "--health", 0, "--resume", "--set", f"rounds={done}"
+    )
     assert server.status() == 0
     assert fedplat.load_run("out").summary["rounds"] == done
 

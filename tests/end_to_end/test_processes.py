@@ -1,15 +1,14 @@
 """Real processes and real signals."""
 
-import resource
+import os
 import signal
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
 import fedplat
-from tests.helpers import FEDPLAT, assert_same_run, command
+from tests.helpers import assert_same_run
+from tests.processes import until
 
 EXPERIMENT = """
 rounds = 250
@@ -23,6 +22,8 @@ evaluate.every = 7
 engine = { threads = 1, device = "cpu" }
 output.report = false
 """
+# A shell starts background jobs with Ctrl-C ignored.
+CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
 
 
 @pytest.fixture(scope="module")
@@ -32,70 +33,52 @@ def expected(tmp_path_factory):
     return fedplat.simulate(folder / "e.toml", out=folder / "out")
 
 
-def start_and_wait_for(rounds, *options):
-    Path("e.toml").write_text(EXPERIMENT)
-    process = subprocess.Popen(
-        [*FEDPLAT, "simulate", "e.toml", "--out", "out", "--resume", *options],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        # A shell starts background jobs with Ctrl-C ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    lines, deadline = Path("out/rounds.jsonl"), time.monotonic() + 120
-    while not (lines.exists() and lines.read_bytes().count(b"\n") >= rounds):
-        assert process.poll() is None, process.stderr.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return process
+@pytest.fixture
+def running(start):
+    """A simulation that has done so many rounds."""
+
+    def run(rounds, *options):
+        Path("e.toml").write_text(EXPERIMENT)
+        process = start("run", "simulate", "e.toml", "--out", "out", "--resume", *options, prelude=CTRL_C)
+        lines = Path("out/rounds.jsonl")
+        until(lambda: lines.exists() and lines.read_bytes().count(b"\n") >= rounds, lambda: process.log)
+        return process
+
+    return run
 
 
-def test_kill_9_again_and_again(expected):
+def test_kill_9_again_and_again(expected, running):
     for rounds, options in ((10, []), (40, ["--set", "output.checkpoint_every=1"]), (70, [])):
-        with start_and_wait_for(rounds, *options) as process:
-            process.kill()
-            assert process.wait() == -signal.SIGKILL
+        (process := running(rounds, *options)).kill()
+        assert process.status() == -signal.SIGKILL
     assert_same_run(fedplat.simulate("e.toml", out="out", resume=True), expected)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_exits_130_and_loses_no_round(expected, number):
-    with start_and_wait_for(20) as process:
-        process.send_signal(number)
-        assert process.wait() == 130
-        assert process.stderr.read().splitlines() == [
-            "out has no checkpoint, so the run starts from round 1.",
-            "Interrupted. To go on: fedplat simulate --resume --out out",
-        ]
+def test_an_interrupt_exits_130_and_loses_no_round(expected, running, number):
+    os.kill((process := running(20)).pid, number)
+    assert process.status() == 130
+    assert [line for line in process.log.splitlines() if not line.startswith("round ")] == [
+        "out has no checkpoint, so the run starts from round 1.",
+        "Interrupted. To go on: fedplat simulate --resume --out out",
+    ]
     done, rounds = len(fedplat.load_run("out").rounds), []
     assert_same_run(fedplat.simulate(out="out", resume=True, on_round=lambda info: rounds.append(info.round)), expected)
     assert rounds[0] == done + 1
 
 
-def test_two_processes_cannot_write_one_folder(expected):
-    with start_and_wait_for(5) as process:
-        process.send_signal(signal.SIGSTOP)
-        try:
-            with pytest.raises(fedplat.InputError, match="another process"):
-                fedplat.simulate("e.toml", out="out", resume=True)
-        finally:
-            process.send_signal(signal.SIGCONT)
-        assert process.wait() == 0
+def test_two_processes_cannot_write_one_folder(expected, running):
+    os.kill((process := running(5)).pid, signal.SIGSTOP)
+    with pytest.raises(fedplat.InputError, match="another process"):
+        fedplat.simulate("e.toml", out="out", resume=True)
+    os.kill(process.pid, signal.SIGCONT)
+    assert process.status() == 0
     assert_same_run(fedplat.load_run("out"), expected)
 
 
-def test_a_disk_that_takes_no_more(expected):
+def test_a_disk_that_takes_no_more(expected, start):
     Path("e.toml").write_text(EXPERIMENT)
-    result = command(
-        "simulate",
-        "e.toml",
-        "--out",
-        "out",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000)),
-    )
-    assert (result.returncode, "could not write to out" in result.stderr, "Traceback" in result.stderr) == (
-        1,
-        True,
-        False,
-    )
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))"
+    process = start("run", "simulate", "e.toml", "--out", "out", prelude=limit)
+    assert (process.status(), "could not write to out" in process.log) == (1, True)
     assert_same_run(fedplat.simulate(out="out", resume=True), expected)

@@ -27,7 +27,7 @@ def test_flops_worked_by_hand():
 
 
 def test_recurrent_layers_are_counted():
-    assert measure(zoo.Recurrent(), torch.zeros(4, 6)).sample_flops >= 4 * 3 * (16 * (2 + 4))
+    assert measure(zoo.Recurrent(torch.nn.LSTM(2, 4)), torch.zeros(4, 6)).sample_flops >= 4 * 3 * (16 * (2 + 4))
 
 
 class Closure(nn.Module):

@@ -12,10 +12,10 @@ from torch import Tensor
 from fedplat.clients.batched import products
 from fedplat.clients.batched.forms import factored_rows
 from fedplat.clients.batched.native import Kernels
-from fedplat.clients.batched.parameters import JoinedDeltas
+from fedplat.clients.batched.parameters import JoinedDeltas, Piece
 from fedplat.clients.batched.reading import Link
 from fedplat.clients.local import Batches, Corrections, LocalTraining
-from fedplat.core.updates import Deltas, DenseDeltas, Updates
+from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples
@@ -36,9 +36,8 @@ class _Remembered:
     rows: Tensor
     bounds: Tensor
 
-    def finite(self) -> Tensor:
-        quick = self.bounds.isfinite()
-        return quick if quick.all() else DenseDeltas(self.dense()).finite()
+    def bound(self) -> Tensor:
+        return self.bounds
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return ((self.errors * weights.repeat_interleave(self.rows)[:, None]).mT @ self.inputs).flatten()
@@ -69,7 +68,7 @@ class ChainTrainer:
         if not 0 <= int(labels.min()) <= int(labels.max()) < classes:
             raise IndexError("a label is not one of the model's classes")
         losses, bounds, layers, first = torch.empty(len(chunk)), torch.zeros(len(chunk)), b"", None
-        pieces: dict[str | None, Deltas] = {}
+        pieces: dict[str | None, Piece] = {}
         # What the kernel writes to must outlive the call, whether or not it is a result.
         kept: list[Tensor | None] = []
         for link in self._links:

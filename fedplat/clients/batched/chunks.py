@@ -17,6 +17,8 @@ from fedplat.models.cost import ModelCost
 #: A step's time in Python, and the time to move a byte, as the FLOPs that a core does meanwhile.
 _STEP_FLOPS = 25e6
 _FLOPS_A_BYTE = 10
+#: An estimate of how many cores' arithmetic a GPU does.
+GPU_CORES = 100
 _FUSED_PARAMETERS = 500_000
 
 
@@ -31,7 +33,13 @@ def keep_freed_memory() -> None:
 
 class Chunker:
     def __init__(
-        self, module: nn.Module, cost: ModelCost, moments: int, tuning: Tuning, is_chain: bool = False
+        self,
+        module: nn.Module,
+        cost: ModelCost,
+        moments: int,
+        tuning: Tuning,
+        is_chain: bool = False,
+        is_cpu: bool = True,
     ) -> None:
         """A chain's clients are trained one after another, so any of them may share a chunk."""
         is_fused = tuning.kernels == "native" and any(parameter.ndim > 2 for parameter in module.parameters())
@@ -41,6 +49,7 @@ class Chunker:
             # Most of what a small convolutional network keeps for its backward pass is then never formed.
             cost = replace(cost, sample_bytes=cost.sample_bytes / 5)
         self._cost, self._copies, self._tuning, self.most_clients = cost, 1 + moments, tuning, 2**31
+        self._step_flops = _STEP_FLOPS * (1 if is_cpu else GPU_CORES)
         # Reading layer.weight would run a parametrisation, which may change the module.
         weights = (layer._parameters.get("weight") for layer in module.modules() if isinstance(layer, nn.Linear))
         self._matrices = [
@@ -99,7 +108,8 @@ class Chunker:
             options, total, most = [], 0, 0
             for first in range(last, -1, -1):
                 total, most = total + totals[first], max(most, longest[first])
-                options.append((best[first][0] + _STEP_FLOPS * most + row_flops * _width(group[0]) * total, first))
+                flops = self._step_flops * most + row_flops * _width(group[0]) * total
+                options.append((best[first][0] + flops, first))
             best.append(min(options))
         bands, end = [], len(groups)
         while end:

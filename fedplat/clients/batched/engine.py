@@ -38,7 +38,9 @@ class BatchedEngine:
         self._local, self._tuning = local, (tuning := tuning or Tuning())
         kernels = native.kernels() if tuning.kernels == "native" else None
         links = chain_of(local) if kernels and tuning.precision == "float32" else None
-        self._chunker = Chunker(local.module, cost, local.settings.moments, tuning, is_chain=bool(links))
+        self._chunker = Chunker(
+            local.module, cost, local.settings.moments, tuning, bool(links), local.device.type == "cpu"
+        )
         self._trainers = queue.SimpleQueue[Trainer | ChainTrainer]()
         for _ in range(tuning.workers):
             self._trainers.put(

@@ -121,7 +121,7 @@ class Factored:
         result = values.new_empty(active, values.shape[1], shared.shape[1])
         torch.mm(values.flatten(0, 1), shared, out=result.flatten(0, 1))
         if rows:
-            overlap = product(self._rule.kernels, values, near[:active, :rows].mT)
+            overlap = product(self._rule.kernels, values, near[:active, :rows].mT).float()
             if self._shares is not None:
                 result.addcmul_(result, self._shares[:active, None, :1])
                 overlap *= self._shares[:active, None, 1 : 1 + rows]
@@ -162,14 +162,13 @@ class Factored:
     def finish(self) -> Factored:
         return self
 
-    def finite(self) -> Tensor:
+    def bound(self) -> Tensor:
         # No entry of a product exceeds the product of its factors' norms.
-        bound = torch.linalg.vector_norm(self._inputs[:, : self._rows], dim=(1, 2))
+        bound: Tensor = torch.linalg.vector_norm(self._inputs[:, : self._rows], dim=(1, 2))
         bound *= torch.linalg.vector_norm(self._errors[:, : self._rows], dim=(1, 2))
         if self._shares is not None:
             bound *= self._shares.abs().amax(1)
-        quick: Tensor = bound.isfinite()
-        return quick if quick.all() else DenseDeltas(self.dense()).finite()
+        return bound
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         shares = weights[:, None] if self._shares is None else weights[:, None] * self._shares[:, 1 : 1 + self._rows]

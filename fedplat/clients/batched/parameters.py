@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fedplat.clients.batched.forms import Factored, Product, Stacked, StepRule, factored_rows
-from fedplat.core.updates import Deltas
+from fedplat.core.updates import DenseDeltas
 
 #: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
 _WANTS_GRADIENT = torch.empty(0, requires_grad=True)
@@ -92,14 +92,26 @@ class _Linear(torch.autograd.Function):
         return (weight.form.backward(errors) if ctx.needs_input_grad[0] else None), None, None, None
 
 
+class Piece(Protocol):
+    """One parameter's deltas."""
+
+    def bound(self) -> Tensor:
+        """For each client, a number that is finite only if its delta is."""
+
+    def weighted_sum(self, weights: Tensor) -> Tensor: ...
+
+    def dense(self) -> Tensor: ...
+
+
 @dataclass
 class JoinedDeltas:
     """The deltas of each parameter, side by side in the order of the layout."""
 
-    pieces: Sequence[Deltas]
+    pieces: Sequence[Piece]
 
     def finite(self) -> Tensor:
-        return torch.stack([piece.finite() for piece in self.pieces]).all(0)
+        quick = torch.stack([piece.bound() for piece in self.pieces]).isfinite().all(0)
+        return quick if quick.all() else DenseDeltas(self.dense()).finite()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return torch.cat([piece.weighted_sum(weights) for piece in self.pieces])

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedplat.clients.batched.mode import DESCRIPTIONS
 from fedplat.clients.local import LocalTraining
-from fedplat.clients.objectives import Plain
+from fedplat.clients.objectives import Plain, Proximal
 from fedplat.data.federated import example
 from fedplat.models.copies import copy_of
 
@@ -71,8 +71,8 @@ def _read(module: nn.Module, inputs: Tensor) -> list[Link] | None:
 
 def chain_of(local: LocalTraining) -> list[Link] | None:
     """None unless the module is such a chain, and is trained by plain SGD under cross-entropy."""
-    train, goal, module = local.settings, local.judge.goal, local.module
-    is_plain = type(local.objective) is Plain and not (train.moments or train.weight_decay)
+    train, objective, goal, module = local.settings, local.objective, local.judge.goal, local.module
+    is_plain = type(objective) in (Plain, Proximal) and not (objective.pull or train.moments or train.weight_decay)
     # A hook would no longer be called.
     has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
     if not is_plain or goal.kind != "classification" or goal.own_loss or has_hooks or local.layout.buffer_names:

@@ -1,0 +1,11 @@
+import pytest
+
+from fedplat.clients.batched.engine import BatchedEngine
+
+
+@pytest.fixture
+def no_fallback(monkeypatch):
+    def refuse(self, chunk, weights, corrections, cause):
+        raise cause
+
+    monkeypatch.setattr(BatchedEngine, "_try_again", refuse)
