@@ -1,17 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install
+.PHONY: demo test lint pytest cuda install
 
 demo: install
 	$(BIN)/fedplat bench demo
 
-test: install
+test: lint pytest
+
+lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: install
 	$(BIN)/pytest -n 2
+
+cuda: install
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no GPU.")'
+	$(BIN)/pytest -k cuda
+	$(BIN)/python benchmarks/speed.py --peers loop --set engine.device=cuda
 
 install: .venv/.installed
 

@@ -1,87 +1,111 @@
-"""Times the speed workload against a plain PyTorch loop, on one core.
+"""Times the speed workload in fedplat and in its peers: a plain PyTorch loop, pfl-research and Flower's simulation.
 
-    python benchmarks/speed.py [linear] [mlp] [lenet] [--repeats N] [--set KEY=VALUE]...
-
-Blocks of rounds alternate between the two, so that both meet the same load on the machine. A fedplat round is
-timed from one callback to the next, so it includes selection, planning, the clock, records and checkpoints.
+It needs Linux, two cores to itself, and the extra `peers`. Blocks of rounds alternate between the simulators, so that
+all meet the same load on the machine. A round is timed from one callback to the next, so fedplat's includes selection,
+planning, the clock, records and checkpoints. It exits with 1 if their accuracies differ.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
+import functools
+import importlib.util
 import os
 import statistics
+import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from plain_loop import PlainLoop
+from peers.workload import FILE, Stopwatch, Timed, Workload
 
 import fedplat
 from fedplat.experiments.layers import parse_assignments
-from fedplat.experiments.loading import Layer, resolve
-from fedplat.experiments.preparation import prepare
 
-WORKLOAD = Path(__file__).with_name("speed.toml")
+OTHERS = Path(__file__).with_name("other_networks.py")
+MODELS = {name: name for name in ("linear", "mlp", "lenet")} | {
+    name.lower(): f"{OTHERS}:{name}" for name in ("Padded", "Residual")
+}
+#: Each peer's module, and its cores.
+PEERS = {"loop": ("plain_loop", 1), "pfl": ("pfl_research", 1), "flower": ("flower_simulation", 2)}
+CORES = sorted(os.sched_getaffinity(0))
+ACCURACY_GAP = 0.02
 
 
-def time_fedplat(overrides: dict[str, object]) -> tuple[list[float], float]:
-    ends: list[float] = []
+def pin(cores: int) -> None:
+    torch.set_num_threads(cores)
+    for thread in Path("/proc/self/task").iterdir():
+        os.sched_setaffinity(int(thread.name), CORES[-cores:])
+
+
+def run_fedplat(workload: Workload, cores: int) -> Timed:
+    watch, overrides = Stopwatch(), workload.overrides | {"engine.threads": cores}
     with tempfile.TemporaryDirectory() as folder:
-        run = fedplat.simulate(
-            WORKLOAD, overrides=overrides, out=folder, on_round=lambda _: ends.append(time.perf_counter())
+        run = fedplat.simulate(FILE, overrides=overrides, out=folder, on_round=watch.lap)
+    return Timed(watch.round_s, run.summary["accuracy"])
+
+
+def matrix_rate(device: torch.device) -> float:
+    """FLOPs a second, at the median of some large products."""
+    side, times = 1024 if device.type == "cpu" else 8192, []
+    matrix = torch.rand(side, side, device=device)
+    for _ in range(9):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * side**3 / statistics.median(times)
+
+
+def compare(model: str, workload: Workload, peers: list[str], repeats: int) -> bool:
+    runners: dict[str, tuple[Callable[[Workload], Timed], int]] = {}
+    for cores in (1, 2) if workload.device.type == "cpu" else (1,):
+        for name, (module, own) in PEERS.items():
+            if name in peers and own == cores:
+                runners[name] = importlib.import_module(f"peers.{module}").run, cores
+        runners[f"fedplat on {cores}"] = functools.partial(run_fedplat, cores=cores), cores
+    times, accuracies, rates = defaultdict(list), defaultdict(list), []
+    for _ in range(repeats):
+        for name, (run, cores) in runners.items():
+            pin(cores)
+            rates += [matrix_rate(workload.device)] if cores == 1 else []
+            timed = run(workload)
+            times[name] += timed.round_s
+            accuracies[name].append(timed.accuracy)
+
+    medians, rate = {name: statistics.median(own) for name, own in times.items()}, statistics.median(rates)
+    print(
+        f"\n{model}: the arithmetic alone takes {1e3 * workload.round_flops / rate:.1f} ms at {rate / 1e9:.0f} GFLOP/s"
+    )
+    for name, (_, cores) in runners.items():
+        # Our own two cores are set against our one.
+        ours = "fedplat on 2" if cores == 2 or name == "fedplat on 1" else "fedplat on 1"
+        gain = "" if name == ours or ours not in medians else f"{ours}: {medians[name] / medians[ours]:.2f}x as fast"
+        accuracy, mean_s = statistics.mean(accuracies[name]), statistics.mean(times[name])
+        print(
+            f"  {name:<13}{1e3 * medians[name]:9,.1f} ms  mean {1e3 * mean_s:7,.1f}  {accuracy:.1%}  {gain}", flush=True
         )
-    # The first round has no callback before it, and the last one is evaluated.
-    return [end - start for start, end in itertools.pairwise(ends[:-1])], run.summary["accuracy"]
-
-
-def time_loop(overrides: dict[str, object]) -> tuple[list[float], float]:
-    experiment = resolve([Layer.of(WORKLOAD), Layer.of(overrides)])
-    local = prepare(experiment).local
-    pool, rows = local.data.shards(list(range(experiment.data.clients)))
-    shards = [pool.take(torch.from_numpy(own)) for own in rows]
-    train, model = experiment.train, local.module.to(local.device)
-    loop = PlainLoop(model, shards, experiment.clients_per_round, train.batch_size, train.lr)
-    times = []
-    for _ in range(experiment.rounds):
-        start = time.perf_counter()
-        loop.run_round()
-        if local.device.type == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    assert local.data.test is not None
-    inputs, labels = local.data.test.take(torch.arange(len(local.data.test)))
-    with torch.no_grad():
-        return times[1:-1], (model(inputs).argmax(1) == labels).float().mean().item()
+    means = list(map(statistics.mean, accuracies.values()))
+    return max(means) - min(means) <= ACCURACY_GAP
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=["linear", "mlp", "lenet"])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["linear", "mlp", "lenet"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-
-    print("| model | loop, ms | fedplat, ms | ratio | ratio of means | accuracy: loop | fedplat |\n|" + "---|" * 7)
+    if "pfl" in arguments.peers and not importlib.util.find_spec("pfl"):
+        parser.error("pfl-research is missing. Run pip install '.[peers]', or leave it out of --peers.")
+    apart = []
     for model in arguments.models:
-        overrides = parse_assignments([*arguments.set, f"model.kind={model}"])
-        loop_s, ours_s = [], []
-        for _ in range(arguments.repeats):
-            times, loop_accuracy = time_loop(overrides)
-            loop_s += times
-            times, accuracy = time_fedplat(overrides)
-            ours_s += times
-        loop, ours = statistics.median(loop_s), statistics.median(ours_s)
-        print(
-            f"| {model} | {1e3 * loop:,.0f} | {1e3 * ours:,.1f} | {loop / ours:.1f}x "
-            f"| {sum(loop_s) / sum(ours_s):.1f}x | {loop_accuracy:.1%} | {accuracy:.1%} |",
-            flush=True,
-        )
+        workload = Workload(parse_assignments(arguments.set) | {"model.kind": MODELS[model]})
+        apart += [] if compare(model, workload, arguments.peers, arguments.repeats) else [model]
+    if apart:
+        sys.exit(f"The accuracies differ by more than {ACCURACY_GAP:.0%} with {', '.join(apart)}.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from peers.workload import Stopwatch, Timed, Workload
+
 
 class PlainLoop:
     """Everything that can be done once is: the data is float tensors in memory, and one model is reused."""
@@ -38,3 +40,14 @@ class PlainLoop:
         with torch.no_grad():
             for parameter, total in zip(shared, sums, strict=True):
                 parameter.copy_(total / samples)
+
+
+def run(workload: Workload) -> Timed:
+    loop, watch = (
+        PlainLoop(workload.model(), workload.shards, workload.cohort, workload.batch, workload.lr),
+        Stopwatch(),
+    )
+    for _ in range(workload.rounds):
+        loop.run_round()
+        watch.lap()
+    return Timed(watch.round_s, workload.accuracy(loop.model))

@@ -1,0 +1,87 @@
+"""How the simulator's speed holds with unequal clients, and with a million of them. It needs Linux, and a free core."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+from peers.workload import FILE, Stopwatch
+
+import fedplat
+from fedplat.experiments.layers import parse_assignments
+
+UNEQUAL = {"strategy": "amble", "fleet": "lognormal", "data.partition": {"kind": "dirichlet", "alpha": 0.5}}
+SYNTHETIC = {"data.kind": "synthetic", "model": "linear", "clients_per_round": 1000, "train.lr": 0.01, "rounds": 8}
+SETTINGS = {
+    "fedavg": {},
+    "amble on phones that come and go": {"strategy": "amble", "fleet": "phones", "fleet.availability.hours": 8},
+}
+
+
+class Measured(NamedTuple):
+    round_s: list[float]
+    samples_a_second: list[float]
+    peak_mb: float
+
+
+def measure(overrides: dict[str, object]) -> Measured:
+    watch = Stopwatch()
+    with tempfile.TemporaryDirectory() as folder:
+        run = fedplat.simulate(
+            None if "data.kind" in overrides else FILE, overrides=overrides, out=folder, on_round=watch.lap
+        )
+        samples = [0.0] * len(run.rounds)
+        for task in run.tasks():
+            samples[task["round"] - 1] += task["epochs"] * task["samples"] if task["loss"] is not None else 0
+    rates = [count / seconds for count, seconds in zip(samples[1:-1], watch.round_s, strict=True)]
+    return Measured(watch.round_s, rates, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 977)
+
+
+def alternating(settings: list[dict[str, object]], repeats: int) -> list[Measured]:
+    """Each run has a new process, so that its peak is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        runs = list(pool.map(measure, settings * repeats))
+    groups = (runs[first :: len(settings)] for first in range(len(settings)))
+    return [
+        Measured(
+            [value for run in group for value in run.round_s],
+            [value for run in group for value in run.samples_a_second],
+            max(run.peak_mb for run in group),
+        )
+        for group in groups
+    ]
+
+
+def unequal(more: dict[str, object], repeats: int) -> None:
+    for model in ("linear", "mlp", "lenet"):
+        pair = alternating([{"model": model} | own | more for own in ({}, UNEQUAL)], repeats)
+        even, uneven = (statistics.median(one.samples_a_second) for one in pair)
+        print(f"{model}: {even:,.0f} samples a second, and {uneven:,.0f} if unequal: {uneven / even:.0%}", flush=True)
+
+
+def million(more: dict[str, object], repeats: int) -> None:
+    quiet = {"evaluate.every": 0, "engine.threads": 1, "engine.device": "cpu"}
+    for name, own in SETTINGS.items():
+        few, many = alternating([SYNTHETIC | quiet | own | more | {"data.clients": n} for n in (10**4, 10**6)], repeats)
+        few_s, many_s = statistics.median(few.round_s), statistics.median(many.round_s)
+        print(
+            f"{name}: {1e3 * few_s:,.0f} ms a round with 10,000 clients, and {1e3 * many_s:,.0f} ms with 1,000,000: "
+            f"{many_s / few_s:.2f}x; at most {many.peak_mb:,.0f} MB",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    measures = {"unequal": unequal, "million": million}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    for chosen in arguments.only:
+        measures[chosen](parse_assignments(arguments.set), arguments.repeats)
