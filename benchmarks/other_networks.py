@@ -1,4 +1,4 @@
-"""Small convolutional networks that the engine was not tuned on, written as a user would."""
+"""Networks that the engine was not tuned on, written as a user would."""
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -32,3 +32,23 @@ class Residual(nn.Module):
         for _ in range(2):
             values = values + self.block(values)
         return self.head(values.flatten(1))
+
+
+def wide() -> nn.Module:
+    """Not a small one: 1.7 million parameters."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(64 * 7 * 7, 512), nn.ReLU(), nn.Linear(512, 10)),
+    )
+
+
+class Rows(nn.Module):
+    """An LSTM that reads an image a row at a time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(28, 256, batch_first=True), nn.Linear(256, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.lstm(images[:, 0])[0][:, -1])

@@ -1,4 +1,4 @@
-"""How the simulator's speed holds with unequal clients, and with a million of them. It needs Linux, and a free core."""
+"""How the simulator's speed holds with unequal clients, a million of them, and large models. It needs a free core."""
 
 from __future__ import annotations
 
@@ -22,11 +22,20 @@ SETTINGS = {
     "amble on phones that come and go": {"strategy": "amble", "fleet": "phones", "fleet.availability.hours": 8},
 }
 
+OTHERS = FILE.with_name("other_networks.py")
+LARGE = {
+    "mlp with 2,048 and 2,048": {"model": {"kind": "mlp", "hidden": [2048, 2048]}, "clients_per_round": 10},
+    "wide convolutions": {"model.kind": f"{OTHERS}:wide", "clients_per_round": 10},
+    "LSTM of 256": {"model.kind": f"{OTHERS}:Rows", "clients_per_round": 10},
+    "resnet18": {"model": "resnet18", "clients_per_round": 2, "rounds": 4},
+}
+
 
 class Measured(NamedTuple):
     round_s: list[float]
     samples_a_second: list[float]
     peak_mb: float
+    engine: str
 
 
 def measure(overrides: dict[str, object]) -> Measured:
@@ -39,7 +48,9 @@ def measure(overrides: dict[str, object]) -> Measured:
         for task in run.tasks():
             samples[task["round"] - 1] += task["epochs"] * task["samples"] if task["loss"] is not None else 0
     rates = [count / seconds for count, seconds in zip(samples[1:-1], watch.round_s, strict=True)]
-    return Measured(watch.round_s, rates, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 977)
+    return Measured(
+        watch.round_s, rates, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 977, run.summary["engine"]
+    )
 
 
 def alternating(settings: list[dict[str, object]], repeats: int) -> list[Measured]:
@@ -52,6 +63,7 @@ def alternating(settings: list[dict[str, object]], repeats: int) -> list[Measure
             [value for run in group for value in run.round_s],
             [value for run in group for value in run.samples_a_second],
             max(run.peak_mb for run in group),
+            group[0].engine,
         )
         for group in groups
     ]
@@ -76,8 +88,18 @@ def million(more: dict[str, object], repeats: int) -> None:
         )
 
 
+def large(more: dict[str, object], repeats: int) -> None:
+    for name, own in LARGE.items():
+        kinds = [{"rounds": 5} | own | more | {"engine.kind": kind} for kind in ("sequential", "auto")]
+        plain, auto = alternating(kinds, repeats)
+        plain_s, auto_s = statistics.median(plain.round_s), statistics.median(auto.round_s)
+        print(
+            f"{name}: sequential {plain_s:.2f} s; auto, as {auto.engine}, {plain_s / auto_s:.2f}x as fast", flush=True
+        )
+
+
 if __name__ == "__main__":
-    measures = {"unequal": unequal, "million": million}
+    measures = {"unequal": unequal, "million": million, "large": large}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     parser.add_argument("--repeats", type=int, default=3)

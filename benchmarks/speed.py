@@ -31,14 +31,17 @@ MODELS = {name: name for name in ("linear", "mlp", "lenet")} | {
 }
 #: Each peer's module, and its cores.
 PEERS = {"loop": ("plain_loop", 1), "pfl": ("pfl_research", 1), "flower": ("flower_simulation", 2)}
-CORES = sorted(os.sched_getaffinity(0))
+CORES = sorted(os.sched_getaffinity(0))[-2:]
 ACCURACY_GAP = 0.02
+#: These guess at random for longer than a block, when any accuracies would agree. So they start so many rounds in.
+HEAD_START = {"lenet": 30, "padded": 20}
 
 
-def pin(cores: int) -> None:
+def pin(cores: int, turn: int) -> None:
+    """A lone core is another in each turn, since they need not be equally fast."""
     torch.set_num_threads(cores)
     for thread in Path("/proc/self/task").iterdir():
-        os.sched_setaffinity(int(thread.name), CORES[-cores:])
+        os.sched_setaffinity(int(thread.name), CORES if cores == 2 else [CORES[turn % 2]])
 
 
 def run_fedplat(workload: Workload, cores: int) -> Timed:
@@ -66,19 +69,22 @@ def compare(model: str, workload: Workload, peers: list[str], repeats: int) -> b
             if name in peers and own == cores:
                 runners[name] = importlib.import_module(f"peers.{module}").run, cores
         runners[f"fedplat on {cores}"] = functools.partial(run_fedplat, cores=cores), cores
-    times, accuracies, rates = defaultdict(list), defaultdict(list), []
-    for _ in range(repeats):
+    times, accuracies, rates = defaultdict(list), defaultdict(list), defaultdict(list)
+    for turn in range(repeats):
         for name, (run, cores) in runners.items():
-            pin(cores)
-            rates += [matrix_rate(workload.device)] if cores == 1 else []
+            pin(cores, turn)
+            rates[cores].append(matrix_rate(workload.device))
             timed = run(workload)
             times[name] += timed.round_s
             accuracies[name].append(timed.accuracy)
 
-    medians, rate = {name: statistics.median(own) for name, own in times.items()}, statistics.median(rates)
+    medians, rate = {name: statistics.median(own) for name, own in times.items()}, statistics.median(rates[1])
     print(
         f"\n{model}: the arithmetic alone takes {1e3 * workload.round_flops / rate:.1f} ms at {rate / 1e9:.0f} GFLOP/s"
     )
+    print(f"  the first weights score {workload.accuracy(workload.model()):.1%}")
+    if rates[2]:
+        print(f"  two cores multiply large matrices {statistics.median(rates[2]) / rate:.2f}x as fast as one")
     for name, (_, cores) in runners.items():
         # Our own two cores are set against our one.
         ours = "fedplat on 2" if cores == 2 or name == "fedplat on 1" else "fedplat on 1"
@@ -95,15 +101,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["linear", "mlp", "lenet"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=4)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     if "pfl" in arguments.peers and not importlib.util.find_spec("pfl"):
         parser.error("pfl-research is missing. Run pip install '.[peers]', or leave it out of --peers.")
     apart = []
     for model in arguments.models:
-        workload = Workload(parse_assignments(arguments.set) | {"model.kind": MODELS[model]})
-        apart += [] if compare(model, workload, arguments.peers, arguments.repeats) else [model]
+        overrides = parse_assignments(arguments.set) | {"model.kind": MODELS[model]}
+        with tempfile.TemporaryDirectory() as folder:
+            if model in HEAD_START:
+                fedplat.simulate(FILE, overrides=overrides | {"rounds": HEAD_START[model]}, out=folder)
+                overrides["train.start_from"] = str(Path(folder, "model.safetensors"))
+            apart += [] if compare(model, Workload(overrides), arguments.peers, arguments.repeats) else [model]
     if apart:
         sys.exit(f"The accuracies differ by more than {ACCURACY_GAP:.0%} with {', '.join(apart)}.")
 
