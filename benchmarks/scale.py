@@ -8,6 +8,7 @@ import resource
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from peers.workload import FILE, Stopwatch
@@ -40,17 +41,23 @@ class Measured(NamedTuple):
 
 def measure(overrides: dict[str, object]) -> Measured:
     watch = Stopwatch()
+
+    def lap(info: fedplat.Round) -> None:
+        watch.lap()
+        # A run that ended by itself would be evaluated, which takes minutes with a large model.
+        if info.round == overrides.get("rounds", 15):
+            raise KeyboardInterrupt
+
     with tempfile.TemporaryDirectory() as folder:
-        run = fedplat.simulate(
-            None if "data.kind" in overrides else FILE, overrides=overrides, out=folder, on_round=watch.lap
-        )
+        with suppress(KeyboardInterrupt):
+            base = None if "data.kind" in overrides else FILE
+            fedplat.simulate(base, overrides=overrides | {"rounds": 1000}, out=folder, on_round=lap)
+        run = fedplat.load_run(folder)
         samples = [0.0] * len(run.rounds)
         for task in run.tasks():
             samples[task["round"] - 1] += task["epochs"] * task["samples"] if task["loss"] is not None else 0
     rates = [count / seconds for count, seconds in zip(samples[1:-1], watch.round_s, strict=True)]
-    return Measured(
-        watch.round_s, rates, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 977, run.summary["engine"]
-    )
+    return Measured(watch.round_s, rates, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 977, run.setup["engine"])
 
 
 def alternating(settings: list[dict[str, object]], repeats: int) -> list[Measured]:

@@ -31,6 +31,8 @@ _TRIAL_FLOPS = 6e9
 #: A candidate must be this much quicker than the best so far, or noise would choose.
 _MARGIN = 0.92
 _SEQUENTIAL_CLIENTS = 3
+#: No further candidate is tried after this.
+_LONGEST_S = 10.0
 #: A tuning, and whether the sequential engine is quicker still.
 Found = tuple[Tuning, bool]
 _FOUND = TypeAdapter(Found)
@@ -82,9 +84,10 @@ def _search(
         count = sum(one.seen for one in some)
         return _quickest(once, to_beat * count) / count
 
+    until_s = time.perf_counter() + _LONGEST_S
     best_s = sample_s(BatchedEngine(local, cost, best), work)
     for field, values in options.items():
-        for candidate in (replace(best, **{field: value}) for value in values):
+        for candidate in (replace(best, **{field: value}) for value in values if time.perf_counter() < until_s):
             if (own_s := sample_s(BatchedEngine(local, cost, candidate), work, best_s)) < _MARGIN * best_s:
                 best, best_s = candidate, own_s
     return best, sample_s(SequentialEngine(local), work[:_SEQUENTIAL_CLIENTS], best_s) < _MARGIN * best_s

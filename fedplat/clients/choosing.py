@@ -25,6 +25,8 @@ from fedplat.models.cost import ModelCost
 log = logging.getLogger("fedplat")
 #: A round with fewer is over too soon for a measurement, or a second core, to pay.
 _LARGE_ROUND_FLOPS = 2e9
+#: A step with more spends no time to speak of in Python, and the trial alone would take long.
+_LARGE_STEP_FLOPS = 3e9
 _CPU_MEMORY_MB = 1000.0
 
 
@@ -44,6 +46,9 @@ def choose(
         return Choice("sequential")
 
     is_cpu, cohort = local.device.type == "cpu", _typical_cohort(local, clients)
+    step_flops = cost.sample_flops * np.median([one.batch_size for one in cohort])
+    if settings.kind == "auto" and is_cpu and step_flops >= _LARGE_STEP_FLOPS and settings.precision == "float32":
+        return Choice("sequential", "its steps are so large that batching would save nothing")
     is_large = cost.sample_flops * sum(one.seen for one in cohort) >= _LARGE_ROUND_FLOPS
     memory_mb = settings.memory_mb or (_CPU_MEMORY_MB if is_cpu else torch.cuda.mem_get_info(local.device)[1] / 4e6)
     first = Tuning("native", chunk_mb=min(16.0 if is_cpu else memory_mb, memory_mb), memory_mb=memory_mb)

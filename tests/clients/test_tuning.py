@@ -76,6 +76,12 @@ def test_auto_takes_the_sequential_engine_where_that_is_quicker_or_memory_is_sho
     assert choice_for(zoo.Tutorial(), kind="batched").engine == "batched"
 
 
+def test_auto_does_not_try_a_model_whose_steps_are_large(monkeypatch):
+    monkeypatch.setattr(choosing, "_LARGE_STEP_FLOPS", 1e4)
+    assert "steps are so large" in choice_for(zoo.Tutorial()).fallback
+    assert choice_for(zoo.around(), zoo.VECTOR).engine == "batched"
+
+
 def test_a_resume_keeps_the_choices_though_the_machine_would_now_choose_others(simulate, measured, monkeypatch):
     measured.append(having(chunk_mb=5.3))
     whole, first = simulate({"rounds": 4}), simulate({"rounds": 2})

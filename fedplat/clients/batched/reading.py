@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from fedplat.models.copies import copy_of
 _RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
 _RESHAPES = (torch.flatten, Tensor.flatten, torch.reshape, Tensor.reshape, Tensor.view)
 _BATCHES = (1, 2, 5, 67)
+#: Each step of each client reads the weights behind the first layer. Past so many, they would not stay in the cache.
+_MOST_WEIGHTS = 2_000_000
 
 
 class Link(NamedTuple):
@@ -80,4 +83,6 @@ def chain_of(local: LocalTraining) -> list[Link] | None:
     module, inputs = copy_of(module), example(local.data, max(_BATCHES)).inputs
     first, *others = (_read(module, inputs[:count].clone()) for count in _BATCHES)
     names = {name for link in first or () for name in link if name}
-    return first if all(other == first for other in others) and names == local.layout.shapes.keys() else None
+    if not first or any(other != first for other in others) or names != local.layout.shapes.keys():
+        return None
+    return first if sum(math.prod(local.layout.shapes[link.weight]) for link in first[1:]) <= _MOST_WEIGHTS else None
