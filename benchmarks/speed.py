@@ -23,7 +23,7 @@ import torch
 from peers.workload import FILE, Stopwatch, Timed, Workload
 
 import fedplat
-from fedplat.experiments.layers import parse_assignments
+from fedplat.experiments.layers import flattened, parse_assignments
 
 OTHERS = Path(__file__).with_name("other_networks.py")
 MODELS = {name: name for name in ("linear", "mlp", "lenet")} | {
@@ -62,15 +62,18 @@ def matrix_rate(device: torch.device) -> float:
     return 2 * side**3 / statistics.median(times)
 
 
-def compare(model: str, workload: Workload, peers: list[str], repeats: int) -> bool:
+def compare(model: str, overrides: dict[str, object], peers: list[str], repeats: int) -> bool:
     runners: dict[str, tuple[Callable[[Workload], Timed], int]] = {}
-    for cores in (1, 2) if workload.device.type == "cpu" else (1,):
+    for cores in (1, 2) if overrides.get("engine.device", "cpu") == "cpu" else (1,):
         for name, (module, own) in PEERS.items():
             if name in peers and own == cores:
                 runners[name] = importlib.import_module(f"peers.{module}").run, cores
         runners[f"fedplat on {cores}"] = functools.partial(run_fedplat, cores=cores), cores
     times, accuracies, rates = defaultdict(list), defaultdict(list), defaultdict(list)
+    first_scores = []
     for turn in range(repeats):
+        workload = Workload(overrides | {"seed": turn})
+        first_scores.append(workload.accuracy(workload.model()))
         for name, (run, cores) in runners.items():
             pin(cores, turn)
             rates[cores].append(matrix_rate(workload.device))
@@ -82,7 +85,7 @@ def compare(model: str, workload: Workload, peers: list[str], repeats: int) -> b
     print(
         f"\n{model}: the arithmetic alone takes {1e3 * workload.round_flops / rate:.1f} ms at {rate / 1e9:.0f} GFLOP/s"
     )
-    print(f"  the first weights score {workload.accuracy(workload.model()):.1%}")
+    print(f"  the first weights score {statistics.mean(first_scores):.1%}")
     if rates[2]:
         print(f"  two cores multiply large matrices {statistics.median(rates[2]) / rate:.2f}x as fast as one")
     for name, (_, cores) in runners.items():
@@ -108,12 +111,12 @@ def main() -> None:
         parser.error("pfl-research is missing. Run pip install '.[peers]', or leave it out of --peers.")
     apart = []
     for model in arguments.models:
-        overrides = parse_assignments(arguments.set) | {"model.kind": MODELS[model]}
+        overrides = flattened(parse_assignments(arguments.set)) | {"model.kind": MODELS[model]}
         with tempfile.TemporaryDirectory() as folder:
             if model in HEAD_START:
                 fedplat.simulate(FILE, overrides=overrides | {"rounds": HEAD_START[model]}, out=folder)
                 overrides["train.start_from"] = str(Path(folder, "model.safetensors"))
-            apart += [] if compare(model, Workload(overrides), arguments.peers, arguments.repeats) else [model]
+            apart += [] if compare(model, overrides, arguments.peers, arguments.repeats) else [model]
     if apart:
         sys.exit(f"The accuracies differ by more than {ACCURACY_GAP:.0%} with {', '.join(apart)}.")
 

@@ -82,7 +82,7 @@ def simulate() -> None:
     @server.main()
     def _(grid: Grid, context: Context) -> None:
         # Flower draws its cohorts from Python's global generator.
-        random.seed(0)
+        random.seed(workload.seed)
         watch, strategy = Stopwatch(), FedAvg(workload.cohort / clients, 0.0, min_available_nodes=clients)
         result = strategy.start(
             grid, ArrayRecord(model.state_dict()), workload.rounds, evaluate_fn=lambda r, _: watch.lap() if r else None

@@ -47,7 +47,7 @@ class _Laps(TrainingProcessCallback):
 def run(workload: Workload) -> Timed:
     os.environ["PFL_PYTORCH_DEVICE"] = str(workload.device)
     # pfl draws its cohorts from NumPy's global generator.
-    np.random.seed(0)  # noqa: NPY002
+    np.random.seed(workload.seed)  # noqa: NPY002
     module, laps = _WithLoss(workload.model()), _Laps()
     users = [PyTorchTensorDataset(shard, user_id=str(user)) for user, shard in enumerate(workload.shards)]
     data = FederatedDataset(users.__getitem__, get_user_sampler("random", list(range(len(users)))))

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-
 import torch
-from torch import Tensor, nn
 from torch.nn import functional
 
 from peers.workload import Stopwatch, Timed, Workload
@@ -14,11 +11,11 @@ from peers.workload import Stopwatch, Timed, Workload
 class PlainLoop:
     """Everything that can be done once is: the data is float tensors in memory, and one model is reused."""
 
-    def __init__(self, model: nn.Module, shards: list[tuple[Tensor, Tensor]], cohort: int, batch: int, lr: float):
-        self.model, self._local = model, copy.deepcopy(model)
-        self._optimizer = torch.optim.SGD(self._local.parameters(), lr=lr)
-        self._shards, self._cohort, self._batch = shards, cohort, batch
-        self._generator = torch.Generator().manual_seed(0)
+    def __init__(self, workload: Workload) -> None:
+        self.model, self._local = workload.model(), workload.model()
+        self._optimizer = torch.optim.SGD(self._local.parameters(), lr=workload.lr)
+        self._shards, self._cohort, self._batch = workload.shards, workload.cohort, workload.batch
+        self._generator = torch.Generator().manual_seed(workload.seed)
 
     def run_round(self) -> None:
         shared, own = list(self.model.parameters()), list(self._local.parameters())
@@ -44,7 +41,7 @@ class PlainLoop:
 
 def run(workload: Workload) -> Timed:
     loop, watch = (
-        PlainLoop(workload.model(), workload.shards, workload.cohort, workload.batch, workload.lr),
+        PlainLoop(workload),
         Stopwatch(),
     )
     for _ in range(workload.rounds):

@@ -44,6 +44,7 @@ class Workload:
         prepared = prepare(resolve([Layer.of(FILE), Layer.of(overrides)]))
         experiment, local = prepared.experiment, prepared.local
         self.overrides, self.rounds, self.cohort = overrides, experiment.rounds, experiment.clients_per_round
+        self.seed = experiment.seed
         self.batch, self.lr, self.device = experiment.train.batch_size, experiment.train.lr, local.device
         pool, rows = local.data.shards(list(range(len(local.data.sizes))))
         self.shards: list[tuple[Tensor, Tensor]] = [pool.take(torch.from_numpy(own).to(self.device)) for own in rows]

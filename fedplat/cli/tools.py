@@ -59,7 +59,8 @@ def predict(
     cluster: Cluster = None,
 ) -> None:
     """Write a finished run's predictions for new data, as CSV."""
-    from fedplat.core.files import as_cell, check_new, write_new
+    from fedplat.core.files import check_new, write_new
+    from fedplat.core.text import as_cell
 
     if out is not None:
         check_new(out)

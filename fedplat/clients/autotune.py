@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedplat.clients.batched.chunks import GPU_CORES
 from fedplat.clients.batched.engine import BatchedEngine
+from fedplat.clients.batched.reading import chain_of
 from fedplat.clients.batched.tuning import Tuning
 from fedplat.clients.local import Engine, LocalTraining
 from fedplat.clients.sequential import SequentialEngine
@@ -28,13 +29,15 @@ from fedplat.models.cost import ModelCost
 
 #: The work that each candidate is timed on, on a CPU core.
 _TRIAL_FLOPS = 6e9
-#: A candidate must be this much quicker than the best so far, or noise would choose.
-_MARGIN = 0.92
+#: A candidate must be this much quicker than the best so far in each of so many turns, or noise would choose.
+_MARGIN, _TURNS = 0.96, 3
 _SEQUENTIAL_CLIENTS = 3
 #: No further candidate is tried after this.
 _LONGEST_S = 10.0
 #: A tuning, and whether the sequential engine is quicker still.
 Found = tuple[Tuning, bool]
+#: Trains once, and gives the seconds for each sample.
+Timer = Callable[[], float]
 _FOUND = TypeAdapter(Found)
 
 
@@ -47,8 +50,10 @@ def tuned(
     shape = [
         round(2 * math.log2(value)) for value in (len(cohort), sizes[len(sizes) // 2][0], sum(w.seen for w in cohort))
     ]
-    setting = structure(local.module), cost.sample_flops, shape, local.settings.moments, local.layout.is_controlled
-    place = machine.provenance(), torch.get_num_threads(), str(local.device)
+    rule = local.settings.moments, local.layout.is_controlled, bool(chain_of(local))
+    setting = structure(local.module), cost.sample_flops, shape, rule
+    gpu = torch.cuda.get_device_name(local.device) if local.device.type == "cuda" else None
+    place = machine.provenance(gpu), torch.get_num_threads()
     key = hashlib.sha256(repr((setting, place, first, sorted(options.items()))).encode()).hexdigest()[:24]
     path = cache_folder() / "tuning" / f"{key}.json"
     with ExitStack() as stack:
@@ -76,30 +81,27 @@ def _search(
     work = [replace(one, steps=min(one.steps, max(2, int(one.steps * share)))) for one in work]
     weights = local.layout.first(local.module, local.device)
 
-    def sample_s(engine: Engine, some: Sequence[Work], to_beat: float = math.inf) -> float:
-        def once() -> None:
+    def timer(engine: Engine, some: Sequence[Work] = work) -> Timer:
+        def once() -> float:
+            began = time.perf_counter()
             for chunk in engine.train(some, weights):
                 float(chunk.weighted_sum([1.0] * len(chunk.work))[0])
+            return (time.perf_counter() - began) / sum(one.seen for one in some)
 
-        count = sum(one.seen for one in some)
-        return _quickest(once, to_beat * count) / count
+        return once
 
-    until_s = time.perf_counter() + _LONGEST_S
-    best_s = sample_s(BatchedEngine(local, cost, best), work)
+    until_s, holder = time.perf_counter() + _LONGEST_S, timer(BatchedEngine(local, cost, best))
+    # A first call pays for memory and set-up, and would let any candidate win.
+    holder()
     for field, values in options.items():
         for candidate in (replace(best, **{field: value}) for value in values if time.perf_counter() < until_s):
-            if (own_s := sample_s(BatchedEngine(local, cost, candidate), work, best_s)) < _MARGIN * best_s:
-                best, best_s = candidate, own_s
-    return best, sample_s(SequentialEngine(local), work[:_SEQUENTIAL_CLIENTS], best_s) < _MARGIN * best_s
+            if _wins(challenger := timer(BatchedEngine(local, cost, candidate)), holder):
+                best, holder = candidate, challenger
+    return best, _wins(timer(SequentialEngine(local), work[:_SEQUENTIAL_CLIENTS]), holder)
 
 
-def _quickest(function: Callable[[], None], to_beat_s: float) -> float:
-    """Of up to three calls. A slow or hopeless one is called less."""
-    times: list[float] = []
-    while len(times) < 3 and not (times and min(times) > (3 if len(times) == 1 else 1.3) * to_beat_s):
-        began = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - began)
-        if len(times) == 2 and sum(times) > 2:
-            break
-    return min(times)
+def _wins(challenger: Timer, holder: Timer) -> bool:
+    """They take turns, so that a change in the machine's load meets both. The first turn may include set-up."""
+    if challenger() > 2 * holder():
+        return False
+    return all(challenger() < _MARGIN * holder() for _ in range(_TURNS))

@@ -12,10 +12,10 @@ import torch
 
 from fedplat.clients import autotune
 from fedplat.clients.batched import native, trial
-from fedplat.clients.batched.chunks import Chunker, keep_freed_memory
+from fedplat.clients.batched.chunks import Chunker, has_convolutions
 from fedplat.clients.batched.engine import BatchedEngine
 from fedplat.clients.batched.tuning import Tuning
-from fedplat.clients.engines import Choice, EngineSettings
+from fedplat.clients.engines import MEASURED, Choice, EngineSettings
 from fedplat.clients.local import Engine, LocalTraining
 from fedplat.clients.sequential import SequentialEngine
 from fedplat.core.errors import InputError
@@ -40,8 +40,10 @@ def choose(
     if earlier is not None and settings.kind in ("auto", earlier.engine):
         if earlier.engine == "sequential":
             return earlier
-        tuning = _possible(Tuning(**earlier.tuning | named), local, is_insisted=True)
-        return replace(earlier, tuning=asdict(replace(tuning, workers=min(tuning.workers, earlier.tuning["workers"]))))
+        before = Tuning(**earlier.tuning)
+        tuning = _possible(replace(before, **named), local, is_insisted=True)
+        if _path(tuning) == _path(before):
+            return replace(earlier, tuning=asdict(replace(tuning, workers=min(tuning.workers, before.workers))))
     if settings.kind == "sequential":
         return Choice("sequential")
 
@@ -51,7 +53,7 @@ def choose(
         return Choice("sequential", "its steps are so large that batching would save nothing")
     is_large = cost.sample_flops * sum(one.seen for one in cohort) >= _LARGE_ROUND_FLOPS
     memory_mb = settings.memory_mb or (_CPU_MEMORY_MB if is_cpu else torch.cuda.mem_get_info(local.device)[1] / 4e6)
-    first = Tuning("native", chunk_mb=min(16.0 if is_cpu else memory_mb, memory_mb), memory_mb=memory_mb)
+    first = Tuning("native", chunk_mb=min(Tuning.chunk_mb if is_cpu else memory_mb, memory_mb), memory_mb=memory_mb)
     first = replace(first, workers=torch.get_num_threads() if is_large else 1)
     first = _possible(replace(first, **named), local, is_insisted="kernels" in named)
     reason, is_random = trial.verdict(local, first)
@@ -71,8 +73,15 @@ def choose(
     if settings.kind == "auto" or any(options.values()):
         tuning, is_sequential = autotune.tuned(local, cost, cohort, tuning, options)
         if is_sequential and settings.kind == "auto":
-            return Choice("sequential", "it was measured to be the quicker for this model")
+            return Choice("sequential", MEASURED)
+        if _path(tuning) != _path(first) and trial.verdict(local, tuning)[0] is not None:
+            tuning = replace(tuning, kernels=first.kernels, layout=first.layout)
     return Choice("batched", tuning=asdict(tuning))
+
+
+def _path(tuning: Tuning) -> tuple[str, str]:
+    """What a trial vouches for. On another path, tensors lie otherwise in memory."""
+    return tuning.kernels, tuning.layout
 
 
 def _typical_cohort(local: LocalTraining, clients: int) -> list[Work]:
@@ -84,8 +93,8 @@ def _typical_cohort(local: LocalTraining, clients: int) -> list[Work]:
 
 
 def _options(first: Tuning, local: LocalTraining, client_mb: float) -> dict[str, Sequence[Any]]:
-    has_images = any(parameter.ndim > 2 for parameter in local.module.parameters())
-    sizes_mb = (max(first.chunk_mb, 2 * client_mb) * factor for factor in (3, 9, 1 / 3))
+    has_images = has_convolutions(local.module)
+    sizes_mb = (max(first.chunk_mb, 2 * client_mb) * factor for factor in (1 / 3, 3))
     return {
         "kernels": ["portable"] * (first.kernels == "native" and has_images),
         "layout": ["channels-first"] * has_images,
@@ -111,8 +120,17 @@ def _possible(tuning: Tuning, local: LocalTraining, is_insisted: bool) -> Tuning
     return tuning
 
 
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning a step's memory to the system, only to fault it in again for the next step.
+
+    It keeps up to twice the largest block that it has seen freed, counting blocks of up to 32 MiB. So freeing
+    one that large, never touched, is enough. Other allocators are not affected.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 def build(choice: Choice, local: LocalTraining, cost: ModelCost) -> Engine:
-    keep_freed_memory()
+    _keep_freed_memory()
     return (
         SequentialEngine(local)
         if choice.engine == "sequential"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 
+MEASURED = "it was measured to be the quicker for this model"
 _DEVICES = r"auto|cpu|cuda(:(0|[1-9]\d?))?"
 
 
@@ -65,8 +66,10 @@ class EngineSettings(Settings):
         return find_device(self.device, "engine.device")
 
     def pinned(self, choice: Choice) -> EngineSettings:
-        """With nothing left to measure."""
-        return self.model_copy(update=choice.tuning | {"kind": choice.engine, "tune": False})
+        """With nothing left to measure. What needs no timing, such as the trial or a compiler, is still found out."""
+        measured = {key: value for key, value in choice.tuning.items() if (key, value) != ("kernels", "native")}
+        kind = "sequential" if choice.fallback == MEASURED else self.kind
+        return self.model_copy(update=measured | {"kind": kind, "tune": False})
 
 
 @dataclass(frozen=True)

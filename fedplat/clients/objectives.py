@@ -1,4 +1,4 @@
-"""Objectives decide the local gradient: cross-entropy, plus whatever holds a client near the global model."""
+"""Objectives decide the local gradient: the task's loss, plus whatever holds a client near the global model."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Objective(Part):
 
 
 class Plain(Objective):
-    """Cross-entropy alone."""
+    """The task's loss alone."""
 
     kind: str = "plain"
 

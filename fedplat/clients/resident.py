@@ -61,13 +61,13 @@ class _ResidentUploader(Uploader):
                 update += torch.as_tensor(state[RESIDUAL], device=update.device) * float(np.float32(1 - codec.decay))
         began, chosen = time.perf_counter(), _largest(updates, codec.k(updates.shape[1]))
         found = chosen, updates.gather(1, chosen), updates.scatter(1, chosen, 0).square_().sum(1), chunk.losses
-        indices, values, rests, losses = (tensor.cpu().numpy() for tensor in found)
+        indices, values, unsent, losses = (tensor.cpu().numpy() for tensor in found)
         select_s, buffers = (time.perf_counter() - began) / len(tasks), {n: b.cpu() for n, b in chunk.buffers.items()}
 
         uploads, sent, sparse = list[Upload](), np.zeros_like(values), np.zeros(updates.shape[1], np.float32)
-        for row, (task, loss, rest) in enumerate(zip(tasks, losses.tolist(), rests.tolist(), strict=True)):
+        for row, (task, loss, squares) in enumerate(zip(tasks, losses.tolist(), unsent.tolist(), strict=True)):
             beside = dense.write_buffers({name: rows[row] for name, rows in buffers.items()})
-            if not (math.isfinite(loss) and math.isfinite(rest) and wire.is_tame(values[row])):
+            if not (math.isfinite(loss) and math.isfinite(squares) and wire.is_tame(values[row])):
                 uploads.append(Upload(VOID.message + beside, loss, None, None))
                 continue
             job = Job(Place(self.seed, task.stream, task.client), self.sender.sizes, b"", self._room(task, beside))
@@ -76,7 +76,7 @@ class _ResidentUploader(Uploader):
             encoded = codec.fit(sparse, indices[row][values[row] != 0], job)
             assert encoded.packet is not None and encoded.packet.indices is not None  # noqa: PT018
             sent[row, indices[row].searchsorted(encoded.packet.indices)] = encoded.packet.values
-            norm = math.sqrt(rest + wire.squared_norm(values[row] - sent[row])) if codec.feedback else None
+            norm = math.sqrt(squares + wire.squared_norm(values[row] - sent[row])) if codec.feedback else None
             uploads.append(Upload(encoded.message + beside, loss, select_s, norm))
 
         rows = zip(updates, chosen, torch.from_numpy(sent).to(updates.device), strict=True)

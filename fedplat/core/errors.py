@@ -65,3 +65,7 @@ def is_out_of_memory(error: Exception) -> bool:
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     is_named = type(error).__name__ == "OutOfMemoryError" or isinstance(error, MemoryError)
     return is_named or any(sign in str(error) for sign in signs)
+
+
+def unreadable(path: object, error: OSError) -> InputError:
+    return InputError(f"cannot read {path}: {error.strerror or error}.")

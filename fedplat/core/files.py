@@ -1,4 +1,4 @@
-"""Writing files so that nothing is lost, and so that text stays text."""
+"""Writing files so that nothing is lost."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from filelock import FileLock, Timeout
 
 from fedplat.core.errors import InputError
 
+PathLike = str | os.PathLike[str]
 LOCK = ".lock"
 _PARTIAL = ".partial"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def write_atomically(
@@ -108,15 +108,6 @@ def numbered_folder(name: str, *, resume: bool) -> Path:
             return latest
         number += 1
         latest, folder = folder, Path("runs", f"{name}-{number}")
-
-
-def as_cell(text: str) -> str:
-    """Guard text with a leading apostrophe where a spreadsheet would run it as a formula."""
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
-
-
-def from_cell(cell: str) -> str:
-    return cell.removeprefix("'")
 
 
 def check_new(path: Path) -> None:

@@ -9,6 +9,7 @@ import unicodedata
 from pathlib import Path
 from typing import BinaryIO
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -57,3 +58,12 @@ def natural(name: str | Path) -> tuple[list[tuple[float, str]], str]:
         return [(-1.0, ""), (float(text), "")], text
     pieces = enumerate(re.split(r"(\d{1,300})", folded(text)))
     return [(float(piece), "") if place % 2 else (-1.0, piece) for place, piece in pieces], text
+
+
+def as_cell(text: str) -> str:
+    """Guard text with a leading apostrophe where a spreadsheet would run it as a formula."""
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+
+
+def from_cell(cell: str) -> str:
+    return cell.removeprefix("'")

@@ -53,9 +53,11 @@ class Updates:
     buffers: dict[str, Tensor]
     _deltas: Deltas
 
-    def weighted_sum(self, weights: Sequence[float]) -> Tensor:
+    def weighted_sum(self, weights: Sequence[float] | Tensor) -> Tensor:
         """The sum of weight x delta. Much cheaper than `deltas`, since it need not form them."""
-        return self._deltas.weighted_sum(self.losses.new_tensor(weights))
+        import torch
+
+        return self._deltas.weighted_sum(torch.as_tensor(weights, dtype=self.losses.dtype, device=self.losses.device))
 
     def deltas(self) -> Tensor:
         """Every delta, as (clients, parameters)."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, unreadable
 from fedplat.data.pools import Block
 from fedplat.data.stores import Array
 
@@ -38,7 +38,7 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, str]]]:
     except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged, or holds Python objects ({error}). {_FORMS}") from error
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
 
 
 def has_test(path: Path) -> bool:

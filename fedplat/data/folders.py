@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, unreadable
 from fedplat.core.text import natural
 
 log = logging.getLogger("fedplat")
@@ -18,7 +18,7 @@ def entries(folder: Path) -> list[Path]:
     try:
         return sorted((path for path in folder.iterdir() if not path.name.startswith(_LITTER)), key=natural)
     except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}.") from error
+        raise unreadable(folder, error) from error
 
 
 def files_in(folder: Path, suffixes: Collection[str], but: Collection[str | None] = ()) -> list[Path]:

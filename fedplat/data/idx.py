@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, unreadable
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 _MOST_BYTES = 2**31
@@ -41,7 +41,7 @@ def read(path: Path, dimensions: int) -> NDArray[np.uint8]:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is truncated or damaged ({error}). {_REPLACE}") from error
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     if len(body) != expected:
         found = f"is truncated: it holds {len(body):,}" if len(body) < expected else "holds more than all"
         raise InputError(f"{path} {found} of the {expected:,} bytes that its header announces. {_REPLACE}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedplat.core.errors import InputError, printable
+from fedplat.core.errors import InputError, printable, unreadable
 from fedplat.core.text import decoded
 from fedplat.data.folders import files_in
 from fedplat.data.pools import Block
@@ -25,7 +25,7 @@ def _parsed(path: Path) -> Any:
             raise InputError(f"{path} is larger than 2 GiB, which is the most. Divide its users among several files.")
         return json.loads(decoded(path.read_bytes()))
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: this is not JSON ({error.msg})."

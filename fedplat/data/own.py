@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
-from fedplat.core.files import user_path
+from fedplat.core.files import PathLike, user_path
 from fedplat.data import arrays, idx
 from fedplat.data.federated import PartitionedData
 from fedplat.data.passed import ClientData, block_of
 from fedplat.data.pools import Block, Hints, pooled
 from fedplat.data.preprocessing import Reading
 
-Given = ClientData | str | os.PathLike[str]
+Given = ClientData | PathLike
 
 
 def own_blocks(name: str, given: Given, seed: int, *, test: bool) -> Iterator[Block]:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fedplat.core.errors import InputError, printable
+from fedplat.core.errors import InputError, printable, unreadable
 from fedplat.core.records import check_format
 
 FORMAT = 1
@@ -92,7 +92,7 @@ class Preprocessing(_Stored):
         try:
             return cls.parse(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), str(path))
         except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}.") from error
+            raise unreadable(path, error) from error
 
 
 class _Versioned(BaseModel):

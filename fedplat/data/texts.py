@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, unreadable
 from fedplat.core.text import decoded, folded, natural
 from fedplat.data.folders import client_names, files_in
 from fedplat.data.pools import Block
@@ -33,7 +33,7 @@ def read(path: Path) -> str:
             raise InputError(f"{path} is larger than 2 GiB, which is the most. Give each client its own file.")
         text = decoded(path.read_bytes())
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     if "\0" in text:
         raise InputError(f"{path} is not a text file.")
     return _tidy(text)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from fedplat.core.errors import InputError
+from fedplat.core.files import PathLike
 from fedplat.core.settings import PASSED
 from fedplat.data.passed import ClientData, gather, name_clients
 from fedplat.experiments import folder
@@ -26,7 +26,7 @@ def simulate(
     data: Iterable[ClientData] | Mapping[Any, ClientData] | None = None,
     test_data: ClientData | None = None,
     overrides: Mapping[str, Any] | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
     resume: bool = False,
     on_round: Callable[[Round], object] | None = None,
     dry_run: bool = False,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from pydantic import Field
 
 from fedplat.core.errors import InputError
-from fedplat.core.files import user_path
+from fedplat.core.files import PathLike, user_path
 from fedplat.core.records import check_format
 from fedplat.core.settings import Settings
 from fedplat.experiments.documents import Document, validate
@@ -36,7 +35,7 @@ def _check_number(key: str, number: object) -> int:
 
 
 def make_keys(
-    folder: str | os.PathLike[str], *, server: str | None = None, clients: int = 0, renew: Sequence[int] = ()
+    folder: PathLike, *, server: str | None = None, clients: int = 0, renew: Sequence[int] = ()
 ) -> list[Path]:
     """Make a server's certificate and a bundle for each client, or add to those in `folder`. Returns the new bundles.
 
@@ -62,7 +61,7 @@ def make_keys(
     return [keys.bundle_path(client) for client in keys.issue(clients, renew)]
 
 
-def revoke(folder: str | os.PathLike[str], client: int) -> None:
+def revoke(folder: PathLike, client: int) -> None:
     """Shut a client out. A server that is running with these keys drops it within seconds."""
     Keys(user_path(folder)).revoke(_check_number("client", client))
 

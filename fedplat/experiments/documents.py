@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, unreadable
 from fedplat.core.text import decoded
 
 Table = dict[str, Any]
@@ -36,7 +36,7 @@ class Document:
             with path.open("rb") as file:
                 content = file.read(_MOST_BYTES + 1)
         except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}.") from error
+            raise unreadable(path, error) from error
         if len(content) > _MOST_BYTES:
             raise InputError(f"{path} is larger than {_MOST_BYTES // 10**6} MB, which is too much for settings.")
         text = re.sub(r"\r+\n?", "\n", decoded(content))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedplat.core.errors import InputError
-from fedplat.core.files import locked, user_path
+from fedplat.core.files import PathLike, locked, user_path
 from fedplat.experiments.bundles import credentials_for
 from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.schema import Experiment
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from fedplat.flower.link import Link
 
 events = logging.getLogger("fedplat.events")
-PathLike = str | os.PathLike[str]
 
 
 def edge(

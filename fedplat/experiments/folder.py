@@ -13,7 +13,7 @@ import tomli_w
 
 from fedplat.core import records, usercode
 from fedplat.core.errors import InputError
-from fedplat.core.files import LOCK, is_vacant, locked, numbered_folder, user_path, write_atomically
+from fedplat.core.files import LOCK, PathLike, is_vacant, locked, numbered_folder, user_path, write_atomically
 from fedplat.experiments.layers import flattened, is_code_key, is_path_key
 from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.schema import Experiment
@@ -28,7 +28,7 @@ _FREE = re.compile(
 
 
 def choose(
-    source: Source | None, overrides: list[Layer], out: str | os.PathLike[str] | None, resume: bool
+    source: Source | None, overrides: list[Layer], out: PathLike | None, resume: bool
 ) -> tuple[Experiment, Path]:
     """The experiment to run and its folder. A resume that names no experiment takes the stored one."""
     name = Path(source).stem if isinstance(source, str | os.PathLike) else "experiment"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,7 @@ from typing import Any
 
 from fedplat.core import machine, records, seeding, usercode
 from fedplat.core.errors import FedplatError, InputError, RunError, describe
-from fedplat.core.files import write_json
+from fedplat.core.files import PathLike, write_json
 from fedplat.core.records import Mode, RoundRecord, Status, Tally, TaskRecord
 from fedplat.experiments import folder as folders
 from fedplat.experiments.documents import Document
@@ -34,7 +33,7 @@ def flower_grid(
     *,
     run_config: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
 ) -> Iterator[VirtualGrid]:
     """A Flower `Grid` whose nodes run `client_app` in this process, for a stock strategy's `start` or a ServerApp.
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedplat.core.errors import InputError
-from fedplat.core.files import locked, user_path
+from fedplat.core.files import PathLike, locked, user_path
 from fedplat.experiments import presets
 from fedplat.experiments.bundles import credentials_for
 from fedplat.experiments.documents import validate
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     from fedplat.experiments.preparation import PassedModel
     from fedplat.flower.keys import Credentials
 
-PathLike = str | os.PathLike[str]
 #: What --emulate takes for the client's own place in the experiment's fleet.
 OWN_PLACE = "fleet"
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedplat.core.errors import InputError
+from fedplat.core.files import PathLike
 from fedplat.core.settings import NONE
 from fedplat.experiments import presets
 from fedplat.experiments.documents import Document, Table, is_within, validate
@@ -19,7 +20,7 @@ from fedplat.server.strategy import Strategy
 from fedplat.simulation.fleet import FLEET_WIDE
 
 #: The path of a TOML file, or the same settings as a mapping.
-Source = str | os.PathLike[str] | Mapping[str, Any]
+Source = PathLike | Mapping[str, Any]
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedplat.core import records
+from fedplat.core import machine, records
 from fedplat.core.errors import InputError
-from fedplat.core.files import user_path
+from fedplat.core.files import PathLike, user_path
 from fedplat.core.settings import PASSED, Part
 from fedplat.core.usercode import UNNAMED
 from fedplat.data.files import Files, Table
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from fedplat.server.course import Round
 
 events = logging.getLogger("fedplat.events")
-PathLike = str | os.PathLike[str]
 OnRound = Callable[["Round"], object]
 # A client holds the model as built, as trained, as received, its gradient, the delta, and those two as bytes.
 _MODEL_COPIES = 8
@@ -205,7 +204,7 @@ def _clients(emulate: bool, opening: Opening, link: Link) -> Iterator[Check]:
     home.mkdir(exist_ok=True)
     folders.store_experiment(home, for_clients(experiment))
     file, tiers = str(home / records.EXPERIMENT), experiment.strategy.clustering
-    threads = experiment.engine.threads or max(1, (os.cpu_count() or 1) // count)
+    threads = experiment.engine.threads or max(1, machine.cores() // count)
     # The clients must find what this process imported, fedplat included.
     environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
     with _discreet(opening), launcher.launched(home) as clients:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from fedplat.clients.reporting import Reporter
 from fedplat.clients.worker import Emulation, Worker
 from fedplat.core import records
 from fedplat.core.errors import InputError, describe
-from fedplat.core.files import write_atomically
+from fedplat.core.files import PathLike, write_atomically
 from fedplat.data.federated import example, held_by, zeros_like
 from fedplat.data.files import Table
 from fedplat.data.passed import ClientData
@@ -46,7 +45,7 @@ def open_site(
     experiment: Experiment,
     client: int,
     model: PassedModel | None,
-    data: ClientData | str | os.PathLike[str] | None,
+    data: ClientData | PathLike | None,
     device_name: str | None,
     emulated: Fleet | None,
     state: Path,

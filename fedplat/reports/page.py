@@ -10,12 +10,11 @@ from typing import Any
 
 from fedplat.core import records
 from fedplat.core.errors import InputError
-from fedplat.core.files import file_in, user_path, write_atomically
+from fedplat.core.files import PathLike, file_in, user_path, write_atomically
 from fedplat.reports.digest import Digest
 from fedplat.reports.run import Run, load_run
 from fedplat.reports.tables import compression, overview
 
-PathLike = str | os.PathLike[str]
 _MOST_DEVICES = 40
 _MARK = b'<meta name="generator" content="fedplat">'
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import itertools
 import json
-import os
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedplat.core import records
-from fedplat.core.errors import InputError
-from fedplat.core.files import from_cell, user_path
+from fedplat.core.errors import InputError, unreadable
+from fedplat.core.files import PathLike, user_path
 from fedplat.core.records import Mode, Status, Tally
+from fedplat.core.text import from_cell
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -93,7 +93,7 @@ def _rows(path: Path, columns: Iterable[str], noun: str) -> Iterator[dict[str, A
                     raise ValueError("it has another number of cells than the header")
                 yield {key: _CELL_READERS.get(key, float)(row[key]) if row[key] else None for key in columns}
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except (ValueError, KeyError, csv.Error) as error:
         raise InputError(f"{path}, line {rows.line_num}: this is not {noun} ({error}).") from error
 
@@ -102,7 +102,7 @@ def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     try:
         content = parse(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except ValueError as error:
         raise InputError(f"{path} is damaged: {error}.") from error
     if not isinstance(content, dict):
@@ -126,7 +126,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return versioned(folder / records.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
 
 
-def load_run(path: str | os.PathLike[str]) -> Run:
+def load_run(path: PathLike) -> Run:
     """Open a run folder. For a run that has not ended, the summary covers the rounds so far."""
     folder = user_path(path)
     if (folder / records.SUITE).is_file():

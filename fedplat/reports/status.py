@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +11,8 @@ import psutil
 from pydantic import ValidationError
 
 from fedplat.core import records, units
-from fedplat.core.errors import InputError, RunError
-from fedplat.core.files import user_path
+from fedplat.core.errors import InputError, RunError, unreadable
+from fedplat.core.files import PathLike, user_path
 from fedplat.core.status import ServerStatus
 from fedplat.reports.run import load_run
 from fedplat.reports.tables import TextTable
@@ -22,7 +21,7 @@ from fedplat.reports.tables import TextTable
 _FRESH_S, _STALE_S = 2.0, 30.0
 
 
-def status(folder: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def status(folder: PathLike | None = None) -> dict[str, Any]:
     """The round and the clients of the server that is writing to `folder`; by default the only one under `runs/`.
 
     Raises:
@@ -32,7 +31,7 @@ def status(folder: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     return read_status(folder).model_dump()
 
 
-def read_status(folder: str | os.PathLike[str] | None) -> ServerStatus:
+def read_status(folder: PathLike | None) -> ServerStatus:
     if folder is not None:
         return _running(user_path(folder))
     found = {}
@@ -58,7 +57,7 @@ def _running(folder: Path) -> ServerStatus:
             f"no server is running in {folder}. Its status is {summary['status']}, after round {summary['rounds']}."
         ) from None
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except ValidationError:
         raise InputError(f"{path} is damaged, or is from another release of fedplat.") from None
     records.check_format(found.format, path)

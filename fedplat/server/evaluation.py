@@ -25,7 +25,7 @@ class GlobalModel:
         self._built: dict[str, Tensor] = dict((*local.module.named_parameters(), *local.module.named_buffers()))
         self._layout, self._device, self._seed, self.judge = local.layout, local.device, local.seed, local.judge
         self._batch_size = cost.scoring_batch
-        self._scorer = quickened(self._module, native.kernels() if choice.tuning.get("kernels") == "native" else None)
+        self._scorer = quickened(self._module, native.chosen(choice.tuning.get("kernels")))
 
     def evaluate(self, weights: Weights, test: Samples, round: int) -> dict[str, Any]:
         """The accuracy, the mean loss and the metrics, over samples."""

@@ -14,7 +14,8 @@ import safetensors.torch
 
 from fedplat.clients.judging import Judge
 from fedplat.core import records, seeding
-from fedplat.core.files import as_cell, write_atomically, write_json
+from fedplat.core.files import write_atomically, write_json
+from fedplat.core.text import as_cell
 from fedplat.server.evaluation import GlobalModel
 from fedplat.server.kinship import clusters_of, models_of
 from fedplat.server.lanes import Server

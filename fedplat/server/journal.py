@@ -12,8 +12,9 @@ from pathlib import Path
 
 from fedplat.core import records
 from fedplat.core.errors import InputError
-from fedplat.core.files import as_cell, write_atomically
+from fedplat.core.files import write_atomically
 from fedplat.core.records import RoundRecord, TaskRecord
+from fedplat.core.text import as_cell
 from fedplat.server.tracker import Tracker
 
 _task_values = operator.attrgetter(*records.TASK_COLUMNS)

@@ -16,7 +16,7 @@ from fedplat.clients.feedback import FeedbackStore
 from fedplat.clients.local import Engine
 from fedplat.clients.reporting import Reporter
 from fedplat.clients.uploads import Uploader
-from fedplat.core.messages import Event, Reply, Task, Upload
+from fedplat.core.messages import Event, Failure, Reply, Task, Upload
 from fedplat.core.weights import Weights
 from fedplat.simulation.fleet import Fleet
 from fedplat.simulation.population import SimulatedPopulation
@@ -44,9 +44,19 @@ class CompressingTransport(SimulatedTransport):
     def cancel(self, tasks: Sequence[Task]) -> None:
         super().cancel(tasks)
         for task in tasks:
-            if (reply := self._unsettled.get(task.client)) and reply.at_s - reply.upload_s > self._clock_s:
-                del self._unsettled[task.client]
-                self._store.take_draft(task.client)
+            self._stop(task.client, self._clock_s)
+
+    def _cut_off(self, events: list[Event]) -> list[Event]:
+        for event in (left := super()._cut_off(events)):
+            if isinstance(event, Failure):
+                self._stop(event.task.client, event.left_s)
+        return left
+
+    def _stop(self, client: int, at_s: float) -> None:
+        """A client that had not finished training by then has no draft."""
+        if (reply := self._unsettled.get(client)) and reply.at_s - reply.upload_s > at_s:
+            del self._unsettled[client]
+            self._store.take_draft(client)
 
     def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
         for client in (task.client for task in tasks if self._unsettled.pop(task.client, None)):

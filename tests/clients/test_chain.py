@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -64,15 +65,38 @@ class Functional(nn.Module):
 @pytest.mark.usefixtures("no_fallback")
 @settings(max_examples=30)
 @given(
-    st.lists(st.sampled_from([7, 16, 45, 130]), min_size=1, max_size=3),
+    st.lists(st.sampled_from([7, 16, 45, 130, 1100]), min_size=1, max_size=3),
     st.booleans(),
     st.lists(PLANS, min_size=1, max_size=5),
 )
 def test_any_chain_and_cohort(widths, has_bias, cohort):
     torch.manual_seed(0)
-    module = Functional(widths, has_bias)
-    local, cost, _ = assert_engines_agree(module, cohort, {"shape": (1, widths[0])}, tunings=[NATIVE])
+    module = Functional([widths[0], *(min(width, 130) for width in widths[1:])], has_bias)
+    local, cost, _ = assert_engines_agree(
+        module, [*cohort, (20, 5, 6, 0.3)], {"shape": (1, widths[0])}, tunings=[NATIVE]
+    )
     assert isinstance(BatchedEngine(local, cost, NATIVE)._trainers.get(), ChainTrainer)
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("rate", [1, np.float64(0.1)])
+def test_a_rate_of_any_type(rate):
+    assert_engines_agree(Functional([6]), [(5, 5, 1, rate)] * 2, zoo.VECTOR)
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_the_kernels_get_float32_whatever_torchs_default_is(default):
+    local, cost = local_training(module := Functional([130, 130]), clients_of([9] * 2, shape=(130,)))
+    engine, work, weights = BatchedEngine(local, cost, NATIVE), work_of([(9, 4, 3, 0.1)] * 2), local.layout.read(module)
+    pool = Samples(torch.ones(2, 70, dtype=torch.uint8), torch.arange(2), 4)
+    expected = next(engine.train(work, weights)).deltas()
+    torch.set_default_dtype(default)
+    try:
+        found, (taken, _) = next(engine.train(work, weights)).deltas(), take(native.kernels(), pool, torch.arange(2))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(found, expected)
+    assert torch.equal(taken, torch.full((2, 70), 0.25))
 
 
 def test_a_chain_reads_pixels_as_the_sequential_engine_does(simulate):

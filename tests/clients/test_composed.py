@@ -89,6 +89,6 @@ def modules(draw):
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.too_slow])
-@given(modules(), st.lists(PLANS, min_size=2, max_size=6), st.sampled_from(sorted(RULES)), st.sampled_from(TUNINGS))
+@given(modules(), st.lists(PLANS, min_size=1, max_size=5), st.sampled_from(sorted(RULES)), st.sampled_from(TUNINGS))
 def test_any_module_and_cohort(built, cohort, rule, tuning):
-    assert_engines_agree(built[0], cohort, built[1], tunings=[tuning], **RULES[rule])
+    assert_engines_agree(built[0], [*cohort, (9, 5, 3, 0.1)], built[1], tunings=[tuning], **RULES[rule])

@@ -62,11 +62,17 @@ def test_the_quickest_is_chosen_and_kept_for_the_next_run(measured, tmp_path):
     assert choice_for(zoo.Tutorial()).tuning["layout"] == "channels-last"
 
 
+def test_a_machine_whose_load_falls_does_not_make_a_slower_candidate_win():
+    load = iter(2 * 0.9**turn for turn in range(99))
+    assert not autotune._wins(lambda: 1.1 * next(load), lambda: next(load))
+    assert autotune._wins(lambda: 0.8 * next(load), lambda: next(load))
+
+
 def test_what_is_named_is_not_tuned(measured):
-    measured.append(having(chunk_mb=48))
-    assert choice_for(zoo.Tutorial()).tuning["chunk_mb"] == 48
-    for settings in ({"chunk_mb": 16}, {"tune": False}, {"memory_mb": 20}):
-        assert choice_for(zoo.Tutorial(), **settings).tuning["chunk_mb"] == 16
+    measured.append(having(chunk_mb=140))
+    assert choice_for(zoo.Tutorial()).tuning["chunk_mb"] == 140
+    for settings in ({"chunk_mb": 48}, {"tune": False}, {"memory_mb": 60}):
+        assert choice_for(zoo.Tutorial(), **settings).tuning["chunk_mb"] == 48
 
 
 def test_auto_takes_the_sequential_engine_where_that_is_quicker_or_memory_is_short(measured):
@@ -83,12 +89,12 @@ def test_auto_does_not_try_a_model_whose_steps_are_large(monkeypatch):
 
 
 def test_a_resume_keeps_the_choices_though_the_machine_would_now_choose_others(simulate, measured, monkeypatch):
-    measured.append(having(chunk_mb=5.3))
+    measured.append(having(chunk_mb=16))
     whole, first = simulate({"rounds": 4}), simulate({"rounds": 2})
     monkeypatch.setenv("FEDPLAT_CACHE", "elsewhere")
-    measured.append(having(chunk_mb=48))
+    measured.append(having(chunk_mb=140))
     resumed = simulate({"rounds": 4}, out=first.path, resume=True)
-    assert (resumed.setup["tuning"]["chunk_mb"], simulate().setup["tuning"]["chunk_mb"]) == (5.3, 48)
+    assert (resumed.setup["tuning"]["chunk_mb"], simulate().setup["tuning"]["chunk_mb"]) == (16, 140)
     assert_same_run(resumed, whole)
 
 
@@ -160,3 +166,43 @@ def test_scoring_through_the_kernels_gives_the_modules_outputs():
     module, inputs = zoo.Tutorial().eval(), torch.randn(37, 2, 8, 8)
     with torch.no_grad():
         torch.testing.assert_close(quickened(module, native.kernels())(inputs), module(inputs))
+
+
+def test_scoring_leaves_a_real_tensor_in_a_buffer_that_the_module_assigns():
+    class Tracking(zoo.Tutorial):
+        def forward(self, x):
+            self.peak = self.peak + x.max()
+            return super().forward(x) * self.peak
+
+    module, inputs = Tracking(), torch.ones(5, 2, 8, 8)
+    module.register_buffer("peak", torch.zeros(()))
+    with torch.no_grad():
+        quickened(module, native.kernels())(inputs)
+    assert (type(module.peak), float(module.peak)) == (torch.Tensor, 1)
+
+
+def test_the_tuner_takes_no_path_that_fails_the_trial(measured):
+    def halved_through_a_view(x):
+        x.view(len(x), -1).mul_(0.5)
+        return x.flatten(1)
+
+    measured.append(having(kernels="portable"))
+    module = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 7), zoo.Apply(halved_through_a_view), torch.nn.Linear(12, 3))
+    assert choice_for(zoo.Tutorial()).tuning["kernels"] == "portable"
+    assert choice_for(module).tuning["kernels"] == "native"
+
+
+def test_what_a_suite_pins_leaves_each_run_its_own_trial(measured):
+    measured.append(having(chunk_mb=140))
+    pinned = EngineSettings().pinned(choice_for(zoo.Tutorial())).model_dump()
+    measured.append(having(chunk_mb=16))
+    assert choice_for(zoo.Tutorial(), **pinned).tuning["chunk_mb"] == 140
+    assert "(Apply)" in choice_for(zoo.UNBATCHABLE["centring"][0](), zoo.VECTOR, **pinned).fallback
+
+
+def test_pytorchs_own_precision_setting_is_kept(simulate, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "none"))
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    for precision in ("float32", "mixed"):
+        assert simulate({"engine.precision": precision}).summary["accuracy"] > 0.5
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -198,6 +198,15 @@ def test_on_cuda_it_learns_as_on_the_cpu_and_resumes(simulate, recipe):
     assert run.summary["loss"] == pytest.approx(simulate(settings).summary["loss"], rel=0.02)
 
 
+@pytest.mark.parametrize(("online_s", "keeps"), [(1.0, False), (2.4, True)])
+def test_a_client_that_goes_offline_keeps_only_an_update_that_it_had_finished(timed, tmp_path, online_s, keeps):
+    # It has the model after 0.73 s, and has trained by 2.33 s.
+    (tmp_path / "t.csv").write_text(f"client,start_s,end_s\na,0,99\nb,0,{online_s}\n")
+    run = timed([6, 6], TOPK, {"fleet.availability.trace": "t.csv"})
+    assert {task["client"]: task["outcome"] for task in run.tasks()} == {0: "aggregated", 1: "dropped"}
+    assert (1 in residuals(run)) == keeps
+
+
 def test_a_byte_budget_leaves_room_for_buffers(simulate):
     module = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.BatchNorm1d(128), nn.Linear(128, 10))
     devices = [{"name": "fast", "share": 3}, {"name": "slow", "up_mbps": 0.02}]

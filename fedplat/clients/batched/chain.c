@@ -7,38 +7,44 @@
 
 #include "products.h"
 
+/* A panel's columns; how deep it is read at once, to stay in the cache; and the rows that share each reading of it. */
+enum { PANEL = 2 * LANES, DEEPEST = 1024, BLOCK = 120 };
+
 typedef struct {
     int64_t inputs, outputs;
     const float *weight, *bias; /* as the task found them; the bias may be NULL */
+    const float *panels;        /* a factored layer's weight again, as (outputs / PANEL, inputs, PANEL) */
     /* A factored layer keeps every row of inputs and errors, and its weight is the shared one plus their product.
      * Any other has `own`, a copy for each client, and keeps only the step in hand. */
     float *seen, *errors, *own, *own_bias;
 } Layer;
 
 typedef struct {
-    int64_t clients, depth;
+    int64_t clients, depth, all_rows;
     const int64_t *steps, *counts, *rows, *labels; /* for each client, each of its steps, and each of their rows */
     const float *rates;
-    const void *pool;   /* of bytes if there is a full scale, else of floats */
-    const float *first; /* for a factored first layer, its inputs times the shared weight; `seen` is then filled */
+    const void *pool; /* of bytes if there is a full scale, else of floats */
+    float *first;     /* for a factored first layer, every row's inputs times the shared weight */
     float *scores, *overlap, *losses;
     float *bounds; /* for each client, a number that is finite only if its factored deltas are */
     double full_scale;
 } Chunk;
 
-static void multiply(int64_t rows, int64_t depth, int64_t columns, const float *a, int64_t a_row, int64_t a_step,
-                     const float *b, int is_transposed, float *out, int add) {
-    Product p = {1, rows, depth, columns, add, 0, a_row, a_step, 0, is_transposed ? depth : columns, 0, columns, a, b, out};
+static void multiply_within(int64_t out_row, int64_t rows, int64_t depth, int64_t columns, const float *a, int64_t a_row,
+                            int64_t a_step, const float *b, int is_transposed, float *out, int add) {
+    Product p = {1, rows, depth, columns, add, 0, a_row, a_step, 0, is_transposed ? depth : columns, 0, out_row, a, b, out};
     if (is_transposed && depth >= LANES) dots(&p);
     else if (!is_transposed && columns >= LANES) mix(&p);
     else
         for (int64_t i = 0; i < rows; i++)
             for (int64_t j = 0; j < columns; j++) {
-                float sum = add ? out[i * columns + j] : 0;
+                float sum = add ? out[i * out_row + j] : 0;
                 for (int64_t k = 0; k < depth; k++) sum += a[i * a_row + k * a_step] * b[is_transposed ? j * depth + k : k * columns + j];
-                out[i * columns + j] = sum;
+                out[i * out_row + j] = sum;
             }
 }
+
+#define multiply(rows, depth, columns, ...) multiply_within(columns, rows, depth, columns, __VA_ARGS__)
 
 /* Adds to `out` what the client's earlier rows have added to the weight: (values near') far. */
 static void correct(const Chunk *chunk, int64_t count, int64_t past, const float *values, const float *near,
@@ -57,17 +63,34 @@ static float squares(const float *values, int64_t count) {
 static float *seen_at(const Layer *layer, int64_t row) { return layer->seen + (layer->own ? 0 : row * layer->inputs); }
 static float *errors_at(const Layer *layer, int64_t row) { return layer->errors + (layer->own ? 0 : row * layer->outputs); }
 
+static void gather(const Chunk *chunk, const Layer *layer, int64_t row, int64_t count) {
+    int64_t inputs = layer->inputs;
+    float *x = seen_at(layer, row);
+    if (chunk->full_scale) take_bytes(chunk->pool, inputs, chunk->rows + row, count, chunk->full_scale, x);
+    else
+        for (int64_t i = 0; i < count; i++)
+            memcpy(x + i * inputs, (const float *)chunk->pool + chunk->rows[row + i] * inputs, inputs * sizeof(float));
+}
+
+static void times_shared(const Layer *layer, int64_t count, const float *x, float *z) {
+    int64_t inputs = layer->inputs, outputs = layer->outputs, whole = outputs / PANEL * PANEL;
+    for (int64_t k = 0; k < inputs; k += DEEPEST)
+        for (int64_t j = 0; j < whole; j += PANEL)
+            mix(&(Product){1, count, least(DEEPEST, inputs - k), PANEL, k > 0, 0, inputs, 1, 0, PANEL, 0, outputs,
+                           x + k, layer->panels + j * inputs + k * PANEL, z + j});
+    multiply_within(outputs, count, inputs, outputs - whole, x, inputs, 1, layer->weight + whole * inputs, 1, z + whole, 0);
+}
+
 /* The client's rows begin at `start`, and the step's at `row`. */
 static void step_forward(const Chunk *chunk, const Layer *layers, int64_t client, int64_t start, int64_t row, int64_t count) {
     for (int64_t l = 0; l < chunk->depth; l++) {
         const Layer *layer = layers + l;
         int64_t inputs = layer->inputs, outputs = layer->outputs, is_last = l + 1 == chunk->depth;
         float *x = seen_at(layer, row), *z = is_last ? chunk->scores : seen_at(layer + 1, row);
-        if (!l && layer->own && chunk->full_scale) take_bytes(chunk->pool, inputs, chunk->rows + row, count, chunk->full_scale, x);
-        else if (!l && layer->own)
-            for (int64_t i = 0; i < count; i++) memcpy(x + i * inputs, (const float *)chunk->pool + chunk->rows[row + i] * inputs, inputs * sizeof(float));
-        if (!l && !layer->own) memcpy(z, chunk->first + row * outputs, count * outputs * sizeof(float));
-        else multiply(count, inputs, outputs, x, inputs, 1, layer->own ? layer->own + client * inputs * outputs : layer->weight, 1, z, 0);
+        if (!l && layer->own) gather(chunk, layer, row, count);
+        if (layer->own) multiply(count, inputs, outputs, x, inputs, 1, layer->own + client * inputs * outputs, 1, z, 0);
+        else if (l) times_shared(layer, count, x, z);
+        else memcpy(z, chunk->first + row * outputs, count * outputs * sizeof(float));
         if (!layer->own) correct(chunk, count, row - start, x, seen_at(layer, start), inputs, errors_at(layer, start), outputs, z);
         const float *bias = layer->own_bias + client * outputs;
         for (int64_t i = 0; i < count; i++, z += outputs) _Pragma("omp simd") for (int64_t j = 0; j < outputs; j++) {
@@ -116,7 +139,7 @@ static void subtract(float *values, const float *start, int64_t count) {
 void train_chain(const Chunk *chunk, const Layer *layers) {
     const int64_t *count = chunk->counts;
     const Layer *last = layers + chunk->depth - 1;
-    for (int64_t client = 0, row = 0; client < chunk->clients; client++) {
+    for (int64_t client = 0, row = 0, ready = 0; client < chunk->clients; client++) {
         for (const Layer *layer = layers; layer <= last; layer++) {
             int64_t size = layer->inputs * layer->outputs;
             if (layer->own) memcpy(layer->own + client * size, layer->weight, size * sizeof(float));
@@ -125,6 +148,11 @@ void train_chain(const Chunk *chunk, const Layer *layers) {
         int64_t start = row;
         double loss = 0;
         for (int64_t step = 0; step < chunk->steps[client]; step++, row += *count++) {
+            for (; !layers->own && ready < row + *count; ready += BLOCK) {
+                int64_t block = least(BLOCK, chunk->all_rows - ready);
+                gather(chunk, layers, ready, block);
+                times_shared(layers, block, seen_at(layers, ready), chunk->first + ready * layers->outputs);
+            }
             step_forward(chunk, layers, client, start, row, *count);
             loss += cross_entropy(chunk->scores, chunk->labels + row, *count, last->outputs, -chunk->rates[client] / *count, errors_at(last, row));
             step_backward(chunk, layers, client, start, row, *count);

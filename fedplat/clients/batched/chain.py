@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedplat.clients.batched import products
 from fedplat.clients.batched.forms import factored_rows
 from fedplat.clients.batched.native import Kernels
 from fedplat.clients.batched.parameters import JoinedDeltas, Piece
@@ -20,7 +19,7 @@ from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples
 
-_LAYER, _CHUNK = struct.Struct("2q6P"), struct.Struct("2q11Pd")
+_LAYER, _CHUNK = struct.Struct("2q7P"), struct.Struct("3q11Pd")
 
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
@@ -67,31 +66,32 @@ class ChainTrainer:
         classes = len(start[self._links[-1].weight])
         if not 0 <= int(labels.min()) <= int(labels.max()) < classes:
             raise IndexError("a label is not one of the model's classes")
-        losses, bounds, layers, first = torch.empty(len(chunk)), torch.zeros(len(chunk)), b"", None
+        # The kernel takes float32, whatever torch's default is.
+        empty, zeros = weights.vector.new_empty, weights.vector.new_zeros
+        losses, bounds, layers, first, most_past = empty(len(chunk)), zeros(len(chunk)), b"", None, 0
         pieces: dict[str | None, Piece] = {}
         # What the kernel writes to must outlive the call, whether or not it is a result.
         kept: list[Tensor | None] = []
         for link in self._links:
             outputs, inputs = (weight := start[link.weight]).shape
             is_factored = longest <= factored_rows(outputs, inputs)
-            errors = torch.empty(len(rows) if is_factored else widest, outputs)
-            if is_factored and not layers:
-                first = (given := products.take(self._kernels, pool, rows)[0].flatten(1)) @ weight.mT
-            else:
-                given = torch.empty(len(errors), inputs)
-            own, own_bias = (
-                None if is_factored else torch.empty(len(chunk), weight.numel()),
-                torch.zeros(len(chunk), outputs),
-            )
+            most_past = longest if is_factored else most_past
+            errors = empty(len(rows) if is_factored else widest, outputs)
+            given, panel = empty(len(errors), inputs), 2 * self._kernels.lanes
+            whole = outputs // panel * is_factored
+            panels = weight[: whole * panel].view(whole, panel, inputs).mT.contiguous()
+            first = torch.empty_like(errors) if is_factored and not layers else first
+            own, own_bias = None if is_factored else empty(len(chunk), weight.numel()), zeros(len(chunk), outputs)
             pieces[link.weight] = _Remembered(errors, given, seen, bounds) if own is None else DenseDeltas(own)
             pieces[link.bias] = DenseDeltas(own_bias)
-            kept += [given, errors, own, own_bias]
-            layers += _LAYER.pack(inputs, outputs, *_addresses(weight, start.get(link.bias or ""), *kept[-4:]))
-        plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, torch.tensor([one.lr for one in chunk])
-        stored, room = pool.inputs.contiguous(), (torch.empty(widest, classes), torch.empty(widest, longest))
+            kept += [panels, given, errors, own, own_bias]
+            layers += _LAYER.pack(inputs, outputs, *_addresses(weight, start.get(link.bias or ""), *kept[-5:]))
+        plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, losses.new_tensor([one.lr for one in chunk])
+        stored, room = pool.inputs.contiguous(), (empty(widest, classes), empty(widest, most_past))
+        assert losses.dtype == torch.float32
         assert stored.dtype == (torch.uint8 if pool.full_scale else torch.float32)
         addresses = _addresses(*plan, stored, first, *room, losses, bounds)
         self._kernels.library.train_chain(
-            _CHUNK.pack(len(chunk), len(self._links), *addresses, pool.full_scale or 0), layers
+            _CHUNK.pack(len(chunk), len(self._links), len(rows), *addresses, pool.full_scale or 0), layers
         )
         return Updates(list(chunk), losses, {}, JoinedDeltas([pieces[name] for name in self._layout.shapes]))

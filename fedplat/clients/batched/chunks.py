@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from fedplat.clients.batched.forms import factored_rows
@@ -22,13 +21,8 @@ GPU_CORES = 100
 _FUSED_PARAMETERS = 500_000
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning a step's memory to the system, only to fault it in again for the next step.
-
-    It keeps up to twice the largest block that it has seen freed, counting blocks of up to 32 MiB. So freeing
-    one that large, never touched, is enough. Other allocators are not affected.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8)
+def has_convolutions(module: nn.Module) -> bool:
+    return any(parameter.ndim > 2 for parameter in module.parameters())
 
 
 class Chunker:
@@ -42,7 +36,7 @@ class Chunker:
         is_cpu: bool = True,
     ) -> None:
         """A chain's clients are trained one after another, so any of them may share a chunk."""
-        is_fused = tuning.kernels == "native" and any(parameter.ndim > 2 for parameter in module.parameters())
+        is_fused = tuning.kernels == "native" and has_convolutions(module)
         #: Whether even a chunk of one client is quicker than the sequential engine.
         self.suits_one, self._is_chain = is_fused or is_chain, is_chain
         if is_fused and cost.trainable < _FUSED_PARAMETERS:

@@ -36,7 +36,7 @@ T = TypeVar("T")
 class BatchedEngine:
     def __init__(self, local: LocalTraining, cost: ModelCost, tuning: Tuning | None = None) -> None:
         self._local, self._tuning = local, (tuning := tuning or Tuning())
-        kernels = native.kernels() if tuning.kernels == "native" else None
+        kernels = native.chosen(tuning.kernels)
         links = chain_of(local) if kernels and tuning.precision == "float32" else None
         self._chunker = Chunker(
             local.module, cost, local.settings.moments, tuning, bool(links), local.device.type == "cpu"
@@ -112,15 +112,17 @@ class BatchedEngine:
     @contextmanager
     def _shared_flags(self) -> Iterator[None]:
         """Those that all threads share, which none may therefore set for itself."""
-        before = torch.get_float32_matmul_precision()
+        is_cuda = self._local.device.type == "cuda"
+        products: Any = torch.backends.cuda.matmul if is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        before = products.fp32_precision
         if is_mixed := self._tuning.precision == "mixed":
-            torch.set_float32_matmul_precision("medium")
+            products.fp32_precision = "tf32" if is_cuda else "bf16"
         try:
             with suited_to_vmap():
                 yield
         finally:
             if is_mixed:
-                torch.set_float32_matmul_precision(before)
+                products.fp32_precision = before
 
 
 def _one_thread() -> None:
@@ -141,7 +143,7 @@ class _Side:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         pairs = zip(self.chunks, weights.split([len(chunk.work) for chunk in self.chunks]), strict=True)
-        first, *others = self.each(lambda pair: pair[0]._deltas.weighted_sum(pair[1]), list(pairs))
+        first, *others = self.each(lambda pair: pair[0].weighted_sum(pair[1]), list(pairs))
         for other in others:
             first += other
         return first

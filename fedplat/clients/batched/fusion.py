@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +11,8 @@ from torch import Tensor
 
 from fedplat.clients.batched.convolution import Layer, Sizes, convolve
 from fedplat.clients.batched.native import Kernels
-from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
+from fedplat.clients.batched.stage import Function, NotBatchable, PerClient, Stage
 
-Function = Callable[..., Any]
 #: A lane's weights, image and outputs, in values. Past this they fall out of the cache, and oneDNN is as quick.
 _LARGEST_LANE = 100_000
 

@@ -6,16 +6,13 @@ Between layers it is only viewed as (clients, batch, channels, ...), so it is co
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedplat.clients.batched import fusion
-from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
-
-Function = Callable[..., Any]
+from fedplat.clients.batched.stage import Function, NotBatchable, PerClient, Stage
 
 
 def _widen(stage: Stage, stack: Tensor) -> Tensor:

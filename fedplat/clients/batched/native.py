@@ -41,6 +41,11 @@ def kernels() -> Kernels:
     return build(lanes, *flags.split())
 
 
+def chosen(name: str | None) -> Kernels | None:
+    """For a value of `engine.kernels`."""
+    return kernels() if name == "native" else None
+
+
 def build(lanes: int, *target: str) -> Kernels:
     flags = [
         "-O2",

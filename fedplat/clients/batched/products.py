@@ -42,7 +42,8 @@ def take(kernels: Kernels | None, pool: Samples, rows: Tensor) -> tuple[Tensor, 
         return pool.take(rows)
     # This also refuses a row that is out of range, before the kernel reads it.
     labels, rows = pool.labels.index_select(0, rows), rows.contiguous()
-    inputs, address, count = torch.empty(len(rows), *stored.shape[1:]), ctypes.c_void_p, ctypes.c_int64
+    inputs = torch.empty(len(rows), *stored.shape[1:], dtype=torch.float32)
+    address, count = ctypes.c_void_p, ctypes.c_int64
     kernels.library.take_bytes(
         *(address(stored.data_ptr()), count(stored.shape[1:].numel()), address(rows.data_ptr()), count(len(rows))),
         *(ctypes.c_float(pool.full_scale), address(inputs.data_ptr())),

@@ -12,12 +12,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedplat.clients.batched.mode import DESCRIPTIONS
+from fedplat.clients.batched.stage import RELUS
 from fedplat.clients.local import LocalTraining
 from fedplat.clients.objectives import Plain, Proximal
 from fedplat.data.federated import example
 from fedplat.models.copies import copy_of
 
-_RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
 _RESHAPES = (torch.flatten, Tensor.flatten, torch.reshape, Tensor.reshape, Tensor.view)
 _BATCHES = (1, 2, 5, 67)
 #: Each step of each client reads the weights behind the first layer. Past so many, they would not stay in the cache.
@@ -55,7 +55,7 @@ class _Reader(TorchFunctionMode):
             weight, bias = (value is not None and self._names.pop(id(value)) for value in (*args[1:], None)[:2])
             self.links.append(Link(str(weight), bias or None))
             self.awaits_relu = True
-        elif func in _RELUS and self.awaits_relu:
+        elif func in RELUS and self.awaits_relu:
             self.awaits_relu = False
         elif func not in _RESHAPES or len(result) != len(args[0]) or result.dtype != torch.float32:
             raise _NoChain

@@ -16,9 +16,7 @@ from torch.nn import functional
 
 from fedplat.clients.batched import fusion, images
 from fedplat.clients.batched.recurrent import recurrent
-from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
-
-Function = Callable[..., Any]
+from fedplat.clients.batched.stage import RELUS, Function, NotBatchable, PerClient, Stage
 
 
 def _linear(stage: Stage, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -122,7 +120,7 @@ RULES: dict[Function, Callable[..., Any]] = {
     **dict.fromkeys(_functions(functional, "conv1d conv2d"), images.convolution),
     **dict.fromkeys(_functions(functional, "avg_pool2d adaptive_avg_pool2d"), images.pool),
     **dict.fromkeys(_functions(functional, "max_pool1d max_pool2d"), images.max_pool),
-    **dict.fromkeys([functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], _relu),
+    **dict.fromkeys(RELUS, _relu),
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(_functions(Tensor, "add add_ sub mul div"), _arithmetic),
     **dict.fromkeys([torch.flatten, Tensor.flatten], _flatten),

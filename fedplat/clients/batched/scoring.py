@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import torch
+from contextlib import suppress
+
 from torch import Tensor, nn
 
+from fedplat.clients.batched.chunks import has_convolutions
 from fedplat.clients.batched.mode import ManyClients, suited_to_vmap
 from fedplat.clients.batched.native import Kernels
 from fedplat.clients.batched.stage import PerClient, Stage
@@ -18,18 +20,19 @@ class _Native(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         # The lone sample has a mode of its own.
         if len(inputs) > 2:
-            batch = PerClient(inputs.clone()[None])
-            try:
+            batch, buffers = PerClient(inputs.clone()[None]), [(m, dict(m._buffers)) for m in self.module.modules()]
+            # The trial saw the module only in training. Whatever is its own fault is raised below.
+            with suppress(Exception):
                 with suited_to_vmap(), ManyClients(self._stage):
                     outputs = self.module(batch)
-                return self._stage.stacked(outputs)[0]
-            except Exception:
-                # The trial saw the module only in training. Whatever is its own fault is raised below.
-                pass
+                if all(layer._buffers[name] is own[name] for layer, own in buffers for name in own):
+                    return self._stage.stacked(outputs)[0]
+            # A buffer that it has assigned would stay a stand-in.
+            for layer, own in buffers:
+                layer._buffers.update(own)
         plain: Tensor = self.module(inputs)
         return plain
 
 
 def quickened(module: nn.Module, kernels: Kernels | None) -> nn.Module:
-    has_convolutions = any(isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d) for layer in module.modules())
-    return _Native(module, kernels) if kernels and has_convolutions else module
+    return _Native(module, kernels) if kernels and has_convolutions(module) else module

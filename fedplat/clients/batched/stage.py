@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedplat.clients.batched.native import Kernels
 from fedplat.clients.batched.parameters import ChunkParameter
+
+Function = Callable[..., Any]
+RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
 
 
 class NotBatchable(Exception):

@@ -1,7 +1,8 @@
 """Decides whether the batched engine may train a module, by trying it against the sequential one.
 
 Nothing is assumed about a user's code. Four made-up clients of different sizes, batch sizes, step counts and
-rates train on both engines, on the CPU, with random draws replaced by constants.
+rates train on both engines, on the CPU, with random draws replaced by constants. The chain kernel is not tried: it
+is used only where `reading.py` has seen every call that the module makes.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
     trial = replace(local, data=data, device=cpu, settings=local.settings.model_copy(update={"optimizer": "sgd"}))
     sequential, batched = (
         SequentialEngine(trial),
-        Trainer(trial, native.kernels() if tuning.kernels == "native" else None, tuning),
+        Trainer(trial, native.chosen(tuning.kernels), tuning),
     )
     weights = local.layout.read(sequential.module)
     batches = draw_batches(local.seed, _WORK, data.shards([w.client for w in _WORK])[1])

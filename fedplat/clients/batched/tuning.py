@@ -12,7 +12,7 @@ class Tuning:
     #: Of the images that PyTorch's own convolutions get.
     layout: Literal["channels-last", "channels-first"] = "channels-last"
     #: A chunk's working set. Larger ones fall out of the cache; smaller ones spend their time in Python.
-    chunk_mb: float = 16.0
+    chunk_mb: float = 48.0
     #: Threads, each with its own chunks.
     workers: int = 1
     #: The most that the chunks in hand take together.

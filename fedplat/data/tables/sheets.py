@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedplat.core.errors import InputError, printable, suggest
+from fedplat.core.errors import InputError, printable, suggest, unreadable
 from fedplat.core.text import folded
 from fedplat.data.tables.records import HEAD_ROWS, Record, text_records, workbook_records
 
@@ -110,7 +110,7 @@ def read_sheet(path: Path, form: Form) -> Sheet:
         with text_records(path, form.fit, form.separator, form.encoding) as (records, separator):
             return _sheet(path, records, form, separator)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}.") from error
+        raise unreadable(path, error) from error
 
 
 def _names(path: Path, head: list[Record], form: Form, is_ragged: bool) -> tuple[list[str], int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -14,7 +13,7 @@ from typing import Any
 from fedplat.clients.engines import EngineSettings
 from fedplat.core import machine, records, usercode
 from fedplat.core.errors import InputError
-from fedplat.core.files import numbered_folder, user_path
+from fedplat.core.files import PathLike, numbered_folder, user_path
 from fedplat.experiments import folder as folders
 from fedplat.experiments.loading import Layer, Source
 from fedplat.experiments.schema import Experiment
@@ -67,7 +66,7 @@ def bench(
     suite: Source,
     *,
     overrides: Mapping[str, Any] | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
     resume: bool = False,
     dry_run: bool = False,
     jobs: int | None = None,
@@ -92,9 +91,7 @@ def bench(
     return run_suite(planned, out, resume, Workforce(jobs, ray, cpus, gpus), Watcher())
 
 
-def run_suite(
-    plan: Plan, out: str | os.PathLike[str] | None, resume: bool, workforce: Workforce, watcher: Watcher
-) -> Comparison:
+def run_suite(plan: Plan, out: PathLike | None, resume: bool, workforce: Workforce, watcher: Watcher) -> Comparison:
     from fedplat.reports.suites.outputs import write_outputs
 
     folder = numbered_folder(plan.name, resume=resume) if out is None else user_path(out)

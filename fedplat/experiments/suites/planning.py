@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,6 @@ from fedplat.experiments.presets import SUITES
 from fedplat.experiments.schema import Experiment
 from fedplat.experiments.suites.schema import Suite, Variant, label
 
-log = logging.getLogger("fedplat")
 Cell = tuple[str, ...]
 #: One thread a run keeps the numbers the same however many run at once.
 _UNDER_THE_BASE = {"output.report": False, "engine.threads": 1}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import tomli_w
 
 from fedplat.core.errors import InputError
-from fedplat.core.files import check_new, file_in, user_path, write_new
+from fedplat.core.files import PathLike, check_new, file_in, user_path, write_new
 from fedplat.core.records import Mode, Outcome
 from fedplat.core.settings import FILE_FORMAT
 from fedplat.experiments.tools import lines
@@ -27,7 +26,7 @@ _MOST_LATENCY_S = 0.05
 _MOST_MBPS = 1e5
 
 
-def calibrate(run: Run | str | os.PathLike[str], out: str | os.PathLike[str] = "fleet.toml") -> Path:
+def calibrate(run: Run | PathLike, out: PathLike = "fleet.toml") -> Path:
     """Write a fleet in which each client of a deployed run has the device that its tasks show. Returns its path."""
     opened = run if isinstance(run, Run) else load_run(run)
     check_new(path := file_in(user_path(out), "fleet.toml"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import warnings
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from fedplat.core import extras
 from fedplat.core.errors import InputError, describe
-from fedplat.core.files import check_new, file_in, user_path, write_new
+from fedplat.core.files import PathLike, check_new, file_in, user_path, write_new
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.experiments.preparation import PassedModel
 from fedplat.experiments.tools.trained import RunLike, trained
@@ -26,7 +25,7 @@ _TOLERANCE = 1e-4
 
 def export(
     run: RunLike,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
     *,
     model: PassedModel | None = None,
     cluster: int | None = None,
@@ -48,9 +47,7 @@ def _inputs(known: Preprocessing, count: int) -> Tensor:
     return torch.randint(tokens, shape, generator=generator).to(getattr(torch, known.input_type))
 
 
-def exported(
-    run: RunLike, out: str | os.PathLike[str] | None, model: PassedModel | None, cluster: int | None
-) -> tuple[Path, float]:
+def exported(run: RunLike, out: PathLike | None, model: PassedModel | None, cluster: int | None) -> tuple[Path, float]:
     """The file, and the largest difference that was found."""
     extras.require("export", "onnx", "onnx")
     folder = run.path if isinstance(run, Run) else user_path(run)

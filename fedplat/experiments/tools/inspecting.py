@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedplat.core.errors import InputError
-from fedplat.core.files import check_new, user_path, write_new
+from fedplat.core.files import PathLike, check_new, user_path, write_new
 from fedplat.core.logs import collected
 from fedplat.experiments.layers import TABLE_SUFFIXES
 from fedplat.experiments.loading import Layer, Source, resolve
@@ -19,7 +19,6 @@ from fedplat.experiments.schema import Experiment
 if TYPE_CHECKING:
     from fedplat.data.federated import FederatedData
 
-PathLike = str | os.PathLike[str]
 _MOST_CLIENTS = 1000
 _FEW_SAMPLES = 5
 

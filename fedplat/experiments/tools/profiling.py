@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,7 @@ import tomli_w
 
 from fedplat.core import machine
 from fedplat.core.errors import InputError
-from fedplat.core.files import check_new, file_in, user_path, write_new
+from fedplat.core.files import PathLike, check_new, file_in, user_path, write_new
 from fedplat.core.settings import FILE_FORMAT
 from fedplat.core.work import Work
 from fedplat.experiments.loading import Layer, Source, resolve
@@ -26,7 +25,6 @@ from fedplat.experiments.tools.inspecting import own_data_layers
 if TYPE_CHECKING:
     from fedplat.experiments.preparation import PassedModel, Prepared
 
-PathLike = str | os.PathLike[str]
 _LEAST_PASSES, _LEAST_TRIAL_S = 3, 0.02
 
 

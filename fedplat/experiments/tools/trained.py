@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 from torch import nn
 
 from fedplat.core import records, seeding
 from fedplat.core.errors import InputError, describe
+from fedplat.core.files import PathLike
 from fedplat.data.federated import zeros_like
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.experiments import judges
@@ -19,7 +19,7 @@ from fedplat.models.cost import measure
 from fedplat.models.fit import check_fit
 from fedplat.reports.run import Run, load_run
 
-RunLike = Run | str | os.PathLike[str]
+RunLike = Run | PathLike
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fedplat.core.errors import InputError
-from fedplat.core.files import user_path
+from fedplat.core.files import PathLike, user_path
 from fedplat.core.records import RoundRecord, Status, Tally
 from fedplat.reports.suites.estimates import MEASURES, Estimate, Measure, estimate, paired
 from fedplat.reports.suites.trials import FAILED, Cell, Study, Trial
@@ -178,6 +177,6 @@ def heterogeneity(trials: Sequence[Trial]) -> dict[str, float | None]:
     return {key: statistics.fmean(values) if values else None for key, values in measured.items()}
 
 
-def load_suite(path: str | os.PathLike[str]) -> Comparison:
+def load_suite(path: PathLike) -> Comparison:
     """Open the folder of a suite that has finished."""
     return Comparison.of(Study.load(user_path(path)))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedplat.core.files import as_cell
+from fedplat.core.text import as_cell
 from fedplat.reports.tables import TextTable
 
 _LATEX = {
