@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib
+import importlib.util
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -95,8 +96,11 @@ def _stamp(file: Path) -> object:
 def _forget_if_edited() -> None:
     """Python would go on with the old text of a neighbour, in a session that outlasts an edit."""
     if any(_stamp(file) != stamp for file, stamp in _NEIGHBOURS.values()):
-        for name in _NEIGHBOURS:
+        for name, (file, _) in _NEIGHBOURS.items():
             sys.modules.pop(name, None)
+            # Its bytecode would pass for current after an edit of the same length, within the same second.
+            with suppress(OSError):
+                Path(importlib.util.cache_from_source(file)).unlink()
         _NEIGHBOURS.clear()
         _run_file.cache_clear()
         importlib.invalidate_caches()

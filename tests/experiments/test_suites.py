@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import os
 import statistics
 from pathlib import Path
 
@@ -101,7 +102,9 @@ def test_an_edited_suite_runs_only_what_changed():
     Path("helper.py").write_text("WIDTH = 8 * 8")
     bench(suite)
     assert (len(stamps()), stamps().items() >= first.items()) == (5, True)
+    before_ns = Path("helper.py").stat().st_mtime_ns
     Path("helper.py").write_text("WIDTH = 6 + 0")
+    os.utime("helper.py", ns=(before_ns ^ 1024,) * 2)
     with pytest.raises(fedplat.InputError, match="does not fit the data"):
         bench(suite)
 
