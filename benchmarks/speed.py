@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import itertools
 import os
 import statistics
 import sys
@@ -62,6 +63,13 @@ def matrix_rate(device: torch.device) -> float:
     return 2 * side**3 / statistics.median(times)
 
 
+def agree(ones: list[float], others: list[float]) -> bool:
+    """Each simulator draws its own cohorts, which alone moves one seed's accuracy by up to several points."""
+    gaps = [one - other for one, other in zip(ones, others, strict=True)]
+    error = statistics.stdev(gaps) / len(gaps) ** 0.5 if len(gaps) > 1 else 0
+    return abs(statistics.mean(gaps)) <= max(ACCURACY_GAP, 3 * error)
+
+
 def compare(model: str, overrides: dict[str, object], peers: list[str], repeats: int) -> bool:
     runners: dict[str, tuple[Callable[[Workload], Timed], int]] = {}
     for cores in (1, 2) if overrides.get("engine.device", "cpu") == "cpu" else (1,):
@@ -96,8 +104,7 @@ def compare(model: str, overrides: dict[str, object], peers: list[str], repeats:
         print(
             f"  {name:<13}{1e3 * medians[name]:9,.1f} ms  mean {1e3 * mean_s:7,.1f}  {accuracy:.1%}  {gain}", flush=True
         )
-    means = list(map(statistics.mean, accuracies.values()))
-    return max(means) - min(means) <= ACCURACY_GAP
+    return all(itertools.starmap(agree, itertools.combinations(accuracies.values(), 2)))
 
 
 def main() -> None:
@@ -118,7 +125,7 @@ def main() -> None:
                 overrides["train.start_from"] = str(Path(folder, "model.safetensors"))
             apart += [] if compare(model, overrides, arguments.peers, arguments.repeats) else [model]
     if apart:
-        sys.exit(f"The accuracies differ by more than {ACCURACY_GAP:.0%} with {', '.join(apart)}.")
+        sys.exit(f"The accuracies differ by more than {ACCURACY_GAP:.0%} and the seeds' noise with {', '.join(apart)}.")
 
 
 if __name__ == "__main__":

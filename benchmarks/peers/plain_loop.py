@@ -40,10 +40,7 @@ class PlainLoop:
 
 
 def run(workload: Workload) -> Timed:
-    loop, watch = (
-        PlainLoop(workload),
-        Stopwatch(),
-    )
+    loop, watch = PlainLoop(workload), Stopwatch()
     for _ in range(workload.rounds):
         loop.run_round()
         watch.lap()
