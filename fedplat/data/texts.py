@@ -71,18 +71,17 @@ def each_row(path: Path, text_column: str) -> Iterator[tuple[str, str]]:
 
 def by_row(path: Path, text_column: str, client_column: str | None, may_be_one: bool) -> Iterator[tuple[str, str]]:
     """Each client's rows of a table, as lines of one text."""
+    from fedplat.data.tables.cells import Cells
     from fedplat.data.tables.sheets import Form, read_sheet
 
     sheet = read_sheet(path, Form([text_column, *filter(None, [client_column])]))
     texts = sheet.strings(sheet.find(text_column, "data.text_column"))
     if may_be_one and client_column and sheet.place(client_column) is None:
         client_column = None
-    owners = sheet.strings(place := sheet.find(client_column, "data.client_column")) if client_column else None
+    owners = Cells(sheet, None).clients(sheet.find(client_column, "data.client_column")) if client_column else None
     rows: dict[str, list[str]] = {}
     for row, text in enumerate(texts):
-        if owners is not None and not owners[row]:
-            raise InputError(f"{sheet.where(row, place)}: it is empty, so the row has no client.")
-        rows.setdefault(owners[row] if owners else "", []).extend(filter(None, [_tidy(text)]))
+        rows.setdefault(owners.names[owners.codes[row]] if owners else "", []).extend(filter(None, [_tidy(text)]))
     return ((name, "\n".join(rows[name])) for name in sorted(rows, key=natural))
 
 

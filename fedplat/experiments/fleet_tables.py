@@ -15,6 +15,7 @@ from fedplat.simulation.fleet import DeviceClass
 
 _WORDS, _WHOLE = ("name", "profile", "description", "source"), ("threads", "client")
 _KEYS = (*(key for key in DeviceClass.model_fields if key not in ("format", "clients")), "profile", "client")
+_SUMS = ("total", "totals", "grand total", "sum")
 _MOST_ROWS = 100_000
 
 
@@ -49,6 +50,11 @@ def read_fleet(path: Path) -> Document:
                 device[key] = int(value) if key in _WHOLE and float(value).is_integer() else value
     taken: set[str] = set()
     for row, device in enumerate(devices):
+        if row and folded(device.get("name", "")).rstrip(":") in _SUMS:
+            raise InputError(
+                f"{path}, line {sheet.lines[row]}: {device['name']!r} looks like the sum of the rows above. "
+                "Delete it, or rename it if it is a device."
+            )
         if "client" in device:
             device["clients"] = [device.pop("client")]
         # Several measured units may be of one model.

@@ -92,15 +92,13 @@ def _read(path: Path) -> tuple[Ints, Floats, Floats]:
     cells = Cells(sheet := read_sheet(path, Form(names := ("client", "start_s", "end_s"))), None)
     client, *times = (sheet.find(name, "a trace") for name in names)
     cells.choose_decimal(times, None)
-    devices, (starts, ends) = (
-        cells.words(client, verbatim=True),
-        (cells.numbers(t, "It should be seconds.") for t in times),
-    )
+    devices = cells.clients(client)
+    starts, ends = (cells.numbers(place, "It should be seconds.") for place in times)
     if not len(starts):
         raise InputError(f"{path} has no rows.")
-    if (wrong := (devices.codes < 0) | ~((starts >= 0) & (ends >= starts))).any():
+    if (wrong := ~((starts >= 0) & (ends >= starts))).any():
         where = sheet.where(int(wrong.argmax()), times[0])
-        raise InputError(f"{where}: a row needs a client, a start_s from 0, and an end_s that is no earlier.")
+        raise InputError(f"{where}: a row needs a start_s from 0, and an end_s that is no earlier.")
     return devices.ranks(), starts, ends
 
 

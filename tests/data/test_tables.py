@@ -206,3 +206,16 @@ def test_a_frame_with_no_header_is_read_as_its_file(simulate):
     assert fedplat.evaluate(run, frame)["loss"] == fedplat.evaluate(run, "d/test")["loss"] == run.summary["loss"]
     with pytest.raises(InputError, match="different names"):
         fedplat.predict(run, frame.set_axis(list("aab"), axis=1))
+
+
+@pytest.mark.parametrize("settings", [{"kind": "table"}, {"kind": "text", "text_column": "words"}])
+@pytest.mark.parametrize(
+    ("twin", "clients"), [("Orle\u0301ans", 1), ("ORL\u00c9ANS", 2), ("Orl\u00e9ans.", 2), ("\uff2frl\u00e9ans", 2)]
+)
+def test_two_spellings_of_a_client_are_one_or_are_warned_of(settings, twin, clients):
+    rows = "".join(f"{site},some words,{row % 2}\n" for site in ("Orl\u00e9ans", twin) for row in range(6))
+    Path("t.csv").write_text("site,words,label\n" + rows, "utf-8")
+    model = "lstm" if "text_column" in settings else "linear"
+    found = fedplat.inspect({"data": settings | {"path": "t.csv", "client_column": "site"}, "model": model})
+    assert found["client_count"] == clients
+    assert sum("count as different" in warning for warning in found["warnings"]) == clients - 1

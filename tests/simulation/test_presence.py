@@ -98,6 +98,9 @@ def test_a_fleet_from_a_table(simulate):
     Path("f.csv").write_text("name,dropout\na,0.5\n\nb,5\n")
     with pytest.raises(fedplat.InputError, match=r"f\.csv, line 4: .*dropout: found 5"):
         simulate(settings)
+    Path("f.csv").write_text("name,step_ms\na,5\nb,6\nTotal,11\n")
+    with pytest.raises(fedplat.InputError, match="line 4: 'Total' looks like the sum"):
+        simulate(settings)
 
 
 def test_a_fit_finds_both_costs_or_says_that_it_guessed():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedplat.core.errors import InputError, printable
-from fedplat.core.text import natural
+from fedplat.core.text import folded, natural
 from fedplat.data.tables.sheets import Sheet
 
 log = logging.getLogger("fedplat")
@@ -54,6 +54,15 @@ def spelt(word: str, decimal: str = ".") -> str:
     if number := re.fullmatch(rf"(-?\d+)[.{decimal}](\d*?)0*", word):
         return f"{number[1]}.{number[2]}".rstrip(".")
     return unicodedata.normalize("NFC", word)
+
+
+def warn_of_twins(title: str, words: Iterable[str]) -> None:
+    """Of two words that differ only in case, in the width of their letters, or by a full stop."""
+    seen: dict[str, str] = {}
+    for word in words:
+        if (twin := seen.setdefault(folded(unicodedata.normalize("NFKC", word)).rstrip("."), word)) != word:
+            log.warning("In %s, %r and %r count as different.", title, printable(twin, 40), printable(word, 40))
+            return
 
 
 class Cells:
@@ -161,7 +170,9 @@ class Cells:
         """With `verbatim`, as for a name, only an empty cell is missing, and 1.10 is not 1.1."""
         column = self._text(place, pa.array([""]) if verbatim else None)
         values = pc.drop_null(pc.unique(column))
-        spellings = [word if verbatim else spelt(word, self.decimal) for word in values.to_pylist()]
+        spellings = [
+            unicodedata.normalize("NFC", word) if verbatim else spelt(word, self.decimal) for word in values.to_pylist()
+        ]
         firsts: dict[str, str] = {}
         for word, spelling in zip(values.to_pylist(), spellings, strict=True):
             if (first := firsts.setdefault(spelling, word)) != word and spelling[-1].isdigit():
@@ -170,6 +181,14 @@ class Cells:
         places = {name: number for number, name in enumerate(dict.fromkeys(spellings))}
         numbers = np.array([*(places[name] for name in spellings), -1], np.int32)
         return Words(numbers[pc.fill_null(pc.index_in(column, values), -1).to_numpy()], list(places))
+
+    def clients(self, place: int) -> Words:
+        """Whose each row is."""
+        owners = self.words(place, verbatim=True)
+        if (absent := owners.codes < 0).any():
+            raise InputError(f"{self.sheet.where(int(absent.argmax()), place)}: it is empty, so the row has no client.")
+        warn_of_twins(self._name(place), owners.names)
+        return owners
 
     def release(self, place: int) -> None:
         """Free a column that has been read."""

@@ -74,9 +74,7 @@ def read_rows(
         and (place := sheet.place(str(table.client_column))) is not None
         and keeps_clients
     ):
-        rows.clients = cells.words(place, verbatim=True)
-        if (absent := rows.clients.codes < 0).any():
-            raise InputError(f"{sheet.where(int(absent.argmax()), place)}: it is empty, so the row has no client.")
+        rows.clients = cells.clients(place)
     for place, is_numeric in kinds.items():
         name = folded(sheet.names[place])
         if is_numeric is None:

@@ -142,8 +142,9 @@ def _sheet(path: Path, records: Iterator[Record], form: Form, separator: str | N
     def fitted(line: int, cells: list[str]) -> list[str]:
         if len(_filled(cells)) > width or (separator and len(cells) < width):
             count = len(_filled(cells)) if len(cells) > width else len(cells)
+            cells_text = "1 cell" if count == 1 else f"{count} cells"
             hint = " Quote a cell that holds the separator." if separator and count > width else ""
-            raise InputError(f"{path}, line {line}: it has {count} cells, and the table {width} columns.{hint}")
+            raise InputError(f"{path}, line {line}: it has {cells_text}, and the table {width} columns.{hint}")
         return cells[:width] + [""] * (width - len(cells))
 
     chunks: list[list[Any]] = [[] for _ in names]

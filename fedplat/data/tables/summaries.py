@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, with_config
 
 from fedplat.core.errors import InputError, printable
-from fedplat.core.text import folded, natural
+from fedplat.core.text import natural
 from fedplat.data.preprocessing import Column, Preprocessing, Scale
-from fedplat.data.tables.cells import Words
+from fedplat.data.tables.cells import Words, warn_of_twins
 from fedplat.data.tables.rows import Rows
 
 log = logging.getLogger("fedplat")
@@ -139,7 +139,7 @@ class Tally:
         _check_count("label", len(names), "data.label")
         if len(names) < 2:
             raise InputError(f"data.label: every row has the class {names[:1]}, so there is nothing to learn.")
-        _warn_of_twins("the label", names)
+        warn_of_twins("the label", names)
         return Preprocessing(input_shape=[width], classes=names, columns=columns)
 
     def _column(self, name: str) -> Column:
@@ -151,15 +151,7 @@ class Tally:
             log.warning("Nearly every row has its own word in %s. If it is a name or a date, ignore it.", title)
         elif moments[0] and not moments[2]:
             log.warning("Every training row has the same number in %s.", title)
-        _warn_of_twins(title, categories)
+        warn_of_twins(title, categories)
         if moments[0]:
             return Column(name=name, scale=_scale(moments), flags_missing=moments[0] < self._rows)
         return Column(name=name, categories=categories)
-
-
-def _warn_of_twins(title: str, words: Iterable[str]) -> None:
-    seen: dict[str, str] = {}
-    for word in words:
-        if (twin := seen.setdefault(folded(word), word)) != word:
-            log.warning("In %s, %r and %r count as different.", title, printable(twin, 40), printable(word, 40))
-            return
