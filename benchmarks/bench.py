@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from peaks import peak_mb_of
+
 import fedplat
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -71,9 +73,8 @@ def dry_million(folder: Path) -> None:
     settings = "data.kind=synthetic data.clients=1000000 clients_per_round=1000 rounds=100 fleet=mixed strategy=amble"
     options = [word for setting in settings.split() for word in ("--set", setting)]
     began, command = time.perf_counter(), [*FEDPLAT, "simulate", "--dry-run", "--out", str(folder / "million")]
-    _, status, usage = os.wait4(subprocess.Popen([*command, *options], stdout=subprocess.DEVNULL).pid, 0)
-    assert status == 0
-    print(f"1,000,000 clients, 100 dry rounds: {usage.ru_maxrss / 977:,.0f} MB, {time.perf_counter() - began:.0f} s")
+    peak_mb = peak_mb_of([*command, *options])
+    print(f"1,000,000 clients, 100 dry rounds: {peak_mb:,.0f} MB, {time.perf_counter() - began:.0f} s")
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ All of it takes about half an hour on 2 cores. `census` needs Linux.
 from __future__ import annotations
 
 import argparse
-import resource
 import tempfile
 from statistics import fmean
 
 import numpy as np
+from peaks import own_peak_mb
 from sklearn.metrics import adjusted_rand_score
 from sweep import Method, Runs, best, options, print_row, sweep
 
@@ -107,7 +107,7 @@ def census(arguments: argparse.Namespace) -> None:
         print(
             f"{run.rounds[-1]['aggregated']:,} clients in {run.rounds[-1]['clusters']} clusters, Rand index "
             f"{rand_index(run):.2f}, in {run.rounds[-1]['wall_s'] - run.rounds[-2]['wall_s']:.0f} s; peak memory "
-            f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:,.0f} MB"
+            f"{own_peak_mb():,.0f} MB"
         )
 
 

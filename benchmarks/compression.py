@@ -8,7 +8,6 @@ Run nothing beside it. `memory` needs Linux, and 9 GB free in the temporary fold
 from __future__ import annotations
 
 import itertools
-import resource
 import statistics
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from peaks import own_peak_mb
 
 import fedplat
 from fedplat import parts
@@ -95,7 +95,7 @@ def memory(folder: Path) -> None:
     files, trained = list(folder.glob("feedback/*/*")), {task["client"] for task in run.tasks()}
     print(
         f"{len(trained):,} clients trained in {run.summary['wall_s']:.0f} s. "
-        f"Peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6:,.0f} MB; "
+        f"Peak memory {own_peak_mb():,.0f} MB; "
         f"{len(files):,} residuals take {sum(path.stat().st_size for path in files) / 1e9:.2f} GB on disk"
     )
 

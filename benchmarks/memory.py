@@ -10,6 +10,8 @@ import resource
 import tempfile
 from pathlib import Path
 
+from peaks import own_peak_mb
+
 import fedplat
 from fedplat.experiments.layers import parse_assignments
 
@@ -40,7 +42,7 @@ def main() -> None:
     for start in range(0, len(sizes), block):
         part = sizes[start : start + block]
         print(f"rounds {start + 1} to {start + len(part)}: at most {max(part):,.0f} MB resident")
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    peak_mb = own_peak_mb()
     print(f"peak, with loading and the report: {peak_mb:,.0f} MB")
     print(f"accuracy {run.summary['accuracy']:.1%} after {run.summary['wall_s']:.0f} s")
 

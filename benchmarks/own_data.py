@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import logging
-import os
 import socket
 import subprocess
 import sys
@@ -22,6 +21,7 @@ import numpy as np
 import pandas as pd
 import tomli_w
 import torch
+from peaks import peak_mb_of
 
 import fedplat
 from fedplat.data.views import training_rows, viewed
@@ -148,16 +148,9 @@ def tables(folder: Path, arguments: argparse.Namespace) -> None:
         with path.open("a") as file:
             file.writelines([text] * ((rows - done) // 10**5))
         began, done = time.perf_counter(), rows
-        process = subprocess.Popen(
-            [*FEDPLAT, "inspect", str(path), "--set=data.client_column=site"], stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
+        peak_mb = peak_mb_of([*FEDPLAT, "inspect", str(path), "--set=data.client_column=site"])
         size_mb = path.stat().st_size / 1e6
-        print(
-            f"{rows:,} rows, {size_mb:.0f} MB: {time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 977:,.0f} MB",
-            flush=True,
-        )
+        print(f"{rows:,} rows, {size_mb:.0f} MB: {time.perf_counter() - began:.1f} s, {peak_mb:,.0f} MB", flush=True)
 
 
 def calibration(folder: Path, arguments: argparse.Namespace) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import resource
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
+from peaks import own_peak_mb
 from peers.workload import FILE, Stopwatch
 
 import fedplat
@@ -57,7 +57,7 @@ def measure(overrides: dict[str, object]) -> Measured:
         for task in run.tasks():
             samples[task["round"] - 1] += task["epochs"] * task["samples"] if task["loss"] is not None else 0
     rates = [count / seconds for count, seconds in zip(samples[1:-1], watch.round_s, strict=True)]
-    return Measured(watch.round_s, rates, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 977, run.setup["engine"])
+    return Measured(watch.round_s, rates, own_peak_mb(), run.setup["engine"])
 
 
 def alternating(settings: list[dict[str, object]], repeats: int) -> list[Measured]:
