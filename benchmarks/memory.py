@@ -6,10 +6,9 @@ python benchmarks/memory.py [--set KEY=VALUE]...
 from __future__ import annotations
 
 import argparse
-import resource
 import tempfile
-from pathlib import Path
 
+import psutil
 from peaks import own_peak_mb
 
 import fedplat
@@ -26,7 +25,7 @@ WORKLOAD = {
 
 
 def resident_mb() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+    return psutil.Process().memory_info().rss / 1e6
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
-"""How the simulator's speed holds with unequal clients, a million of them, and large models. It needs a free core."""
+"""How the simulator's speed holds with unequal clients, a million of them, and large models.
+
+It needs Linux and a free core.
+"""
 
 from __future__ import annotations
 
