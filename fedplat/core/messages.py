@@ -22,7 +22,8 @@ class Plan:
     With `budget_s`, the client stops early so that download, training and upload together fit in it, though
     it always takes one step. It expects the upload to last `upload_s`, plus `upload_factor` times as long as the
     download did. With `probe_batch`, it first times one step on that many samples and throws the step away. With
-    `budget_bytes`, a codec that can do so sends a message of at most that length, or else of a single entry.
+    `budget_bytes`, a codec that can do so sends a message of at most that length, or else of a single entry. A
+    schedule with a `grace` waits at least `wait_s` for the reply.
     """
 
     batch_size: int
@@ -33,6 +34,7 @@ class Plan:
     probe_batch: int = 0
     upload_s: float = 0.0
     budget_bytes: int | None = None
+    wait_s: float = 0.0
 
     def fitted(self, samples: int, max_batch: int) -> tuple[int, int]:
         """The batch size and steps for a client. A batch that it had to halve still covers the planned samples."""

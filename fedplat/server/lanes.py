@@ -96,11 +96,22 @@ class Lanes:
         self.start_s, codec, fixed = server.transport.now(), server.strategy.uplink, server.layout.buffer_bytes
         up_bytes = codec.upload_bytes(server.layout)
         self._traffic = Traffic(self.downlink.full_bytes, self.downlink.size, up_bytes, codec.is_adjustable, fixed)
+        self._rounds_per_pass = max(len(server.transport.enrolled()) / server.clients_per_round, 1.0)
 
     def context(self, part: str, cluster: int | None = None, turn: int = 0) -> Context:
         server, state = self.server, self._parts[part if cluster is None else f"{part}-{cluster}"]
         population, deadline_s = self._transport.population, server.strategy.schedule.longest_s
-        return Context(self.round, server.seed, server.train, population, state, deadline_s, self._traffic, turn)
+        return Context(
+            self.round,
+            server.seed,
+            server.train,
+            population,
+            state,
+            deadline_s=deadline_s,
+            traffic=self._traffic,
+            turn=turn,
+            rounds_per_pass=self._rounds_per_pass,
+        )
 
     def task(self, client: int, plan: Plan, weights: Weights, inner: int = 0, model: int = 0) -> Task:
         task = Task(self.round, client, weights.version, plan, self.downlink.size(client), inner=inner, model=model)

@@ -12,7 +12,7 @@ from fedplat.compression.codecs import CODECS, DOWNLINKS
 from fedplat.compression.transforms import TRANSFORMS, NoTransform, Pufferfish
 from fedplat.core.errors import InputError
 from fedplat.core.settings import FILE_FORMAT, Format, Part, Settings, Slot, bad_key
-from fedplat.strategies.aggregators import Aggregator, Mean, Normalised, Nova
+from fedplat.strategies.aggregators import Aggregator, Fair, Mean, Normalised, Nova
 from fedplat.strategies.amble import Amble
 from fedplat.strategies.asynchronous import Asynchronous, Buffered, Mixing
 from fedplat.strategies.clustering import CLUSTERINGS, Clustering, NoClustering, Similar
@@ -26,7 +26,7 @@ from fedplat.strategies.selectors import PowerOfChoice, Selector, Uniform
 SELECTORS: Slot[Selector] = Slot("strategy.selector", Uniform, PowerOfChoice, Oort, base=Selector)
 SCHEDULES: Slot[Schedule] = Slot("strategy.schedule", Barrier, Deadline, Buffered, Mixing, base=Schedule)
 AGGREGATORS: Slot[Aggregator] = Slot(
-    "strategy.aggregator", Mean, Normalised, Nova, Clipped, Median, TrimmedMean, MultiKrum, base=Aggregator
+    "strategy.aggregator", Mean, Fair, Normalised, Nova, Clipped, Median, TrimmedMean, MultiKrum, base=Aggregator
 )
 PLANNERS: Slot[Planner] = Slot("strategy.planner", Fixed, Amble, base=Planner)
 SLOTS: tuple[Slot[Any], ...] = (
@@ -68,6 +68,16 @@ class Strategy(Settings):
                 "kind", "pufferfish changes the model, and goes with any codec. Set strategy.transform to it."
             )
         return table
+
+    @model_validator(mode="before")
+    @classmethod
+    def _planners_aggregator(cls, table: object) -> object:
+        """A planner that gives clients unequal work has an aggregator that makes up for it."""
+        if not (isinstance(table, dict) and isinstance(aggregator := table.get("aggregator", {}), dict)):
+            return table
+        planner = table.get("planner")
+        part = PLANNERS.kinds.get(str(planner.get("kind"))) if isinstance(planner, dict) else planner
+        return table | {"aggregator": {"kind": getattr(part, "aggregator", "mean")} | aggregator}
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Strategy:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar, Literal
@@ -10,7 +11,7 @@ from pydantic import Field
 
 from fedplat.core.settings import Part
 from fedplat.core.updates import Updates
-from fedplat.core.work import Work, effective_steps
+from fedplat.core.work import Work, effective_steps, fitting_batch, steps_for
 from fedplat.strategies.context import Context
 
 if TYPE_CHECKING:
@@ -55,6 +56,44 @@ class Mean(Aggregator):
             weight_sum += sum(weight for weight, _ in pairs)
             effort_sum += sum(weight * effort for weight, effort in pairs)
         return None if total is None or weight_sum <= 0 else total.mul_(effort_sum / weight_sum**2)
+
+
+class Fair(Mean):
+    """Keeps each client's say when a planner cuts or extends its work: a delta is divided by (work / base work)^power.
+
+    Work is rate x steps, and the base work is what [train] asks for. A delta grows more slowly than the work, since
+    the first steps on a client's own data do the most. So a power of 1 gives slow clients too much say.
+    The last combined delta stands in for the share of the base work that was cut.
+    """
+
+    kind: str = "fair"
+    power: float = Field(0.45, ge=0, le=1, description="0 weighs as the plain mean does")
+    max_fill: float = Field(0.6, ge=0, lt=1, description="largest share of the last delta that stands in for cut work")
+
+    def _share_done(self, context: Context, work: Work) -> float:
+        train, (most,) = context.train, context.population.max_batch([work.client])
+        base_steps = steps_for(train.epochs, work.samples, fitting_batch(train.batch_size, work.samples, most))
+        return work.steps / base_steps * (work.lr / context.lr if context.lr else 0.0)
+
+    def effort(self, context: Context, work: Work) -> float:
+        return math.pow(self._share_done(context, work), self.power)
+
+    def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor | None:
+        done: list[Work] = []
+
+        def noted(chunk: Updates) -> Updates:
+            done.extend(chunk.work)
+            return chunk
+
+        if (delta := super().combine(context, map(noted, chunks))) is None or not self.max_fill:
+            return delta
+        cut = sum(self.weight(work) * max(1 - self._share_done(context, work), 0.0) for work in done)
+        if cut and context.lr and "last" in context.state:
+            # Where every client trains in every round, longer steps only overfit.
+            most = min(self.max_fill, 1 - 1 / context.rounds_per_pass)
+            delta.add_(context.state["last"], alpha=min(cut / sum(map(self.weight, done)), most))
+        context.state["last"] = delta.clone()
+        return delta
 
 
 class Normalised(Mean):

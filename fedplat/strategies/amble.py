@@ -3,13 +3,15 @@
 The paper adjusts mini-batch size and local epochs for each device. The rule here is our own:
 
 1. Client i's step on B samples takes a_i + c_i B, and its transfers take m_i. All three are estimated.
-2. C_i is its time for the base work. The round's target T is a quantile of m_i + C_i over the cohort.
+2. C_i is its time for the base work. The round's target T is a quantile of m_i + C_i over the cohort, and is
+   long enough for the slowest client to do `min_work` of its base work.
 3. With slack r_i = (T - m_i) / C_i, its batch is B0 r_i^batch_power, within limits.
 4. It takes as many steps as end by T, within limits.
-5. Its rate follows its batch.
+5. Its rate follows its batch. It is lowered where rate x steps would pass `max_work` times the base work's.
 6. The task carries T as a budget, so a client that is unknown, or slower than thought, stops in time.
 7. With a codec that can shorten its message, a client whose base work and upload do not both fit by T gets a byte
    budget. Its upload may take what the base work leaves, or `upload_share` of its time if that is more.
+8. A client that never answers may be slow or gone. Ever more seldom, a round waits ever longer to find out which.
 
 The default limits are tight upward because larger batches mean fewer steps, and a rate above a well-tuned base
 rate diverges.
@@ -20,7 +22,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -28,11 +30,14 @@ from pydantic import Field
 from fedplat.core.messages import Plan, Reply, Task
 from fedplat.core.work import fitting_batch, samples_seen, steps_for
 from fedplat.strategies.context import Context
+from fedplat.strategies.patience import Patience
 from fedplat.strategies.planners import Planner
 from fedplat.strategies.speeds import Estimate, Speed, Speeds
 
 #: The share of a deadline that plans may fill. The rest is for uploads that take longer than expected.
 _DEADLINE_SHARE = 0.9
+#: How much slower than thought a client may be, and still be waited for. An unknown one may be like any recent one.
+_WAIT_MARGIN = 1.5
 _RATE_POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 
 
@@ -55,12 +60,22 @@ class _Base(NamedTuple):
         return self.batch // 4 or min(self.batch + 4, self.max_batch)
 
 
+def _soonest_reply_s(plan: Plan, speeds: Sequence[Speed]) -> float:
+    """What the slowest of these would need for a plan's transfers, a probe and one step."""
+    return max(s.transfer_s + s.cost.step_s(plan.probe_batch) + s.cost.step_s(plan.batch_size) for s in speeds)
+
+
 class Amble(Planner):
     """AMBLE-style: fits each client's batch size and steps to its measured speed, so that all finish together."""
 
     kind: str = "amble"
+    aggregator: ClassVar[str] = "fair"
     adapt: Literal["both", "steps", "batch"] = Field("both", description="what differs between clients")
-    quantile: float = Field(0.6, ge=0, le=1, description="the round's target, as a quantile of the cohort's base times")
+    quantile: float = Field(
+        0.25, ge=0, le=1, description="the round's target, as a quantile of the cohort's base times"
+    )
+    min_work: float = Field(0.25, ge=0, le=1, description="share of its base work that the slowest client has time for")
+    max_work: float | None = Field(1.5, ge=1, description="most rate x steps, over the base work's")
     batch_power: float = Field(0.5, ge=0, le=1, description="batch = base batch x slack ^ this, when both adapt")
     min_batch_factor: float = Field(0.25, gt=0, le=1, description="smallest batch, over the base batch")
     max_batch_factor: float = Field(1.5, ge=1, le=1e6, description="largest batch, over the base batch")
@@ -76,6 +91,7 @@ class Amble(Planner):
         Speeds(context.state).learn(replies, self.smoothing)
         if replies:
             context.state.update(heard=context.round, stretch=1)
+        Patience(context.state).note_replies(context.round, len(replies))
         # How long an entropy-coded message is shows only once some have come.
         if lengths := [reply.up_bytes for reply in replies if reply.task.plan.budget_bytes is None]:
             context.state["up_bytes"] = statistics.median_high(lengths)
@@ -83,6 +99,8 @@ class Amble(Planner):
     def observe_late(self, context: Context, tasks: Sequence[Task], waited_s: float) -> None:
         due = [task.client for task in tasks if task.plan.budget_s is not None and waited_s > task.plan.budget_s]
         Speeds(context.state).note_missed(due)
+        if due:
+            Patience(context.state).note_late(context.round, waited_s)
         if due and context.round not in (context.state.get("heard"), context.state.get("stretched")):
             context.state["stretched"] = context.round
             # Nobody made it, so nothing can be learnt until rounds are longer.
@@ -102,14 +120,22 @@ class Amble(Planner):
         if not (recent := speeds.recent(context.traffic.model_bytes, up_bytes)):
             return [self._plan_blind(context, base) for base in bases]
         typical = Speed(*map(statistics.median, zip(*recent, strict=True)))
-        target_s = self._target_s(bases, recent) * context.state.get("stretch", 1)
+        target_s = self._target_s(context, bases, recent) * context.state.get("stretch", 1)
         target_s = min(target_s, _DEADLINE_SHARE * context.deadline_s)
-        return [
+        plans = [
             self._plan_unknown(context, base, typical, target_s)
             if base.speed is None
             else self._plan_known(context, base, base.speed, target_s)
             for base in bases
         ]
+        if self.min_work:
+            longer_s = Patience(context.state).wait_s(len(cohort))
+            for base, plan in zip(bases, plans, strict=True):
+                like = (
+                    [base.estimate.speed(base.down_bytes, plan.budget_bytes or up_bytes)] if base.estimate else recent
+                )
+                plan.wait_s = max(longer_s, _WAIT_MARGIN * _soonest_reply_s(plan, like))
+        return plans
 
     def _full_bytes(self, context: Context) -> int:
         return max(int(context.state.get("up_bytes", context.traffic.up_bytes)), 1)
@@ -127,14 +153,21 @@ class Amble(Planner):
             probe_batch=base.probe_batch,
         )
 
-    def _target_s(self, bases: Sequence[_Base], recent: Sequence[Speed]) -> float:
+    def _target_s(self, context: Context, bases: Sequence[_Base], recent: Sequence[Speed]) -> float:
         """An unknown client counts as a mixture of those who replied lately."""
         speeds = np.tile(np.array(recent), (len(bases), 1, 1))
         for row, base in zip(speeds, bases, strict=True):
             if base.speed is not None:
                 row[:] = base.speed
         amounts = np.array([(b.steps, samples_seen(b.samples, b.batch, b.steps), 1, 1) for b in bases])
-        return float(np.quantile((speeds * amounts[:, None]).sum(2), self.quantile))
+        times = speeds * amounts[:, None]
+        target_s = float(np.quantile(times.sum(2), self.quantile))
+        if not self.min_work:
+            return target_s
+        least_upload = self.min_bytes_factor if context.traffic.is_adjustable else 1.0
+        least = times @ np.array([self.min_work, self.min_work, 1.0, least_upload])
+        # If every client is known, this is the slowest one's time.
+        return max(target_s, float(np.quantile(least, 1 - 0.5 / len(bases))))
 
     def _plan_unknown(self, context: Context, base: _Base, typical: Speed, target_s: float) -> Plan:
         """Base batch and as many steps as the budget holds. The budget leaves room for a typical probe."""
@@ -165,7 +198,7 @@ class Amble(Planner):
         return Plan(
             batch_size=batch,
             steps=steps,
-            lr=self._lr(context, base, batch),
+            lr=min(self._lr(context, base, batch), self._most_lr(context, base, steps)),
             budget_s=target_s if self.budget else None,
             upload_factor=speed.upload_factor if is_scaled else 0.0,
             upload_s=0.0 if is_scaled else speed.upload_s,
@@ -212,6 +245,12 @@ class Amble(Planner):
     def _lr(self, context: Context, base: _Base, batch: int) -> float:
         factor: float = (batch / base.batch) ** _RATE_POWERS[self.lr_scaling]
         return context.lr * min(factor, self.max_lr_factor)
+
+    def _most_lr(self, context: Context, base: _Base, steps: int) -> float:
+        """Extra work stands in for the clients that a round leaves out. With none left out, it only overfits."""
+        if self.max_work is None:
+            return math.inf
+        return context.lr * (min(self.max_work, context.rounds_per_pass) * base.steps / steps)
 
     def _most_steps(self, context: Context, base: _Base, batch: int) -> int:
         return steps_for(context.train.epochs * self.max_epochs_factor, base.samples, batch)

@@ -48,6 +48,8 @@ class Context:
     traffic: Traffic = Traffic(1, lambda client: 1, 1)
     #: Counts the times that tasks were sent in this round. Only an asynchronous schedule does so more than once.
     turn: int = 0
+    #: How many rounds it takes for each client to be selected once, on average. It is 1 if all train in every round.
+    rounds_per_pass: float = math.inf
 
     @property
     def lr(self) -> float:

@@ -49,6 +49,7 @@ class Adam(Optimizer):
     bias_correction: bool = Field(
         False, description="in step t, scale lr by sqrt(1 - beta_2^n) / (1 - beta_1^n), n = t + 1"
     )
+    paced: bool = Field(False, description="keep a step between m and m x clients / clients_per_round")
 
     def second_moment(self, before: Tensor, square: Tensor) -> Tensor:
         return self.beta_2 * before + (1 - self.beta_2) * square
@@ -62,7 +63,11 @@ class Adam(Optimizer):
         state["steps"] += 1
         if self.bias_correction:
             lr *= math.sqrt(1 - self.beta_2 ** (state["steps"] + 1)) / (1 - self.beta_1 ** (state["steps"] + 1))
-        step: Tensor = lr * state["m"] / (state["v"].sqrt() + self.tau)
+        scale = state["v"].sqrt() + self.tau
+        if self.paced:
+            # Longer steps stand in for the clients that a round leaves out. With none left out, they only overfit.
+            scale.clamp_(min=lr / context.rounds_per_pass, max=lr)
+        step: Tensor = lr * state["m"] / scale
         return vector + step
 
 

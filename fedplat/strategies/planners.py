@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from fedplat.core.messages import Plan, Reply, Task
 from fedplat.core.settings import Part
@@ -13,6 +14,9 @@ from fedplat.strategies.context import Context
 
 class Planner(Part):
     """Plans each client's training."""
+
+    #: The kind of aggregator that goes with it, where the strategy names none.
+    aggregator: ClassVar[str] = "mean"
 
     @abstractmethod
     def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:

@@ -34,6 +34,13 @@ class Privacy(Settings):
     clip: float = Field(1.0, ge=1e-12, le=1e12, description="the largest norm of a client's update")
     delta: float = Field(1e-5, ge=1e-30, lt=1, description="keep it well below 1 / clients")
     max_epsilon: float | None = Field(None, gt=0, description="refuse a run whose rounds would spend more")
+    keep_records: bool = Field(
+        False, description="keep counts, bytes and times, which have no noise, when the run ends"
+    )
+
+    @property
+    def withholds_records(self) -> bool:
+        return self.noise is not None and not self.keep_records
 
     def epsilon(self, chance: float, rounds: int) -> float:
         """By Rényi accounting of the Poisson-sampled Gaussian, for adding or removing one client."""

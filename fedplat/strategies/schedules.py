@@ -49,6 +49,10 @@ class Exchange:
     def longest_budget_s(self) -> float:
         return max((task.plan.budget_s or 0.0 for task in self.tasks), default=0.0)
 
+    @cached_property
+    def least_wait_s(self) -> float:
+        return max((task.plan.wait_s for task in self.tasks), default=0.0)
+
 
 class Schedule(Part):
     """Times a round, or each exchange of a round that has two. One also ends once no task is left to wait for."""
@@ -85,11 +89,12 @@ class Barrier(Schedule):
         if self.grace is None:
             return math.inf
         if exchange.longest_budget_s:
-            return exchange.start_s + self.grace * exchange.longest_budget_s
+            return exchange.start_s + max(self.grace * exchange.longest_budget_s, exchange.least_wait_s)
         middle = (len(exchange.tasks) - len(exchange.failures)) // 2
         if len(exchange.replies) <= middle:
             return math.inf
-        return exchange.start_s + self.grace * (exchange.replies[middle].at_s - exchange.start_s)
+        majority_s = exchange.replies[middle].at_s - exchange.start_s
+        return exchange.start_s + max(self.grace * majority_s, exchange.least_wait_s)
 
 
 class Deadline(Barrier):

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 
-from fedplat.core.work import Training
+from fedplat.core.updates import DenseDeltas, Updates
+from fedplat.core.work import Training, Work
+from fedplat.strategies.aggregators import Fair
 from fedplat.strategies.amble import Amble
 from fedplat.strategies.context import Context
 from tests.helpers import clients_of
@@ -29,7 +32,7 @@ def plans(population=None, **settings):
     known = {client: (0.04 * s, 0.003 * s, *[1, 0.25, 0.0] * 2) for client, s in enumerate([0.25, 1, 4])}
     state = {"known": known, "recent": list(known.values())}
     context = Context(1, 0, Training(batch_size=20, lr=0.1), population or Known(), state)
-    wide = {"max_batch_factor": 4.0, "max_lr_factor": 2.0, "quantile": 0.5}
+    wide = {"max_batch_factor": 4.0, "max_lr_factor": 2.0, "quantile": 0.5, "min_work": 0.1, "max_work": None}
     return Amble(**wide | settings).plan(context, [0, 1, 2])
 
 
@@ -53,6 +56,7 @@ def test_the_limits():
     assert plans(max_lr_factor=1.5)[0].lr == pytest.approx(0.15)
     assert plans(lr_scaling="sqrt")[0].lr == pytest.approx(0.1 * 2**0.5)
     assert plans(lr_scaling="none")[2].lr == 0.1
+    assert plans(max_work=1.0)[0].lr == pytest.approx(0.1 * 10 / 25)
     assert plans(quantile=1.0)[0].budget_s == pytest.approx(4.5)
 
 
@@ -153,3 +157,72 @@ def test_identical_clients_reproduce_fedavg_under_a_memory_limit(simulate):
     )
     assert {task["batch_size"] for task in amble.tasks()} == {10}
     torch.testing.assert_close(amble.state_dict(), fedavg.state_dict(), rtol=0, atol=0)
+
+
+def test_the_fair_aggregator_worked_by_hand():
+    def chunk(steps, delta):
+        return Updates([Work(1, 0, 80, 10, steps, 0.1)], torch.zeros(1), {}, DenseDeltas(torch.tensor([[delta]])))
+
+    def combined(*chunks):
+        context = Context(1, 0, Training(batch_size=10, lr=0.1), Known(), state, rounds_per_pass=10)
+        return Fair(power=0.5).combine(context, chunks).item()
+
+    # The base work is 8 steps. Efforts are 1/2 and 1, so the deltas count as 4 and 8, and the mean effort is 3/4.
+    state = {}
+    assert combined(chunk(2, 2.0), chunk(8, 8.0)) == pytest.approx(4.5)
+    # 3/8 of the base work was cut.
+    assert combined(chunk(2, 2.0), chunk(8, 8.0)) == pytest.approx(4.5 * 11 / 8)
+    assert combined(chunk(8, 2.0), chunk(8, 8.0)) == 5
+    assert combined(chunk(1, 1.0)) == pytest.approx(1 + 0.6 * 5)
+
+
+def test_the_slowest_client_has_time_for_its_least_work():
+    # Half of its 4 s, and 0.5 s of transfers.
+    planned = plans(min_work=0.5, adapt="steps", budget=True)
+    assert 1.5 < planned[0].budget_s <= 2.5
+    assert planned[2].steps > plans(adapt="steps")[2].steps
+
+
+def test_where_all_train_in_every_round_nobody_goes_further_than_the_base_work(unequal):
+    tasks = [task for task in unequal({"clients_per_round": 30}).tasks() if not task["probe_s"]]
+    assert max(task["steps"] for task in tasks) > 40
+    assert max(task["steps"] * task["lr"] for task in tasks) == pytest.approx(20 * 0.1)
+
+
+@pytest.mark.parametrize("preset", ["amble", "fedplat"])
+@pytest.mark.parametrize("factor", [8, 300])
+def test_what_only_slow_devices_hold_is_learnt(simulate, preset, factor):
+    images, labels = load_digits(return_X_y=True)
+    images, labels, is_slow = torch.tensor(images).float() / 16, torch.tensor(labels), np.isin(labels, (0, 4, 7))
+    test, slow = np.split(np.flatnonzero(is_slow), [120])
+    data = [
+        (images[own], labels[own]) for own in np.array_split(slow, 6) + np.array_split(np.flatnonzero(~is_slow), 14)
+    ]
+    devices = [{"name": "slow", "step_ms": 30 * factor, "clients": list(range(6))}, {"name": "fast"}]
+    settings = {"rounds": 40, "clients_per_round": 10, "train.batch_size": 5, "fleet.devices": devices}
+    arguments = {"model": nn.Linear(64, 10), "data": data, "test_data": (images[test], labels[test])}
+    ours, fedavg, biased = (
+        simulate(settings | {"strategy": strategy}, **arguments)
+        for strategy in (preset, "fedavg", {"preset": preset, "aggregator": "mean", "planner.min_work": 0})
+    )
+    ours_at, fedavg_at, biased_at = (
+        np.mean([r["accuracy"] for r in run.rounds[-10:]]) for run in (ours, fedavg, biased)
+    )
+    assert ours_at > fedavg_at - 0.05 > biased_at
+    assert ours.summary["clock_s"] < fedavg.summary["clock_s"] / 2
+
+
+@pytest.mark.parametrize("preset", ["amble", "fedplat"])
+def test_a_few_small_sites_are_not_overtrained(simulate, preset):
+    def noisy(count):
+        inputs = torch.randn(count, 16)
+        return inputs, (inputs[:, 0] + torch.randn(count) > 0).long()
+
+    arguments = {"data": [noisy(count) for count in (150, 120, 60, 90)], "test_data": noisy(1000)}
+    settings = {"rounds": 30, "model": {"kind": "mlp", "hidden": [100, 100]}, "fleet": "mixed"}
+    ours, fedavg = (simulate(settings | {"strategy": name}, **arguments) for name in (preset, "fedavg"))
+    assert ours.summary["loss"] < 1.15 * fedavg.summary["loss"]
+
+
+def test_the_planner_alone_brings_its_aggregator(simulate):
+    assert simulate({"strategy.planner": "amble"}).experiment["strategy"]["aggregator"]["kind"] == "fair"

@@ -1,7 +1,9 @@
 """Attacks, defences and differential privacy."""
 
 import json
+import shutil
 import stat
+from pathlib import Path
 
 import dp_accounting
 import numpy as np
@@ -95,11 +97,15 @@ def test_the_key_outlasts_a_change_of_the_models_shape(simulate):
     assert_same_run(resumed, whole)
 
 
-def test_the_key_is_only_in_the_checkpoint_and_no_record_names_a_client(simulate):
-    run = simulate(PRIVATE | {"output.report": True})
-    path = run.path / "checkpoint.safetensors"
+def test_the_key_is_only_in_an_unfinished_checkpoint_and_no_record_names_a_client(simulate):
+    path = Path("unfinished.safetensors")
+
+    def keep(info):
+        shutil.copy("run/checkpoint.safetensors", path)
+
+    run = simulate(PRIVATE | {"output.report": True}, out="run", on_round=keep)
     parts = Checkpoint.load(path, torch.device("cpu")).parts
-    others = b"".join(file.read_bytes() for file in run.path.iterdir() if file != path)
+    others = b"".join(file.read_bytes() for file in run.path.iterdir())
     for key in (parts[name]["key"] for name in ("selector", "aggregator")):
         assert (len(key), key in others, key.hex().encode() in others) == (32, False, False)
     assert (list(run.tasks()), run.setup["label_counts"], run.setup["data_hash"]) == ([], {}, None)
@@ -111,7 +117,7 @@ def test_cohorts_are_coins_and_every_round_has_its_noise():
     module, steps = nn.Linear(500, 4), []
     settings = {"rounds": 120, "clients_per_round": 2, "privacy": {"noise": 3.0, "clip": 0.1}, "train.lr": 1e-9}
     run = fedplat.simulate(
-        settings | {"output.report": False, "engine.kind": "sequential"},
+        settings | {"output.report": False, "engine.kind": "sequential", "privacy.keep_records": True},
         model=module,
         data=clients_of([1] * 20, (500,)),
         on_round=lambda info: steps.append(info.state_dict()["weight"]),
