@@ -56,14 +56,13 @@ def choose(
     first = Tuning("native", chunk_mb=min(Tuning.chunk_mb if is_cpu else memory_mb, memory_mb), memory_mb=memory_mb)
     first = replace(first, workers=torch.get_num_threads() if is_large else 1)
     first = _possible(replace(first, **named), local, is_insisted="kernels" in named)
-    reason, is_random = trial.verdict(local, first)
+    reason, needs_one_worker = trial.verdict(local, first)
     if reason is not None:
         if settings.kind == "batched":
             raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
         log.warning("Using the sequential engine, since %s.", reason)
         return Choice("sequential", reason)
-    # Threads would share torch's one generator, and its draws would then not repeat.
-    tuning = replace(first, workers=1) if is_random else first
+    tuning = replace(first, workers=1) if needs_one_worker else first
     client_mb = Chunker(local.module, cost, local.settings.moments, tuning).client_bytes(cohort[0]) / 1e6
     if settings.kind == "auto" and 2 * client_mb * tuning.workers > memory_mb:
         return Choice("sequential", "two of its clients would not fit in engine.memory_mb on each thread")

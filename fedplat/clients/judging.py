@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedplat.clients.metrics import BackdoorSuccess, Metric, Rated, Tally
+from fedplat.clients.metrics import BackdoorSuccess, Metric, Rated, Tally, UsersMetric
 from fedplat.core.messages import Score
 from fedplat.data.federated import Samples
 from fedplat.data.poison import with_trigger
+from fedplat.models.binding import bound_to
 from fedplat.models.goals import Goal
 from fedplat.models.lone import score_lone
 
@@ -33,6 +34,24 @@ def batches(rows: Tensor, most: int) -> tuple[Tensor, ...]:
 class Judge:
     goal: Goal = field(default_factory=Goal)
     metrics: tuple[Metric, ...] = ()
+    #: The module that the user built, if their loss or metrics read it.
+    original: nn.Module | None = None
+
+    def bound_to(self, module: nn.Module, device: torch.device) -> Judge:
+        """With the user's functions reading `module`, a copy of their own. Metrics are worked out on the CPU."""
+        goal = replace(self.goal, own_loss=bound_to(self.goal.own_loss, module, self.original, device))
+        metrics = (
+            replace(metric, function=bound_to(metric.function, module, self.original, None))
+            if isinstance(metric, UsersMetric)
+            else metric
+            for metric in self.metrics
+        )
+        return Judge(goal, tuple(metrics))
+
+    def reading(self, original: nn.Module, copy: nn.Module) -> Judge:
+        """With `original` noted, if any of the user's functions reads it."""
+        functions = self.goal.own_loss, *(metric.function for metric in self.metrics if isinstance(metric, UsersMetric))
+        return self if bound_to(functions, copy, original, None) is functions else replace(self, original=original)
 
     @property
     def tally_size(self) -> int:
@@ -47,8 +66,9 @@ class Judge:
             inputs, labels = pool.take(batch)
             nothing = labels.new_empty(len(labels), 0)
             triggered = goal.shaped(run(module, with_trigger(inputs)), labels) if has_backdoor else None
-            outputs = goal.shaped(run(module, inputs), labels)
-            kept = (labels, outputs, goal.scores(outputs)) if keeps or self.metrics else (nothing,) * 3
+            outputs = run(module, inputs)
+            is_kept = keeps or self.metrics
+            kept = (labels, outputs, goal.scores(goal.shaped(outputs, labels))) if is_kept else (nothing,) * 3
             classes = nothing if triggered is None else goal.scores(triggered).argmax(1)
             parts.append((goal.correct(outputs, labels), goal.losses(outputs, labels), *kept, classes))
         return Rated(*(torch.cat(own).cpu() for own in zip(*parts, strict=True)))

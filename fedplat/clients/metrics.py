@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from fedplat.core.errors import RunError, describe
+from fedplat.models.goals import LabelForm
 
 Tally = NDArray[np.float64]
 #: A client's share of the AUC is a histogram over log-odds, with this many bins within this distance of 0.
@@ -170,10 +172,13 @@ class BackdoorSuccess(_Mean):
 @dataclass(frozen=True)
 class UsersMetric(_Mean):
     function: Callable[[Tensor, Tensor], Any]
+    label_form: LabelForm | None = None
 
     def tally(self, rated: Rated) -> Tally:
+        labels = self.label_form.of(rated.labels) if self.label_form else rated.labels
         try:
-            value = float(self.function(rated.outputs.clone(), rated.labels.clone()))
+            with torch.no_grad():
+                value = float(self.function(rated.outputs.clone(), labels.clone()))
         except Exception as error:
             raise RunError(f"task.metrics: {self.name} should give one number, and raised {describe(error)}") from error
         return np.array([value, 1.0]) * len(rated.labels) if math.isfinite(value) else np.zeros(2)

@@ -6,9 +6,11 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 
+from fedplat.core import seeding
 from fedplat.core.work import StepCost
 
 
@@ -18,8 +20,9 @@ class Withdrawn(Exception):
 
 def wait_until(moment_s: float, withdrawn: threading.Event) -> None:
     """Sleep until a time on `time.monotonic`."""
-    if withdrawn.wait(max(moment_s - time.monotonic(), 0.0)):
-        raise Withdrawn
+    with seeding.paused() if (left_s := moment_s - time.monotonic()) > 0 else nullcontext():
+        if withdrawn.wait(max(left_s, 0.0)):
+            raise Withdrawn
 
 
 class Pace:

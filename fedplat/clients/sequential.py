@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedplat.clients.local import Corrections, LocalTraining, draw_batches, uncorrected
+from fedplat.clients.replica import Replica
 from fedplat.core import seeding
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
-from fedplat.models.copies import copy_of
 from fedplat.models.lone import score_lone
 
 Pacing = Callable[[list[int]], Iterator[int]]
@@ -23,10 +23,12 @@ Pacing = Callable[[list[int]], Iterator[int]]
 class SequentialEngine:
     def __init__(self, local: LocalTraining) -> None:
         self._local = local
-        self.module = copy_of(local.module, local.device)
-        named = dict(self.module.named_parameters())
-        self._parameters: dict[str, Tensor] = {name: named[name] for name in local.layout.shapes}
+        self._replica = Replica(local)
         self._first_buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+
+    @property
+    def module(self) -> nn.Module:
+        return self._replica.module
 
     def train(
         self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
@@ -36,7 +38,7 @@ class SequentialEngine:
 
     def train_one(self, work: Work, weights: Weights, pace: Pacing = iter, correction: Tensor | None = None) -> Updates:
         """`pace` is given each step's batch size, and passes on those of the steps to take."""
-        with seeding.seeded_torch(self._local.seed, "layers", work.stream, work.client, self._local.device):
+        with seeding.seeded_module(self._local.seed, "layers", work.stream, work.client, self._local.device):
             try:
                 return self._train(work, weights, pace, correction)
             except BaseException:
@@ -45,7 +47,8 @@ class SequentialEngine:
 
     @torch.enable_grad()
     def _train(self, work: Work, weights: Weights, pace: Pacing, correction: Tensor | None) -> Updates:
-        local = self._local
+        local, replica = self._local, self._replica
+        replica.renew()
         # Buffers that are not saved do not travel, so each task finds them as the module was built.
         local.layout.write(self.module, Weights(weights.vector, self._first_buffers | weights.buffers))
         start = local.layout.views(weights.vector)
@@ -58,9 +61,9 @@ class SequentialEngine:
         for count in pace(batches.counts[:, 0].tolist()):
             inputs, labels = pool.take(rows[steps, :count])
             scores = self.module(inputs) if count > 1 else score_lone(self.module, inputs, local.smallest_batch)
-            loss = local.judge.goal.loss(scores, labels)
+            loss = replica.goal.loss(scores, labels)
             loss_sum += loss.detach() * count
-            penalty = local.objective.penalty(self._parameters, start)
+            penalty = local.objective.penalty(replica.parameters, start)
             (loss if penalty is None else loss + penalty).backward()
             self._step(work.lr, start, corrected, kept)
             steps += 1
@@ -78,7 +81,7 @@ class SequentialEngine:
         settings, pull = self._local.settings, self._local.objective.pull
         # A rate past float32's range must diverge like any other, where torch would refuse to convert it.
         lr = min(lr, torch.finfo(torch.float32).max)
-        for name, parameter in self._parameters.items():
+        for name, parameter in self._replica.parameters.items():
             if parameter.grad is None:
                 continue
             gradient, parameter.grad = parameter.grad.to_dense(), None

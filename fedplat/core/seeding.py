@@ -1,9 +1,11 @@
-"""Every random number derives from (seed, purpose, round, client). Nothing uses a global generator."""
+"""Every random number derives from (seed, purpose, round, client). Only users' code meets a global generator."""
 
 from __future__ import annotations
 
+import random
+import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,11 @@ from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
     import torch
+
+#: Global generators and PyTorch's flags are shared by all threads. Whoever sets or relies on them holds this, so that
+#: runs in several threads take turns.
+TURN = threading.RLock()
+_inside = threading.local()
 
 
 def _sequence(seed: int, purpose: str, *place: int) -> np.random.SeedSequence:
@@ -49,21 +56,70 @@ def normal(seed: int, purpose: str, round: int, clients: ArrayLike, count: int =
     return normals
 
 
+def _generator_states(device: torch.device | None) -> Callable[[], None]:
+    """Gives the function that puts the global generators back as they are now."""
+    import torch
+
+    gpu = torch.get_device_module(device) if device is not None and device.type != "cpu" else None
+    on_cpu, on_gpu = torch.get_rng_state(), gpu and gpu.get_rng_state(device)
+    pythons, numpys = random.getstate(), np.random.get_state()  # noqa: NPY002
+
+    def restore() -> None:
+        torch.set_rng_state(on_cpu)
+        random.setstate(pythons)
+        np.random.set_state(numpys)  # noqa: NPY002
+        if gpu:
+            gpu.set_rng_state(on_gpu, device)
+
+    return restore
+
+
 @contextmanager
 def seeded_torch(
     seed: int, purpose: str, round: int = 0, client: int = 0, device: torch.device | None = None
 ) -> Iterator[None]:
-    """Seed torch's global generator around a user's code, and put it back afterwards."""
+    """Seed torch's global generator around a user's code, and put it back afterwards. Other threads' runs wait."""
     import torch
 
     value = int(_sequence(seed, purpose, round, client).generate_state(1, np.uint64)[0])
-    gpus = [device] if device is not None and device.type != "cpu" else []
-    with torch.random.fork_rng(devices=gpus, device_type=gpus[0].type if gpus else "cuda"):
-        torch.default_generator.manual_seed(value)
-        for gpu in gpus:
-            if gpu.type == "mps":
+    with TURN:
+        outer, _inside.block = getattr(_inside, "block", None), (restore := _generator_states(device), device)
+        try:
+            torch.default_generator.manual_seed(value)
+            if device is not None and device.type == "mps":
                 torch.mps.manual_seed(value)
-            else:
-                with torch.cuda.device(gpu):
+            elif device is not None and device.type == "cuda":
+                with torch.cuda.device(device):
                     torch.cuda.manual_seed(value)
+            yield
+        finally:
+            _inside.block = outer
+            restore()
+
+
+@contextmanager
+def seeded_module(seed: int, purpose: str, round: int, client: int, device: torch.device) -> Iterator[None]:
+    """As `seeded_torch`, for a forward pass or a loss, which may draw from Python's or NumPy's generator too."""
+    import torch
+
+    with seeded_torch(seed, purpose, round, client, device):
+        random.seed(torch.initial_seed())
+        np.random.seed(torch.initial_seed() % 2**32)  # noqa: NPY002
         yield
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Within a seeded block, let other threads have their turn while this one only waits."""
+    if (block := getattr(_inside, "block", None)) is None:
+        yield
+        return
+    restore_outer, device = block
+    restore_own = _generator_states(device)
+    restore_outer()
+    TURN.release()
+    try:
+        yield
+    finally:
+        TURN.acquire()
+        restore_own()

@@ -114,7 +114,8 @@ class PartitionedData:
         return self.pool, [self.order[start : start + size] for start, size in spans]
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.order.tobytes() + self.sizes.tobytes() + self.preprocessing.digest().encode())
+        known = self.preprocessing.with_names(None, None)
+        digest = hashlib.sha256(self.order.tobytes() + self.sizes.tobytes() + known.digest().encode())
         for samples in (self.pool, self.test):
             if samples is not None:
                 digest.update(samples.inputs.cpu().contiguous().numpy().reshape(-1).data)

@@ -13,6 +13,7 @@ from fedplat.core import seeding
 from fedplat.core.errors import InputError, describe
 from fedplat.data import partitioners
 from fedplat.data.federated import PartitionedData
+from fedplat.data.frames import names_of
 from fedplat.data.pools import Block, Hints, as_array, pooled
 from fedplat.data.preprocessing import Reading
 from fedplat.data.stores import Array
@@ -20,6 +21,8 @@ from fedplat.data.stores import Array
 ClientData = tuple[Any, Any] | Dataset[Any]
 Clients = Iterable[ClientData] | Mapping[Any, ClientData]
 _FORMS = "a pair (inputs, labels) or a Dataset of (input, label) items"
+#: Items that are asked for at once, of a data set that can give several.
+_FETCHED = 256
 
 
 def each_client(clients: Clients) -> Iterator[tuple[Any, ClientData]]:
@@ -56,18 +59,34 @@ def gather(
 
 
 def block_of(place: str, entry: Any, owner: str = "") -> Block:
-    if partitioners.is_table(entry):
+    if partitioners.is_plain_table(entry):
         return Block(place, *partitioners.arrays(place, entry), owner)
     if isinstance(entry, TensorDataset) and type(entry) is TensorDataset:
         entry = entry.tensors
     is_pair = isinstance(entry, tuple | list) and len(entry) == 2
-    if not (is_pair or isinstance(entry, Dataset)):
+    if not (is_pair or _is_dataset(entry)):
         raise InputError(f"{place}: found a {type(entry).__name__}, but it should be {_FORMS}.")
     try:
-        inputs, labels = map(_array, entry) if is_pair else _read_items(entry)
+        inputs, labels = map(_array, entry) if is_pair else _read_items(place, entry)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"{place}: could not read it as {_FORMS}: {describe(error)}") from error
-    return Block(place, inputs, labels, owner)
+    if not is_pair:
+        return Block(place, inputs, labels, owner)
+    # A single label's name does not matter.
+    label_names = names_of(entry[1]) if labels.shape[1:] > (1,) else None
+    return Block(place, inputs, labels, owner, (names_of(entry[0]), label_names))
+
+
+def _is_dataset(entry: Any) -> bool:
+    """A DataLoader takes anything that has a length and items."""
+    if isinstance(entry, Dataset) or partitioners.is_table(entry):
+        return True
+    if isinstance(entry, list):
+        return all(isinstance(item, tuple | Mapping) for item in entry)
+    is_other = isinstance(entry, Sequence | Mapping) or hasattr(entry, "shape")
+    return hasattr(entry, "__getitem__") and hasattr(entry, "__len__") and not is_other
 
 
 def _array(value: Any) -> Array:
@@ -76,8 +95,18 @@ def _array(value: Any) -> Array:
     return array.astype(str) if array.dtype == object and all(isinstance(v, str) for v in array.flat) else array.copy()
 
 
-def _read_items(dataset: Any) -> tuple[Array, Array]:
-    items = dataset if isinstance(dataset, IterableDataset) else (dataset[i] for i in range(len(dataset)))
+def _items(dataset: Any) -> Iterator[Any]:
+    """As a DataLoader fetches them."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        return (item for item in dataset)
+    if not getattr(dataset, "__getitems__", None):
+        return (dataset[row] for row in range(len(dataset)))
+    rows = range(len(dataset))
+    return (item for first in rows[::_FETCHED] for item in dataset.__getitems__(list(rows[first : first + _FETCHED])))
+
+
+def _read_items(place: str, dataset: Any) -> tuple[Array, Array]:
+    items = (partitioners.pair(place, item, dataset) if isinstance(item, Mapping) else item for item in _items(dataset))
     pairs = [(_array(x), _array(y)) for x, y in items]
     if not pairs:
         return np.empty(0), np.empty(0)

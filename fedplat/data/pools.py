@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ import torch
 
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.text import natural
-from fedplat.data.federated import PartitionedData, Samples
+from fedplat.data.federated import PartitionedData, Samples, described
+from fedplat.data.frames import Names, in_order
 from fedplat.data.preprocessing import MOST_CLASSES, PADDING, Preprocessing, Reading, TaskKind
 from fedplat.data.stores import Array, Store
 
@@ -25,6 +27,13 @@ class Block(NamedTuple):
     labels: Array | None
     #: Whose they are: one name for all, or one for each.
     owner: str | Array = ""
+    #: The names of the columns of its inputs and of its labels, where those came as frames.
+    names: tuple[Names, Names] = (None, None)
+
+    def ordered(self, inputs: Names, labels: Names, *, spare: bool = False) -> Block:
+        """With its named columns in these orders."""
+        own = None if self.labels is None else in_order(self.place, self.labels, self.names[1], labels)
+        return self._replace(inputs=in_order(self.place, self.inputs, self.names[0], inputs, spare=spare), labels=own)
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,11 @@ class Hints:
 
 
 def _checked(block: Block) -> Block:
-    place, inputs, labels, _ = block
+    place, inputs, labels, *_ = block
+    if inputs.dtype == object and block.names[0]:
+        # A frame whose columns are of several types, such as numbers and flags.
+        with suppress(ValueError, TypeError):
+            inputs = inputs.astype(np.float32)
     if inputs.dtype.kind not in "fiub":
         raise InputError(f"{place}: its inputs are of the type {inputs.dtype}, but they should be numbers.")
     if inputs.ndim == 0 or (labels is not None and (labels.ndim not in (1, 2) or len(inputs) != len(labels))):
@@ -48,7 +61,10 @@ def _checked(block: Block) -> Block:
             "but there should be one label for each input."
         )
     if labels is not None and labels.dtype.kind == "S":
-        block = block._replace(labels=np.char.decode(labels, "utf-8", "replace"))
+        try:
+            block = block._replace(labels=np.char.decode(labels, "utf-8"))
+        except UnicodeDecodeError:
+            raise InputError(f"{place}: its labels are bytes, and not UTF-8. Save them as str.") from None
     # torch has no arithmetic on wide unsigned types, and reads no foreign byte order.
     wide = inputs.dtype.kind == "u" and inputs.itemsize > 1
     kind = np.float32 if inputs.dtype.kind == "f" else np.int64 if wide else inputs.dtype.newbyteorder("=")
@@ -140,10 +156,17 @@ def pooled(
 ) -> PartitionedData:
     """Clients are numbered as they come, or by their names if a block has several."""
     forms: dict[str, str] = {}
-    train = _gathered(blocks, hints.memory_mb, forms, hints.is_finite)
+    columns: list[Names] = [None, None]
+
+    def matched(block: Block) -> Block:
+        """The first frame sets the order."""
+        columns[:] = (known or own for known, own in zip(columns, block.names, strict=True))
+        return block.ordered(*columns)
+
+    train = _gathered(map(matched, blocks), hints.memory_mb, forms, hints.is_finite)
     if train is None:
         raise InputError("data: no client has any samples.")
-    held = None if test is None else _gathered(test, hints.memory_mb, forms, finite=True)
+    held = None if test is None else _gathered(map(matched, test), hints.memory_mb, forms, finite=True)
     if test is not None and held is None:
         raise InputError("test_data: it should hold at least one sample, and only finite values.")
     everything = [labels for part in (train, held) if part for _, labels in _labelled(part)]
@@ -161,7 +184,8 @@ def pooled(
         tensors = [t for s in (pool, held_out) if s for t in (s.labels, s.inputs)[: 1 + (task == "next-token")]]
         classes = [str(number) for number in range(1 + max(int(tensor.max()) for tensor in tensors))]
     owners, names = _owners(train.blocks)
-    return PartitionedData.from_owners(pool, owners, len(names), classes, held_out, names)
+    known = described(pool, classes).with_names(*columns)
+    return PartitionedData.from_owners(pool, owners, len(names), classes, held_out, names, known)
 
 
 def _owners(blocks: Sequence[Block]) -> tuple[Array, list[str]]:
@@ -177,7 +201,7 @@ def prepared(blocks: Iterable[Block], known: Preprocessing, labelled: bool, memo
     """New samples, as a model with this preprocessing takes them. Without `labelled` their labels are zeros."""
 
     def fitted(block: Block) -> Block:
-        place, inputs, *_ = block = _checked(block)
+        place, inputs, *_ = block = _checked(block.ordered(known.input_names, known.label_names, spare=True))
         shape, labels, largest = tuple(known.input_shape), block.labels, np.abs(inputs).max(initial=0)
         if (1, *inputs.shape[1:]) == shape:
             inputs = inputs[:, None]

@@ -26,6 +26,8 @@ class Reading:
 
     task: TaskKind | Literal["auto"] = "auto"
     holdout: float = 0.0
+    #: How many rows must stand behind what a real site sends.
+    min_rows: int = 1
 
 
 class _Stored(BaseModel):
@@ -66,13 +68,20 @@ class Preprocessing(_Stored):
     label_scale: Scale | None = None
     #: A table's columns, in the order of their features.
     columns: list[Column] | None = None
+    #: The columns of inputs, and of labels, that came as pandas frames.
+    input_names: list[str] | None = None
+    label_names: list[str] | None = None
 
     @property
     def outputs(self) -> int:
         return self.values if self.task == "regression" else len(self.classes)
 
     def as_json(self) -> str:
-        return self.model_dump_json(indent=1) + "\n"
+        unnamed = {key for key in ("input_names", "label_names") if getattr(self, key) is None}
+        return self.model_dump_json(indent=1, exclude=unnamed) + "\n"
+
+    def with_names(self, inputs: list[str] | None, labels: list[str] | None) -> Preprocessing:
+        return self.model_copy(update={"input_names": inputs, "label_names": labels})
 
     def digest(self) -> str:
         return hashlib.sha256(self.as_json().encode()).hexdigest()[:16]

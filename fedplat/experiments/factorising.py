@@ -31,6 +31,11 @@ class LowRank:
 def low_rank_of(transform: object, local: LocalTraining, inputs: Tensor) -> LowRank | None:
     if not isinstance(transform, Pufferfish):
         return None
+    if local.judge.original is not None:
+        raise InputError(
+            "strategy.transform: pufferfish replaces layers that task.loss or task.metrics reads. Write the penalty "
+            "as a fedplat.parts.Objective, which is given the parameters by name."
+        )
     with seeding.seeded_torch(local.seed, "factors"), torch.enable_grad():
         ranks = lowrank.choose_ranks(copy_of(local.module), inputs, transform.rank_ratio, transform.keep_first)
         if not ranks:

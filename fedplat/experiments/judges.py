@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import nn
+
 from fedplat.clients import metrics
+from fedplat.clients.judging import Judge
 from fedplat.core import usercode
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, RunError
+from fedplat.data.federated import Samples
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.experiments.schema import Experiment
+from fedplat.models.copies import copy_of
 from fedplat.models.goals import Goal
+from fedplat.models.label_forms import label_form
+from fedplat.models.outputs import output_kind
+from fedplat.models.own_loss import check_own_loss
 from fedplat.models.task import METRICS, metric_name
 
 _MOST_AUC_CLASSES = 200
@@ -41,12 +51,45 @@ def shape_of(experiment: Experiment, known: Preprocessing) -> Goal:
     return Goal(known.task, known.outputs, None if experiment.task.loss is None else lambda outputs, labels: outputs)
 
 
-def metrics_of(experiment: Experiment, known: Preprocessing) -> tuple[metrics.Metric, ...]:
+def judge_of(
+    experiment: Experiment, known: Preprocessing, goal: Goal, module: nn.Module, original: nn.Module, examples: Samples
+) -> Judge:
+    """Try the loss and the metrics on a few `examples`. `module` is a copy of the user's `original`."""
+    cpu = torch.device("cpu")
+    inputs, labels = (examples := examples.to(cpu)).take(torch.arange(len(examples)))
+    judge, trial = Judge(goal, _metrics_of(experiment, known)).reading(original, module), copy_of(module)
+    bound = judge.bound_to(trial, cpu)
+    own = bound.goal
+    if own.own_loss is not None:
+        own = replace(own, label_form=label_form("task.loss", own.own_loss, trial, inputs, goal))
+        check_own_loss(trial, inputs, labels, own, original)
+    goal = replace(goal, label_form=own.label_form, output_kind=output_kind(module, inputs, labels, own))
+    with torch.no_grad():
+        formed = tuple(
+            replace(metric, label_form=label_form(f"task.metrics: {metric.name}", tried.function, trial, inputs, goal))
+            if isinstance(metric, metrics.UsersMetric) and isinstance(tried, metrics.UsersMetric)
+            else metric
+            for metric, tried in zip(judge.metrics, bound.metrics, strict=True)
+        )
+    judge = replace(judge, goal=goal, metrics=formed)
+    # A metric may be undefined on so few samples, and raise a ValueError to say so. Any other error is a fault.
+    try:
+        if judge.metrics:
+            bound = judge.bound_to(scorer := copy_of(module, training=False), cpu)
+            bound.score(bound.rate(scorer, examples, torch.arange(len(examples)), 4))
+    except RunError as error:
+        if not isinstance(error.__cause__, ValueError):
+            raise InputError(str(error)) from error
+    return judge
+
+
+def _metrics_of(experiment: Experiment, known: Preprocessing) -> tuple[metrics.Metric, ...]:
     given = [*(name for name, task in METRICS.items() if task == known.task == "regression"), *experiment.task.metrics]
     found, classes = dict[str, metrics.Metric](), known.outputs
     for name in given:
         if name not in METRICS:
-            found[metric_name(name)] = metrics.UsersMetric(metric_name(name), classes, _function("task.metrics", name))
+            function = _function("task.metrics", name)
+            found[metric_name(name)] = metrics.UsersMetric(metric_name(name), classes, function)
         elif METRICS[name] != known.task:
             raise InputError(f"task.metrics: {name} is for {METRICS[name]}, and the task is {known.task}.")
         elif name == "auc" and classes > _MOST_AUC_CLASSES:

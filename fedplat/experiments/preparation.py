@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fedplat.clients.judging import Judge
 from fedplat.clients.local import LocalTraining
 from fedplat.core import machine, seeding
-from fedplat.core.errors import InputError, RunError, describe
-from fedplat.core.records import RUN_FORMAT
+from fedplat.core.errors import InputError, describe
+from fedplat.core.records import PREPROCESSING, RUN_FORMAT
 from fedplat.core.weights import Layout
 from fedplat.data.federated import FederatedData, Samples, example, label_counts
 from fedplat.data.poison import Attackers
@@ -29,9 +29,10 @@ from fedplat.experiments.factorising import LowRank, low_rank_of
 from fedplat.experiments.folder import identity_of
 from fedplat.experiments.schema import Experiment
 from fedplat.models import cost, starting
-from fedplat.models.copies import copy_of, structure
-from fedplat.models.fit import check_fit, smallest_batch, with_checked_loss
+from fedplat.models.copies import adopted, structure
+from fedplat.models.fit import check_fit, smallest_batch
 from fedplat.models.kinds import call_builder
+from fedplat.server.sealing import DATA_HASH
 from fedplat.simulation.population import SimulatedPopulation
 from fedplat.strategies.clustering import Tiers
 
@@ -61,15 +62,16 @@ class Prepared:
         is_private = self.experiment.privacy.noise is not None
         shown = shown[: 0 if is_private or not data.class_names else None]
         # A hash of the data would tell whether a guess at it is right.
-        identity = {key: value for key, value in self.identity.items() if not (is_private and key == "the data")}
+        identity = {key: value for key, value in self.identity.items() if not (is_private and key == DATA_HASH)}
         return {
             "format": RUN_FORMAT,
             **machine.provenance(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
-            "data_hash": identity.get("the data"),
+            "data_hash": identity.get(DATA_HASH),
             "device": str(device),
             "threads": torch.get_num_threads(),
             "parameters": self.cost.trainable,
             "factorised": self.low_rank and {"ranks": self.low_rank.ranks, "parameters": self.low_rank.cost.trainable},
+            "output_kind": self.local.judge.goal.output_kind,
             "sample_flops": self.cost.sample_flops,
             "clients": len(sizes),
             "samples": None if is_private else int(sizes.sum()),
@@ -96,7 +98,7 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
     local, model_cost = local_training(experiment, model, data, examples, device)
     if experiment.privacy.noise is not None:
         private.check(experiment, local.layout)
-    identity = identity_of(experiment) | {"the data": data.fingerprint(), "the model": structure(local.module)}
+    identity = identity_of(experiment) | {DATA_HASH: data.fingerprint(), "the model": structure(local.module)}
     if (trace := experiment.fleet.availability.trace) and Path(trace).is_file():
         identity["the availability trace"] = hashlib.sha256(Path(trace).read_bytes()).hexdigest()
     low_rank = low_rank_of(experiment.strategy.transform, local, inputs) if experiment.baseline == "none" else None
@@ -114,31 +116,34 @@ def local_training(
     """Build the model, and try it on four `examples`. A client needs the first weights only for what is never sent."""
     seed, train, inputs, known = experiment.seed, experiment.train, examples.inputs, data.preprocessing
     goal = judges.goal_of(experiment, known)
-    with seeding.seeded_torch(seed, "model"), torch.enable_grad():
-        check_fit(module := build_model(experiment, model, known), inputs[:3], goal)
+    with seeding.seeded_torch(seed, "model"), torch.enable_grad(), cost.plain_attention():
+        module = own_copy(original := built_model(experiment, model, known))
+        check_fit(module, inputs[:3], goal)
+        if not original.training and any(layer.training for layer in original.modules()):
+            log.warning("Some of the model's layers are in eval(), and stay so. To train them all, call model.train().")
+        if train.start_from:
+            _check_columns(Path(train.start_from) / PREPROCESSING, known)
         if train.only:
             starting.freeze_all_but(module, train.only)
         if train.start_from and not (is_client and all(p.requires_grad for p in module.parameters())):
             starting.load_weights(module, Path(train.start_from), train.fresh)
         if train.only or train.start_from:
             check_fit(module, inputs[:3], goal)
-        goal = with_checked_loss(module, inputs.cpu(), examples.labels.cpu(), goal)
+        judge = judges.judge_of(experiment, known, goal, module, original, examples)
         model_cost, smallest = cost.measure(module, inputs), smallest_batch(module, inputs)
-        judge = Judge(goal, judges.metrics_of(experiment, known))
-        _try_metrics(judge, module, examples)
     objective = experiment.strategy.objective
     layout, view = Layout.of(module, objective.is_controlled), client_view(experiment, data).to(device)
     return LocalTraining(module, layout, view, train, objective, seed, device, smallest, judge), model_cost
 
 
-def _try_metrics(judge: Judge, module: nn.Module, examples: Samples) -> None:
-    """A metric may be undefined on so few samples, and raise a ValueError to say so. Any other error is a fault."""
-    try:
-        if judge.metrics:
-            judge.score(judge.rate(copy_of(module, training=False), examples, torch.arange(len(examples)), 4))
-    except RunError as error:
-        if not isinstance(error.__cause__, ValueError):
-            raise InputError(str(error)) from error
+def _check_columns(earlier: Path, known: Preprocessing) -> None:
+    """Weights that were trained on frames take the columns in that run's order."""
+    names = Preprocessing.read(earlier).input_names if known.input_names and earlier.is_file() else None
+    if names and names != known.input_names and set(names) == set(known.input_names or ()):
+        raise InputError(
+            f"train.start_from: that run's frames had their columns in another order, which begins {names[:5]}. Give "
+            "the first frame that order."
+        )
 
 
 def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], model_cost: cost.ModelCost) -> SimulatedPopulation:
@@ -152,14 +157,26 @@ def client_view(experiment: Experiment, data: FederatedData) -> FederatedData:
     return viewed(data, experiment.evaluate.holdout, experiment.labels, experiment.seed, attackers)
 
 
-def build_model(experiment: Experiment, passed: PassedModel | None, known: Preprocessing) -> nn.Module:
+def built_model(experiment: Experiment, passed: PassedModel | None, known: Preprocessing) -> nn.Module:
+    """The user's own object, which is only ever copied."""
     input_shape, classes = tuple(known.input_shape), known.outputs
-    try:
+    with _building():
         if isinstance(passed, nn.Module):
-            return copy_of(passed)
+            return passed
         if passed is not None:
-            return copy_of(call_builder(passed, input_shape, classes, {}))
-        return copy_of(experiment.model.build(input_shape, classes, known.task))
+            return call_builder(passed, input_shape, classes, {})
+        return experiment.model.build(input_shape, classes, known.task)
+
+
+def own_copy(original: nn.Module) -> nn.Module:
+    with _building():
+        return adopted(original)
+
+
+@contextmanager
+def _building() -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:

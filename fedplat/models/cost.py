@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
+from fedplat.core import seeding
 from fedplat.core.watching import Watcher
 from fedplat.models.copies import copy_of
 
@@ -44,6 +46,29 @@ class FlopCount(Watcher):
             self.flops += formula(*args, **kwargs, out_val=result)
 
 
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Recurrent layers and attention run as the matrix products that they are made of."""
+    with seeding.TURN, nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        before = torch.backends.mkldnn.set_flags(False, None, None, None)
+        try:
+            yield
+        finally:
+            torch.backends.mkldnn.set_flags(before[0], None, None, None)
+
+
+@contextmanager
+def plain_attention() -> Iterator[None]:
+    """Outside training, attention takes a fused path that ONNX does not have, and that fails on a batch of padding."""
+    with seeding.TURN:
+        was_enabled = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
 def _count(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
     """The FLOPs of a step, and the bytes that it keeps for the backward pass."""
     kept: dict[int, int] = {}
@@ -54,14 +79,10 @@ def _count(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
         return tensor
 
     # Fused recurrent and attention kernels have no formulas, so the count uses their plain forms.
-    fused = torch.backends.mkldnn.set_flags(False, None, None, None)
-    try:
-        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH), FlopCount() as count:
-            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-                scores = module(inputs.clone())
-            scores.sum().backward()
-    finally:
-        torch.backends.mkldnn.set_flags(fused[0], None, None, None)
+    with unfused(), FlopCount() as count:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            scores = module(inputs.clone())
+        scores.sum().backward()
     return count.flops, sum(kept.values())
 
 

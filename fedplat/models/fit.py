@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +27,12 @@ def check_fit(module: nn.Module, inputs: Tensor, goal: Goal) -> None:
         trial = copy_of(module)
         scores = trial(inputs.clone())
         _check_scores(scores, inputs, goal)
-        _check_ownership(trial, scores)
+        if (foreign := foreign_parameter(trial, scores)) is not None:
+            raise InputError(
+                f"model: it uses a parameter of shape {tuple(foreign.shape)} that a copy of it does not own. Keep "
+                "layers in an nn.ModuleList and not a plain list, and use a method in place of a lambda that refers to "
+                "self."
+            )
         scores.sum().backward()
     except InputError:
         raise
@@ -71,34 +74,15 @@ def _check_scores(scores: object, inputs: Tensor, goal: Goal) -> None:
     )
 
 
-def with_checked_loss(module: nn.Module, inputs: Tensor, labels: Tensor, goal: Goal) -> Goal:
-    """Try a user's loss, and note whether it has a value for each sample."""
-    if goal.own_loss is None:
-        return goal
-    outputs = goal.shaped(copy_of(module)(inputs.clone()), labels)
-    try:
-        found = goal.own_loss(outputs, labels.clone())
-    except Exception as error:
-        given = f"outputs of shape {tuple(outputs.shape)} and labels of shape {tuple(labels.shape)}, {labels.dtype},"
-        raise InputError(f"task.loss: on {given} it raised {describe(error)}") from error
-    if not (isinstance(found, Tensor) and found.requires_grad and (not found.ndim or len(found) == len(labels))):
-        raise InputError(
-            "task.loss: it should return a tensor with a gradient: the batch's mean, or a value for each sample."
-        )
-    return replace(goal, is_per_sample=found.ndim > 0)
-
-
-def _check_ownership(module: nn.Module, scores: Tensor) -> None:
-    """Refuse a module whose scores depend on a trainable parameter that would never be trained or saved."""
+def foreign_parameter(module: nn.Module, result: Tensor) -> Tensor | None:
+    """A trainable parameter that `result` depends on, and that `module` would never train or save."""
     own = set(map(id, module.parameters()))
-    seen, nodes = set(), [scores.grad_fn]
+    seen, nodes = set(), [result.grad_fn]
     while nodes:
         if (node := nodes.pop()) is None or node in seen:
             continue
         seen.add(node)
         nodes += (earlier for earlier, _ in node.next_functions)
         if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and id(leaf) not in own:
-            raise InputError(
-                f"model: it uses a parameter of shape {tuple(leaf.shape)} that a copy of it does not own. Keep layers "
-                "in an nn.ModuleList and not a plain list, and use a method in place of a lambda that refers to self."
-            )
+            return leaf
+    return None

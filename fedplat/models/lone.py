@@ -11,14 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 
 def score_lone(module: nn.Module, sample: Tensor, copies: int) -> Tensor:
-    """Its outputs, as one row. A module that cannot take a batch of one is given two `copies` of it."""
-    with _LoneSample(copies):
+    """Its outputs, as a batch of one. A module that cannot take a batch of one is given two `copies` of it."""
+    with LoneSample(copies):
         scores: Tensor = module(sample.repeat_interleave(copies, 0))
-    # The reshape undoes a squeeze() that took the batch dimension.
-    return scores.reshape(copies, -1)[:1]
+    # A squeeze() may have taken the batch dimension.
+    return scores[:1] if scores.shape[:1] == (copies,) else scores[None]
 
 
-class _LoneSample(TorchFunctionMode):
+class LoneSample(TorchFunctionMode):
     """Where BatchNorm would see one value a channel, it uses its running statistics and leaves them alone."""
 
     def __init__(self, copies: int) -> None:

@@ -27,13 +27,20 @@ def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> set[st
 
 
 def freeze_all_but(module: nn.Module, patterns: Sequence[str]) -> None:
+    """Within a named layer, what the user froze stays frozen. A pattern with only frozen parameters thaws them."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    trained = {id(parameters[name]) for name in _matching("only", patterns, parameters)}
+    tensors = parameters | dict(module.named_buffers(remove_duplicate=False))
+    named, trained = set[int](), set[int]()
+    for pattern in patterns:
+        names = _matching("only", [pattern], tensors)
+        own = [parameters[name] for name in names & parameters.keys() if parameters[name].is_floating_point()]
+        named.update(id(tensors[name]) for name in names)
+        trained.update(map(id, [parameter for parameter in own if parameter.requires_grad] or own))
     for parameter in parameters.values():
-        parameter.requires_grad = id(parameter) in trained and parameter.is_floating_point()
+        parameter.requires_grad = id(parameter) in trained
     for layer in module.modules():
-        own = list(layer.parameters(recurse=False))
-        if isinstance(layer, nn.modules.batchnorm._NormBase) and not any(p.requires_grad for p in own):
+        is_norm = isinstance(layer, nn.modules.batchnorm._NormBase)
+        if is_norm and named.isdisjoint(map(id, (*layer.parameters(), *layer.buffers()))):
             setattr(layer, FROZEN, True)
 
 

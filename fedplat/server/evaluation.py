@@ -11,28 +11,31 @@ from fedplat.clients.batched import native
 from fedplat.clients.batched.scoring import quickened
 from fedplat.clients.engines import Choice
 from fedplat.clients.local import LocalTraining
+from fedplat.clients.replica import Scorer
 from fedplat.compression.lowrank import whole_state
 from fedplat.core import seeding
 from fedplat.core.weights import Weights
 from fedplat.data.federated import Samples
-from fedplat.models.copies import copy_of
+from fedplat.models.copies import is_stock
 from fedplat.models.cost import ModelCost
 
 
 class GlobalModel:
     def __init__(self, local: LocalTraining, cost: ModelCost, choice: Choice) -> None:
-        self._module = copy_of(local.module, local.device, training=False)
+        self._scorer = Scorer(local)
         self._built: dict[str, Tensor] = dict((*local.module.named_parameters(), *local.module.named_buffers()))
         self._layout, self._device, self._seed, self.judge = local.layout, local.device, local.seed, local.judge
         self._batch_size = cost.scoring_batch
-        self._scorer = quickened(self._module, native.chosen(choice.tuning.get("kernels")))
+        # The kernels would leave stand-ins in whatever a user's forward keeps for their loss or metrics.
+        is_self_contained = is_stock(local.module) or not (local.judge.goal.own_loss or local.judge.original)
+        self._kernels = native.chosen(choice.tuning.get("kernels")) if is_self_contained else None
 
     def evaluate(self, weights: Weights, test: Samples, round: int) -> dict[str, Any]:
         """The accuracy, the mean loss and the metrics, over samples."""
-        self._layout.write(self._module, weights)
-        with seeding.seeded_torch(self._seed, "evaluate", round, device=self._device):
-            rated = self.judge.rate(self._scorer, test, torch.arange(len(test)), self._batch_size)
-        return dict(zip(("accuracy", "loss", "metrics"), self.judge.verdict(rated), strict=True))
+        with seeding.seeded_module(self._seed, "evaluate", round, 0, self._device):
+            module, judge = self._scorer.ready(weights)
+            rated = judge.rate(quickened(module, self._kernels), test, torch.arange(len(test)), self._batch_size)
+            return dict(zip(("accuracy", "loss", "metrics"), judge.verdict(rated), strict=True))
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """Every parameter and buffer, for a checkpoint. Those that do not travel are as the module was built."""
@@ -40,6 +43,5 @@ class GlobalModel:
 
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
         """Every entry that the user's module loads, frozen ones too. A tied tensor is copied under each name."""
-        self._layout.write(self._module, weights)
-        entries = whole_state(self._module).items()
+        entries = whole_state(self._scorer.loaded(weights)).items()
         return {name: value.cpu().contiguous().clone() for name, value in entries if isinstance(value, Tensor)}

@@ -137,7 +137,7 @@ def test_a_model_that_onnx_would_change_is_not_exported():
     ("settings", "message"),
     [
         ({"task.loss": lambda outputs, labels: 1.0}, "a tensor with a gradient"),
-        ({"task.loss": nn.MSELoss}, r"task\.loss: on outputs of shape \(4, 10\)"),
+        ({"task.loss": nn.MSELoss}, r"task\.loss: on outputs of shape \(7, 10\)"),
         ({"task.metrics": ["acu"]}, "Did you mean 'auc'"),
         ({"task.metrics": ["mae"]}, "mae is for regression"),
         ({"task.metrics": [lambda outputs: 0]}, "should give one number"),

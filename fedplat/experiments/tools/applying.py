@@ -13,15 +13,17 @@ import numpy as np
 import torch
 
 from fedplat.clients import judging
+from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
 from fedplat.core.text import folded
 from fedplat.data.federated import Samples
 from fedplat.data.files import Files, Table
+from fedplat.data.frames import names_of
 from fedplat.data.own import own_blocks
 from fedplat.data.pools import Block, as_array, prepared
 from fedplat.data.preprocessing import Preprocessing
-from fedplat.experiments import judges
+from fedplat.experiments import judges, migrations
 from fedplat.experiments.loading import Layer
 from fedplat.experiments.preparation import PassedModel
 from fedplat.experiments.tools.trained import RunLike, Trained, trained
@@ -71,12 +73,14 @@ def _samples(own: Trained, data: Any, labelled: bool) -> tuple[Samples, list[str
     if isinstance(data, str | os.PathLike):
         if not (path := user_path(data)).exists():
             raise InputError(f"there is no file or folder {path}.")
+        if migrations.first_release(own.folder) == migrations.FIRST:
+            source = migrations.with_encoding_then(own.experiment, place=path).data
         if isinstance(source, Files):
             return source.new_samples(path, own.known, labelled, True)
     elif isinstance(source, Table):
         raise InputError("data: the run's data was a table, so give a file, a folder of them, or a pandas frame.")
-    if isinstance(data, torch.Tensor | np.ndarray):
-        return prepared([Block("data", as_array(data), None)], own.known, labelled), []
+    if isinstance(data, torch.Tensor | np.ndarray) or (frames and isinstance(data, frames.DataFrame)):
+        return prepared([Block("data", as_array(data), None, names=(names_of(data), None))], own.known, labelled), []
     return prepared(own_blocks("data", data, own.experiment.seed, test=True), own.known, labelled), []
 
 
@@ -103,7 +107,10 @@ def _from_frame(table: Table, frame: pd.DataFrame, known: Preprocessing, labelle
 
 def scored(own: Trained, data: Any) -> dict[str, Any]:
     experiment, known, samples = own.experiment, own.known, _samples(own, data, labelled=True)[0]
-    judge = judging.Judge(judges.goal_of(experiment, known), judges.metrics_of(experiment, known))
+    goal, examples = judges.goal_of(experiment, known), Samples(*samples.take(torch.arange(4) % len(samples)))
+    with seeding.seeded_torch(experiment.seed, "model"), torch.enable_grad():
+        judge = judges.judge_of(experiment, known, goal, own.module, own.original, examples)
+    judge = judge.bound_to(own.module, torch.device("cpu"))
     has_classes = known.task == "classification" and known.outputs <= _MOST_CLASSES_SHOWN
     rated = judge.rate(own.module, samples, torch.arange(len(samples)), own.batch_size, keeps=has_classes)
     accuracy, loss, metrics = judge.verdict(rated)
@@ -123,7 +130,7 @@ def predicted(own: Trained, data: Any) -> pd.DataFrame:
     import pandas as pd
 
     known, (samples, names) = own.known, _samples(own, data, labelled=False)
-    goal, parts = judges.shape_of(own.experiment, known), []
+    goal, parts = own.goal, []
     for rows in judging.batches(torch.arange(len(samples)), own.batch_size):
         outputs = judging.run(own.module, inputs := samples.take(rows)[0])
         last = (

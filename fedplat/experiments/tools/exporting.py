@@ -5,10 +5,13 @@ from __future__ import annotations
 import io
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fedplat.core import extras
 from fedplat.core.errors import InputError, describe
@@ -16,6 +19,7 @@ from fedplat.core.files import PathLike, check_new, file_in, user_path, write_ne
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.experiments.preparation import PassedModel
 from fedplat.experiments.tools.trained import RunLike, trained
+from fedplat.models.cost import plain_attention
 from fedplat.reports.run import Run
 
 _OPSET = 17
@@ -47,6 +51,21 @@ def _inputs(known: Preprocessing, count: int) -> Tensor:
     return torch.randint(tokens, shape, generator=generator).to(getattr(torch, known.input_type))
 
 
+class _PlainRmsNorm(TorchFunctionMode):
+    """ONNX has no RMSNorm at this version, so it is traced as its arithmetic."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (self._spelt_out if func is functional.rms_norm else func)(*args, **kwargs or {})
+
+    @staticmethod
+    def _spelt_out(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Any:
+        squares = (input * input).mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
+        scaled = input / (squares + (torch.finfo(input.dtype).eps if eps is None else eps)).sqrt()
+        return scaled if weight is None else scaled * weight
+
+
 def exported(run: RunLike, out: PathLike | None, model: PassedModel | None, cluster: int | None) -> tuple[Path, float]:
     """The file, and the largest difference that was found."""
     extras.require("export", "onnx", "onnx")
@@ -63,17 +82,18 @@ def exported(run: RunLike, out: PathLike | None, model: PassedModel | None, clus
     from onnx.reference import ReferenceEvaluator
 
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.export(
-                own.module,
-                (_inputs(own.known, 2),),
-                traced,  # type: ignore[arg-type]
-                input_names=["inputs"],
-                output_names=["outputs"],
-                opset_version=_OPSET,
-                dynamo=False,
-                dynamic_axes={"inputs": {0: "batch"}, "outputs": {0: "batch"}},
-            )
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), plain_attention():
+            with _PlainRmsNorm():
+                torch.onnx.export(
+                    own.module,
+                    (_inputs(own.known, 2),),
+                    traced,  # type: ignore[arg-type]
+                    input_names=["inputs"],
+                    output_names=["outputs"],
+                    opset_version=_OPSET,
+                    dynamo=False,
+                    dynamic_axes={"inputs": {0: "batch"}, "outputs": {0: "batch"}},
+                )
             graph = onnx.load_from_string(traced.getvalue())
             onnx.checker.check_model(graph)
             reference, gaps = ReferenceEvaluator(graph), []

@@ -74,7 +74,7 @@ def inspection(
         model = _model(experiment, whole)
     known, clients = whole.preprocessing, _clients(whole, view)
     if save is not None:
-        write_new(user_path(save), known.as_json())
+        write_new(user_path(save), known.as_json(), secret=data is not None)
     warnings = [notice.getMessage() for notice in notices if notice.levelno >= logging.WARNING]
     return {
         "kind": experiment.data.kind,

@@ -61,8 +61,8 @@ def profiled(
 
     import torch
 
+    from fedplat.core.threads import torch_threads
     from fedplat.experiments.preparation import prepare
-    from fedplat.experiments.running import torch_threads
     from fedplat.experiments.unseen import without_partitions
 
     with torch_threads(experiment.engine.threads):

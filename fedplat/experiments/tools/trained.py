@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+import torch
 from torch import nn
 
 from fedplat.core import records, seeding
@@ -13,10 +15,13 @@ from fedplat.data.federated import zeros_like
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.experiments import judges
 from fedplat.experiments.loading import Layer, resolve
-from fedplat.experiments.preparation import PassedModel, build_model
+from fedplat.experiments.preparation import PassedModel, built_model, own_copy
 from fedplat.experiments.schema import Experiment
-from fedplat.models.cost import measure
+from fedplat.models.copies import copy_of
+from fedplat.models.cost import measure, plain_attention
 from fedplat.models.fit import check_fit
+from fedplat.models.goals import Goal, OutputKind
+from fedplat.models.outputs import output_kind
 from fedplat.reports.run import Run, load_run
 
 RunLike = Run | PathLike
@@ -28,6 +33,11 @@ class Trained:
     known: Preprocessing
     module: nn.Module
     batch_size: int
+    #: What its outputs mean. It has no loss that can be called.
+    goal: Goal
+    #: The user's own module, which their loss may read.
+    original: nn.Module
+    folder: Path
 
 
 def trained(run: RunLike, model: PassedModel | None, cluster: int | None, layers: list[Layer]) -> Trained:
@@ -40,15 +50,18 @@ def trained(run: RunLike, model: PassedModel | None, cluster: int | None, layers
     stored = {key: value for key, value in opened.experiment.items() if key in ("seed", "data", "model", "task")}
     stored["data"] = {key: value for key, value in stored["data"].items() if key != "partition"}
     experiment = resolve([Layer.of(stored), *layers])
-    inputs = zeros_like(known).inputs
-    with seeding.seeded_torch(experiment.seed, "model"):
-        module = build_model(experiment, model, known)
-        check_fit(module, inputs[:3], judges.shape_of(experiment, known))
+    inputs, labels = zeros_like(known).take(torch.arange(4))
+    with seeding.seeded_torch(experiment.seed, "model"), plain_attention():
+        module = own_copy(original := built_model(experiment, model, known))
+        check_fit(module, inputs[:3], goal := judges.shape_of(experiment, known))
+        kind = opened.setup.get("output_kind") or output_kind(module, inputs, labels, replace(goal, own_loss=None))
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
         cause = " ".join(str(error).split()[6:40]) or describe(error)
         raise InputError(f"model: it is not the one that {opened.path} trained: {cause}") from error
-    batch_size = measure(module, inputs).scoring_batch
-    module.train(False)
-    return Trained(experiment, known, module, batch_size)
+    with seeding.seeded_torch(experiment.seed, "model"), plain_attention():
+        batch_size, scorer = measure(module, inputs).scoring_batch, copy_of(module, training=False)
+    return Trained(
+        experiment, known, scorer, batch_size, replace(goal, output_kind=OutputKind(kind)), original, opened.path
+    )
