@@ -97,6 +97,13 @@ def steps_per_epoch(samples: int, batch_size: int) -> int:
     return -(-samples // batch_size)
 
 
+def batch_sizes(work: Work) -> tuple[int, int]:
+    """A client's full batch, and the short one that ends its epoch. They are equal if it takes no short one."""
+    full = min(work.batch_size, work.samples)
+    ends_an_epoch = work.steps >= steps_per_epoch(work.samples, full)
+    return full, (work.samples % full if ends_an_epoch else 0) or full
+
+
 def steps_for(epochs: float, samples: int, batch_size: int) -> int:
     return max(1, math.ceil(epochs * steps_per_epoch(samples, batch_size) - _SLACK))
 

@@ -28,7 +28,8 @@ from tests.helpers import by_client, clients_of, local_training
 def test_users_modules(name, rule):
     build, data = zoo.BATCHABLE[name]
     local, _, found = assert_engines_agree(build(), RAGGED, data, **RULES[rule])
-    assert len(found) < len(RAGGED)
+    # One of them asserts on a whole batch, so its clients are not padded.
+    assert (len(found) < len(RAGGED)) == (name != "by-hand")
     assert verdict(local, NATIVE)[0] is None
 
 

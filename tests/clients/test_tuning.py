@@ -9,6 +9,7 @@ from fedplat.clients import autotune, choosing
 from fedplat.clients.batched import native
 from fedplat.clients.batched.engine import BatchedEngine
 from fedplat.clients.batched.mode import suited_to_vmap
+from fedplat.clients.batched.padding import Padding
 from fedplat.clients.batched.scoring import quickened
 from fedplat.clients.batched.trainer import Trainer
 from fedplat.clients.batched.tuning import Tuning
@@ -157,8 +158,9 @@ def test_a_chunk_trains_on_its_device_and_never_waits_for_it(name):
     local, _ = local_training(module := build(), clients_of(SIZES, **data), device="meta", **RULES["all"])
     work = sorted(work_of(RAGGED), key=lambda one: -one.steps)
     (pool, shards), weights = local.shards(work), local.layout.first(module, local.device)
+    padding = Padding(local_training(module, clients_of(SIZES, **data))[0])
     with suited_to_vmap():
-        chunk = Trainer(local, None, Tuning()).train(work, pool, draw_batches(0, work, shards), weights)
+        chunk = Trainer(local, None, Tuning(), padding).train(work, pool, draw_batches(0, work, shards), weights)
     assert chunk.weighted_sum([1.0] * 6).is_meta
 
 

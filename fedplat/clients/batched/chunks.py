@@ -10,7 +10,7 @@ from torch import nn
 
 from fedplat.clients.batched.forms import factored_rows
 from fedplat.clients.batched.tuning import Tuning
-from fedplat.core.work import Work
+from fedplat.core.work import Work, batch_sizes
 from fedplat.models.cost import ModelCost
 
 #: A step's time in Python, and the time to move a byte, as the FLOPs that a core does meanwhile.
@@ -58,11 +58,15 @@ class Chunker:
                 values -= outputs * inputs * self._copies - rows * (outputs + inputs)
         return 4 * max(values, 0) + batch * self._cost.sample_bytes
 
-    def split(self, work: Sequence[Work]) -> Iterator[list[Work]]:
-        """Chunks of clients with similar batch sizes, each with its longest-running client first."""
+    def split(self, work: Sequence[Work], pads: bool = True) -> Iterator[list[Work]]:
+        """Chunks of clients with similar batch sizes, each with its longest-running client first.
+
+        Unless it `pads`, a chunk's clients have batches of the same length in every step.
+        """
         workers = self._tuning.workers
         most_bytes = 1e6 * min(self._tuning.chunk_mb, self._tuning.memory_mb / workers)
-        for band in (bands := [list(work)] if self._is_chain and work else self._bands(work)):
+        bands = [list(work)] if self._is_chain and work else self._bands(work) if pads else _alike(work)
+        for band in bands:
             left = sorted(band, key=lambda one: (-one.steps * (_width(one) if self._is_chain else 1), one.client))
             batch = None if self._is_chain else _width(band[-1])
             made = 0
@@ -74,10 +78,10 @@ class Chunker:
                 yield left[:size]
                 left, made = left[size:], made + 1
 
-    def waves(self, work: Sequence[Work]) -> Iterator[list[list[Work]]]:
+    def waves(self, work: Sequence[Work], pads: bool = True) -> Iterator[list[list[Work]]]:
         """The chunks that are trained side by side and then handed over together, the largest first."""
         wave, held_bytes = list[list[Work]](), 0.0
-        for chunk in self.split(work):
+        for chunk in self.split(work, pads):
             # Whoever takes the updates may ask for them as a dense matrix, which is joined from a copy.
             needed = len(chunk) * (self.client_bytes(chunk[0]) + 8 * self._cost.trainable)
             if wave and (
@@ -110,6 +114,14 @@ class Chunker:
             bands.append(list(itertools.chain(*groups[best[end][1] : end])))
             end = best[end][1]
         return bands
+
+
+def _alike(work: Sequence[Work]) -> list[list[Work]]:
+    groups: dict[tuple[int, int], list[Work]] = {}
+    for one in work:
+        full, short = batch_sizes(one)
+        groups.setdefault((full, one.samples * (short < full)), []).append(one)
+    return [groups[key] for key in sorted(groups)]
 
 
 def _effort(chunk: Sequence[Work]) -> int:

@@ -17,6 +17,7 @@ from fedplat.clients.batched import native
 from fedplat.clients.batched.chain import ChainTrainer
 from fedplat.clients.batched.chunks import Chunker
 from fedplat.clients.batched.mode import suited_to_vmap
+from fedplat.clients.batched.padding import Padding
 from fedplat.clients.batched.reading import chain_of
 from fedplat.clients.batched.trainer import Trainer
 from fedplat.clients.batched.tuning import Tuning
@@ -42,17 +43,19 @@ class BatchedEngine:
             local.module, cost, local.settings.moments, tuning, bool(links), local.device.type == "cpu"
         )
         self._trainers = queue.SimpleQueue[Trainer | ChainTrainer]()
+        self._padding = None if links else Padding(local)
         for _ in range(tuning.workers):
-            self._trainers.put(
-                ChainTrainer(local, kernels, links) if kernels and links else Trainer(local, kernels, tuning)
-            )
+            if self._padding is not None:
+                self._trainers.put(Trainer(local, kernels, tuning, self._padding))
+            elif kernels and links:
+                self._trainers.put(ChainTrainer(local, kernels, links))
         self._pool = ThreadPoolExecutor(tuning.workers, initializer=_one_thread) if tuning.workers > 1 else None
         self._spare, self._has_warned = SequentialEngine(local), False
 
     def train(
         self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
     ) -> Iterator[Updates]:
-        for wave in self._chunker.waves(work):
+        for wave in self._chunker.waves(work, self._padding is None or self._padding.allows(work)):
             if len(wave) == 1 and len(wave[0]) == 1 and not self._chunker.suits_one:
                 yield from self._spare.train(wave[0], weights, corrections)
             else:
@@ -76,7 +79,10 @@ class BatchedEngine:
             finally:
                 self._trainers.put(trainer)
 
-        with seeding.seeded_torch(local.seed, "layers", first.stream, first.client, local.device), self._shared_flags():
+        with (
+            seeding.seeded_module(local.seed, "layers", first.stream, first.client, local.device),
+            self._shared_flags(),
+        ):
             results = self._map(attempt, wave)
         if done := [result for result in results if isinstance(result, Updates)]:
             yield done[0] if len(done) == 1 else _joined(done, self._map)

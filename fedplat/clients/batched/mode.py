@@ -16,14 +16,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from fedplat.clients.batched.calls import CallCheck
 from fedplat.clients.batched.rules import RULES
-from fedplat.clients.batched.stage import NotBatchable, PerClient, Stage
+from fedplat.clients.batched.stage import DESCRIPTIONS, NotBatchable, PerClient, Stage
+from fedplat.core import seeding
 
-# The stand-in and the module's own parameters already answer these as one client's tensor would.
-DESCRIPTIONS = frozenset(
-    [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")]
-    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point]
-)
 # Even with no client's tensor among their arguments, each client needs its own result of these.
 _RANDOM = {
     "rand",
@@ -46,18 +43,18 @@ _WRITABLE = frozenset([torch.empty, torch.zeros, torch.ones, torch.full])
 def suited_to_vmap() -> Iterator[None]:
     """Attention takes its plain form, which vmap can batch. Where vmap has to loop, users are not told to report it."""
     warn = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
-    warn(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
+    with seeding.TURN, sdpa_kernel(SDPBackend.MATH):
+        warn(False)
+        try:
             yield
-    finally:
-        warn(True)
+        finally:
+            warn(True)
 
 
 class ManyClients(TorchFunctionMode):
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, check: CallCheck | None = None) -> None:
         super().__init__()
-        self._stage = stage
+        self._stage, self.check, self._step = stage, check, object()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -68,6 +65,19 @@ class ManyClients(TorchFunctionMode):
         if not torch._C._is_fwd_grad_enabled():
             # Only the forward of an autograd.Function runs so. It would see stand-ins, and lose the gradient.
             raise NotBatchable("it uses a custom autograd.Function")
+        if self.check is not None and func is not torch._C._set_grad_enabled:
+            self.check.see(func, args, kwargs)
+        for value in (*args, *kwargs.values()):
+            for tensor in value if isinstance(value, tuple | list) else (value,):
+                if isinstance(tensor, PerClient) and tensor.step not in (None, self._step):
+                    raise NotBatchable("it keeps a tensor from one step to the next, outside its buffers")
+        result = self._lowered(func, args, kwargs)
+        for tensor in (*args[:1], *(result if isinstance(result, tuple | list) else (result,))):
+            if isinstance(tensor, PerClient):
+                tensor.step = self._step
+        return result
+
+    def _lowered(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if args and (rule := RULES.get(func)):
             result = rule(self._stage, func, *args, **kwargs)
             if result is not NotImplemented:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedplat.clients.batched.mode import DESCRIPTIONS
-from fedplat.clients.batched.stage import RELUS
+from fedplat.clients.batched.effects import without_effects
+from fedplat.clients.batched.stage import DESCRIPTIONS, RELUS
 from fedplat.clients.local import LocalTraining
 from fedplat.clients.objectives import Plain, Proximal
+from fedplat.core import seeding
 from fedplat.data.federated import example
 from fedplat.models.copies import copy_of
 
@@ -81,7 +82,10 @@ def chain_of(local: LocalTraining) -> list[Link] | None:
     if not is_plain or goal.kind != "classification" or goal.own_loss or has_hooks or local.layout.buffer_names:
         return None
     module, inputs = copy_of(module), example(local.data, max(_BATCHES)).inputs
-    first, *others = (_read(module, inputs[:count].clone()) for count in _BATCHES)
+    # The kernel runs none of the module's Python, which must therefore do nothing else.
+    with seeding.seeded_torch(local.seed, "reading"):
+        readings = without_effects(lambda: [_read(module, inputs[:count].clone()) for count in _BATCHES])
+    first, *others = readings or [None]
     names = {name for link in first or () for name in link if name}
     if not first or any(other != first for other in others) or names != local.layout.shapes.keys():
         return None

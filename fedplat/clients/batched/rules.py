@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from fedplat.clients.batched import fusion, images
 from fedplat.clients.batched.recurrent import recurrent
-from fedplat.clients.batched.stage import RELUS, Function, NotBatchable, PerClient, Stage
+from fedplat.clients.batched.stage import PYTHON_VALUES, RELUS, Function, NotBatchable, PerClient, Stage
 
 
 def _linear(stage: Stage, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -126,6 +126,6 @@ RULES: dict[Function, Callable[..., Any]] = {
     **dict.fromkeys([torch.flatten, Tensor.flatten], _flatten),
     **dict.fromkeys([torch.reshape, Tensor.reshape, Tensor.view], _reshape),
     **dict.fromkeys([Tensor.detach, Tensor.data.__get__], _detached),  # type: ignore[attr-defined]
-    **dict.fromkeys(_functions(Tensor, "__bool__ __int__ __float__ __index__ item tolist"), _python_value),
+    **dict.fromkeys(PYTHON_VALUES, _python_value),
     **dict.fromkeys(_functions(torch, "lstm gru rnn_tanh rnn_relu"), recurrent),
 }

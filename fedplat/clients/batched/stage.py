@@ -15,6 +15,13 @@ from fedplat.clients.batched.parameters import ChunkParameter
 
 Function = Callable[..., Any]
 RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
+# The stand-in and the module's own parameters already answer these as one client's tensor would.
+DESCRIPTIONS = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point]
+)
+#: What turns a tensor's values into Python's.
+PYTHON_VALUES = (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.tolist)
 
 
 class NotBatchable(Exception):
@@ -25,6 +32,8 @@ class PerClient(Tensor):
     """Looks like one client's tensor, and holds every client's in `stack`, along a new first dimension."""
 
     stack: Tensor
+    #: The step that made it. It is of no use in another, where other clients may be training.
+    step: object = None
 
     def __new__(cls, stack: Tensor) -> PerClient:
         wrapper: PerClient = Tensor._make_wrapper_subclass(cls, stack.shape[1:], dtype=stack.dtype, device=stack.device)

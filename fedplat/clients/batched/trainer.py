@@ -6,31 +6,40 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedplat.clients.batched import products
 from fedplat.clients.batched.forms import StepRule
 from fedplat.clients.batched.mode import ManyClients
 from fedplat.clients.batched.native import Kernels
+from fedplat.clients.batched.padding import Padding
 from fedplat.clients.batched.parameters import ChunkParameter, JoinedDeltas
 from fedplat.clients.batched.stage import PerClient, Stage
 from fedplat.clients.batched.tuning import Tuning
 from fedplat.clients.local import Batches, Corrections, LocalTraining, uncorrected
+from fedplat.clients.replica import Replica
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples
-from fedplat.models.copies import copy_of
 
 
 class Trainer:
     """It has its own copy of the module, so each thread needs one. The caller seeds torch and suits it to vmap."""
 
-    def __init__(self, local: LocalTraining, kernels: Kernels | None, tuning: Tuning) -> None:
-        self._local, self._kernels, self._tuning = local, kernels, tuning
-        self.module = copy_of(local.module, local.device)
-        named = dict(self.module.named_parameters())
-        self._parameters: dict[str, Tensor] = {name: named[name] for name in local.layout.shapes}
+    def __init__(
+        self, local: LocalTraining, kernels: Kernels | None, tuning: Tuning, padding: Padding, is_checked: bool = True
+    ) -> None:
+        self._local, self._kernels, self._tuning, self._replica = local, kernels, tuning, Replica(local)
+        self._padding, self._is_checked = padding, is_checked
+
+    @property
+    def module(self) -> nn.Module:
+        return self._replica.module
+
+    def _renew(self) -> None:
+        self._replica.renew()
+        self._parameters = self._replica.parameters
         self._buffers = dict(self.module.named_buffers())
         self._buffer_places = [
             (layer, name, buffer)
@@ -49,6 +58,7 @@ class Trainer:
     ) -> Updates:
         """Train clients that are sorted by their number of steps, most first."""
         local, settings = self._local, self._local.settings
+        self._renew()
         lr = weights.vector.new_tensor([one.lr for one in chunk])
         adam, lr = ((settings, lr), torch.ones_like(lr)) if settings.optimizer == "adam" else (None, lr)
         rule = StepRule(lr, settings.momentum, settings.weight_decay, local.objective.pull, adam, self._kernels)
@@ -100,14 +110,20 @@ class Trainer:
         self, stage: Stage, inputs: Tensor, labels: Tensor, shares: Tensor, lr: Tensor, start: dict[str, Tensor]
     ) -> Tensor:
         """One forward and backward pass. Returns each row's loss."""
-        batch = PerClient(inputs.unflatten(0, shares.shape))
+        batch, width = PerClient(inputs.unflatten(0, shares.shape)), shares.shape[1]
+        check = self._padding.check(width) if self._is_checked and stage.real is not None else None
+        mode = ManyClients(stage, check)
         try:
-            with ManyClients(stage), self._precision():
+            with mode, self._precision():
                 scores = self.module(batch)
+            losses = self._losses(mode, stage, scores, labels, width)
+            if check is not None:
+                check.finish()
+            mode.check = None
+            with mode, self._precision():
                 penalty = self._local.objective.penalty(self._parameters, start)
         finally:
             self._adopt_assigned_buffers(stage)
-        losses = self._losses(stage, stage.stacked(scores).float(), labels)
         if penalty is None:
             losses.backward(shares.flatten())
         else:
@@ -118,16 +134,27 @@ class Trainer:
         is_mixed = self._tuning.precision == "mixed"
         return torch.autocast(self._local.device.type, torch.bfloat16) if is_mixed else nullcontext()
 
-    def _losses(self, stage: Stage, outputs: Tensor, labels: Tensor) -> Tensor:
-        goal = self._local.judge.goal
-        if goal.is_per_sample:
+    def _losses(self, mode: ManyClients, stage: Stage, scores: Tensor, labels: Tensor, width: int) -> Tensor:
+        """Of every row, client after client. A user's loss is given one client's batch."""
+        goal, outputs = self._replica.goal, stage.stacked(scores).float()
+        if goal.own_loss is None:
             return goal.losses(outputs, labels)
-        width = len(labels) // stage.active
+        # A squeeze() may have taken the dimension of a lone sample.
+        outputs = outputs if outputs.shape[1:2] == (width,) else outputs[:, None]
+        labels = goal.users_labels(labels).unflatten(0, (stage.active, width))
         counts = [width] * stage.active if stage.real is None else stage.real.sum(1).int().tolist()
-        batches = zip(goal.shaped(outputs, labels).split(width), labels.split(width), counts, strict=True)
-        return torch.stack([goal.loss(own[:count], right[:count]) for own, right, count in batches]).repeat_interleave(
-            width
-        )
+        if self._padding.takes_loss:
+            # Unless padding is proven harmless, all have one count, and padding only repeats a lone sample.
+            count = counts[0] if self._padding.obstacle else width
+            batch = PerClient(outputs[:, :count]), PerClient(labels[:, :count])
+            with mode:
+                found = goal.own_loss(*batch)
+            found = stage.stacked(found).reshape(stage.active, -1)
+            rows = found.view(stage.active, count, -1).mean(2) if found.shape[1] > 1 else found
+        else:
+            batches = zip(outputs.unbind(), labels.unbind(), counts, strict=True)
+            rows = torch.stack([goal.own_loss(own[:n], right[:n]).mean() for own, right, n in batches])[:, None]
+        return rows.expand(-1, width).flatten()
 
     def _adopt_assigned_buffers(self, stage: Stage) -> None:
         """After `self.buffer = new_value` in the module, keep the value and put the buffer itself back."""

@@ -1,12 +1,14 @@
 """Decides whether the batched engine may train a module, by trying it against the sequential one.
 
 Nothing is assumed about a user's code. Four made-up clients of different sizes, batch sizes, step counts and
-rates train on both engines, on the CPU, with random draws replaced by constants. The chain kernel is not tried: it
-is used only where `reading.py` has seen every call that the module makes.
+rates train on both engines, on the CPU, with random draws replaced by constants. This finds what the engine cannot
+do at all, and names the layer. It is no proof: `padding.py` has that for what is padded, and `reading.py` for the chain
+kernel.
 """
 
 from __future__ import annotations
 
+import logging
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +21,7 @@ from torch import Tensor, nn
 
 from fedplat.clients.batched import native
 from fedplat.clients.batched.mode import suited_to_vmap
+from fedplat.clients.batched.padding import Padding
 from fedplat.clients.batched.stage import NotBatchable, PerClient
 from fedplat.clients.batched.trainer import Trainer
 from fedplat.clients.batched.tuning import Tuning
@@ -32,6 +35,7 @@ from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import PartitionedData, example
 
+log = logging.getLogger("fedplat")
 # The first client is padded in its first step, so its layers' outputs show where padding leaks.
 # The third ends on a lone sample.
 _WORK = [
@@ -40,6 +44,8 @@ _WORK = [
     Work(round=1, client=2, samples=7, batch_size=6, steps=2, lr=0.003),
     Work(round=1, client=3, samples=6, batch_size=6, steps=1, lr=0.006),
 ]
+#: For a loss that cannot be given padding.
+_EVEN_WORK = [replace(work, samples=11, batch_size=5, steps=work.steps + 1) for work in _WORK]
 _WHY = "the module may mix the samples of a batch, depend on their number, or keep state outside its buffers"
 
 
@@ -51,10 +57,15 @@ class _ConstantDraws(Watcher):
 
 
 def verdict(local: LocalTraining, tuning: Tuning) -> tuple[str | None, bool]:
-    """Why the batched engine cannot train this module, naming the layer, or None; and whether the module is random."""
+    """Why the batched engine cannot train this module, naming the layer, or None; and whether it needs one worker.
+
+    Threads would share torch's one generator, whose draws would then not repeat, and whatever hooks write to.
+    """
+    has_hooks = any(layer._forward_hooks for layer in local.module.modules())
     with seeding.seeded_torch(local.seed, "trial"):
         before = torch.get_rng_state()
-        return _obstacle(local, replace(tuning, precision="float32")), not torch.get_rng_state().equal(before)
+        obstacle = _obstacle(local, replace(tuning, precision="float32"))
+        return obstacle, has_hooks or not torch.get_rng_state().equal(before)
 
 
 def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
@@ -63,29 +74,30 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
             return f"{_name(local.module, name)} is compiled by TorchScript"
         if layer._backward_hooks or layer._backward_pre_hooks:
             return f"{_name(local.module, name)} has a backward hook"
-    cpu = torch.device("cpu")
-    owners = np.repeat([w.client for w in _WORK], [w.samples for w in _WORK])
+    cpu, padding = torch.device("cpu"), Padding(local)
+    work = _EVEN_WORK if padding.takes_loss and padding.obstacle else _WORK
+    owners = np.repeat([w.client for w in work], [w.samples for w in work])
     pool = example(local.data, len(owners)).to(cpu)
     data = PartitionedData.from_owners(pool, owners, len(_WORK), (), None, known=local.data.preprocessing)
     # Adam would turn the rounding in a gradient that should be zero into a full step.
     trial = replace(local, data=data, device=cpu, settings=local.settings.model_copy(update={"optimizer": "sgd"}))
-    sequential, batched = (
-        SequentialEngine(trial),
-        Trainer(trial, native.chosen(tuning.kernels), tuning),
+    sequential = SequentialEngine(trial)
+    batched, again = (
+        Trainer(trial, native.chosen(tuning.kernels), tuning, padding, is_checked=False) for _ in range(2)
     )
     weights = local.layout.read(sequential.module)
-    batches = draw_batches(local.seed, _WORK, data.shards([w.client for w in _WORK])[1])
-    padding = np.arange(batches.rows.shape[2]) >= batches.counts[:, :, None]
-    repadded = Batches(np.where(padding, len(pool) - 1, batches.rows), batches.counts)
+    batches = draw_batches(local.seed, work, data.shards([w.client for w in work])[1])
+    is_padding = np.arange(batches.rows.shape[2]) >= batches.counts[:, :, None]
+    repadded = Batches(np.where(is_padding, len(pool) - 1, batches.rows), batches.counts)
 
     with _ConstantDraws():
         with _first_outputs(sequential.module) as expected_outputs:
-            expected = list(sequential.train(_WORK, weights))
+            expected = list(sequential.train(work, weights))
         try:
             with suited_to_vmap(), _first_outputs(batched.module) as outputs:
-                found = batched.train(_WORK, pool, batches, weights)
-            with suited_to_vmap(), _first_outputs(batched.module) as other_outputs:
-                batched.train(_WORK, pool, repadded, weights)
+                found = batched.train(work, pool, batches, weights)
+            with suited_to_vmap(), _first_outputs(again.module) as other_outputs:
+                again.train(work, pool, repadded, weights)
         except Exception as error:
             reason = str(error) if isinstance(error, NotBatchable) else describe(error)
             return f"{_name(batched.module, _raiser(batched.module, error))} cannot be batched: {reason.rstrip('.')}"
@@ -99,6 +111,8 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
     wrong = _wrong_entry(local, found, expected, weights)
     if wrong is not None:
         return f"{_name(batched.module, wrong.rpartition('.')[0])} trains to another {wrong!r} when batched: {_WHY}"
+    if padding.obstacle:
+        log.info("Only clients with equal batches are trained together, since %s.", padding.obstacle)
     return None
 
 
