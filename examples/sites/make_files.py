@@ -19,6 +19,6 @@ def patients(count: int, mean_age: float) -> pd.DataFrame:
 
 Path("clinics").mkdir(exist_ok=True)
 patients(400, 50).to_csv("clinics/harbour.csv", index=False)
-patients(150, 65).to_csv("clinics/hill.csv", index=False, sep=";", decimal=",", encoding="utf-16", na_rep="n/a")
+patients(150, 65).to_csv("clinics/hill.csv", index=False, sep=";", decimal=",", encoding="utf-8-sig", na_rep="n/a")
 patients(250, 55).iloc[:, ::-1].rename(columns=str.upper).to_excel("clinics/valley.xlsx", index=False)
 patients(100, 58).to_csv("new-patients.csv", index=False)

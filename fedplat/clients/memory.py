@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from fedplat.core.errors import RunError
+from fedplat.core.files import STATE
 from fedplat.core.storage import load_values, save_values
 
 #: The version of a client's state file.
 STATE_FORMAT = 1
-STATE = "state.safetensors"
 
 
 class ClientMemory:
@@ -25,7 +25,7 @@ class ClientMemory:
 
     def save(self) -> None:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            save_values(self._path, {"identity": self._identity, "values": self.values}, STATE_FORMAT)
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            save_values(self._path, {"identity": self._identity, "values": self.values}, STATE_FORMAT, secret=True)
         except OSError as error:
             raise RunError(f"could not write {self._path}: {error.strerror}.") from error

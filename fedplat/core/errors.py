@@ -19,6 +19,10 @@ class InputError(FedplatError, ValueError):
     """A setting, file or argument cannot be used. Nothing was trained. Exit status 2."""
 
 
+class Disagreement(InputError):
+    """A site's settings do not go with its server's. The text says nothing of the site's data, so both are told it."""
+
+
 class RunError(FedplatError, RuntimeError):
     """A run started and could not go on. Exit status 1."""
 
@@ -29,6 +33,10 @@ class DivergedError(RunError):
 
 class MessageError(FedplatError):
     """What another machine sent cannot be used. The text completes "the message was refused, since ..."."""
+
+
+class OutOfRange(MessageError):
+    """A well-formed reply whose numbers are too large, as they are when training diverges."""
 
 
 def suggest(found: str, known: Iterable[str]) -> str:
@@ -52,6 +60,14 @@ def describe(error: BaseException) -> str:
         if not frame.filename.startswith((*libraries, scripts)):
             return f"{text} ({frame.filename}, line {frame.lineno})"
     return text
+
+
+def for_the_server(error: BaseException) -> str:
+    """What a site tells of an error. Its text may hold a cell or a path, so only its kind leaves."""
+    if isinstance(error, MessageError | Disagreement):
+        return str(error)
+    kind = "its data or model cannot be used" if isinstance(error, InputError) else f"it raised {type(error).__name__}"
+    return f"{kind}. Its own log has the cause"
 
 
 def printable(text: str, most: int = 300) -> str:

@@ -13,10 +13,14 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from fedplat.core.errors import InputError
+from fedplat.core.records import PREPROCESSING, STATUS
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
 _PARTIAL = ".partial"
+#: In a site's state folder.
+STATE, SITE_LOG = "state.safetensors", "client.log"
+_SITE_FILES = (LOCK, STATE, SITE_LOG, PREPROCESSING, STATUS)
 
 
 def write_atomically(
@@ -46,9 +50,9 @@ def write_json(path: Path, value: object) -> None:
 
 
 def is_vacant(folder: Path) -> bool:
-    """Whether `folder` is missing, or holds nothing but a lock and unfinished writes."""
+    """Whether `folder` is missing, or holds nothing but a lock, a waiting server's status and unfinished writes."""
     try:
-        return all(path.name == LOCK or path.name.endswith(_PARTIAL) for path in folder.iterdir())
+        return all(path.name in (LOCK, STATUS) or path.name.endswith(_PARTIAL) for path in folder.iterdir())
     except FileNotFoundError:
         return True
     except NotADirectoryError:
@@ -88,6 +92,20 @@ def locked(folder: Path, option: str = "") -> Iterator[None]:
         lock.release()
 
 
+def make_private(folder: Path) -> None:
+    """Create a site's state folder, readable by its owner alone. Of a folder that holds other files too, only ours."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        entries = list(folder.iterdir())
+        ours = [path for path in entries if path.name in _SITE_FILES or path.name.endswith(_PARTIAL)]
+        for path in ours:
+            path.chmod(0o600)
+        if len(ours) == len(entries):
+            folder.chmod(0o700)
+    except OSError as error:
+        raise InputError(f"cannot use {folder}: {error.strerror}. Choose another folder with --state.") from error
+
+
 def numbered_folder(name: str, *, resume: bool) -> Path:
     """`runs/NAME`, or `runs/NAME-2` and so on: a new one, or with `resume` the latest."""
     latest = folder = Path("runs", name)
@@ -115,11 +133,11 @@ def check_new(path: Path) -> None:
         raise InputError(f"{path} exists. Remove it, or name another file.")
 
 
-def write_new(path: Path, content: bytes | str) -> None:
+def write_new(path: Path, content: bytes | str, *, secret: bool = False) -> None:
     """For a file that the user names, which never replaces one."""
     check_new(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
+        write_atomically(path, content, secret=secret)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from error

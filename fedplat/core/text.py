@@ -2,48 +2,43 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import re
 import unicodedata
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+
+from fedplat.core.errors import InputError
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_BLOCK = 2**20
+#: A NUL, or a byte that could not be decoded.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
-def encoding_of(file: BinaryIO) -> str:
-    """What a byte-order mark says; else UTF-16 if every other byte is zero, UTF-8 if that fits, or Windows-1252."""
-    head = file.read(4096)
-    file.seek(0)
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    for name, high in (("utf-16-le", head[1::2]), ("utf-16-be", head[0::2])):
-        if 2 * high.count(0) > len(high) > 0:
-            return name
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        while block := file.read(_BLOCK):
-            decoder.decode(block)
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError:
-        return "cp1252"
-    finally:
-        file.seek(0)
-    return "utf-8"
+def text_lines(path: Path, encoding: str | None = None, longest: int = -1) -> Iterator[str]:
+    """The file's lines, with their endings as they are. `encoding` is None for a file that can only be UTF-8."""
+    codec, number = "utf-8-sig" if encoding in (None, "utf-8") else encoding, 0
+    with path.open(encoding=codec, errors="surrogateescape", newline="") as file:
+        try:
+            for number, line in enumerate(iter(partial(file.readline, longest), ""), 1):
+                if ("\0" in line or not line.isascii()) and _NOT_TEXT.search(line):
+                    raise _not_text(path, number, encoding)
+                yield line
+        except UnicodeError as error:
+            # The file is decoded a block ahead of its lines.
+            sound = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            raise _not_text(path, number + 1 + sound.count(b"\n"), encoding) from None
 
 
-def decoded(content: bytes) -> str:
-    return content.decode(encoding_of(io.BytesIO(content)), errors="replace")
+def _not_text(path: Path, line: int, encoding: str | None) -> InputError:
+    problem = f"{path}, line {line}: this is not text in {(encoding or 'utf-8').upper()}. Save the file as UTF-8"
+    if encoding is None:
+        return InputError(f"{problem}.")
+    return InputError(
+        f'{problem}, or add its encoding, as in data.encoding = "cp1252" for Western European Windows, "cp1251" for '
+        f'Cyrillic, or "utf-16" ("utf-16-le" with no byte-order mark). '
+        f'For this file alone, write data.encoding = {{ "{path.name}" = "utf-16" }}.'
+    )
 
 
 def folded(name: str) -> str:

@@ -63,6 +63,32 @@ class Files(Divided):
         """Other files of this kind, as a model with that preprocessing takes them, and any name for each sample."""
 
 
+def _codec_name(name: str) -> str:
+    try:
+        # This also refuses a codec that is not of text, such as base64.
+        return "".encode(name).decode(name) + codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise bad_key("", f"found {name!r}, but it should be an encoding such as utf-8 or cp1251.") from None
+
+
+class TextFiles(Files):
+    """Files that are text, or may be."""
+
+    encoding: str | dict[str, str] | None = Field(
+        None, description="such as cp1252, or a table of file names and their encodings; none: UTF-8"
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, given: str | dict[str, str] | None) -> str | dict[str, str] | None:
+        if isinstance(given, dict):
+            return {file: _codec_name(name) for file, name in given.items()}
+        return given and _codec_name(given)
+
+    def encoding_of(self, file: Path) -> str:
+        return (self.encoding.get(file.name) if isinstance(self.encoding, dict) else self.encoding) or "utf-8"
+
+
 class Arrays(Files):
     """Files whose samples need no statistics to become arrays."""
 
@@ -103,7 +129,7 @@ class Arrays(Files):
         return prepared(self.blocks(path, is_test=is_test), known, labelled, self.memory_mb), []
 
 
-class Table(Files):
+class Table(TextFiles):
     """Rows of CSV, TSV, Parquet or xlsx: one file, or a folder with a file for each client."""
 
     kind: str = "table"
@@ -114,23 +140,18 @@ class Table(Files):
     classes: dict[str, Annotated[list[str | int | float], Field(min_length=1)]] | None = Field(
         None, min_length=2, description="each class's name, and the labels that belong to it"
     )
+    categories: dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=10_000)]] = Field(
+        {}, description="for some columns, all of their categories, which are then public"
+    )
+    not_identifiers: list[Name] = Field([], description="columns that a site would wrongly take for identifiers")
     header: bool = Field(True, description="with none, and no columns, the columns are numbered from 1")
     columns: list[str] | None = Field(None, min_length=2, description="the columns' names, for files with no header")
     missing: list[str] | None = Field(None, description="the spellings of a missing value; none: the usual ones")
     unlabelled: Literal["refuse", "drop"] = Field("refuse", description="what to do about a row with no label")
     decimal: Literal[".", ","] | None = Field(None, description="the decimal mark; none: what the file shows")
     separator: str | None = Field(None, pattern='^[^"\r\n]$', description="between cells; none: what the file shows")
-    encoding: str | None = Field(None, description="none: UTF-8, UTF-16 or Windows-1252, as the file shows")
     sheet: str | None = Field(None, description="a workbook's sheet; none: the one that has the header")
     preprocessing: str | None = Field(None, description="a preprocessing.json to use, in place of clients' statistics")
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        try:
-            return name and "".encode(name).decode(name) + codecs.lookup(name).name
-        except (LookupError, ValueError):
-            raise bad_key("", f"found {name!r}, but it should be an encoding such as utf-8 or cp1251.") from None
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Table:
@@ -219,7 +240,7 @@ class Images(Arrays):
         return samples, [file.relative_to(path if path.is_dir() else path.parent).as_posix() for file in files]
 
 
-class Leaf(Arrays):
+class Leaf(Arrays, TextFiles):
     """The JSON of the LEAF benchmark: a file, a folder of them, or one with the folders train and test."""
 
     kind: str = "leaf"
@@ -228,7 +249,7 @@ class Leaf(Arrays):
     def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
         from fedplat.data import leaf
 
-        return leaf.blocks(path, self.shape)
+        return leaf.blocks(path, self.shape, self.encoding_of)
 
     def class_names(self, first: Block) -> tuple[str, ...] | None:
         from fedplat.data.texts import TOKENS
@@ -236,7 +257,7 @@ class Leaf(Arrays):
         return TOKENS if first.inputs.dtype.kind == "i" else None
 
 
-class Text(Arrays):
+class Text(Arrays, TextFiles):
     """Text, to predict each next character: a folder with a file for each client, a table, or a play."""
 
     kind: str = "text"
@@ -257,11 +278,14 @@ class Text(Arrays):
     def _texts(self, path: Path, is_test: bool) -> Iterator[tuple[str, str]]:
         from fedplat.data import texts
 
+        encoding = self.encoding_of(path)
         if self._is_table(path):
-            return texts.by_row(path, self.text_column or "", self.client_column, is_test or str(path) != self.path)
-        if self.speakers and path.is_file() and (str(path) == self.path or texts.is_play(path)):
-            return texts.by_speaker(path)
-        return ((name * path.is_dir(), text) for name, text in texts.by_file(path, None if is_test else self.test_path))
+            may_be_one = is_test or str(path) != self.path
+            return texts.by_row(path, encoding, self.text_column or "", self.client_column, may_be_one)
+        if self.speakers and path.is_file() and (str(path) == self.path or texts.is_play(path, encoding)):
+            return texts.by_speaker(path, encoding)
+        files = texts.by_file(path, self.encoding_of, None if is_test else self.test_path)
+        return ((name * path.is_dir(), text) for name, text in files)
 
     def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
         from fedplat.data import texts
@@ -274,7 +298,10 @@ class Text(Arrays):
 
         if labelled:
             return super().new_samples(path, known, labelled, is_test)
-        prompts = texts.each_row(path, self.text_column or "") if self._is_table(path) else texts.by_file(path, None)
+        if self._is_table(path):
+            prompts = texts.each_row(path, self.encoding_of(path), self.text_column or "")
+        else:
+            prompts = texts.by_file(path, self.encoding_of, None)
         ends = [texts.ending(name, text, self.length) for name, text in prompts]
         return pools.prepared(ends, known, False), [str(block.owner) for block in ends]
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedplat.core.errors import InputError, printable, unreadable
-from fedplat.core.text import decoded
+from fedplat.core.text import text_lines
 from fedplat.data.folders import files_in
 from fedplat.data.pools import Block
 from fedplat.data.stores import Array
@@ -19,11 +19,11 @@ _MOST_BYTES = 2**31
 _FORM = 'It should hold {"users": [NAME, ...], "user_data": {NAME: {"x": [...], "y": [...]}}}.'
 
 
-def _parsed(path: Path) -> Any:
+def _parsed(path: Path, encoding: str) -> Any:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError(f"{path} is larger than 2 GiB, which is the most. Divide its users among several files.")
-        return json.loads(decoded(path.read_bytes()))
+        return json.loads("".join(text_lines(path, encoding)))
     except OSError as error:
         raise unreadable(path, error) from error
     except json.JSONDecodeError as error:
@@ -39,9 +39,9 @@ def _letters(texts: Sequence[str]) -> Array:
     return np.array([list(text.encode("latin-1")) for text in texts], np.int64)
 
 
-def blocks(path: Path, shape: Sequence[int] | None) -> Iterator[Block]:
+def blocks(path: Path, shape: Sequence[int] | None, encoding_of: Callable[[Path], str]) -> Iterator[Block]:
     for file in files_in(path, (".json",)) if path.is_dir() else [path]:
-        content = _parsed(file)
+        content = _parsed(file, encoding_of(file))
         data = content.get("user_data") if isinstance(content, dict) else None
         if not isinstance(data, dict) or not isinstance(users := content.get("users", list(data)), list):
             raise InputError(f"{file} is not in LEAF's format. {_FORM}")

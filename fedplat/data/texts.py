@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from fedplat.core.errors import InputError, unreadable
-from fedplat.core.text import decoded, folded, natural
+from fedplat.core.text import folded, natural, text_lines
 from fedplat.data.folders import client_names, files_in
 from fedplat.data.pools import Block
 from fedplat.data.preprocessing import PADDING
@@ -27,30 +27,27 @@ def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def read(path: Path) -> str:
+def read(path: Path, encoding: str) -> str:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError(f"{path} is larger than 2 GiB, which is the most. Give each client its own file.")
-        text = decoded(path.read_bytes())
+        return _tidy("".join(text_lines(path, encoding)))
     except OSError as error:
         raise unreadable(path, error) from error
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file.")
-    return _tidy(text)
 
 
-def by_file(path: Path, but: str | None) -> Iterator[tuple[str, str]]:
+def by_file(path: Path, encoding_of: Callable[[Path], str], but: str | None) -> Iterator[tuple[str, str]]:
     files = files_in(path, (".txt", ".md"), [but]) if path.is_dir() else [path]
-    return zip(client_names(files), map(read, files), strict=True)
+    return zip(client_names(files), (read(file, encoding_of(file)) for file in files), strict=True)
 
 
-def is_play(path: Path) -> bool:
-    return _SPEAKER.search(read(path)) is not None
+def is_play(path: Path, encoding: str) -> bool:
+    return _SPEAKER.search(read(path, encoding)) is not None
 
 
-def by_speaker(path: Path) -> Iterator[tuple[str, str]]:
+def by_speaker(path: Path, encoding: str) -> Iterator[tuple[str, str]]:
     """A speech begins, after a blank line, with a line of its speaker's name and a colon."""
-    before, *pieces = _SPEAKER.split(read(path))
+    before, *pieces = _SPEAKER.split(read(path, encoding))
     if not pieces:
         raise InputError(f"{path} has no speech. One begins after a blank line, with a line such as 'ROMEO:'.")
     if before.strip():
@@ -61,20 +58,22 @@ def by_speaker(path: Path) -> Iterator[tuple[str, str]]:
     return ((name, "\n".join(own).strip()) for name, own in (speeches[key] for key in sorted(speeches, key=natural)))
 
 
-def each_row(path: Path, text_column: str) -> Iterator[tuple[str, str]]:
+def each_row(path: Path, encoding: str, text_column: str) -> Iterator[tuple[str, str]]:
     from fedplat.data.tables.sheets import Form, read_sheet
 
-    sheet = read_sheet(path, Form([text_column]))
+    sheet = read_sheet(path, Form([text_column], encoding=encoding))
     texts = map(_tidy, sheet.strings(sheet.find(text_column, "data.text_column")))
     return zip((f"{path.name}:{line}" for line in sheet.lines.tolist()), texts, strict=True)
 
 
-def by_row(path: Path, text_column: str, client_column: str | None, may_be_one: bool) -> Iterator[tuple[str, str]]:
+def by_row(
+    path: Path, encoding: str, text_column: str, client_column: str | None, may_be_one: bool
+) -> Iterator[tuple[str, str]]:
     """Each client's rows of a table, as lines of one text."""
     from fedplat.data.tables.cells import Cells
     from fedplat.data.tables.sheets import Form, read_sheet
 
-    sheet = read_sheet(path, Form([text_column, *filter(None, [client_column])]))
+    sheet = read_sheet(path, Form([text_column, *filter(None, [client_column])], encoding=encoding))
     texts = sheet.strings(sheet.find(text_column, "data.text_column"))
     if may_be_one and client_column and sheet.place(client_column) is None:
         client_column = None

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedplat.core.errors import InputError, unreadable
-from fedplat.core.text import decoded
+from fedplat.core.text import text_lines
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -33,13 +33,11 @@ class Document:
     @classmethod
     def read(cls, path: Path) -> Document:
         try:
-            with path.open("rb") as file:
-                content = file.read(_MOST_BYTES + 1)
+            if path.stat().st_size > _MOST_BYTES:
+                raise InputError(f"{path} is larger than {_MOST_BYTES // 10**6} MB, which is too much for settings.")
+            text = re.sub(r"\r+\n?", "\n", "".join(text_lines(path, longest=_MOST_BYTES)))
         except OSError as error:
             raise unreadable(path, error) from error
-        if len(content) > _MOST_BYTES:
-            raise InputError(f"{path} is larger than {_MOST_BYTES // 10**6} MB, which is too much for settings.")
-        text = re.sub(r"\r+\n?", "\n", decoded(content))
         try:
             return cls(path, text, tomllib.loads(text))
         except (ValueError, RecursionError) as error:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
-from fedplat.data.federated import Samples, example, shard_of
+from fedplat.data.federated import Samples, example, shard_of, zeros_like
 from fedplat.data.files import Files, Table
 from fedplat.data.own import Given, take_own
+from fedplat.data.pools import Block
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.experiments.preparation import client_view
 from fedplat.experiments.schema import Experiment
@@ -43,7 +47,9 @@ def held(experiment: Experiment, client: int, data: Given | None) -> Held:
         if data is not None and (path is None or path.is_dir()):
             raise InputError("data: the experiment's data is a table, so a client's own is the path of one file.")
         holding = Holding.of(source, path, client, seed, reading)
-        return Held(experiment, holding.samples, summary=holding.summary)
+        # A site with too few rows takes no part, so its rows need not fit the server's classes.
+        samples = holding.samples if holding.summary.rows else no_samples
+        return Held(experiment, samples, summary=holding.summary)
     if data is None:
         whole = source.load(seed, reading)
         if client >= len(whole.sizes):
@@ -60,4 +66,18 @@ def held(experiment: Experiment, client: int, data: Given | None) -> Held:
         raise InputError(
             f"data: sample {int(bad[0])} has a value that is not finite, so every update would be refused."
         )
-    return Held(experiment, lambda known: taken.pool, taken.preprocessing)
+    return Held(experiment, partial(_in_order, taken.pool, taken.preprocessing), taken.preprocessing)
+
+
+def no_samples(known: Preprocessing) -> Samples:
+    zeros = zeros_like(known)
+    return Samples(zeros.inputs[:0], zeros.labels[:0])
+
+
+def _in_order(pool: Samples, own: Preprocessing, known: Preprocessing) -> Samples:
+    """With a frame's columns in the order that the server has them."""
+    if (own.input_names, own.label_names) == (known.input_names, known.label_names):
+        return pool
+    block = Block("data", pool.inputs.numpy(), pool.labels.numpy(), names=(own.input_names, own.label_names))
+    block = block.ordered(known.input_names, known.label_names)
+    return Samples.of(np.ascontiguousarray(block.inputs), np.ascontiguousarray(block.labels), pool.full_scale)

@@ -20,6 +20,8 @@ from fedplat.simulation.fleet import FLEET_WIDE
 PRESET_SECTIONS = ("strategy", "fleet")
 _PRESET_KEYS = ("strategy.preset", "fleet.preset", "fleet.devices.profile")
 _PATH_KEYS = ("data.path", "data.test_path", "data.preprocessing", "train.start_from", "fleet.availability.trace")
+#: Tables whose keys are the user's own words, which may hold dots. They are replaced whole.
+_NAMED_BY_USERS = ("data.classes", "data.categories", "data.encoding")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _DEEPEST = 32
 
@@ -55,7 +57,7 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
         value = os.fspath(value)
     if isinstance(value, str) and (key in SLOTS or key in PRESET_SECTIONS):
         value = {"kind" if key in SLOTS else "preset": value}
-    if isinstance(value, Mapping) and key == "data.classes":
+    if isinstance(value, Mapping) and key in _NAMED_BY_USERS:
         return {str(name): tidy(item, folder, dotted(key, "each"), depth + 1) for name, item in value.items()}
     if isinstance(value, Mapping):
         table: Table = {}
@@ -99,7 +101,7 @@ def overlay(base: Table, layer: Table, key: str = "") -> Table:
     merged = dict(base)
     for name, value in layer.items():
         under = merged.get(name)
-        both = isinstance(under, dict) and isinstance(value, dict) and dotted(key, name) != "data.classes"
+        both = isinstance(under, dict) and isinstance(value, dict) and dotted(key, name) not in _NAMED_BY_USERS
         merged[name] = overlay(merged[name], value, dotted(key, name)) if both else value
     return merged
 

@@ -84,7 +84,7 @@ class Experiment(Settings):
         if self.privacy.noise is not None:
             for key, reason in private.clashes(self):
                 yield key, f"it would void the privacy guarantee: {reason}."
-        elif self.privacy != Privacy():
+        elif self.privacy != Privacy(keep_records=self.privacy.keep_records):
             yield "privacy.noise", "it is not set, so the run would not be private."
 
     def _miscounts(self) -> Iterator[tuple[str, str]]:
@@ -143,7 +143,7 @@ class Experiment(Settings):
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.task.kind, self.evaluate.holdout)
+        return Reading(self.task.kind, self.evaluate.holdout, self.deploy.min_rows)
 
     @property
     def wanted(self) -> int:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,17 +22,18 @@ from fedplat.clients.memory import ClientMemory
 from fedplat.clients.reporting import Reporter
 from fedplat.clients.worker import Emulation, Worker
 from fedplat.core import records
-from fedplat.core.errors import InputError, describe
-from fedplat.core.files import PathLike, write_atomically
-from fedplat.data.federated import example, held_by, zeros_like
-from fedplat.data.files import Table
+from fedplat.core.errors import Disagreement, InputError, describe
+from fedplat.core.files import PathLike, make_private, write_atomically
+from fedplat.core.threads import torch_threads
+from fedplat.data.federated import example, held_by, label_counts, zeros_like
 from fedplat.data.passed import ClientData
 from fedplat.data.preprocessing import Preprocessing
+from fedplat.data.views import training_rows
+from fedplat.experiments.consent import check_offer
 from fedplat.experiments.factorising import low_rank_of
 from fedplat.experiments.folder import identity_of
-from fedplat.experiments.holdings import held
+from fedplat.experiments.holdings import held, no_samples
 from fedplat.experiments.preparation import PassedModel, fleet_of, local_training
-from fedplat.experiments.running import torch_threads
 from fedplat.experiments.schema import Experiment
 from fedplat.flower import terms
 from fedplat.flower.protocol import Hello, Survey
@@ -38,6 +42,8 @@ from fedplat.flower.site import Equipment, Hand, Site
 from fedplat.models.cost import ModelCost
 from fedplat.models.fit import check_fit
 from fedplat.simulation.fleet import Fleet
+
+log = logging.getLogger("fedplat")
 
 
 @contextmanager
@@ -55,17 +61,30 @@ def open_site(
     device = experiment.engine.torch_device() if device_name is None else find_device(device_name, "--device")
     experiment.check_real()
     own, equipped = held(experiment, client, data), dict[tuple[int, str], Equipment]()
-    experiment = own.experiment
+    experiment, has_frames = own.experiment, own.known and (own.known.input_names or own.known.label_names)
+    # A numbered partition is of a data set that the server has too.
+    min_rows = experiment.deploy.min_rows if own.partition is None else 1
+    make_private(state)
 
     def equip(hello: Hello, payload: bytes) -> Equipment:
-        if (key := (hello.classes, "" if own.known else hello.preprocessing)) not in equipped:
-            known = _widened(own.known, hello.classes) if own.known else _received(hello, payload, state)
+        is_received = not own.known or bool(has_frames and hello.preprocessing)
+        if (key := (hello.classes, hello.preprocessing if is_received else "")) not in equipped:
+            known = _received(hello, payload, state) if is_received else None
+            known = _adapted(own.known, hello.classes, known) if own.known else known
+            assert known is not None
             equipped.clear()
             equipped[key] = equipment_for(known)
         return equipped[key]
 
     def equipment_for(known: Preprocessing) -> Equipment:
-        whole = held_by(samples := own.samples(known), client, known)
+        samples = own.samples(known)
+        training = len(training_rows(len(samples), experiment.evaluate.holdout, experiment.seed, client))
+        if experiment.evaluate.holdout and len(samples) - training < min_rows <= training:
+            log.warning("This site holds out fewer than deploy.min_rows = %d rows, so it sends no score.", min_rows)
+        if training < min_rows:
+            log.warning("This site has fewer than deploy.min_rows = %d rows to train on, so it does not.", min_rows)
+            samples = no_samples(known)
+        whole = held_by(samples, client, known)
         examples = own.examples or (example(whole, 4) if len(samples) else zeros_like(known))
         local, cost = local_training(experiment, model, whole, examples, device, is_client=True)
         if own.known and known.outputs < own.known.outputs:
@@ -76,7 +95,9 @@ def open_site(
                     f"its data has the label {own.known.outputs - 1}, and the server's data, which sizes the model, "
                     f"has labels up to {known.outputs - 1}"
                 ) from None
-        agreed = terms.terms_of(local, identity_of(experiment), tuple(known.input_shape))
+        # How a site reads its own files is its own affair, but for the labels, which it checks itself.
+        settings = {k: v for k, v in identity_of(experiment).items() if own.partition or not k.startswith("data.")}
+        agreed = terms.terms_of(local, settings, tuple(known.input_shape))
         identity = hashlib.sha256(repr((agreed.structure, agreed.input_shape, str(device))).encode()).hexdigest()
         memory = ClientMemory(state, identity, device)
         low_rank = low_rank_of(experiment.strategy.transform, local, examples.inputs)
@@ -85,12 +106,14 @@ def open_site(
         )
 
     def summary(question: Survey) -> bytes:
+        from fedplat.data.tables.disclosure import warn_of_withheld
         from fedplat.flower.survey import SUMMARY
 
-        if own.summary is None or not isinstance(table := experiment.data, Table):
-            raise InputError("the server's data is a table, and its own experiment's is not")
-        if question != Survey.of(str(table.label), experiment.reading, experiment.seed):
-            raise InputError("its data.label, task.kind, evaluate.holdout or seed is not the server's")
+        if own.summary is None:
+            raise Disagreement("the server's data is a table, and its own experiment's is not")
+        if question != Survey.of(question.offer, experiment.reading, experiment.seed):
+            raise Disagreement("its task.kind, evaluate.holdout or seed is not the server's")
+        warn_of_withheld(own.summary)
         return SUMMARY.dump_json(own.summary)
 
     def hand_for(local: LocalTraining, cost: ModelCost, memory: ClientMemory) -> Hand:
@@ -106,19 +129,24 @@ def open_site(
         noise, noise_seed = strategy.clustering.label_noise, experiment.seed
         if noise and own.partition is None:
             # The server knows the experiment's seed, and could subtract noise that was drawn from it.
-            noise_seed = memory.values.setdefault("noise_seed", secrets.randbits(63))
+            secret = memory.values.setdefault("noise_seed", secrets.randbits(63))
             memory.save()
+            # With the same noise on other counts, the difference would show exactly.
+            noise_seed = secret + (zlib.crc32(repr(label_counts(local.data, [client])).encode()) << 64)
         ledger = Ledger(strategy.uplink, strategy.downlink, local, memory)
-        return Hand(worker, ledger, Reporter(local, noise or 0.0, noise_seed), noise is not None)
+        return Hand(worker, ledger, Reporter(local, noise or 0.0, noise_seed, min_rows), noise is not None)
 
     with torch_threads(experiment.engine.threads):
         if own.known:
             # Its best guess, so that a fault shows before any server is there. It may not have seen every class.
             equip(Hello(classes=own.known.outputs), b"")
-        yield Site(client, equip, summary, own.partition, long_lived)
+        yield Site(client, partial(check_offer, experiment), equip, summary, own.partition, long_lived)
 
 
-def _widened(known: Preprocessing, outputs: int) -> Preprocessing:
+def _adapted(known: Preprocessing, outputs: int, servers: Preprocessing | None) -> Preprocessing:
+    """With the server's classes, and its order of any frame's columns."""
+    if servers is not None:
+        known = known.with_names(servers.input_names or known.input_names, servers.label_names or known.label_names)
     if known.task == "regression" or outputs == known.outputs:
         return known
     return known.model_copy(update={"classes": [str(label) for label in range(outputs)]})
@@ -127,12 +155,11 @@ def _widened(known: Preprocessing, outputs: int) -> Preprocessing:
 def _received(hello: Hello, payload: bytes, state: Path) -> Preprocessing:
     """It is kept in the client's state, since a stock SuperNode starts a process for each message."""
     if not hello.preprocessing:
-        raise InputError("it reads files of its own, and the server's experiment has no such kind of data")
+        raise Disagreement("it reads files of its own, and the server's experiment has no such kind of data")
     path = state / records.PREPROCESSING
     if payload:
         known = Preprocessing.parse(payload, "the server's preprocessing")
-        state.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, known.as_json())
+        write_atomically(path, known.as_json(), secret=True)
     elif not path.exists() or (known := Preprocessing.read(path)).digest() != hello.preprocessing:
         raise Unacquainted("it was not sent the preprocessing")
     return known

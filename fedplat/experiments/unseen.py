@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedplat.core import records
 from fedplat.core.errors import InputError
@@ -20,21 +20,29 @@ from fedplat.experiments.schema import Experiment
 
 if TYPE_CHECKING:
     from fedplat.flower.apps import Grid
+    from fedplat.flower.board import Board
+
+
+class Asking(NamedTuple):
+    """How to reach the clients, and where to show who has answered."""
+
+    grid: Grid
+    board: Board
 
 
 def without_partitions(
-    experiment: Experiment, test_data: Given | None, grid: Grid | None = None, folder: Path | None = None
+    experiment: Experiment, test_data: Given | None, asking: Asking | None = None, folder: Path | None = None
 ) -> tuple[Experiment, LoadData | None]:
-    """The second is None if the server loads the data set itself. With a `grid` to ask, it reads no client's table."""
+    """The second is None if the server loads the data set itself. With `asking`, it reads no client's table."""
     source = experiment.data
     if isinstance(source, Files) and (test_data is None or isinstance(test_data, str | os.PathLike)):
         test = user_path(path) if (path := test_data or source.test_path) else None
         is_here = source.path is not None and Path(source.path).exists()
-        if isinstance(source, Table) and (grid is not None or not is_here):
+        if isinstance(source, Table) and (asking is not None or not is_here):
             from fedplat.data.tables.loading import count_clients
 
             experiment = experiment.counted(count_clients(source, experiment.task.kind) if is_here else source.clients)
-            return experiment, partial(_from_tables, experiment, source, test, grid, folder)
+            return experiment, partial(_from_tables, experiment, source, test, asking, folder)
         if isinstance(source, Arrays) and not is_here:
             return experiment.counted(source.clients), lambda seed, reading: _stand_in(
                 *source.without_clients(test, reading)
@@ -64,11 +72,12 @@ def _from_tables(
     experiment: Experiment,
     table: Table,
     test: Path | None,
-    grid: Grid | None,
+    asking: Asking | None,
     folder: Path | None,
     seed: int,
     reading: Reading,
 ) -> FederatedData:
+    from fedplat.experiments.consent import offer_of
     from fedplat.flower.post import Post
     from fedplat.flower.protocol import Survey
     from fedplat.flower.survey import survey
@@ -79,12 +88,13 @@ def _from_tables(
     if known is None and folder is not None and (folder / records.PREPROCESSING).exists():
         known = Preprocessing.read(folder / records.PREPROCESSING)
     if known is None:
-        if grid is None:
+        if asking is None:
             raise InputError(
                 "data.preprocessing: clients behind edges are not asked for statistics. Name a file from "
                 "`fedplat inspect --save` here, on the server and on each edge."
             )
-        question = Survey.of(str(table.label), reading, seed)
-        tally = survey(Post(grid, deploy.silence_s), question, clients, deploy.min_clients or clients, deploy.wait_s)
-        known = tally.preprocessing(reading.task == "regression", list(table.classes or ()))
+        question = Survey.of(offer_of(experiment), reading, seed)
+        post, wanted = Post(asking.grid, deploy.silence_s), deploy.min_clients or clients
+        tally = survey(post, question, clients, wanted, deploy.wait_s, asking.board)
+        known = tally.preprocessing(reading.task == "regression", table)
     return _stand_in(known, table.new_samples(test, known, True, True)[0] if test else None)

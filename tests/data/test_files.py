@@ -107,7 +107,9 @@ def spoken(data, client):
 
 
 def test_text_in_each_form_loses_no_letter():
-    Path("play.txt").write_bytes("B:\r\nHear this:\r\nnow.\r\n\r\nA:\r\nÇa va?\r\n\r\nB:\r\nYes.\r\n".encode("utf-16"))
+    Path("play.txt").write_bytes(
+        "B:\r\nHear this:\r\nnow.\r\n\r\nA:\r\nÇa va?\r\n\r\nB:\r\nYes.\r\n".encode("utf-8-sig")
+    )
     Path("chat.csv").write_text('user,text\nB,"Hear this:\nnow."\nA,Ça va?\nB,Yes.\n', encoding="utf-8")
     Path("texts").mkdir()
     for name, text in (texts := {"A": "Ça va?", "B": "Hear this:\nnow.\nYes."}).items():

@@ -18,6 +18,7 @@ from fedplat.data.federated import PartitionedData, Samples
 from fedplat.data.folders import client_names, files_in
 from fedplat.data.preprocessing import Preprocessing, Reading
 from fedplat.data.stores import Array, Store
+from fedplat.data.tables import disclosure
 from fedplat.data.tables.cells import Words
 from fedplat.data.tables.rows import Rows, read_rows
 from fedplat.data.tables.sheets import SUFFIXES
@@ -118,12 +119,14 @@ def _one_client(rows: Rows) -> Rows:
     return rows
 
 
-def _summary(rows: Rows, own: Ints, client: int, seed: int, reading: Reading) -> Summary:
-    return summarise(rows, own, own[training_rows(len(own), reading.holdout, seed, client)])
+def _training(own: Ints, client: int, seed: int, reading: Reading) -> Ints:
+    return own[training_rows(len(own), reading.holdout, seed, client)]
 
 
 def load(table: Table, seed: int, reading: Reading) -> PartitionedData:
     path, known, tally = table.parts()[0], table.given_preprocessing(), Tally()
+    # What real sites would send of the same rows.
+    sent, small_clients = Tally(), 0
     files, kept, owners = _files(table, path), {}, []
     is_small = not path.is_dir() or sum(file.stat().st_size for file in files if file.is_file()) < _KEPT_BYTES
     names = client_names(files)
@@ -138,13 +141,18 @@ def load(table: Table, seed: int, reading: Reading) -> PartitionedData:
         clients, starts = np.unique(owners[-1][order], return_index=True)
         for client, own in zip(clients.tolist(), np.split(order, starts[1:]), strict=False) if not known else ():
             if client >= 0:
-                tally.add(str(file), _summary(rows, own, client, seed, reading))
+                training = _training(own, client, seed, reading)
+                tally.add(str(file), summarise(rows, own, training))
+                sent.add(str(file), disclosure.disclosed(rows, own, training, table, reading.min_rows))
+                small_clients += len(training) < reading.min_rows
         if not len(rows):
             log.warning("%s has no rows.", file)
         if known:
             _warn_of_unseen(rows, known)
         kept[file] = rows if is_small else None
-    known = known or tally.preprocessing(reading.task == "regression", list(table.classes or ()))
+    if known is None:
+        known = tally.preprocessing(reading.task == "regression", table)
+        disclosure.warn_of_other_features(known, sent, small_clients, table, reading.min_rows)
 
     store, all_labels = Store(table.memory_mb), []
     for file in files:
@@ -179,7 +187,9 @@ class Holding:
         own = np.flatnonzero(_divided(table, rows, seed)[0] == client) if is_shared else np.arange(len(rows))
         if not len(own) and not is_shared:
             log.warning("%s has no rows.", file)
-        return cls(table, file, own, _summary(rows, own, client, seed, reading))
+        disclosure.check_header(file, rows, table)
+        summary = disclosure.disclosed(rows, own, _training(own, client, seed, reading), table, reading.min_rows)
+        return cls(table, file, own, summary)
 
     def samples(self, known: Preprocessing) -> Samples:
         rows, store = read_rows(self.file, self.table, known.task, known), Store(self.table.memory_mb)

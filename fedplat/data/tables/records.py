@@ -7,14 +7,14 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedplat.core.errors import InputError, describe
-from fedplat.core.text import encoding_of
+from fedplat.core.text import text_lines
 
 Record = tuple[int, list[str]]
 #: Given a way of reading's first records, how well it fits. Higher is better.
@@ -23,14 +23,16 @@ Fit = Callable[[list[Record]], tuple[int, ...]]
 HEAD_ROWS = 100
 #: Of two that fit alike, the earlier is the less likely to be there by chance.
 _SEPARATORS = ("\t", ";", "|", ",")
+#: Unlike a cell such as #1 or #N/A.
+_COMMENT = re.compile(r"\s*(#+(\s|$|\w+[=:])|%+\s|//)")
 _MOST_LINE = 2**24
 _MOST_WORKBOOK_BYTES = 2**32
 
 
-def _lines(path: Path, file: Any) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, _MOST_LINE), ""), 1):
-        if len(line) == _MOST_LINE or "\0" in line:
-            raise InputError(f"{path}, line {number}: this is not text, or is longer than 16 million letters.")
+def _lines(path: Path, encoding: str | None) -> Generator[str]:
+    for number, line in enumerate(text_lines(path, encoding, _MOST_LINE), 1):
+        if len(line) == _MOST_LINE:
+            raise InputError(f"{path}, line {number}: it is longer than 16 million letters.")
         yield line
 
 
@@ -56,25 +58,29 @@ def _head(records: Iterator[Record]) -> list[Record]:
     return head
 
 
+def _without_comments(path: Path, lines: list[str], fit: Fit, separators: Iterable[str]) -> list[str]:
+    """With the comments at the top blanked, so that their quotes and commas are not parsed. A header may be one."""
+    top = list(itertools.takewhile(lambda line: _COMMENT.match(line) or not line.strip(), lines))
+    if len(top) == len(lines):
+        return lines
+    kept = (line if any(fit(_head(_split(path, [line], own, 0)))[0] for own in separators) else "\n" for line in top)
+    return [*kept, *lines[len(top) :]]
+
+
 @contextmanager
 def text_records(
     path: Path, fit: Fit, separator: str | None, encoding: str | None
 ) -> Iterator[tuple[Iterator[Record], str]]:
     """The records, and the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_LINE))
-    with path.open("rb") as raw:
-        encoding = encoding or encoding_of(raw)
-    try:
-        with path.open(encoding=encoding, newline="") as file:
-            lines = _lines(path, file)
-            first = list(itertools.islice(lines, 5 * HEAD_ROWS))
-            stated = re.fullmatch(r'\ufeff?"?sep=([^"\r\n])"?[;,\t ]*[\r\n]*', first[0], re.I) if first else None
-            first = first[bool(stated) :]
-            options = [separator] if separator else [stated[1]] if stated else _SEPARATORS
-            best = max(options, key=lambda option: fit(_head(_split(path, first, option, 0))))
-            yield _split(path, itertools.chain(first, lines), best, int(bool(stated))), best
-    except UnicodeError as error:
-        raise InputError(f"{path} is not in the encoding {encoding} ({error}). Set data.encoding.") from None
+    with closing(_lines(path, encoding)) as lines:
+        first = list(itertools.islice(lines, 5 * HEAD_ROWS))
+        stated = re.fullmatch(r'\ufeff?"?sep=([^"\r\n])"?[;,\t ]*[\r\n]*', first[0], re.I) if first else None
+        first = first[bool(stated) :]
+        options = [separator] if separator else [stated[1]] if stated else _SEPARATORS
+        first = _without_comments(path, first, fit, options)
+        best = max(options, key=lambda option: fit(_head(_split(path, first, option, 0))))
+        yield _split(path, itertools.chain(first, lines), best, int(bool(stated))), best
 
 
 def _text(value: object, decimal: str) -> str:

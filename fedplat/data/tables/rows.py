@@ -43,6 +43,11 @@ class Rows:
         return len(self.lines)
 
 
+def listed_categories(table: Table) -> dict[str, list[str]]:
+    """Those that the experiment lists, by their columns' folded names."""
+    return {folded(name): sorted({spelt(str(word)) for word in own}) for name, own in table.categories.items()}
+
+
 def read_rows(
     path: Path,
     table: Table,
@@ -54,9 +59,8 @@ def read_rows(
     """With `known`, the columns and their kinds are the model's."""
     label = str(table.label)
     wanted = [label, *(column.name for column in (known and known.columns) or ())]
-    form = Form(
-        wanted, table.names, None if labelled else label, table.sheet, table.separator, table.encoding, table.decimal
-    )
+    optional, encoding = None if labelled else label, table.encoding_of(path)
+    form = Form(wanted, table.names, optional, table.sheet, table.separator, encoding, table.decimal)
     cells = Cells(sheet := read_sheet(path, form), table.missing)
     label_place = sheet.find(label, "data.label") if labelled else None
     if label_place is not None and table.unlabelled == "drop":
@@ -116,6 +120,7 @@ def _found_kinds(cells: Cells, table: Table) -> dict[int, bool | None]:
     unnamed = {place for place, name in enumerate(sheet.names) if not name}
     places = _features(sheet, table)
     categorical = {sheet.find(str(name), "data.categorical") for name in table.categorical}
+    categorical |= {sheet.find(name, "data.categories") for name in table.categories}
     for name in table.ignore:
         if not any(folded(own) == folded(str(name)) for own in sheet.names):
             log.warning("%s has no column %r, which data.ignore names.", sheet.path, name)
@@ -162,7 +167,9 @@ def _labels(
     for number, word in enumerate(words.names):
         if word not in classes:
             row = int((words.codes == number).argmax())
-            raise InputError(f"{cells.found(row, place)}, which is in no class. {suggest(word, list(classes)[:20])}")
+            advice = "" if table.classes else " If it is a rare class, list all the classes in data.classes."
+            problem = f"{cells.found(row, place)}, which is in no class."
+            raise InputError(f"{problem} {suggest(word, list(classes)[:20])}{advice}")
     is_measured = len(words.names) > _MOST_NUMBERED_CLASSES and any("." in word for word in words.names)
     if task == "auto" and not table.classes and is_measured and cells.is_numeric(place):
         raise InputError(

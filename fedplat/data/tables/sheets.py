@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from fedplat.core.errors import InputError, printable, suggest, unreadable
 from fedplat.core.text import folded
 from fedplat.data.tables.records import HEAD_ROWS, Record, text_records, workbook_records
 
+log = logging.getLogger("fedplat")
 SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".parquet", ".pq", ".xlsx")
 MOST_COLUMNS = 50_000
 _MOST_BYTES = 2**34
@@ -36,6 +39,7 @@ class Form:
     optional: str | None = None
     sheet: str | None = None
     separator: str | None = None
+    #: None for a file that has no such setting, and is UTF-8.
     encoding: str | None = None
     decimal: str | None = None
 
@@ -117,7 +121,11 @@ def _names(path: Path, head: list[Record], form: Form, is_ragged: bool) -> tuple
     """The columns' names, and how many of the first records are not data."""
     (matches, _), place = form.header_in(head)
     if matches:
-        return [cell.replace("\ufeff", "").strip() for cell in _filled(head[place][1])], place + 1
+        names = [cell.replace("\ufeff", "").strip() for cell in _filled(head[place][1])]
+        # NumPy and others write the header as a comment.
+        if folded(bare := re.sub(r"^[#% ]+(\w+: *)?", "", names[0])) in map(folded, form.columns or form.wanted):
+            names[0] = bare
+        return names, place + 1
     if not head:
         raise InputError(f"{path} is empty.")
     if form.columns is None:
@@ -127,10 +135,27 @@ def _names(path: Path, head: list[Record], form: Form, is_ragged: bool) -> tuple
             f"{path} has no header with {form.wanted[0]!r} in its first {HEAD_ROWS} rows. Line {line} may be one. "
             f"{suggest(form.wanted[0], known)} If it has no header, list its names in data.columns."
         )
-    width = max(len(_filled(cells)) for _, cells in head)
+    skipped = _lines_above(head)
+    width = max(len(_filled(cells)) for _, cells in head[skipped:])
     names = list(form.columns) or [str(number + 1) for number in range(width)]
     is_short = (width if is_ragged else len(head[-1][1])) == len(names) - 1
-    return [name for name in names if not (is_short and folded(name) == folded(form.optional or ""))], 0
+    return [name for name in names if not (is_short and folded(name) == folded(form.optional or ""))], skipped
+
+
+def _lines_above(head: list[Record]) -> int:
+    """In a table with no header, how many of the first records are comments or a title."""
+    width = Counter(len(cells) for _, cells in head[len(head) // 2 :]).most_common(1)[0][0]
+    for place, (_, cells) in enumerate(head):
+        text = (cells[0] if len(cells) == width else "|".join(cells)).strip()
+        # A row of the table's own width may be data, whose first cell is such as #1 or #N/A.
+        is_comment = re.match(r"[#%|]+\s|//" if len(cells) == width else r"[#%|;]|//|--", text)
+        is_title = (
+            len(_filled(cells)) == 1 < width and (len(cells) == 1 or " " in text) and re.search(r"[^\W\d_]", text)
+        )
+        is_phrase = len(cells) < width and " " in cells[0].strip() and all(re.search(r"[^\W\d_]", c) for c in cells)
+        if not (is_comment or is_title or is_phrase):
+            return place
+    return 0
 
 
 def _sheet(path: Path, records: Iterator[Record], form: Form, separator: str | None) -> Sheet:
@@ -154,7 +179,13 @@ def _sheet(path: Path, records: Iterator[Record], form: Form, separator: str | N
         for chunk, column in zip(chunks, zip(*cells, strict=True), strict=True):
             chunk.append(pc.utf8_trim_whitespace(pa.array(column, pa.string())))
         lines.append(np.fromiter((line for line, _ in block), np.int64, len(block)))
-    header = f"header in {'line' if separator else 'row'} {head[skipped - 1][0]}" if skipped else "no header"
+    header = "no header"
+    if form.header_in(head)[0][0]:
+        header = f"header in {'line' if separator else 'row'} {head[skipped - 1][0]}"
+    elif skipped:
+        log.warning(
+            "%s: the table begins in line %d, and what is above is taken for a comment.", path, head[skipped][0]
+        )
     how = f"separator {separator!r}, {header}" if separator else f"workbook, {header}"
     return Sheet(path, names, [pa.chunked_array(c, pa.string()) for c in chunks], np.concatenate(lines), separator, how)
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +15,17 @@ from fedplat.core.errors import InputError, printable
 from fedplat.core.text import natural
 from fedplat.data.preprocessing import Column, Preprocessing, Scale
 from fedplat.data.tables.cells import Words, warn_of_twins
-from fedplat.data.tables.rows import Rows
+from fedplat.data.tables.rows import Rows, listed_categories
+
+if TYPE_CHECKING:
+    from fedplat.data.files import Table
 
 log = logging.getLogger("fedplat")
 MOST_CATEGORIES, MOST_FEATURES = 10_000, 100_000
 _Count = Annotated[int, Field(ge=0, le=10**12)]
 #: A count, a mean, and the sum of squared distances from it.
 Moments = tuple[_Count, Annotated[float, Field(ge=-1e100, le=1e100)], Annotated[float, Field(ge=0, le=1e220)]]
-_NOTHING = (0, 0.0, 0.0)
+NOTHING = (0, 0.0, 0.0)
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -33,18 +35,20 @@ class Summary:
     numbers: dict[str, Moments] = field(default_factory=dict)
     categories: dict[str, list[str]] = field(default_factory=dict)
     blank: list[str] = field(default_factory=list)
+    #: Columns that look like identifiers, of which a real site tells nothing.
+    withheld: list[str] = field(default_factory=list)
     #: The names of the classes in all of its rows, since a held-out row needs a class too; or the label's moments.
     classes: list[str] = field(default_factory=list)
     label: Moments | None = None
 
     def columns(self) -> set[str]:
-        return {*self.numbers, *self.categories, *self.blank}
+        return {*self.numbers, *self.categories, *self.blank, *self.withheld}
 
 
-def _moments(values: NDArray[np.float64]) -> Moments:
+def moments_of(values: NDArray[np.float64]) -> Moments:
     values = values[~np.isnan(values)]
     if not len(values):
-        return _NOTHING
+        return NOTHING
     mean = values.mean()
     return len(values), float(mean), float(np.square(values - mean).sum())
 
@@ -63,14 +67,14 @@ def _present(words: Words, rows: NDArray[np.int64]) -> list[str]:
 def summarise(rows: Rows, own: NDArray[np.int64], training: NDArray[np.int64]) -> Summary:
     """Of a client that has the rows `own`, and trains on some of them."""
     summary = Summary(len(training), blank=rows.blank)
-    summary.numbers = {name: _moments(values[training]) for name, values in rows.numbers.items()}
+    summary.numbers = {name: moments_of(values[training]) for name, values in rows.numbers.items()}
     summary.categories = {name: _present(words, training) for name, words in rows.words.items()}
     for name, categories in summary.categories.items():
         _check_count(name, len(categories), str(rows.path))
     if isinstance(rows.label, Words):
         summary.classes = _present(rows.label, own)
     elif rows.label is not None:
-        summary.label = _moments(rows.label[training])
+        summary.label = moments_of(rows.label[training])
     return summary
 
 
@@ -92,9 +96,10 @@ class Tally:
     """Folds clients' summaries, in the order of their numbers."""
 
     def __init__(self) -> None:
-        self._rows, self._label, self._classes = 0, _NOTHING, set[str]()
+        self._rows, self._label, self._classes = 0, NOTHING, set[str]()
         self._numbers: dict[str, Moments] = {}
         self._categories: dict[str, set[str]] = {}
+        self._withheld: set[str] = set()
         self._first: tuple[str, set[str]] | None = None
         #: Who first had each column as numbers, and as words.
         self._typed: dict[tuple[str, bool], str] = {}
@@ -117,41 +122,55 @@ class Tally:
                     )
         self._rows += summary.rows
         self._classes.update(summary.classes)
-        self._label = _joined(self._label, summary.label or _NOTHING)
+        self._withheld.update(summary.withheld)
+        self._label = _joined(self._label, summary.label or NOTHING)
         for name, moments in summary.numbers.items():
-            self._numbers[name] = _joined(self._numbers.get(name, _NOTHING), moments)
+            self._numbers[name] = _joined(self._numbers.get(name, NOTHING), moments)
         for name, categories in summary.categories.items():
             self._categories.setdefault(name, set()).update(categories)
             _check_count(name, len(self._categories[name]), f"with {who}")
 
-    def preprocessing(self, is_regression: bool, classes: Sequence[str] | None) -> Preprocessing:
+    def preprocessing(self, is_regression: bool, table: Table, *, warns: bool = True) -> Preprocessing:
         """Columns go by their names, so that no site's order of them matters."""
         if not self._rows:
-            raise InputError("data: no client has any rows.")
-        columns = [self._column(name) for name in sorted(self._first[1] if self._first else (), key=natural)]
+            raise InputError("data: no client has any rows, or as many as a site's deploy.min_rows.")
+        listed, used = listed_categories(table), (self._first[1] if self._first else set()) - self._withheld
+        columns = [self._column(name, listed.get(name), warns) for name in sorted(used, key=natural)]
+        if warns and self._withheld:
+            shown = ", ".join(repr(printable(name, 60)) for name in sorted(self._withheld)[:10])
+            log.warning("A site takes %s for identifiers, so no site uses that.", shown)
         if not 0 < (width := sum(column.width for column in columns)) <= MOST_FEATURES:
             raise InputError(f"data: its columns make {width:,} features, and there should be 1 to {MOST_FEATURES:,}.")
         if is_regression:
             return Preprocessing(
                 task="regression", input_shape=[width], label_scale=_scale(self._label), columns=columns
             )
-        names = list(classes or sorted(self._classes, key=natural))
+        names = list(table.classes or sorted(self._classes, key=natural))
         _check_count("label", len(names), "data.label")
         if len(names) < 2:
-            raise InputError(f"data.label: every row has the class {names[:1]}, so there is nothing to learn.")
-        warn_of_twins("the label", names)
+            raise InputError(
+                f"data.label: only the class {names[:1]} is known, so there is nothing to learn. A real site does not "
+                "name a class that few of its rows have: list the classes in data.classes."
+            )
+        if warns:
+            warn_of_twins("the label", names)
         return Preprocessing(input_shape=[width], classes=names, columns=columns)
 
-    def _column(self, name: str) -> Column:
-        moments, categories = self._numbers.get(name, _NOTHING), sorted(self._categories.get(name, ()), key=natural)
-        title = f"the column {printable(name, 60)!r}"
-        if not (moments[0] or categories):
-            log.warning("No training row has a value in %s, so it is not used.", title)
-        elif len(categories) > max(20, self._rows / 2):
-            log.warning("Nearly every row has its own word in %s. If it is a name or a date, ignore it.", title)
-        elif moments[0] and not moments[2]:
-            log.warning("Every training row has the same number in %s.", title)
-        warn_of_twins(title, categories)
-        if moments[0]:
+    def _column(self, name: str, listed: list[str] | None, warns: bool) -> Column:
+        moments, found = self._numbers.get(name, NOTHING), self._categories.get(name, set())
+        categories, title = sorted(listed or found, key=natural), f"the column {printable(name, 60)!r}"
+        if warns:
+            if not (moments[0] or categories):
+                log.warning(
+                    "No training row has a value in %s, or too few for a site to tell, so it is not used.", title
+                )
+            elif unlisted := sorted(found - set(categories)):
+                log.warning("data.categories lacks %r in %s, so it counts as missing.", printable(unlisted[0]), title)
+            elif len(categories) > max(20, self._rows / 2):
+                log.warning("Nearly every row has its own word in %s. If it is a name or a date, ignore it.", title)
+            elif moments[0] and not moments[2]:
+                log.warning("Every training row has the same number in %s.", title)
+            warn_of_twins(title, categories)
+        if moments[0] and not listed:
             return Column(name=name, scale=_scale(moments), flags_missing=moments[0] < self._rows)
         return Column(name=name, categories=categories)
