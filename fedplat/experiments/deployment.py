@@ -16,6 +16,7 @@ from fedplat.core import records
 from fedplat.core.errors import DivergedError, InputError, RunError
 from fedplat.core.records import Mode, RoundRecord
 from fedplat.data.files import Files
+from fedplat.experiments import consent
 from fedplat.experiments import folder as folders
 from fedplat.experiments.factorising import LowRank
 from fedplat.experiments.preparation import Prepared
@@ -45,6 +46,7 @@ StartClients = Callable[[Opening, Link], AbstractContextManager[Check]]
 @dataclass(frozen=True)
 class Deployment:
     grid: Grid
+    board: Board
     #: Our own SuperLink; None under `flwr run`.
     link: Link | None = None
     #: Whether the server has the data set that numbered partitions come from.
@@ -54,7 +56,7 @@ class Deployment:
 
     @contextmanager
     def open(self, opening: Opening) -> Iterator[Stage]:
-        experiment, link, done = opening.experiment, self.link, len(opening.past)
+        experiment, link, board, done = opening.experiment, self.link, self.board, len(opening.past)
         settings = experiment.deploy
         _check(experiment)
         build = _tree_transport if settings.edges else clients_transport
@@ -62,9 +64,7 @@ class Deployment:
             self.grid, experiment, opening.prepared, self.has_partitions, opening.clock_s, opening.clients
         )
         roster, edges = transport.roster, transport if isinstance(transport, TreeTransport) else None
-        board = Board(roster, experiment.rounds, done)
-        if link:
-            board.address, board.health = str(link.address), str(link.health.address)
+        board.roster, board.clients, board.round, board.summed_up = roster, roster.expected.clients, done, {}
         due = done < experiment.rounds
         starting = self.start_clients(opening, link) if self.start_clients and link and due else None
 
@@ -100,7 +100,7 @@ class Deployment:
             board.round = record.round
             board.accuracy = board.accuracy if record.accuracy is None else record.accuracy
 
-        with _marked(opening), board.posted(opening.folder), starting or nullcontext(lambda count: None) as check:
+        with _marked(opening), starting or nullcontext(lambda count: None) as check:
             if link:
                 events.info("Listening on %s, with health checks on %s.", link.address, link.health.address)
             if due:
@@ -118,6 +118,7 @@ class Deployment:
                     on_round,
                     edges,
                     self.has_partitions,
+                    check_replies=transport.check_heard,
                 )
             except DivergedError:
                 transport.withdraw_all()
@@ -154,6 +155,7 @@ def terms_for(experiment: Experiment, prepared: Prepared, edge: bool = False) ->
 
 def _expectation(experiment: Experiment, prepared: Prepared, has_partitions: bool) -> Expectation:
     data = prepared.local.data
+    is_sent = isinstance(experiment.data, Files) or data.preprocessing.input_names or data.preprocessing.label_names
 
     def partition(client: int) -> tuple[int, str] | None:
         return (int(data.sizes[client]), terms.partition_hash(data, client)) if has_partitions else None
@@ -162,7 +164,8 @@ def _expectation(experiment: Experiment, prepared: Prepared, has_partitions: boo
         clients=experiment.data.clients,
         classes=data.preprocessing.outputs,
         tally_size=prepared.local.judge.tally_size,
-        preprocessing=data.preprocessing if isinstance(experiment.data, Files) else None,
+        preprocessing=data.preprocessing if is_sent else None,
+        offer=consent.offer_of(experiment),
         terms=terms_for(experiment, prepared),
         partition=partition,
         max_samples=experiment.deploy.max_samples,

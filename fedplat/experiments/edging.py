@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedplat.core.errors import InputError
-from fedplat.core.files import PathLike, locked, user_path
+from fedplat.core.files import PathLike, locked, make_private, user_path
 from fedplat.experiments.bundles import credentials_for
 from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.schema import Experiment
@@ -76,7 +76,9 @@ def run_edge(
     listening = Listening.of(listen, health, keys, insecure and not keys)
     folder = state or Path("runs", "edges", str(credentials.client))
     with locked(folder, "state"), bind(listening.address, "--listen") as bound:
-        from fedplat.experiments.running import torch_threads
+        make_private(folder)
+
+        from fedplat.core.threads import torch_threads
         from fedplat.flower.link import super_link
 
         with (
@@ -115,7 +117,8 @@ def _serve(
         form(prepared.low_rank.local) if prepared.low_rank else None,
     )
     memory = ClientMemory(folder, terms.structure, prepared.local.device)
-    board = Board(transport.roster, experiment.rounds, 0, str(link.address), str(link.health.address))
+    board = Board(experiment.rounds, experiment.data.clients, transport.roster)
+    board.address, board.health = str(link.address), str(link.health.address)
     own = Edge(credentials.client, transport, terms, tiers, form(prepared.local), low_rank, memory, board)
     with board.posted(folder):
         events.info("Listening on %s, with health checks on %s.", link.address, link.health.address)

@@ -9,6 +9,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fedplat.core import machine, records, seeding, usercode
 from fedplat.core.errors import FedplatError, InputError, RunError, describe
 from fedplat.core.files import PathLike, write_json
@@ -131,7 +133,16 @@ def _seeded(seed: int) -> Iterator[None]:
     before = random.getstate()
     random.seed(seed)
     try:
-        with seeding.seeded_torch(seed, "model"):
+        # The app may call its grid from threads of its own, so the turn is not kept.
+        with seeding.TURN:
+            outer = torch.get_rng_state()
+            with seeding.seeded_torch(seed, "model"):
+                seeded = torch.get_rng_state()
+            torch.set_rng_state(seeded)
+        try:
             yield
+        finally:
+            with seeding.TURN:
+                torch.set_rng_state(outer)
     finally:
         random.setstate(before)

@@ -125,19 +125,22 @@ def run_server(
     with bind(listening.address, "--listen") as bound:
         from fedplat.experiments.deployment import Deployment
         from fedplat.experiments.running import run_experiment
-        from fedplat.experiments.unseen import without_partitions
+        from fedplat.experiments.unseen import Asking, without_partitions
         from fedplat.flower.apps import server_app
+        from fedplat.flower.board import Board
         from fedplat.flower.link import super_link
 
         runs: list[Run] = []
 
         def run(grid: Grid, config: Config) -> None:
+            board = Board(experiment.rounds, experiment.data.clients)
+            board.address, board.health = str(link.address), str(link.health.address)
             # Launched clients start only once the model is built, and those behind edges are out of reach.
-            asked = None if start_clients or experiment.deploy.edges else grid
+            asked = None if start_clients or experiment.deploy.edges else Asking(grid, board)
             if asked and isinstance(experiment.data, Table):
                 events.info("Listening on %s.", link.address)
             served, own_data = without_partitions(experiment, test_data, asked, folder)
-            venue = Deployment(grid, link, own_data is None, start_clients)
+            venue = Deployment(grid, board, link, own_data is None, start_clients)
             runs.append(
                 run_experiment(
                     served,
@@ -147,6 +150,7 @@ def run_server(
                     load_data=own_data or load_data,
                     on_round=on_round,
                     venue=venue,
+                    starting=board.posted,
                 )
             )
 
@@ -165,9 +169,6 @@ def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnR
         data.load(experiment.seed)
     if isinstance(data, Files):
         data.folder_or_file()
-        # The server reads the same files, so no client's claim needs a limit.
-        deploy = experiment.deploy.model_copy(update={"max_samples": experiment.deploy.max_samples or 10**9})
-        experiment = experiment.model_copy(update={"deploy": deploy})
     parts = (
         data,
         getattr(data, "partition", data),
@@ -189,7 +190,9 @@ def for_clients(experiment: Experiment) -> Experiment:
     names = ["objective", "codec", "downlink", "transform", "clustering"]
     names += ["aggregator", "schedule"] if experiment.deploy.edges else []
     shared = {name: getattr(experiment.strategy, name) for name in names}
-    return experiment.model_copy(update={"strategy": Strategy(preset=None).model_copy(update=shared)})
+    # The server reads the same files, so there is nothing to keep from it.
+    deploy = experiment.deploy.model_copy(update={"min_rows": 1})
+    return experiment.model_copy(update={"strategy": Strategy(preset=None).model_copy(update=shared), "deploy": deploy})
 
 
 @contextmanager

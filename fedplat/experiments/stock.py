@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedplat.core import units
-from fedplat.core.errors import InputError
+from fedplat.core.errors import Disagreement
 from fedplat.experiments import folder as folders
 from fedplat.experiments.api import passed_layers
 from fedplat.experiments.deployment import Deployment
@@ -16,8 +16,9 @@ from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.preparation import PassedModel
 from fedplat.experiments.running import run_experiment
 from fedplat.experiments.sites import open_site
-from fedplat.experiments.unseen import without_partitions
+from fedplat.experiments.unseen import Asking, without_partitions
 from fedplat.flower.apps import ClientApp, Config, Grid, ServerApp, client_app, flower_log, server_app
+from fedplat.flower.board import Board
 from fedplat.flower.site import Site
 
 log = logging.getLogger("fedplat")
@@ -38,7 +39,8 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
         resume = config.get("resume") is True
         resolved, folder = folders.choose(experiment, layers, text(config, "out"), resume)
         resolved.check_real()
-        resolved, load = without_partitions(resolved, text(config, "test-data"), grid, folder)
+        board = Board(resolved.rounds, resolved.data.clients)
+        resolved, load = without_partitions(resolved, text(config, "test-data"), Asking(grid, board), folder)
         with flower_log():
             log.info("The run folder is %s.", folder.resolve())
             run_experiment(
@@ -50,14 +52,15 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
                 on_round=lambda info: log.info(
                     "Round %d of %d: accuracy %s.", info.round, resolved.rounds, units.percent(info.accuracy)
                 ),
-                venue=Deployment(grid, has_partitions=load is None),
+                venue=Deployment(grid, board, has_partitions=load is None),
+                starting=board.posted,
             )
 
     @contextmanager
     def site(config: Config) -> Iterator[Site]:
         client, data = config.get("partition-id"), text(config, "data")
         if not isinstance(client, int) or client < 0:
-            raise InputError("the node needs its client's number, as in --node-config partition-id=0")
+            raise Disagreement("the node needs its client's number, as in --node-config partition-id=0")
         resolved = resolve([*([] if experiment is None else [Layer.of(experiment)]), *layers])
         check_number(resolved, client, own_data=data is not None)
         fleet, state = emulated_fleet(resolved, text(config, "emulate")), state_folder(text(config, "state"), client)

@@ -77,6 +77,7 @@ class Stage:
     strategy: Strategy | None = None
     wanted: int | None = None
     redactions: Sequence[redacting.Redact] = ()
+    check_replies: Callable[[bool], None] = lambda is_ending: None
 
 
 class Venue(Protocol):

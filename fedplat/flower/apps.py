@@ -12,10 +12,11 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedplat.core.errors import FedplatError
+from fedplat.core.errors import FedplatError, describe, for_the_server
 from fedplat.core.logs import logging_to
 from fedplat.flower import protocol
 from fedplat.flower.internals import ErrorCode
+from fedplat.flower.respondent import reply_to
 from fedplat.flower.site import Site
 
 __all__ = ["ClientApp", "Config", "Grid", "ServerApp", "client_app", "flower_log", "server_app"]
@@ -55,8 +56,11 @@ def client_app(open_site: Callable[[Config], AbstractContextManager[Site]]) -> C
         try:
             with flower_log(), open_site(context.node_config) as site:
                 return site.answer(message, began_s, threading.Event())
-        except FedplatError as error:
-            return Message(Error(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, str(error)), reply_to=message)
+        except Exception as error:
+            # Flower would send the error's text to the server.
+            cause = str(error) if isinstance(error, FedplatError) else describe(error)
+            logging.getLogger("flwr").error("%s", cause)
+            return reply_to(message, Error(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, for_the_server(error)))
 
     app.train()(answer)
     app.evaluate()(answer)

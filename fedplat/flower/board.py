@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedplat.core import records
@@ -23,15 +23,22 @@ _EVERY_S = 0.5
 
 @dataclass
 class Board:
-    roster: Roster
     rounds: int
-    round: int
+    #: How many are expected.
+    clients: int
+    #: None until there is a model to greet clients with.
+    roster: Roster | None = None
+    round: int = 0
     address: str | None = None
     health: str | None = None
     accuracy: float | None = None
     waiting: bool = True
+    #: The training rows of each client that has summed up its table, until there is a roster.
+    summed_up: dict[int, int] = field(default_factory=dict)
 
     def status(self) -> ServerStatus:
+        clients = [_client(*entry) for entry in sorted(self.roster.members.copy().items())] if self.roster else []
+        clients += [_surveyed(*entry) for entry in sorted(self.summed_up.copy().items())]
         return ServerStatus(
             pid=os.getpid(),
             written_at=time.time(),
@@ -41,8 +48,8 @@ class Board:
             round=self.round,
             rounds=self.rounds,
             accuracy=self.accuracy,
-            expected_clients=self.roster.expected.clients,
-            clients=[_client(*entry) for entry in sorted(self.roster.members.copy().items())],
+            expected_clients=self.clients,
+            clients=clients,
         )
 
     @contextmanager
@@ -65,6 +72,12 @@ class Board:
             stop.set()
             thread.join()
             path.unlink(missing_ok=True)
+
+
+def _surveyed(client: int, rows: int) -> ClientStatus:
+    unknown = dict.fromkeys(ClientStatus.model_fields)
+    known = {"client": client, "device": "", "state": "idle", "samples": rows, "trouble": ""}
+    return ClientStatus.model_validate(unknown | known)
 
 
 def _client(client: int, member: Member) -> ClientStatus:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import base64
 import datetime
 import ssl
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent import futures
+from concurrent.futures import Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
@@ -23,6 +26,7 @@ from fedplat.flower.keys import Credentials, public_pem
 R = TypeVar("R", bound=Proto)
 # Flower takes a signature that is up to 5 minutes old, but only 5 seconds early. Ours aim at the middle.
 _BACKDATE_S, _REUSE_S = 120.0, 60.0
+_SLICE_BYTES, _LOOK_S, _LONGEST_UPLOAD_S = 2**18, 0.2, 86_400.0
 
 
 class Unreachable(Exception):
@@ -59,13 +63,43 @@ class Connection:
     def call(self, route: str, request: Proto, kind: type[R], timeout_s: float = 60.0) -> R:
         return self.exchange(route, request, kind, timeout_s, {})[0]
 
+    def upload(self, route: str, request: Proto, kind: type[R], withdrawn: threading.Event) -> R:
+        """A request that may be long on its way. No time limit would suit every link, so it ends when `withdrawn`."""
+        body, answer = request.SerializeToString(), Future[R]()
+        if len(body) <= _SLICE_BYTES // 4:
+            return self.call(route, request, kind)
+
+        def slices() -> Iterator[bytes]:
+            for first in range(0, len(body), _SLICE_BYTES):
+                if withdrawn.is_set():
+                    raise Unreachable("it is no longer wanted")
+                yield body[first : first + _SLICE_BYTES]
+
+        def send() -> None:
+            try:
+                length = {"content-length": str(len(body))}
+                answer.set_result(self._post(route, slices(), kind, _LONGEST_UPLOAD_S, length)[0])
+            except BaseException as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=send, name="upload", daemon=True).start()
+        while not withdrawn.is_set():
+            if futures.wait([answer], _LOOK_S).done:
+                return answer.result()
+        raise Unreachable("it is no longer wanted")
+
     def exchange(
         self, route: str, request: Proto, kind: type[R], timeout_s: float, headers: Mapping[str, str]
+    ) -> tuple[R, httpx.Headers]:
+        return self._post(route, request.SerializeToString(), kind, timeout_s, headers)
+
+    def _post(
+        self, route: str, body: bytes | Iterator[bytes], kind: type[R], timeout_s: float, headers: Mapping[str, str]
     ) -> tuple[R, httpx.Headers]:
         try:
             response = self._http.post(
                 route,
-                content=request.SerializeToString(),
+                content=body,
                 headers={"content-type": internals.PROTOBUF_MEDIA_TYPE, **self._signature(), **headers},
                 timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, 10.0)),
             )

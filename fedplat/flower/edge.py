@@ -54,6 +54,8 @@ class Edge(Respondent):
     def _introduce(self, hello: Hello, preprocessing: bytes) -> Introduction:
         if hello.classes != (own := self.transport.roster.expected.hello).classes:
             raise MessageError(f"it has {own.classes:,} classes, and the root {hello.classes:,}")
+        if hello.offer.labels != own.offer.labels:
+            raise MessageError("it reads labels in another way than the root. Give both the same experiment file")
         if hello.preprocessing != own.preprocessing:
             raise MessageError("it prepares the data otherwise than the root. Give both the same files")
         return Introduction(

@@ -176,12 +176,16 @@ class Gate:
             events.warning("%s", text)
 
     async def _read(self, receive: Receive, most: int, node: int | None) -> bytes:
-        parts, size = [], 0
+        parts, size, heard_s = [], 0, time.monotonic()
         while True:
             event = await receive()
             if event["type"] != "http.request":
                 raise _Disconnected
             parts.append(event.get("body", b""))
+            if node is not None and time.monotonic() > heard_s + self._silence_s / 4:
+                # An upload can fill a slow link, so that the node's polls queue up behind it.
+                self._core.keep_online(node, self._silence_s)
+                heard_s = time.monotonic()
             if (size := size + len(parts[-1])) > most:
                 reason = f"it has a piece of more than {most:,} bytes"
                 if node is not None:

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, cast
 
 from flwr.app import Message
@@ -188,10 +189,20 @@ class SuperLinkCore:
         return self._handlers.pull_object(request, self._state)
 
     def push_messages(self, request: fleet_pb2.PushMessagesRequest) -> fleet_pb2.PushMessagesResponse:
-        return self._handlers.push_messages(request, self._state)
+        response = self._handlers.push_messages(request, self._state)
+        self._keep_open(response.session_id)
+        return response
 
     def push_object(self, request: message_pb2.PushObjectRequest) -> message_pb2.PushObjectResponse:
-        return self._handlers.push_object(request, self._state)
+        with self._state._lock_object_push_sessions:
+            response = self._handlers.push_object(request, self._state)
+            self._keep_open(request.session_id)
+        return response
+
+    def _keep_open(self, session_id: str) -> None:
+        """Flower drops an upload if a piece takes over 180 s. Ours last until `forget`, which a task's limit brings."""
+        if session := self._state._object_push_sessions.get(session_id):
+            session.expires_at = datetime.max.replace(tzinfo=UTC)
 
     def node_of(self, public_key: bytes) -> int | None:
         return self._state.get_node_id_by_public_key(public_key)

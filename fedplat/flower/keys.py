@@ -86,7 +86,8 @@ def _certificate(
     usage = x509.KeyUsage(not authority, False, False, False, False, authority, authority, False, False)
     builder = (
         x509.CertificateBuilder(name(signer), name(key), key.public_key(), x509.random_serial_number())
-        .not_valid_before(now - datetime.timedelta(days=1))
+        # A small device that has lost its clock starts again in some past year.
+        .not_valid_before(datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC))
         .not_valid_after(now + datetime.timedelta(days=365 * _YEARS))
         .add_extension(x509.BasicConstraints(authority, 0 if authority else None), critical=True)
         .add_extension(usage, critical=True)

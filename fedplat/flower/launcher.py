@@ -16,11 +16,11 @@ import psutil
 
 from fedplat.core import units
 from fedplat.core.errors import InputError, RunError, printable
+from fedplat.core.files import SITE_LOG
 from fedplat.core.records import STATUS
 
 #: What Python, PyTorch and Flower take in each process, beside the libraries that all share.
 PROCESS_BYTES = 330e6
-LOG = "client.log"
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 _END_S = 5.0
 
@@ -70,7 +70,7 @@ class Clients:
         (own := self._folder / name).mkdir(parents=True, exist_ok=True)
         (own / STATUS).unlink(missing_ok=True)
         command = [sys.executable, "-P", "-m", "fedplat", role, *arguments, "--launched"]
-        with (own / LOG).open("ab") as log:
+        with (own / SITE_LOG).open("ab") as log:
             self._log_starts[name] = log.tell()
             # In a session of its own, so that Ctrl-C lets the round end before the clients do.
             self._processes[name] = subprocess.Popen(
@@ -100,7 +100,7 @@ class Clients:
         has_lost_edge = any(not name.isdecimal() for name in ended) and (needed != 1 or not edges)
         if ended and (clients < needed or has_lost_edge):
             name, status = next(iter(ended.items()))
-            log = (self._folder / name / LOG).read_bytes()[self._log_starts[name] :]
+            log = (self._folder / name / SITE_LOG).read_bytes()[self._log_starts[name] :]
             lines = log.decode(errors="replace").strip().splitlines()
             errors = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
             said = printable((errors or lines or [""])[-1], 1000)

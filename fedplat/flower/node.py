@@ -59,7 +59,7 @@ class Visit:
         back_off, withdrawn = BackOff(), self._arrival.withdrawn
         while not withdrawn.is_set():
             with suppress(Unreachable):
-                if is_done(response := self._connection.call(route, request, kind)):
+                if is_done(response := self._connection.upload(route, request, kind, withdrawn)):
                     return response
             back_off.pause(withdrawn)
         raise Withdrawn

@@ -13,11 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedplat.core.errors import MessageError, printable
 from fedplat.core.messages import Plan, Score
-from fedplat.core.text import folded
 from fedplat.data.preprocessing import Reading
 
 #: The version of the headers below. Both sides must have the same.
-PROTOCOL = 1
+PROTOCOL = 2
 
 HELLO, TRAIN, AGAIN, EVALUATE, FAREWELL = "query.hello", "train", "train.again", "evaluate", "query.farewell"
 #: Asks a client to sum up its table.
@@ -62,19 +61,41 @@ class Terms(Header):
     input_shape: list[int]
     #: The sum of the magnitudes in each tensor that never travels.
     frozen: list[float]
+    #: A hash of the names of a frame's columns, in the order that the model gets them; empty if they have none.
+    columns: str
+
+
+class PrivacyOffer(Header):
+    """The differential privacy that a whole run gives."""
+
+    noise: float
+    delta: float
+    epsilon: float
+    rounds: Positive
+    clients: Positive
+    clients_per_round: Positive
+    keeps_records: bool
+
+
+class Offer(Header):
+    """What a server will do with a site's data. It comes with every message, and a site checks it first."""
+
+    privacy: PrivacyOffer | None = None
+    #: The settings that decide what a label means, as text.
+    labels: dict[str, str] = {}
 
 
 class Survey(Header):
     """What a client's summary must have been made under."""
 
-    label: str
+    offer: Offer
     is_regression: bool
     holdout: float
     seed: int
 
     @classmethod
-    def of(cls, label: str, reading: Reading, seed: int) -> Survey:
-        return cls(label=folded(label), is_regression=reading.task == "regression", holdout=reading.holdout, seed=seed)
+    def of(cls, offer: Offer, reading: Reading, seed: int) -> Survey:
+        return cls(offer=offer, is_regression=reading.task == "regression", holdout=reading.holdout, seed=seed)
 
 
 class Surveyed(Header):
@@ -90,6 +111,7 @@ class Hello(Header):
     classes: Annotated[int, Field(ge=1, le=10**6)]
     #: A hash of that preprocessing; empty if there is none.
     preprocessing: Annotated[str, Field(pattern="^[0-9a-f]{0,64}$")] = ""
+    offer: Offer = Offer()
 
 
 class Introduction(Header):
@@ -135,6 +157,7 @@ class Planned(Header):
     probe_batch: Count
     upload_s: float
     budget_bytes: Positive | None
+    wait_s: float
 
     def plan(self) -> Plan:
         return Plan(**{name: getattr(self, name) for name in Planned.model_fields})

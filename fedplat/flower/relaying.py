@@ -9,7 +9,7 @@ from flwr.app import Message, RecordDict
 from pydantic import Field
 
 from fedplat.compression import dense
-from fedplat.core.errors import MessageError, printable
+from fedplat.core.errors import MessageError, OutOfRange, printable
 from fedplat.core.messages import Plan, Reply, Task
 from fedplat.core.records import Outcome, TaskRecord
 from fedplat.core.weights import Weights
@@ -117,7 +117,7 @@ def read_report(answer: Message, lane: Lane, round: int, clients: dict[int, List
     if sorted((line.client, line.inner) for line in report.lines) != expected:
         raise MessageError("its tasks are not those that it was given")
     if any(line.loss is not None and line.loss > max_loss for line in report.lines):
-        raise MessageError("it has a loss above evaluate.max_loss")
+        raise OutOfRange("it has a loss above evaluate.max_loss")
     if any(
         line.compute_s is None and (line.loss is not None or line.outcome is Outcome.AGGREGATED)
         for line in report.lines
@@ -128,7 +128,7 @@ def read_report(answer: Message, lane: Lane, round: int, clients: dict[int, List
     }:
         delta = dense.decode(payload, lane.weights)
         if not is_sound(delta, lane.weights):
-            raise MessageError("its update is not finite, or is too large to add up")
+            raise OutOfRange("its update is not finite, or is too large to add up")
         lane.delta, lane.buffers, lane.used = delta.vector, delta.buffers, used
     for line in report.lines:
         record = replace(blank_record(lane, round, clients[line.client]), **line.model_dump())

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Message
 
 from fedplat.compression import dense
-from fedplat.core.errors import MessageError
+from fedplat.core.errors import MessageError, OutOfRange
 from fedplat.core.messages import Reply, Score, Task, Upload
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
@@ -76,7 +76,7 @@ def take_dense(reply: Reply, weights: Weights) -> Updates:
     assert upload is not None
     delta = dense.decode(upload.payload, weights)
     if not delta.vector.dot(delta.vector).isfinite() and delta.vector.isfinite().all():
-        raise MessageError("its update is too large to add up")
+        raise OutOfRange("its update is too large to add up")
     buffers = {name: buffer[None] for name, buffer in delta.buffers.items()}
     return Updates([reply.work], delta.vector.new_tensor([upload.loss]), buffers, DenseDeltas(delta.vector[None]))
 
@@ -119,4 +119,4 @@ def _check(result: Result, sent: Sent, max_loss: float) -> None:
         )
     # Otherwise one client could end the run as diverged.
     if result.loss is not None and abs(result.loss) > max_loss:
-        raise MessageError(f"its loss of {result.loss:.3g} is above evaluate.max_loss")
+        raise OutOfRange(f"its loss of {result.loss:.3g} is above evaluate.max_loss")

@@ -11,7 +11,7 @@ from flwr.app import Error, Message, RecordDict
 from fedplat.clients.pacing import Withdrawn
 from fedplat.clients.worker import DroppedOut
 from fedplat.compression.downlink import Stale
-from fedplat.core.errors import FedplatError, InputError, MessageError, describe, printable
+from fedplat.core.errors import FedplatError, InputError, MessageError, describe, for_the_server, printable
 from fedplat.flower import protocol, terms
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import (
@@ -23,6 +23,13 @@ from fedplat.flower.protocol import (
 )
 
 events = logging.getLogger("fedplat.events")
+
+
+def reply_to(message: Message, body: RecordDict | Error) -> Message:
+    """Flower would date a reply by this machine's clock, and the server drop it if that is far out."""
+    reply = Message(body, reply_to=message)
+    reply.metadata.created_at, reply.metadata.ttl = message.metadata.created_at, message.metadata.ttl
+    return reply
 
 
 class Unacquainted(MessageError):
@@ -38,6 +45,8 @@ class Respondent(ABC):
         self.client, self.tasks = number, 0
         #: True once the run is over, or the reason that this node cannot take part.
         self.ending: bool | InputError | None = None
+        #: Why it could not answer the server's greeting, in more words than the server was told.
+        self._failed_greeting: str | None = None
 
     def answer(self, message: Message, began_s: float, withdrawn: threading.Event) -> Message:
         """Whatever goes wrong becomes an error reply. Only a withdrawn task has none."""
@@ -55,11 +64,12 @@ class Respondent(ABC):
             events.info("Dropped out of a task, as the emulated device does.")
             body = Error(ErrorCode.UNKNOWN, "its emulated device left")
         except (Exception, SystemExit) as error:
-            cause = str(error) if isinstance(error, FedplatError) else f"it raised {describe(error)}"
-            events.error("A task failed: %s", cause)
-            greeting = message.metadata.message_type in (protocol.HELLO, protocol.SURVEY)
+            own_cause = str(error) if isinstance(error, FedplatError) else f"it raised {describe(error)}"
+            events.error("A task failed: %s", own_cause)
+            greeting, cause = message.metadata.message_type in (protocol.HELLO, protocol.SURVEY), for_the_server(error)
+            self._failed_greeting = own_cause if greeting else None
             body = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"client {self.client}: {cause}" if greeting else cause)
-        return Message(body, reply_to=message)
+        return reply_to(message, body)
 
     def _handle(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
         kind = message.metadata.message_type
@@ -68,6 +78,10 @@ class Respondent(ABC):
         if kind == protocol.FAREWELL:
             refusal = protocol.unpack(message, Farewell)[0].refusal
             refused = InputError(f"the server refused {self.noun} {self.client}: {printable(refusal or '', 600)}.")
+            if self._failed_greeting:
+                refused = InputError(
+                    f"{self.noun} {self.client} cannot take part: {self._failed_greeting.rstrip('.')}."
+                )
             self.ending = True if refusal is None else refused
             return RecordDict()
         return self._work(message, began_s, withdrawn)

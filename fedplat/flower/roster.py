@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,8 +19,7 @@ from fedplat.data.preprocessing import Preprocessing
 from fedplat.flower import protocol, terms
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.post import Letter, Post, error_text
-from fedplat.flower.protocol import Farewell, Hello, Introduction, Terms
-from fedplat.flower.settings import WEIGHT_FACTOR
+from fedplat.flower.protocol import Farewell, Hello, Introduction, Offer, Terms
 
 events = logging.getLogger("fedplat.events")
 _FAREWELL_S = 5.0
@@ -37,16 +35,18 @@ class Expectation:
     #: A numbered partition's size and hash; None if the server does not have the data set.
     partition: Callable[[int], tuple[int, str] | None]
     max_samples: int | None
+    offer: Offer
     wants_labels: bool = False
     #: Whether the members are edges, and not clients.
     wants_edges: bool = False
     tally_size: int = 0
-    #: For clients that read files of their own.
+    #: For clients that read files of their own, or have frames.
     preprocessing: Preprocessing | None = None
 
     @cached_property
     def hello(self) -> Hello:
-        return Hello(classes=self.classes, preprocessing=self.preprocessing.digest() if self.preprocessing else "")
+        digest = self.preprocessing.digest() if self.preprocessing else ""
+        return Hello(classes=self.classes, preprocessing=digest, offer=self.offer)
 
 
 @dataclass
@@ -97,11 +97,10 @@ class Roster:
 
     def able(self) -> NDArray[np.int64]:
         """The clients that could train now. This also settles what each one's samples count for."""
-        claims = [member.introduction.samples for member in self.members.values() if member.introduction.samples]
-        most = self.expected.max_samples or WEIGHT_FACTOR * statistics.median_low(claims or [0])
+        most = self.expected.max_samples
         for client, member in self.members.items():
             claim = member.introduction.samples
-            member.samples = claim if member.introduction.partition is not None else min(claim, most)
+            member.samples = claim if member.introduction.partition is not None else min(claim, most or claim)
             if member.samples < claim and client not in self._capped:
                 self._capped.add(client)
                 events.warning(
@@ -184,6 +183,12 @@ class Roster:
             return "it uses a partition of a data set that the server does not have. Give it its own data"
         if disagreement := terms.disagreement(expected.terms, introduction.terms, own_data):
             return disagreement
+        others = (member.introduction.terms.columns for number, member in self.members.items() if number != client)
+        if len({introduction.terms.columns, *others} - {""}) > 1:
+            return (
+                "its frame's columns are not the other clients', or are in another order. Give the server a frame as "
+                "test_data, and every client then takes the order of that"
+            )
         if len(introduction.label_counts or ()) != expected.classes * expected.wants_labels:
             return f"it reports label counts for {len(introduction.label_counts or ())} classes"
         if known is not None and known != (introduction.samples, introduction.partition):

@@ -6,12 +6,9 @@ from pydantic import Field
 
 from fedplat.core.settings import Settings
 
-#: How many times the median client's samples a client with its own data may count for, by default.
-WEIGHT_FACTOR = 10
-
 
 class Deploy(Settings):
-    """How a real server and its clients wait for each other. The simulator ignores these."""
+    """How a real server and its clients wait for each other. None of it changes a simulation."""
 
     min_clients: int | None = Field(
         None, ge=1, description="clients that every round waits for; none: all at the start, then any one"
@@ -21,8 +18,5 @@ class Deploy(Settings):
     silence_s: float = Field(15.0, ge=1, le=1e6, description="a client that is silent this long counts as gone")
     task_s: float = Field(3600.0, gt=0, le=1e9, description="a task that is unanswered this long counts as dropped")
     score_s: float = Field(120.0, gt=0, le=1e9, description="longest wait for a client to score its held-out samples")
-    max_samples: int | None = Field(
-        None,
-        ge=1,
-        description=f"most samples that a client's own data counts for; none: {WEIGHT_FACTOR} x the median client",
-    )
+    max_samples: int | None = Field(None, ge=1, description="most samples that a client's own data counts for")
+    min_rows: int = Field(10, ge=1, description="on a site: the rows that must stand behind anything that it sends")

@@ -29,6 +29,7 @@ from fedplat.flower.protocol import (
     Answer,
     Hello,
     Introduction,
+    Offer,
     Order,
     Payload,
     Quiz,
@@ -71,17 +72,25 @@ Equip = Callable[[Hello, bytes], Equipment]
 
 class Site(Respondent):
     def __init__(
-        self, client: int, equip: Equip, summary: Callable[[Survey], bytes], partition: str | None, long_lived: bool
+        self,
+        client: int,
+        consent: Callable[[Offer, str | None], None],
+        equip: Equip,
+        summary: Callable[[Survey], bytes],
+        partition: str | None,
+        long_lived: bool,
     ) -> None:
+        """`consent` is given a server's offer and the hash of its preprocessing, and raises to refuse them."""
         super().__init__(client)
+        self._consent = consent
         self._equip, self._summary, self._partition, self._long_lived = equip, summary, partition, long_lived
 
     def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
         kind = message.metadata.message_type
         if kind == protocol.SURVEY:
-            return protocol.pack(
-                Surveyed(client=self.client), Payload(self._summary(protocol.unpack(message, Survey)[0]))
-            )
+            question, _ = protocol.unpack(message, Survey)
+            self._consent(question.offer, None)
+            return protocol.pack(Surveyed(client=self.client), Payload(self._summary(question)))
         if kind not in _HEADERS:
             raise MessageError("it was sent a kind of message that a fedplat client does not take")
         order, payload = protocol.unpack(message, _HEADERS[kind])
@@ -113,6 +122,7 @@ class Site(Respondent):
         return self._train(hand, order, task, weights, began_s, withdrawn)
 
     def _introduce(self, hello: Hello, preprocessing: bytes) -> Introduction:
+        self._consent(hello.offer, hello.preprocessing)
         worker = (equipment := self._equip(hello, preprocessing)).whole.worker
         return Introduction(
             client=self.client,

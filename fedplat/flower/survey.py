@@ -13,6 +13,7 @@ from fedplat.core import units
 from fedplat.core.errors import MessageError, RunError, printable
 from fedplat.data.tables.summaries import Summary, Tally
 from fedplat.flower import protocol
+from fedplat.flower.board import Board
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.post import Letter, Post
 from fedplat.flower.protocol import Farewell, Survey, Surveyed
@@ -24,7 +25,7 @@ SUMMARY = TypeAdapter(Summary)
 _MOST_BYTES = 2**24
 
 
-def survey(post: Post, question: Survey, clients: int, wanted: int, wait_s: float) -> Tally:
+def survey(post: Post, question: Survey, clients: int, wanted: int, wait_s: float, board: Board) -> Tally:
     """Wait until `wanted` of the clients have answered. One that comes later takes the others' statistics."""
     summaries: dict[int, Summary] = {}
     holders: dict[int, int] = {}
@@ -48,9 +49,11 @@ def survey(post: Post, question: Survey, clients: int, wanted: int, wait_s: floa
                 post.send([Letter(node, protocol.FAREWELL, farewell, lambda answer: None)])
             return
         summaries[client], holders[client] = summary, node
+        board.summed_up[client] = summary.rows
         events.info("Client %d summed up its %s training rows.", client, f"{summary.rows:,}")
 
     post.allow_payloads(_MOST_BYTES)
+    board.clients = clients
     events.info(
         "Waiting up to %s for %d client%s to sum up their tables.", units.duration(wait_s), wanted, "s" * (wanted > 1)
     )

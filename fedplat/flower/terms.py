@@ -38,6 +38,7 @@ def terms_of(
 ) -> Terms:
     """`settings` are the experiment's, by dotted key."""
     module, layout = local.module, local.layout
+    names = local.data.preprocessing.input_names, local.data.preprocessing.label_names
     travelling = {*layout.shapes, *layout.buffer_names}
     staying = [t for name, t in (*module.named_parameters(), *module.named_buffers()) if name not in travelling]
     return Terms(
@@ -51,6 +52,7 @@ def terms_of(
             float(t.detach().to(torch.complex128 if t.is_complex() else torch.float64).abs().nan_to_num(0, 0).sum())
             for t in staying
         ],
+        columns=hashlib.sha256(repr(names).encode()).hexdigest()[:16] if any(names) else "",
     )
 
 

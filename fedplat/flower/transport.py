@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from fedplat.clients.pacing import Withdrawn
 from fedplat.compression import dense
 from fedplat.core import units
-from fedplat.core.errors import MessageError, RunError
+from fedplat.core.errors import MessageError, OutOfRange, RunError
 from fedplat.core.messages import Event, Failure, Reply, Score, Task
 from fedplat.core.transport import Population
 from fedplat.core.updates import Updates
@@ -71,6 +71,9 @@ class FlowerTransport:
         #: The rounds in which a task has raised since the last reply, and what each such client said.
         self._broken_rounds: set[int] = set()
         self._broken_clients: dict[int, str] = {}
+        #: Why each client's latest task brought nothing to use, since the last reply that came whole.
+        self._unheard: dict[int, str] = {}
+        self._heard_round = 0
         self._clients, self._score_s = roster.expected.clients, settings.score_s
         #: Set when whoever asked for the round in hand no longer wants it.
         self.withdrawn = threading.Event()
@@ -113,7 +116,10 @@ class FlowerTransport:
         while not (self.has(count) or stop.is_set()):
             check()
             if len(self.present) == self._clients:
-                raise RunError("no client can train: each has no samples, or too little memory for the model.")
+                raise RunError(
+                    "no client can train: each has no samples, fewer than its deploy.min_rows, or too little memory "
+                    "for the model."
+                )
             if time.monotonic() > until_s:
                 missing = sorted(set(range(self._clients)) - set(self.present))
                 problem = (
@@ -140,6 +146,15 @@ class FlowerTransport:
             raise RunError(
                 f"every task of the last {len(self._broken_rounds)} rounds failed, on {listed(broken)}. "
                 f"Client {broken[0]}: {self._broken_clients[broken[0]].rstrip('.')}."
+            )
+
+    def check_heard(self, is_ending: bool) -> None:
+        """A run must not end as trained, or as diverged, if nothing of the clients' training arrived."""
+        if is_ending and self._unheard:
+            client, cause = min(self._unheard.items())
+            raise RunError(
+                f"no usable reply came from {listed(sorted(self._unheard))}. Client {client}: {cause.rstrip('.')}. "
+                "Look at the links, the clients' logs, the schedule's deadline and deploy.task_s."
             )
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
@@ -204,6 +219,7 @@ class FlowerTransport:
             self._updates.pop(client, None)
             if client in self._out:
                 self.roster.members[client].trouble = "it was late"
+                self._note_unheard(tasks[0].round, client, "it was late")
                 self._close(client)
         self._events = deque(event for event in self._events if event.task.client not in late)
         if tasks:
@@ -300,7 +316,10 @@ class FlowerTransport:
             self._events.append(self._read(answer, sent))
         except MessageError as error:
             self._fail(task, str(error), refused=True)
+            if isinstance(error, OutOfRange):
+                self._note_heard(task.round)
         else:
+            self._note_heard(task.round)
             self._close(task.client)
 
     def _read(self, answer: Message, sent: Sent) -> Reply:
@@ -316,7 +335,15 @@ class FlowerTransport:
         member.label_counts = result.label_counts
         return reply
 
+    def _note_heard(self, round: int) -> None:
+        self._unheard, self._heard_round = {}, round
+
+    def _note_unheard(self, round: int, client: int, cause: str) -> None:
+        if round != self._heard_round:
+            self._unheard[client] = cause
+
     def _fail(self, task: Task, cause: str, refused: bool = False) -> None:
+        self._note_unheard(task.round, task.client, cause)
         self._tell(task.round, task.client, cause, refused)
         self._events.append(Failure(task, now_s := self.now(), now_s, cause, refused))
         self._close(task.client)

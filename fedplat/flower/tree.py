@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,15 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedplat.compression import dense
-from fedplat.core.errors import MessageError, printable
+from fedplat.core.errors import MessageError, OutOfRange, printable
 from fedplat.core.records import Outcome, TaskRecord
 from fedplat.core.transport import Population
 from fedplat.flower import protocol, relaying
-from fedplat.flower.protocol import Hello, Payload
+from fedplat.flower.protocol import Payload
 from fedplat.flower.relaying import Assignment, Listed, Members
 from fedplat.flower.replies import content_of
 from fedplat.flower.roster import Expectation
-from fedplat.flower.settings import WEIGHT_FACTOR
 from fedplat.flower.transport import FlowerTransport
 from fedplat.server.lanes import Lane
 
@@ -80,7 +78,7 @@ class TreeTransport(FlowerTransport):
     def _list_leaves(self) -> None:
         roster, leaves = self.roster, self.leaves
         nodes = {edge: roster.members[edge].node or 0 for edge in roster.present}
-        question = {node: protocol.pack(Hello(classes=roster.expected.classes)) for node in nodes.values()}
+        question = {node: protocol.pack(roster.expected.hello) for node in nodes.values()}
         answers, leaves.edges = self._post.ask(protocol.MEMBERS, question, self._settings.silence_s), {}
         for edge, node in nodes.items():
             try:
@@ -97,9 +95,8 @@ class TreeTransport(FlowerTransport):
                     )
                 else:
                     leaves.listed[member.client] = member.model_copy(update={"device": printable(member.device, 60)})
-        claims = [member.samples for member in leaves.listed.values() if member.samples]
-        most = self._settings.max_samples or WEIGHT_FACTOR * statistics.median_low(claims or [0])
-        for client in leaves.edges:
+        most = self._settings.max_samples or 0
+        for client in leaves.edges if most else ():
             known = self._partition(client)
             if (member := leaves.listed[client]).samples > max(most, known[0] if known else 0):
                 self._say(f"Client {client} claims more samples than deploy.max_samples lets it count for.")
@@ -142,6 +139,8 @@ class TreeTransport(FlowerTransport):
             except MessageError as error:
                 member.trouble = str(error)
                 self._lose(lane, round, str(error), is_refused=node in answers and not answers[node].has_error())
+                if isinstance(error, OutOfRange):
+                    self._note_heard(round)
             lane.root_bytes = up_bytes, dense.length(weights)
         self._note_raised(round, [record for lane in lanes for record in lane.records])
 
@@ -154,6 +153,10 @@ class TreeTransport(FlowerTransport):
     def _note_raised(self, round: int, records: Sequence[TaskRecord]) -> None:
         if any(record.compute_s is not None for record in records):
             self._broken_rounds, self._broken_clients = set(), {}
-        elif raised := {record.client: record.cause for record in records if "it raised" in record.cause}:
+            self._note_heard(round)
+            return
+        for record in records:
+            self._note_unheard(round, record.client, record.cause or "it was late")
+        if raised := {record.client: record.cause for record in records if "it raised" in record.cause}:
             self._broken_rounds.add(round)
             self._broken_clients |= raised

@@ -45,13 +45,13 @@ class Watch:
         self._settings = settings
         self._best, self._best_round = -math.inf, 0
         self._refused_rounds = self._refused_updates = 0
-        self._ever_aggregated = False
+        self.ever_aggregated = False
         self.stop: Status | None = None
 
     def add(self, record: RoundRecord) -> None:
         settings = self._settings
-        if record.aggregated:
-            self._ever_aggregated, self._refused_rounds, self._refused_updates = True, 0, 0
+        if record.aggregated or record.is_withheld:
+            self.ever_aggregated, self._refused_rounds, self._refused_updates = True, 0, 0
         elif record.refused:
             self._refused_rounds += 1
             self._refused_updates += record.refused
@@ -65,12 +65,17 @@ class Watch:
             flat = settings.plateau_rounds and record.round - self._best_round >= settings.plateau_rounds
             self.stop = Status.PLATEAU if flat else None
 
+    @property
+    def has_only_refusals(self) -> bool:
+        """Whether every update since the last that was used has been refused."""
+        return self._refused_updates > 0
+
     def divergence(self, record: RoundRecord, last: bool) -> str | None:
         """What shows that the run has diverged by `record`, the latest round added; None if nothing does."""
         for name, loss in (("training", record.train_loss), ("test", record.loss)):
             if loss is not None and not loss <= self._settings.max_loss:
                 return f"the {name} loss is {loss:.3g} in round {record.round}"
         hopeless = self._refused_rounds >= _HOPELESS_ROUNDS and self._refused_updates >= _HOPELESS_UPDATES
-        if hopeless or (last and self._refused_updates and not self._ever_aggregated):
+        if hopeless or (last and self._refused_updates and not self.ever_aggregated):
             return f"none of the last {self._refused_updates} updates was finite and sound, up to round {record.round}"
         return None

@@ -109,7 +109,8 @@ def test_clients_that_join_late_raise_die_restart_and_freeze(start):
     is_used_again(1)
 
     frail.order("raise")
-    server.says("client 1 dropped out: it raised ValueError: the sensor is [31munplugged")
+    server.says("client 1 dropped out: it raised ValueError. Its own log has the cause")
+    assert "unplugged" not in server.log
     frail.hold()
     frail.kill()
     server.says("client 1 dropped out: it went silent or lost its connection")
@@ -211,7 +212,7 @@ def test_a_port_in_use(start, option):
 def test_clients_that_do_not_match_are_refused_with_the_cause(start):
     Path("other").mkdir()
     Path("other/net.py").write_text(OBEDIENT.replace("64, 10", "64, 12"))
-    np.savez("wide.npz", inputs=np.zeros((9, 64), np.float32), labels=np.arange(9))
+    np.savez("wide.npz", inputs=np.zeros((20, 64), np.float32), labels=np.arange(20) % 10)
     server, address = serve(start)
     cases = {
         "its model has other layers than the server's, with 780 trainable": ["--set", "model=other/net.py:Net"],
@@ -223,10 +224,10 @@ def test_clients_that_do_not_match_are_refused_with_the_cause(start):
         assert client.status() == 2
         assert f"the server refused client 1: {cause}" in client.log
         assert f"Refused client 1: {cause}" in server.log
-    newer = join(start, address, 1, prelude="from fedplat.flower import protocol; protocol.PROTOCOL = 2")
+    newer = join(start, address, 1, prelude="from fedplat.flower import protocol; protocol.PROTOCOL = 3")
     assert newer.status() == 2
-    assert "client 1 cannot work with this server: it speaks protocol 1, and this side 2" in newer.log
-    server.says("Refused client 1: it speaks protocol 2, and this side 1")
+    assert "client 1 cannot work with this server: it speaks protocol 2, and this side 3" in newer.log
+    server.says("Refused client 1: it speaks protocol 3, and this side 2")
 
 
 def test_tls_and_node_keys(start):

@@ -25,7 +25,7 @@ def test_a_wheel_built_from_the_source_archive_runs(tmp_path):
 
     recipes = python("-c", "from fedplat.experiments.presets import RECIPES; print(RECIPES.folder.resolve())")
     assert Path(recipes.strip()).is_relative_to(tmp_path.resolve())
-    assert "Plan: 45 runs" in python("-m", "fedplat", "bench", "stragglers", "--plan")
+    assert "Plan: 72 runs" in python("-m", "fedplat", "bench", "stragglers", "--plan")
     python("-m", "fedplat", "init")
     summary = python(
         "-m", "fedplat", "simulate", "experiment.toml", "--set", "fleet=mixed", "--set", "rounds=2", "--json"

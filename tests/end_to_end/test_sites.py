@@ -60,7 +60,7 @@ def test_sites_that_the_server_cannot_read_give_the_simulators_model(start):
 def test_text_that_only_clients_have():
     own = [Path(f"{name}.txt") for name in "ab"]
     for file in own:
-        file.write_text("abc" * 40)
+        file.write_text("abc" * 120)
     settings = {"data": {"kind": "text", "length": 6, "clients": 2}, "model": {"kind": "lstm", "hidden": 8}}
     run = deploy(settings | {"train": {"optimizer": "adam", "lr": 0.1}}, own=own)
     assert run.rounds[-1]["loss"] < run.rounds[0]["loss"] - 1

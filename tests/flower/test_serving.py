@@ -78,14 +78,14 @@ def test_a_client_without_samples_joins_and_is_never_selected(simulate):
 
 def test_files_as_own_data_and_a_client_that_lacks_a_class():
     images, labels, *_ = write_idx_folder(Path("idx"))
-    np.savez("site.npz", inputs=images[:9, None] / 255, labels=labels[:9] % 2)
+    np.savez("site.npz", inputs=images[:12, None] / 255, labels=labels[:12] % 2)
     np.savez("test.npz", inputs=images[:, None] / 255, labels=labels)
-    with pytest.raises(fedplat.RunError, match="Refused client 0: its data has the label 9, and the server's"):
+    with pytest.raises(fedplat.RunError, match="Refused client 0: its data or model cannot be used"):
         deploy({"deploy.wait_s": 1.5}, own=["idx", "site.npz"], test_data="idx")
     run = deploy(own=["idx", "site.npz"], test_data="test.npz")
     assert {(task["client"], task["samples"], task["outcome"]) for task in run.tasks()} == {
         (0, 40, "aggregated"),
-        (1, 9, "aggregated"),
+        (1, 12, "aggregated"),
     }
 
 

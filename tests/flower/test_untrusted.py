@@ -121,7 +121,7 @@ def test_reported_times_cannot_exceed_the_servers_own():
         assert phases == pytest.approx(task["busy_s"], abs=0.01)
 
 
-@pytest.mark.parametrize(("limit", "counted"), [("none", 200), (50, 50), (5000, 1000)])
+@pytest.mark.parametrize(("limit", "counted"), [("none", 1000), (50, 50), (5000, 1000)])
 def test_a_claimed_weight_is_capped(limit, counted, caplog):
     own = clients_of([10, 20, 1000])
     overrides = {"rounds": 1, "data.clients": 3, "deploy.max_samples": limit, "train.batch_size": 1000}

@@ -91,7 +91,7 @@ def test_a_hot_device_slows_down(simulate):
 
 
 def test_a_fleet_from_a_table(simulate):
-    Path("f.csv").write_text("Measured in May\nClient;Name;Step ms;profile\n1;pi;1000,5;\n0;pi;;laptop\n", "utf-16")
+    Path("f.csv").write_text("Measured in May\nClient;Name;Step ms;profile\n1;pi;1000,5;\n0;pi;;laptop\n", "utf-8-sig")
     settings = {"fleet": "f.csv", "rounds": 1, "data.clients": 2, "clients_per_round": 2, "train.batch_size": 800}
     tasks = {task["client"]: task for task in simulate(settings).tasks()}
     assert (tasks[1]["device"], tasks[1]["compute_s"], tasks[0]["device"]) == ("pi", 1.0005, "pi 2")

@@ -1,0 +1,83 @@
+"""Real links and clocks."""
+
+import contextlib
+import socket
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+from flwr.supercore.corestate import in_memory_corestate
+
+import fedplat
+from fedplat.flower import connection, protocol
+from fedplat.flower.address import Address
+from fedplat.flower.node import attend
+from tests.processes import free_port
+from tests.threads import SMALL, deploy
+
+SKEWED = """
+import datetime, time
+real, Real = time.time, datetime.datetime
+time.time = lambda: real() + 3600 * {hours}
+now = classmethod(lambda cls, tz=None: cls.fromtimestamp(time.time(), tz))
+datetime.datetime = type("datetime", (Real,), dict(now=now))
+"""
+
+
+def test_sites_whose_clocks_are_far_out(start):
+    address, settings = f"127.0.0.1:{free_port()}", ("--set", "data.clients=2", "--set", "model=linear")
+    sites = [
+        start(f"site-{n}", "client", *settings, "--server", address, "--number", n, prelude=SKEWED.format(hours=hours))
+        for n, hours in enumerate((15, -30))
+    ]
+    run = fedplat.serve(SMALL, listen=address)
+    assert (run.summary["aggregated"], [site.status() for site in sites]) == (6, [0, 0])
+
+
+def through_a_slow_link(bytes_per_s):
+    def pump(source, sink, rate):
+        with contextlib.suppress(OSError):
+            while piece := source.recv(20_000):
+                time.sleep(len(piece) / rate)
+                sink.sendall(piece)
+            sink.shutdown(socket.SHUT_WR)
+
+    def attend_slowly(site, credentials, wait_s):
+        def accept():
+            with contextlib.suppress(OSError):
+                while near := listener.accept()[0]:
+                    far = socket.create_connection(credentials.server)
+                    for ends in ((near, far, bytes_per_s), (far, near, 1e9)):
+                        threading.Thread(target=pump, args=ends, daemon=True).start()
+
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            threading.Thread(target=accept, daemon=True).start()
+            attend(site, replace(credentials, server=Address(*listener.getsockname())), wait_s)
+
+    return attend_slowly
+
+
+def test_an_upload_outlasts_flowers_limit_and_a_requests(monkeypatch):
+    """Both limits are scaled down, to well under the second that this upload of 1.2 MB takes."""
+    monkeypatch.setattr(in_memory_corestate, "OBJECT_PUSH_SESSION_TTL_SECONDS", 0.3)
+    monkeypatch.setattr(connection.Connection.call, "__defaults__", (0.7,))
+    settings = {"rounds": 1, "data.clients": 1, "model": {"kind": "mlp", "hidden": [4000]}, "train.epochs": 0.01}
+    (task,) = deploy(settings, attend=through_a_slow_link(1e6)).tasks()
+    assert (task["outcome"], task["upload_s"] > 1) == ("aggregated", True)
+
+
+@pytest.mark.parametrize("rounds", [1, 7])
+def test_a_run_with_no_usable_reply_says_so(rounds):
+    def garble(sites):
+        for site in sites:
+            site._train = lambda *arguments: protocol.pack(protocol.Farewell())
+
+    with pytest.raises(fedplat.RunError, match="no usable reply came from clients 0, 1") as error:
+        deploy({"rounds": rounds}, alter=garble)
+    assert "train.lr" not in str(error.value)
+
+
+def test_so_does_a_simulation(simulate, caplog):
+    simulate({"fleet.dropout": 1})
+    assert "No reply came" in caplog.text
