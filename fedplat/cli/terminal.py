@@ -97,23 +97,17 @@ def show_run(run: Run) -> None:
         if summary["epsilon"] is None
         else f"epsilon {summary['epsilon']:.3g} at delta {run.experiment['privacy']['delta']:g}",
         "target": time_to_target(summary),
-        "clock": f"{units.duration(summary['clock_s'])} {clock}, {units.percent(summary['idle_share'])} idle",
-        "updates": f"{summary['aggregated']:,} of {summary['selected']:,} used" + (f" ({lost})" if lost else ""),
-        "traffic": f"{uploaded(summary)} up, {units.size(summary['down_bytes'])} down",
-        "wall time": f"{units.duration(summary['wall_s'])}{engine}",
     }
+    if summary["selected"] is not None:
+        lines |= {
+            "clock": f"{units.duration(summary['clock_s'])} {clock}, {units.percent(summary['idle_share'])} idle",
+            "updates": f"{summary['aggregated']:,} of {summary['selected']:,} used" + (f" ({lost})" if lost else ""),
+            "traffic": f"{uploaded(summary)} up, {units.size(summary['down_bytes'])} down",
+            "wall time": f"{units.duration(summary['wall_s'])}{engine}",
+        }
     say(f"{_ENDINGS[summary['status']]} round {summary['rounds']:,}.")
     for name, text in lines.items():
         if text:
             say(f"  {name:<10} {text}")
-    if not summary["aggregated"]:
-        complain(
-            "No update was used, so the model is untrained. Look at "
-            + (
-                f"the causes in {records.TASKS}."
-                if is_real(summary)
-                else "the fleet's dropout and the schedule's deadline."
-            )
-        )
     page = run.path / records.REPORT
     say(f"Report: {page}" if page.exists() else f"Run folder: {run.path}")

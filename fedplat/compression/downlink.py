@@ -39,6 +39,11 @@ def _stepped(vector: Tensor, messages: Iterable[tuple[int, bytes | memoryview]],
     return torch.from_numpy(values).to(vector.device)
 
 
+def without_clients(state: dict[str, Any]) -> dict[str, Any]:
+    """A downlink's state without who holds which version. Each client is then sent the whole model once more."""
+    return {key: value for key, value in state.items() if key != "held"}
+
+
 class Downlink:
     """The server's side, for one round. `state` has the latest steps, and the version that each client holds."""
 

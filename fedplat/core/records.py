@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from pathlib import Path
@@ -72,6 +72,14 @@ class Status(StrEnum):
     UNFINISHED = "unfinished"
 
 
+#: What a private run may publish of a round. The rest shows how many clients took part, and has no noise.
+PUBLIC = ("round", "lr", "accuracy", "loss", "metrics", "epsilon")
+_NOT_PUBLIC_IN_SUMMARY = (
+    *("clock_s", "wall_s", "up_bytes", "down_bytes", "idle_share", "wasted_share", "selected", "aggregated", "late"),
+    *("dropped", "refused", "time_to_target_s", "up_bytes_to_target", "down_bytes_to_target"),
+)
+
+
 @dataclass(slots=True, kw_only=True)
 class RoundRecord:
     """A line of rounds.jsonl. Times and bytes are cumulative."""
@@ -109,14 +117,25 @@ class RoundRecord:
     wasted_s: float = 0.0
     epsilon: float | None = None
     metrics: dict[str, float | None] | None = None
+    #: Whether all but the `PUBLIC` values are left out. They are then 0 here, and null in the file.
+    is_withheld: bool = False
 
     @property
     def is_evaluated(self) -> bool:
         return self.accuracy is not None or self.loss is not None
 
+    @classmethod
+    def withheld(cls, line: Mapping[str, Any]) -> RoundRecord:
+        """The record with only the public values of `line`."""
+        counts = ("up_bytes", "down_bytes", "selected", "aggregated", "late", "dropped", "refused")
+        blank = dict.fromkeys(counts, 0) | dict.fromkeys(("clock_s", "wall_s", "idle_share"), 0.0)
+        public = {key: line.get(key) for key in PUBLIC}
+        return _ROUND.validate_python(blank | public | {"train_loss": None, "is_withheld": True})
+
     def as_dict(self) -> dict[str, Any]:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
-        values = ((field.name, getattr(self, field.name)) for field in fields(RoundRecord))
+        names = (field.name for field in fields(RoundRecord) if field.name != "is_withheld")
+        values = ((name, None if self.is_withheld and name not in PUBLIC else getattr(self, name)) for name in names)
         return {
             name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values
         }
@@ -155,7 +174,7 @@ class TaskRecord:
 
 CLIENT_SCORES = ("client_accuracy", "worst_tenth", "client_spread")
 SCORE_COLUMNS = ("client", "device", "cluster", "samples", "accuracy", "loss")
-_ROUND = TypeAdapter(RoundRecord)
+_ROUND, _LINE = TypeAdapter(RoundRecord), TypeAdapter(dict[str, Any])
 TASK_COLUMNS = tuple(field.name for field in fields(TaskRecord))
 
 
@@ -172,7 +191,10 @@ def read_rounds(path: Path) -> Iterator[RoundRecord]:
         for number, line in enumerate(lines, 1):
             if line.endswith(b"\n"):
                 try:
-                    yield _ROUND.validate_json(line, strict=True)
+                    if b'"selected": null' in line:
+                        yield RoundRecord.withheld(_LINE.validate_json(line))
+                    else:
+                        yield _ROUND.validate_json(line, strict=True)
                 except ValidationError as error:
                     first = error.errors()[0]
                     cause = ": ".join([*map(str, first["loc"]), first["msg"].lower()])
@@ -194,9 +216,11 @@ class Tally:
     late: int = 0
     dropped: int = 0
     refused: int = 0
+    is_withheld: bool = False
 
     def add(self, record: RoundRecord) -> None:
         self.last = record
+        self.is_withheld |= record.is_withheld
         self.idle_sum += record.idle_share
         self.selected += record.selected
         self.aggregated += record.aggregated
@@ -245,4 +269,4 @@ class Tally:
             "time_to_target_s": reached.clock_s if reached else None,
             "up_bytes_to_target": reached.up_bytes if reached else None,
             "down_bytes_to_target": reached.down_bytes if reached else None,
-        }
+        } | dict.fromkeys(_NOT_PUBLIC_IN_SUMMARY if self.is_withheld else ())

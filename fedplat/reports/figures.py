@@ -36,16 +36,17 @@ _ENDING_NAMES = {Outcome.LATE: "late, abandoned", Outcome.REFUSED: "refused"}
 
 @svg
 def progress(runs: Mapping[str, Run], measure: str) -> Figure:
-    """`measure` by round, by the clock and by bytes."""
+    """`measure` by round, by the clock and by bytes. Private runs may have only the first."""
     figure = Figure((WIDTH, 3.6 + 0.2 * (len(runs) // 4)))
-    panels = figure.subplots(1, 3, sharey=True)
+    totals = [run.summary["up_bytes"] for run in runs.values() if run.summary["up_bytes"] is not None]
+    panels = figure.subplots(1, 3 if totals else 1, sharey=True, squeeze=False)[0]
     lines = {}
     for index, (name, run) in enumerate(runs.items()):
         rounds = [line for line in run.rounds if line[measure] is not None]
         lines[name] = Line2D([], [], **(style := line_style(index)))
-        for axes, key in zip(panels, ("round", "clock_s", "up_bytes"), strict=True):
+        for axes, key in zip(panels, ("round", "clock_s", "up_bytes"), strict=False):
             axes.plot(
-                [r[key] for r in rounds],
+                np.array([r[key] for r in rounds], float),
                 [r[measure] for r in rounds],
                 marker="o" if len(rounds) < 15 else "",
                 markersize=3,
@@ -53,13 +54,14 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
             )
     targets = {run.summary["target_accuracy"] for run in runs.values()} - {None} if measure == "accuracy" else set()
     clock = "clock (s)" if any(is_real(run.summary) for run in runs.values()) else "simulated clock (s)"
-    for axes, label in zip(panels, ("round", clock, "bytes uploaded"), strict=True):
+    for axes, label in zip(panels, ("round", clock, "bytes uploaded"), strict=False):
         axes.set(xlabel=label, xlim=(0, None))
         axes.grid(alpha=0.25)
         for target in targets:
             lines["target"] = axes.axhline(target, color="#888888", linestyle="--", linewidth=0.8)
     panels[0].xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    _label_bytes(panels[2], [run.summary["up_bytes"] for run in runs.values()])
+    if totals:
+        _label_bytes(panels[2], totals)
     _label_measure(panels[0], measure)
     legend(figure, lines, 4 if max(map(len, lines)) > 18 else 8)
     return figure

@@ -13,7 +13,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, file_in, user_path, write_atomically
 from fedplat.reports.digest import Digest
 from fedplat.reports.run import Run, load_run
-from fedplat.reports.tables import compression, overview
+from fedplat.reports.tables import compression, overview, with_records
 
 _MOST_DEVICES = 40
 _MARK = b'<meta name="generator" content="fedplat">'
@@ -145,11 +145,12 @@ def write_report(
         "report.html.jinja",
         overview=overview(runs),
         measure=figures.MEASURE_NAMES[measure].capitalize(),
-        progress=figures.progress(runs, measure) if measure != "round" else figures.pace(runs),
+        progress=figures.progress(runs, measure) if measure != "round" else figures.pace(with_records(runs)),
+        has_clock=bool(with_records(runs)),
         metrics=figures.metrics(runs) if any(run.summary["metrics"] for run in runs.values()) else None,
         codecs=codecs,
-        traffic=groups.traffic(runs),
-        compression=codecs and figures.compression(runs, measure),
+        traffic=groups.traffic(with_records(runs)),
+        compression=codecs and figures.compression(with_records(runs), measure),
         shown_round=shown_round,
         sections=sections,
         mixes=list(mixes.values()),

@@ -79,7 +79,8 @@ class Run:
                 f"{self.path} has no model for cluster {cluster!r}. Only the clustering similar makes any."
             )
         try:
-            return safetensors.torch.load(path.read_bytes())
+            # The library's order differs from call to call.
+            return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"cannot read {path}: {error}. Resuming the run writes it again.") from error
 

@@ -37,9 +37,11 @@ def is_real(summary: Mapping[str, Any]) -> bool:
 def time_to_target(summary: Mapping[str, Any]) -> str:
     if summary["target_accuracy"] is None:
         return ""
-    if summary["time_to_target_s"] is None:
+    if summary["rounds_to_target"] is None:
         return f"{summary['target_accuracy'] * 100:.4g}% not reached"
-    reached = f"{summary['target_accuracy'] * 100:.4g}% at {units.duration(summary['time_to_target_s'])}"
+    reached = f"{summary['target_accuracy'] * 100:.4g}%"
+    if summary["time_to_target_s"] is not None:
+        reached += f" at {units.duration(summary['time_to_target_s'])}"
     return f"{reached}, round {summary['rounds_to_target']}"
 
 
@@ -49,6 +51,10 @@ def metrics_text(metrics: Mapping[str, float | None]) -> str:
 
 def uploaded(summary: Mapping[str, Any]) -> str:
     return units.size(summary["up_bytes"]) + (" (estimated)" if summary["up_bytes_estimated"] else "")
+
+
+def _updates_used(summary: Mapping[str, Any]) -> str:
+    return units.MISSING if summary["selected"] is None else f"{summary['aggregated']:,} of {summary['selected']:,}"
 
 
 def overview(runs: Mapping[str, Run]) -> TextTable:
@@ -66,7 +72,7 @@ def overview(runs: Mapping[str, Run]) -> TextTable:
                 "idle": units.percent(run.summary["idle_share"]),
                 "upload": uploaded(run.summary),
                 "download": units.size(run.summary["down_bytes"]),
-                "updates used": f"{run.summary['aggregated']:,} of {run.summary['selected']:,}",
+                "updates used": _updates_used(run.summary),
                 "engine": "none: a dry run" if run.summary["mode"] == Mode.DRY_RUN else run.summary["engine"],
                 "wall time": units.duration(run.summary["wall_s"]),
             }
@@ -75,9 +81,18 @@ def overview(runs: Mapping[str, Run]) -> TextTable:
     )
 
 
+def with_records(runs: Mapping[str, Run]) -> dict[str, Run]:
+    """Without the private runs that keep no counts, bytes or times."""
+    return {name: run for name, run in runs.items() if run.summary["selected"] is not None}
+
+
 def compression(runs: Mapping[str, Run]) -> TextTable | None:
     """None unless some run has a codec, a compressed downlink or a transform."""
-    rows = [_compression_row(name, run) for name, run in runs.items() if run.summary["mode"] not in _NOT_ENCODED]
+    rows = [
+        _compression_row(name, run)
+        for name, run in with_records(runs).items()
+        if run.summary["mode"] not in _NOT_ENCODED
+    ]
     if all((row["codec"], row["downlink"], row["transform"]) == ("dense", "dense", "") for row in rows):
         return None
     return TextTable.of(

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.engines import Choice
-from fedplat.core import records
+from fedplat.core import records, seeding
 from fedplat.core.errors import DivergedError
 from fedplat.core.files import write_atomically, write_json
 from fedplat.core.records import Mode, RoundRecord, Status, Tally, TaskRecord
@@ -30,6 +30,7 @@ from fedplat.server.lanes import Server
 from fedplat.server.loop import run_round
 from fedplat.server.output import Output
 from fedplat.server.redacting import Redact
+from fedplat.server.sealing import seal_checkpoint
 from fedplat.server.state import ServerState
 from fedplat.server.stopping import Evaluation, Watch
 from fedplat.strategies.clustering import Similar
@@ -73,10 +74,14 @@ class Course:
     redactions: Sequence[Redact] = ()
     #: Whether the parts hold a secret key. It is then saved at once, and for the owner's eyes alone.
     has_key: bool = False
+    #: Whether the records lose all but their public values when the run ends.
+    withholds_records: bool = False
     #: Whether the uploads' lengths are estimates.
     estimated: bool = False
     #: Waits until a round has clients enough, or until the event is set.
     gather: Callable[[threading.Event], None] | None = None
+    #: Raises if no usable reply is coming, for a reason other than training. It is told if the run would now end.
+    check_replies: Callable[[bool], None] = lambda is_ending: None
     #: Called before each round. If the model changes its shape there, it gives what goes on with the new one.
     reshape: Callable[[ServerState], tuple[Server, GlobalModel] | None] = lambda state: None
 
@@ -85,22 +90,29 @@ class Course:
 
     def run(self, past: Sequence[RoundRecord], tasks_bytes: int) -> None:
         """Go on from the rounds in `past`. The folder gets its model and summary even if the run diverges."""
-        try:
-            with closing(Journal(self.folder, tasks_bytes, self.output.tensorboard)) as journal:
-                self._replay(past, journal)
+        with closing(Journal(self.folder, tasks_bytes, self.output.tensorboard)) as journal:
+            self._replay(past, journal)
+            try:
                 status = self._advance(journal)
-        except DivergedError as error:
-            self._conclude(Status.DIVERGED)
-            raise DivergedError(
-                f"the run diverged: {error}. Lower train.lr, or look for values in the data that are very large "
-                f"or not finite. The rounds so far are in {self.folder}."
-            ) from None
-        self._conclude(status)
+            except DivergedError as error:
+                self._conclude(Status.DIVERGED, journal)
+                raise DivergedError(
+                    f"the run diverged: {error}. Lower train.lr, or look for values in the data that are very large "
+                    f"or not finite. The rounds so far are in {self.folder}."
+                ) from None
+            if not (tally := self._tally).aggregated and not tally.is_withheld:
+                log.warning(
+                    "No %s, so the model is untrained. Tasks that were late: %d; that dropped out: %d. Look at the "
+                    "fleet's dropout and the schedule's deadline.",
+                    "reply came" if tally.late + tally.dropped == tally.selected else "update was used",
+                    *(tally.late, tally.dropped),
+                )
+            self._conclude(status, journal)
 
     def _advance(self, journal: Journal) -> Status:
         state, last = self.state, self._tally.last
         began = time.perf_counter() - (last.wall_s if last else 0.0)
-        stopped = False
+        stopped, first_round = False, state.round + 1
         if self._watch.stop and state.round < self.rounds:
             setting = "stop_at_target=false" if self._watch.stop is Status.TARGET else "plateau_rounds=none"
             log.info("%s stopped early. To go past that, set evaluate.%s.", self.folder, setting)
@@ -112,11 +124,14 @@ class Course:
                 record.wall_s = time.perf_counter() - began
                 journal.append(record, tasks)
                 self._note(record)
-                if sign := self._watch.divergence(record, last=record.round == self.rounds):
+                sign = self._watch.divergence(record, last=record.round == self.rounds)
+                if sign or record.round == self.rounds:
+                    self.check_replies(self._watch.has_only_refusals if sign else not self._watch.ever_aggregated)
+                if sign:
                     raise DivergedError(sign)
                 every = self.output.checkpoint_every
                 is_due = record.round % every == 0 if every else time.perf_counter() >= self._next_save
-                if is_due or (self.has_key and record.round == 1):
+                if is_due or (self.has_key and record.round == first_round):
                     self._save(journal)
                 stopped = self._call_back(record, journal)
             self._save(journal)
@@ -131,7 +146,9 @@ class Course:
 
     def _run_round(self) -> tuple[RoundRecord, list[TaskRecord]]:
         self.server, self.model = self.reshape(self.state) or (self.server, self.model)
-        account = run_round(self.server, self.state)
+        # A deployment's round is mostly a wait for other processes, which may be this one's threads.
+        with nullcontext() if self.mode is Mode.DEPLOYMENT else seeding.TURN:
+            account = run_round(self.server, self.state)
         record, tasks = account.record(self._tally.last), account.tasks
         for redact in self.redactions:
             record, tasks = redact(record, tasks)
@@ -211,7 +228,13 @@ class Course:
         self._saved_round = state.round
         self._next_save = now + max((now - began) / _CHECKPOINT_SHARE, _CHECKPOINT_GAP_S)
 
-    def _conclude(self, status: Status) -> None:
+    def _conclude(self, status: Status, journal: Journal) -> None:
+        if self.withholds_records:
+            past = records.read_rounds(self.folder / records.ROUNDS)
+            self._replay([RoundRecord.withheld(record.as_dict()) for record in past], journal)
+        if self.has_key and (checkpoint := self.folder / records.CHECKPOINT).exists():
+            # Rounds after a diverged run's checkpoint have been shown, and must not be run again with other noise.
+            checkpoint.unlink() if status is Status.DIVERGED else seal_checkpoint(checkpoint)
         if self.mode is not Mode.DRY_RUN:
             tensors = self.model.state_dict(self.state.weights)
             write_atomically(self.folder / records.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))

@@ -169,8 +169,8 @@ def _rehearse(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
 
     Its engine is chosen here too. Timings would differ between nodes, and with them the last bits of the results.
     """
+    from fedplat.core.threads import torch_threads
     from fedplat.experiments.preparation import fleet_of, prepare
-    from fedplat.experiments.running import torch_threads
     from fedplat.experiments.venues import engine_for
 
     groups: dict[str, dict[str, Experiment]] = {}

@@ -18,6 +18,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.settings import NONE
 from fedplat.experiments.documents import Table, dotted
 from fedplat.experiments.layers import is_code_key, is_path_key
+from fedplat.experiments.migrations import as_first_released
 from fedplat.experiments.schema import Experiment
 
 #: Settings that change no run's numbers.
@@ -84,8 +85,16 @@ class Signer:
         self._digests: dict[str, str] = {}
 
     def sign(self, experiment: Experiment, is_dry: bool) -> str:
-        table = dict(_without(rewritten(experiment.table(), self._digest), ""))
+        digest = self._digest if experiment.privacy.noise is None else self._blind_digest
+        table = dict(_without(rewritten(experiment.table(), digest), ""))
         return hashlib.sha256(json.dumps([table, is_dry], sort_keys=True).encode()).hexdigest()[:16]
+
+    def _blind_digest(self, key: str, text: str) -> str:
+        """A private run's name must not tell whether a guess at its data is right, so that counts by its date."""
+        if key != "data.path" or not Path(text).exists():
+            return self._digest(key, text)
+        _, files = files_of(key, text) or (Path(), [])
+        return repr([(file.name, file.stat().st_mtime_ns) for file in files])
 
     def _digest(self, key: str, text: str) -> str:
         if text not in self._digests:
@@ -105,4 +114,5 @@ class Signer:
 def _without(table: Table, key: str) -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
         if dotted(key, name) not in _IDLE_KEYS:
-            yield name, dict(_without(value, name)) if isinstance(value, dict) and not key else value
+            own = dict(_without(value, name)) if isinstance(value, dict) and not key else value
+            yield name, as_first_released(name, own)

@@ -140,9 +140,13 @@ def _combinations(suite: Suite, variant: Variant) -> list[dict[str, Any]]:
 def _best_by(suite: Suite, experiments: Sequence[Experiment], document: Document) -> str:
     has_target = all(experiment.evaluate.target_accuracy for experiment in experiments)
     is_regression = any(experiment.task.kind == "regression" for experiment in experiments)
-    best_by = suite.best_by or ("time_to_target_s" if has_target else "loss" if is_regression else "accuracy")
+    has_clock = not any(experiment.privacy.withholds_records for experiment in experiments)
+    to_target = "time_to_target_s" if has_clock else "rounds_to_target"
+    best_by = suite.best_by or (to_target if has_target else "loss" if is_regression else "accuracy")
     if best_by.endswith(("_target", "_target_s")) and not has_target:
         problem = f"{best_by} needs a target. Set evaluate.target_accuracy in the base."
+    elif best_by in ("time_to_target_s", "up_bytes_to_target") and not has_clock:
+        problem = f"a private run records no {best_by}. If the data is public, set privacy.keep_records in the base."
     elif best_by == "worst_tenth" and not all(experiment.evaluate.holdout for experiment in experiments):
         problem = "worst_tenth needs clients' own samples. Set evaluate.holdout in the base."
     else:

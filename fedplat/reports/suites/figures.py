@@ -123,7 +123,8 @@ def _curves(axes: Axes, results: Mapping[str, Result], x: str, y: str) -> None:
     ends = []
     for index, result in enumerate(results.values()):
         runs = [t.run().rounds for t in result.trials if t.is_sound]
-        curves = [np.array(points).T for run in runs if (points := [(r[x], r[y]) for r in run if r[y] is not None])]
+        scored = ([(r[x], r[y]) for r in run if r[x] is not None and r[y] is not None] for run in runs)
+        curves = [np.array(points).T for points in scored if points]
         if len(curves) < len(result.trials):
             # A mean of the survivors would hide the others.
             for curve in curves:
