@@ -14,6 +14,7 @@ import tomli_w
 from fedplat.core import records, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.files import LOCK, PathLike, is_vacant, locked, numbered_folder, user_path, write_atomically
+from fedplat.experiments import migrations
 from fedplat.experiments.layers import flattened, is_code_key, is_path_key
 from fedplat.experiments.loading import Layer, Source, resolve
 from fedplat.experiments.schema import Experiment
@@ -22,7 +23,8 @@ from fedplat.reports.run import load_run
 _HEADING = "# Written by fedplat: every setting of this run."
 # These keys may differ on a resume. The data's own hash stands in for its path.
 _FREE = re.compile(
-    r"format|rounds|data\.(path|preprocessing|test_path|memory_mb)|train\.start_from|privacy\.max_epsilon|(engine|output|deploy)\..*|evaluate\.(?!every|holdout).*"
+    r"format|rounds|data\.(path|preprocessing|test_path|memory_mb|encoding.*|not_identifiers)|train\.start_from"
+    r"|privacy\.(max_epsilon|keep_records)|(engine|output|deploy)\..*|evaluate\.(?!every|holdout).*"
     r"|(strategy|fleet|fleet\.devices\[\d+\])\.(preset|description|source|threads)"
 )
 
@@ -33,8 +35,9 @@ def choose(
     """The experiment to run and its folder. A resume that names no experiment takes the stored one."""
     name = Path(source).stem if isinstance(source, str | os.PathLike) else "experiment"
     folder = user_path(out) if out is not None else numbered_folder(name, resume=True) if resume else None
-    if source is None and resume and folder is not None and not is_vacant(folder) and holds_run(folder):
-        source = folder / records.EXPERIMENT
+    if resume and folder is not None and not is_vacant(folder) and holds_run(folder):
+        layers = [Layer.of(folder / records.EXPERIMENT if source is None else source), *overrides]
+        return migrations.resumed(layers, folder), folder
     experiment = resolve([*([] if source is None else [Layer.of(source)]), *overrides])
     return experiment, folder or numbered_folder(name, resume=False)
 

@@ -5,21 +5,20 @@ from __future__ import annotations
 import errno
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-
-import torch
 
 from fedplat.core import records
 from fedplat.core.errors import DivergedError, RunError
 from fedplat.core.files import write_atomically, write_json
 from fedplat.core.records import Mode, RoundRecord
+from fedplat.core.threads import torch_threads
 from fedplat.data.federated import label_counts
 from fedplat.data.views import in_round
 from fedplat.experiments import folder as folders
-from fedplat.experiments import private
+from fedplat.experiments import migrations, private
 from fedplat.experiments.baselines import Baseline
 from fedplat.experiments.phases import Phases, fill
 from fedplat.experiments.preparation import LoadData, PassedModel, Prepared, prepare
@@ -47,9 +46,11 @@ def run_experiment(
     load_data: LoadData | None = None,
     on_round: Callable[[Round], object] | None = None,
     venue: Venue | None = None,
+    starting: Callable[[Path], AbstractContextManager[object]] = nullcontext,
 ) -> Run:
+    """`starting` is entered as soon as the folder is the run's, before any data is read."""
     venue = venue or (Simulator() if experiment.baseline == "none" else Baseline())
-    with folders.claimed(folder, resume), disk_errors(folder):
+    with folders.claimed(folder, resume), disk_errors(folder), starting(folder):
         path = folder / records.CHECKPOINT
         checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
         if resume and checkpoint is None:
@@ -68,6 +69,10 @@ def run_experiment(
                     for outdated in (records.SUMMARY, records.REPORT, records.CLUSTERS):
                         (folder / outdated).unlink(missing_ok=True)
                     setup = prepared.description() | {"mode": venue.mode} | asdict(stage.choice) | stage.facts
+                    setup["first_release"] = migrations.first_release(folder)
+                    if experiment.privacy.noise is not None:
+                        # It is chosen by the clients' sizes.
+                        setup["tuning"] = {}
                     write_atomically(folder / records.PREPROCESSING, prepared.local.data.preprocessing.as_json())
                     write_json(folder / records.SETUP, setup)
                     course.run(past, checkpoint.tasks_bytes if checkpoint else 0)
@@ -124,6 +129,8 @@ def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Roun
         estimated=stage.facts.get("up_bytes_estimated", False),
         redactions=[*stage.redactions, *anonymous],
         has_key=is_private,
+        withholds_records=experiment.privacy.withholds_records and not is_dry,
+        check_replies=stage.check_replies,
         gather=stage.gather,
         reshape=phases.reshape,
     )
@@ -134,16 +141,6 @@ def open_run(folder: Path, experiment: Experiment) -> Run:
     if experiment.output.report:
         report([run])
     return run
-
-
-@contextmanager
-def torch_threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @contextmanager

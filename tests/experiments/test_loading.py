@@ -100,7 +100,7 @@ def test_an_error_in_an_override_or_a_preset_points_there(load, tmp_path):
         load("fleet.preset = 'lab.toml'")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-8"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_files_as_editors_save_them(load, encoding, newline):
     text = TEMPLATE.replace("[fleet]", '[fleet]\ndescription = "café"')

@@ -74,6 +74,10 @@ def test_every_command_line_still_parses():
 def test_the_examples_run(name, monkeypatch):
     lines = Path("manual/examples/README.md").read_text().split(f"cd {name}\n")[1].split("```")[0].splitlines()
     monkeypatch.chdir(f"manual/examples/{name}")
+    if name == "sites":
+        # The upgrade step for files that are not UTF-8.
+        file = Path("experiment.toml")
+        file.write_text(file.read_text().replace("[data]\n", '[data]\nencoding = { "hill.csv" = "utf-16" }\n'))
     for line in lines:
         runpy.run_path(line.split()[1]) if line.startswith("python") else command(line)
     assert fedplat.load_run(*Path("runs").iterdir()).summary["status"] == "finished"

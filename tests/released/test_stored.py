@@ -63,6 +63,8 @@ def test_a_finished_model_reads_its_table_in_the_encoding_that_it_had():
     stored.write_text("\n".join(here if line.startswith("path = ") else line for line in lines))
     scores = fedplat.evaluate("finished/windows-1252", "tables/windows-1252.csv")
     assert (list(scores["confusion"]), scores["accuracy"] > 0.6) == (["guéri", "malade"], True)
+    Path("new.csv").write_text(Path("tables/windows-1252.csv").read_text("cp1252"))
+    assert fedplat.evaluate("finished/windows-1252", "new.csv") == scores
 
 
 def test_reports_are_drawn():
