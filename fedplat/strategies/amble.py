@@ -22,6 +22,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -60,9 +61,9 @@ class _Base(NamedTuple):
         return self.batch // 4 or min(self.batch + 4, self.max_batch)
 
 
-def _soonest_reply_s(plan: Plan, speeds: Sequence[Speed]) -> float:
-    """What the slowest of these would need for a plan's transfers, a probe and one step."""
-    return max(s.transfer_s + s.cost.step_s(plan.probe_batch) + s.cost.step_s(plan.batch_size) for s in speeds)
+def _soonest_reply_s(speeds: Sequence[Speed], probe_batch: int, batch: int) -> float:
+    """What the slowest of these would need for its transfers, a probe and one step."""
+    return max(s.transfer_s + s.cost.step_s(probe_batch) + s.cost.step_s(batch) for s in speeds)
 
 
 class Amble(Planner):
@@ -130,11 +131,12 @@ class Amble(Planner):
         ]
         if self.min_work:
             longer_s = Patience(context.state).wait_s(len(cohort))
+            unknown_s = cache(partial(_soonest_reply_s, recent))
             for base, plan in zip(bases, plans, strict=True):
-                like = (
-                    [base.estimate.speed(base.down_bytes, plan.budget_bytes or up_bytes)] if base.estimate else recent
-                )
-                plan.wait_s = max(longer_s, _WAIT_MARGIN * _soonest_reply_s(plan, like))
+                own = base.estimate and base.estimate.speed(base.down_bytes, plan.budget_bytes or up_bytes)
+                batches = plan.probe_batch, plan.batch_size
+                soonest_s = _soonest_reply_s([own], *batches) if own else unknown_s(*batches)
+                plan.wait_s = max(longer_s, _WAIT_MARGIN * soonest_s)
         return plans
 
     def _full_bytes(self, context: Context) -> int:
