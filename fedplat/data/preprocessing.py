@@ -76,6 +76,10 @@ class Preprocessing(_Stored):
     def outputs(self) -> int:
         return self.values if self.task == "regression" else len(self.classes)
 
+    @property
+    def has_frames(self) -> bool:
+        return bool(self.input_names or self.label_names)
+
     def as_json(self) -> str:
         unnamed = {key for key in ("input_names", "label_names") if getattr(self, key) is None}
         return self.model_dump_json(indent=1, exclude=unnamed) + "\n"

@@ -155,7 +155,7 @@ def terms_for(experiment: Experiment, prepared: Prepared, edge: bool = False) ->
 
 def _expectation(experiment: Experiment, prepared: Prepared, has_partitions: bool) -> Expectation:
     data = prepared.local.data
-    is_sent = isinstance(experiment.data, Files) or data.preprocessing.input_names or data.preprocessing.label_names
+    is_sent = isinstance(experiment.data, Files) or data.preprocessing.has_frames
 
     def partition(client: int) -> tuple[int, str] | None:
         return (int(data.sizes[client]), terms.partition_hash(data, client)) if has_partitions else None

@@ -88,8 +88,7 @@ def _metrics_of(experiment: Experiment, known: Preprocessing) -> tuple[metrics.M
     found, classes = dict[str, metrics.Metric](), known.outputs
     for name in given:
         if name not in METRICS:
-            function = _function("task.metrics", name)
-            found[metric_name(name)] = metrics.UsersMetric(metric_name(name), classes, function)
+            found[metric_name(name)] = metrics.UsersMetric(metric_name(name), classes, _function("task.metrics", name))
         elif METRICS[name] != known.task:
             raise InputError(f"task.metrics: {name} is for {METRICS[name]}, and the task is {known.task}.")
         elif name == "auc" and classes > _MOST_AUC_CLASSES:

@@ -46,7 +46,7 @@ def first_release(folder: Path) -> str:
 def resumed(layers: Sequence[Layer], folder: Path) -> Experiment:
     """The experiment that `layers` describe, for going on with the run in `folder`."""
     experiment = resolve(layers)
-    if first_release(folder) == __version__:
+    if (release := first_release(folder)) == __version__:
         return experiment
     stored = Document.read(folder / records.EXPERIMENT).table
     if stored["strategy"]["preset"] == (experiment.strategy.preset or "none"):
@@ -54,7 +54,7 @@ def resumed(layers: Sequence[Layer], folder: Path) -> Experiment:
         parts = {name: part for name, part in stored["strategy"].items() if isinstance(part, dict)}
         strategy = {name: _ADDED.get((name, part["kind"]), {}) | part for name, part in parts.items()}
         experiment = resolve([Layer.of({"strategy": strategy}), *layers])
-    if first_release(folder) != FIRST:
+    if release != FIRST:
         return experiment
     return with_encoding_then(experiment, stored["data"].get("encoding", "none"))
 
@@ -93,6 +93,7 @@ def _encoding_then(file: Path) -> str | None:
                 return name
         content.seek(0)
         try:
-            return "utf-8" if [line.decode()[:0] for line in content if not line.isascii()] else None
+            beyond_ascii = sum(len(line.decode()) for line in content if not line.isascii())
         except UnicodeDecodeError:
             return "cp1252"
+        return "utf-8" if beyond_ascii else None

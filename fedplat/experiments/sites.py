@@ -61,13 +61,13 @@ def open_site(
     device = experiment.engine.torch_device() if device_name is None else find_device(device_name, "--device")
     experiment.check_real()
     own, equipped = held(experiment, client, data), dict[tuple[int, str], Equipment]()
-    experiment, has_frames = own.experiment, own.known and (own.known.input_names or own.known.label_names)
+    experiment = own.experiment
     # A numbered partition is of a data set that the server has too.
     min_rows = experiment.deploy.min_rows if own.partition is None else 1
     make_private(state)
 
     def equip(hello: Hello, payload: bytes) -> Equipment:
-        is_received = not own.known or bool(has_frames and hello.preprocessing)
+        is_received = not own.known or (own.known.has_frames and bool(hello.preprocessing))
         if (key := (hello.classes, hello.preprocessing if is_received else "")) not in equipped:
             known = _received(hello, payload, state) if is_received else None
             known = _adapted(own.known, hello.classes, known) if own.known else known
