@@ -22,7 +22,7 @@ from peaks import own_peak_mb
 import fedplat
 from fedplat import parts
 from fedplat.compression.base import Job
-from fedplat.compression.codecs import CODECS
+from fedplat.compression.registry import CODECS
 
 HERE = Path(__file__).parent
 ENTRIES, WORKERS, REPEATS = 10_000_000, 20, 7
@@ -43,11 +43,11 @@ def selection(folder: Path) -> None:
         codec, state, memory, rounds = CODECS.parse({"kind": kind, "density": 0.01}), {}, {}, itertools.count(1)
 
         def select(update: np.ndarray) -> float:
-            reception = codec.reception(0, next(rounds), sizes, range(WORKERS), state)
+            receiver = codec.receiver(0, next(rounds), sizes, range(WORKERS), state)
             clients = range(WORKERS if codec.asks_again else 1)
-            jobs = {c: Job(reception.place(c), sizes, reception.briefs()[c], None, memory) for c in clients}
+            jobs = {c: Job(receiver.place(c), sizes, receiver.briefs()[c], None, memory) for c in clients}
             encoded = {client: codec.encode(update, job) for client, job in jobs.items()}
-            reception.requests({client: memoryview(one.message) for client, one in encoded.items()})
+            receiver.requests({client: memoryview(one.message) for client, one in encoded.items()})
             return statistics.fmean(one.select_s for one in encoded.values())
 
         return select

@@ -17,7 +17,7 @@ import psutil
 import tomli_w
 
 import fedplat
-from fedplat.experiments.templates import write_flower_app
+from fedplat.config.templates import write_flower_app
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.helpers import weight_gap

@@ -12,7 +12,7 @@ import psutil
 from peaks import own_peak_mb
 
 import fedplat
-from fedplat.experiments.layers import parse_assignments
+from fedplat.config.merge import parse_assignments
 
 WORKLOAD = {
     "rounds": 200,

@@ -24,8 +24,8 @@ import torch
 from peaks import peak_mb_of
 
 import fedplat
+from fedplat.config.load import Layer, resolve
 from fedplat.data.views import training_rows, viewed
-from fedplat.experiments.loading import Layer, resolve
 
 HERE = Path(__file__).parent
 FEDPLAT = [sys.executable, "-m", "fedplat"]

@@ -17,7 +17,7 @@ from peaks import own_peak_mb
 from peers.workload import FILE, Stopwatch
 
 import fedplat
-from fedplat.experiments.layers import parse_assignments
+from fedplat.config.merge import parse_assignments
 
 UNEQUAL = {"strategy": "amble", "fleet": "lognormal", "data.partition": {"kind": "dirichlet", "alpha": 0.5}}
 SYNTHETIC = {"data.kind": "synthetic", "model": "linear", "clients_per_round": 1000, "train.lr": 0.01, "rounds": 8}

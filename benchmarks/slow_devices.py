@@ -21,7 +21,8 @@ from own_data import COLUMNS
 from torch import nn
 
 import fedplat
-from fedplat.data import downloads, idx
+from fedplat.data import downloads
+from fedplat.data.readers import idx
 
 CLIENTS, ROUNDS, SCORED_ROUNDS, SEEDS = 200, 80, 10, (0, 1, 2)
 QUIET = {"engine.threads": 1, "output.report": False}

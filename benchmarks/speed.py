@@ -24,7 +24,7 @@ import torch
 from peers.workload import FILE, Stopwatch, Timed, Workload
 
 import fedplat
-from fedplat.experiments.layers import flattened, parse_assignments
+from fedplat.config.merge import flattened, parse_assignments
 
 OTHERS = Path(__file__).with_name("other_networks.py")
 MODELS = {name: name for name in ("linear", "mlp", "lenet")} | {

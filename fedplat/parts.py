@@ -1,12 +1,12 @@
 """What a user's own part subclasses, receives and returns."""
 
-from fedplat.clients.objectives import Objective
+from fedplat.clients.algorithms.base import Objective
+from fedplat.core.context import Context
 from fedplat.core.messages import Plan, Reply
 from fedplat.core.updates import Updates
 from fedplat.core.work import Work
 from fedplat.data.partitions import Partition
 from fedplat.strategies.aggregators import Aggregator
-from fedplat.strategies.context import Context
 from fedplat.strategies.optimizers import Optimizer
 from fedplat.strategies.planners import Planner
 from fedplat.strategies.schedules import Exchange, Schedule

@@ -5,11 +5,11 @@ import functools
 import torch
 from hypothesis import strategies as st
 
-from fedplat.clients.batched import native
-from fedplat.clients.batched.engine import BatchedEngine
-from fedplat.clients.batched.tuning import Tuning
-from fedplat.clients.objectives import Proximal
-from fedplat.clients.sequential import SequentialEngine
+from fedplat.clients.algorithms.base import Proximal
+from fedplat.clients.engines.batched import native
+from fedplat.clients.engines.batched.engine import BatchedEngine
+from fedplat.clients.engines.batched.tuning import Tuning
+from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from tests.helpers import by_client, clients_of, local_training

@@ -12,15 +12,15 @@ import torch
 from torch import nn
 
 import fedplat
-from fedplat.clients.local import LocalTraining
-from fedplat.clients.objectives import Plain
+from fedplat.clients.algorithms.base import Plain
+from fedplat.clients.engines.base import LocalTraining
 from fedplat.core.weights import Layout
 from fedplat.core.work import Training
-from fedplat.data import idx
 from fedplat.data.federated import example
-from fedplat.data.passed import gather
+from fedplat.data.from_python import gather
+from fedplat.data.readers import idx
+from fedplat.models.checks import smallest_batch
 from fedplat.models.cost import measure
-from fedplat.models.fit import smallest_batch
 
 
 def clients_of(sizes, shape=(4,), classes=3, seed=0, tokens=None):

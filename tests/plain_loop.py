@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import torch
 
-from fedplat.clients.local import draw_batches
+from fedplat.clients.engines.base import draw_batches
 from fedplat.core.work import Work, steps_for
 
 

@@ -12,8 +12,14 @@ import fedplat
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *(f"fedplat.experiments.{name}" for name in ("sites", "deployment", "serving", "joining", "edging")),
-        *("fedplat.cli.main", "fedplat.flower.node", "flwr.superlink.main", "sklearn.datasets"),
+        *(
+            "fedplat.runner.site",
+            "fedplat.runner.deployed",
+            "fedplat.api.serve",
+            "fedplat.api.join",
+            "fedplat.api.edge",
+        ),
+        *("fedplat.cli.main", "fedplat.flower.node.loop", "flwr.superlink.main", "sklearn.datasets"),
     ]
 )
 PATIENCE_S = 120

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import fedplat
-from fedplat.experiments.api import passed_layers
-from fedplat.experiments.bundles import credentials_for
-from fedplat.experiments.joining import emulated_fleet
-from fedplat.experiments.loading import Layer, resolve
-from fedplat.experiments.sites import open_site
-from fedplat.flower.node import attend
+from fedplat.api.join import emulated_fleet
+from fedplat.api.keys import credentials_for
+from fedplat.api.simulate import passed_layers
+from fedplat.config.load import Layer, resolve
+from fedplat.flower.node.loop import run_node
+from fedplat.runner.site import open_site
 from tests.processes import status_of, until
 
 _NUMBERS = itertools.count()
@@ -31,7 +31,7 @@ def site_of(stack, number, overrides=None, model=None, data=None, emulate=None, 
     return stack.enter_context(open_site(experiment, number, model, data, None, fleet, state, long_lived=True))
 
 
-def deploy(overrides=None, *, own=None, alter=None, emulate=None, attend=attend, **arguments):
+def deploy(overrides=None, *, own=None, alter=None, emulate=None, run_node=run_node, **arguments):
     """`own` has each client's own data. `alter` is given the clients' sites before they connect."""
     out = Path(arguments.pop("out", f"deployed-{next(_NUMBERS)}"))
     count = len(own) if own else resolve([Layer.of(SMALL), Layer.of(overrides or {})]).data.clients
@@ -45,7 +45,7 @@ def deploy(overrides=None, *, own=None, alter=None, emulate=None, attend=attend,
         server = pool.submit(fedplat.serve, SMALL, overrides=overrides, out=out, listen="0", **arguments)
         found = until(lambda: server.done() or status_of(out))
         clients = [
-            pool.submit(attend, site, credentials_for(found["address"], None, False, site.client), 2.0)
+            pool.submit(run_node, site, credentials_for(found["address"], None, False, site.client), 2.0)
             for site in (sites if found is not True else [])
         ]
         run = server.result()

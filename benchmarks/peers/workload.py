@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedplat.experiments.loading import Layer, resolve
-from fedplat.experiments.preparation import prepare
+from fedplat.config.load import Layer, resolve
+from fedplat.runner.prepare import prepare
 
 FILE = Path(__file__).parents[1] / "speed.toml"
 

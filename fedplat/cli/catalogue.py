@@ -7,12 +7,12 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
+from fedplat.config import presets
+from fedplat.config.experiment import SLOTS, Experiment
+from fedplat.config.merge import flattened
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.settings import NONE, Settings, Slot
 from fedplat.data.labels import Drift
-from fedplat.experiments import presets
-from fedplat.experiments.layers import flattened
-from fedplat.experiments.schema import SLOTS, Experiment
 from fedplat.simulation.fleet import Availability, Change, DeviceClass, Slowdown
 
 
@@ -70,7 +70,7 @@ def _kinds(slot: Slot[Any]) -> Iterator[str]:
         yield slot.own_kind
 
 
-def _presets(shelf: presets.Shelf) -> Iterator[str]:
+def _presets(shelf: presets.PresetFolder) -> Iterator[str]:
     for name in shelf.names():
         table = dict(shelf.open(name).table)
         yield f"{name}: {table.pop('description', '')}"

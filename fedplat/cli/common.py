@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 import typer
 
 from fedplat.cli import terminal
-from fedplat.core import records
+from fedplat.core import run_format
 from fedplat.core.errors import FedplatError, InputError, describe
 
 if TYPE_CHECKING:
-    from fedplat.core.records import RoundRecord
-    from fedplat.experiments.loading import Layer
-    from fedplat.experiments.schema import Experiment
+    from fedplat.config.experiment import Experiment
+    from fedplat.config.load import Layer
+    from fedplat.core.run_format import RoundRecord
     from fedplat.reports.run import Run
 
 P = ParamSpec("P")
@@ -60,8 +60,8 @@ def exits(command: Callable[P, None]) -> Callable[P, None]:
 
 def set_layers(sets: list[str] | None, **options: tuple[str, Any]) -> list["Layer"]:
     """The layers of `--set`, and of options that each stand for a dotted key."""
-    from fedplat.experiments.layers import parse_assignments
-    from fedplat.experiments.loading import Layer
+    from fedplat.config.load import Layer
+    from fedplat.config.merge import parse_assignments
 
     given = ((name, key, value) for name, (key, value) in options.items() if value is not None)
     shorthands = [Layer.of({key: value}, f"--{name.replace('_', '-')}") for name, key, value in given]
@@ -79,7 +79,7 @@ def run_and_show(
 ) -> None:
     """`again` is the command that goes on with an interrupted run, but for --resume and --out."""
     from fedplat.cli.progress import RoundDisplay
-    from fedplat.experiments import folder as folders
+    from fedplat.runner import folder as folders
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         experiment, folder = folders.choose(source, layers, out, resume)
@@ -95,6 +95,6 @@ def run_and_show(
 
 def show_result(run: "Run", as_json: bool) -> None:
     if as_json:
-        terminal.say((run.path / records.SUMMARY).read_text(encoding="utf-8").rstrip())
+        terminal.say((run.path / run_format.SUMMARY).read_text(encoding="utf-8").rstrip())
     else:
         terminal.show_run(run)

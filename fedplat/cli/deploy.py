@@ -9,10 +9,10 @@ import typer
 
 from fedplat.cli import terminal
 from fedplat.cli.common import ExperimentFile, Json, Out, Resume, Sets, Show, run_and_show, set_layers
-from fedplat.flower.address import DEFAULT_ADDRESS
+from fedplat.deployment.address import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
-    from fedplat.experiments.schema import Experiment
+    from fedplat.config.experiment import Experiment
     from fedplat.reports.run import Run
 
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow an address beyond loopback with no TLS or keys.")]
@@ -59,8 +59,8 @@ def server(
     edges: Edges = False,
 ) -> None:
     """Run an experiment as a server for real clients."""
-    from fedplat.experiments.serving import run_server
-    from fedplat.flower.listening import Listening
+    from fedplat.api.serve import run_server
+    from fedplat.deployment.listener import Listening
 
     listening = Listening.of(listen, health, keys, insecure)
     layers = set_layers(
@@ -107,8 +107,8 @@ def client(
     launched: Launched = False,
 ) -> None:
     """Train for a server until its run ends."""
-    from fedplat.experiments.bundles import credentials_for
-    from fedplat.experiments.joining import run_client
+    from fedplat.api.join import run_client
+    from fedplat.api.keys import credentials_for
 
     resolved = _node_experiment(experiment, sets, wait, launched)
     credentials = credentials_for(server, bundle, insecure, number)
@@ -137,7 +137,7 @@ def edge(
     launched: Launched = False,
 ) -> None:
     """Serve some clients, and be a client of a server that has --edges."""
-    from fedplat.experiments.edging import run_edge
+    from fedplat.api.edge import run_edge
 
     resolved = _node_experiment(experiment, sets, wait, launched)
     rounds = run_edge(resolved, listen, health, number, server, insecure, bundle, keys, state)
@@ -145,8 +145,8 @@ def edge(
 
 
 def _node_experiment(file: Path | None, sets: list[str] | None, wait: float | None, launched: bool) -> "Experiment":
-    from fedplat.experiments.loading import Layer, resolve
-    from fedplat.flower.launcher import exit_with_launcher
+    from fedplat.config.load import Layer, resolve
+    from fedplat.deployment.launcher import exit_with_launcher
 
     if launched:
         exit_with_launcher()
@@ -163,7 +163,7 @@ def launch(
     edges: Edges = False,
 ) -> None:
     """Run a server and a process for each client on this machine."""
-    from fedplat.experiments.serving import run_launch
+    from fedplat.api.serve import run_launch
 
     def run(resolved: "Experiment", folder: Path, show: Show) -> "Run":
         return run_launch(resolved, folder, resume, show, emulate)
@@ -207,8 +207,8 @@ def keys(
     ] = None,
 ) -> None:
     """Make a server's certificate and a bundle for each client."""
-    from fedplat.experiments.bundles import make_keys
-    from fedplat.flower.keys import Keys
+    from fedplat.api.keys import make_keys
+    from fedplat.deployment.keys import Keys
 
     bundles = make_keys(folder, server=server, clients=clients, renew=renew or ())
     if not bundles:
@@ -226,9 +226,9 @@ def keys(
 
 def revoke(folder: KeysFolder, client: Annotated[int, typer.Argument(help="The client's number.")]) -> None:
     """Shut a client out, from a running server too."""
-    from fedplat.experiments import bundles
+    from fedplat.api.keys import revoke as revoke_key
 
-    bundles.revoke(folder, client)
+    revoke_key(folder, client)
     terminal.say(
         f"Revoked client {client}. To let it back in: fedplat keys {shlex.quote(str(folder))} --renew {client}"
     )

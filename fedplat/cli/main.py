@@ -23,13 +23,13 @@ from fedplat.cli.common import (
     set_layers,
     show_result,
 )
-from fedplat.core import records
+from fedplat.core import run_format
 from fedplat.core.errors import InputError
 from fedplat.core.version import __version__
 
 if TYPE_CHECKING:
     from fedplat.cli.common import Show
-    from fedplat.experiments.schema import Experiment
+    from fedplat.config.experiment import Experiment
     from fedplat.reports.run import Run
 
 # With Rich installed, Typer 0.20 puts a backslash before each [default] even in plain help.
@@ -84,10 +84,10 @@ def simulate(
         if dry_run:
             resolved.check_dry()
 
-        from fedplat.experiments import running, venues
+        from fedplat.runner import run, simulated
 
-        venue = venues.DryRun() if dry_run else None
-        return running.run_experiment(resolved, folder, resume=resume, on_round=show, venue=venue)
+        venue = simulated.DryRun() if dry_run else None
+        return run.run_experiment(resolved, folder, resume=resume, on_round=show, venue=venue)
 
     run_and_show(
         run, experiment, set_layers(sets), out, resume, as_json, "simulate --dry-run" if dry_run else "simulate"
@@ -97,13 +97,13 @@ def simulate(
 def _simulate_flower_app(
     project: Path, experiment: Path | None, sets: list[str] | None, out: Path | None, resume: bool, as_json: bool
 ) -> None:
-    from fedplat.experiments.folder import choose
+    from fedplat.runner.folder import choose
 
     if resume:
         raise InputError("--resume: a Flower app holds its own state, so fedplat cannot resume it.")
     resolved, folder = choose(experiment, set_layers(sets), out, resume)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        from fedplat.experiments.hosting import run_project
+        from fedplat.api.flower_grid import run_project
 
         run = run_project(project, resolved, folder)
     show_result(run, as_json)
@@ -151,7 +151,7 @@ def init(
     ] = False,
 ) -> None:
     """Write a commented experiment file, or a Flower app."""
-    from fedplat.experiments import templates
+    from fedplat.config import templates
 
     if flower_app:
         folder = path or Path("fedplat-app")
@@ -160,7 +160,7 @@ def init(
             f"Wrote {written} in {folder}. Run it with: flwr run {shlex.quote(str(folder))} YOUR_SUPERLINK --stream"
         )
     else:
-        path = templates.write_experiment(path or Path(records.EXPERIMENT))
+        path = templates.write_experiment(path or Path(run_format.EXPERIMENT))
         terminal.say(f"Wrote {path}. Run it with: fedplat simulate {shlex.quote(str(path))}")
 
 

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from fedplat.cli.terminal import say
 from fedplat.core import units
-from fedplat.core.records import RoundRecord
+from fedplat.core.run_format import RoundRecord
 
 # Piped output gets a line for each tenth of the run, and one whenever this long has passed without one.
 _QUIET_S = 5.0

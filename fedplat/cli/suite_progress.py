@@ -13,10 +13,10 @@ from rich.progress import BarColumn, Progress, TextColumn
 from fedplat.cli.terminal import complain, say
 from fedplat.core import units
 from fedplat.core.errors import printable
-from fedplat.experiments.suites.benchmarking import Watcher
-from fedplat.experiments.suites.planning import Plan
-from fedplat.reports.suites.trials import Trial
+from fedplat.reports.suites.manifest import Trial
 from fedplat.reports.tables import time_to_target
+from fedplat.suites.plan import Plan
+from fedplat.suites.run import Watcher
 
 
 def _counted(count: int, noun: str) -> str:

@@ -9,7 +9,7 @@ import typer
 
 from fedplat.cli import terminal
 from fedplat.cli.common import DryRun, Sets, set_layers
-from fedplat.core import records
+from fedplat.core import run_format
 from fedplat.core.errors import RunError
 
 _MOST_ROWS_SHOWN = 40
@@ -36,9 +36,9 @@ def bench(
 ) -> None:
     """Run variants over a grid of settings, and compare them."""
     from fedplat.cli.suite_progress import SuiteDisplay, show_plan
-    from fedplat.experiments.suites.benchmarking import Workforce, run_suite
-    from fedplat.experiments.suites.planning import plan
     from fedplat.reports.suites.tables import Tables
+    from fedplat.suites.plan import plan
+    from fedplat.suites.run import Workforce, run_suite
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         workforce, planned = Workforce(jobs, ray, cpus, gpus), plan(suite, set_layers(sets), dry_run)
@@ -58,7 +58,7 @@ def bench(
         is_short = len(comparison.rows) <= _MOST_ROWS_SHOWN
         for table in [tables.full()] if is_short else [tables.winners(), tables.overall()]:
             terminal.show_table(table)
-        terminal.say(f"Report: {comparison.path / records.REPORT}")
+        terminal.say(f"Report: {comparison.path / run_format.REPORT}")
     if failed := [run for run in comparison.runs if run["error"]]:
         raise RunError(
             f"{len(failed):,} of {len(comparison.runs):,} runs failed, and are marked in the tables. The same command "

@@ -9,7 +9,7 @@ import time
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from fedplat.core import records, units
+from fedplat.core import run_format, units
 from fedplat.core.errors import printable
 from fedplat.core.logs import logging_to
 
@@ -82,11 +82,11 @@ def show_run(run: Run) -> None:
     summary = run.summary
     lost = ", ".join(f"{summary[key]:,} {key}" for key in ("late", "dropped", "refused") if summary[key])
     clock = "measured" if is_real(summary) else "simulated"
-    engine = f" on the {summary['engine']} engine" if summary["mode"] == records.Mode.SIMULATION else ""
+    engine = f" on the {summary['engine']} engine" if summary["mode"] == run_format.Mode.SIMULATION else ""
     lines = {
         "accuracy": f"{units.percent(summary['accuracy'])} (best {units.percent(summary['best_accuracy'])})"
         if summary["accuracy"] is not None
-        else "none, since this is a dry run" * (summary["mode"] == records.Mode.DRY_RUN),
+        else "none, since this is a dry run" * (summary["mode"] == run_format.Mode.DRY_RUN),
         "loss": "" if summary["loss"] is None else f"{summary['loss']:.4g}",
         "clients": f"{units.percent(summary['client_accuracy'])} on their own samples, worst tenth "
         f"{units.percent(summary['worst_tenth'])}"
@@ -109,5 +109,5 @@ def show_run(run: Run) -> None:
     for name, text in lines.items():
         if text:
             say(f"  {name:<10} {text}")
-    page = run.path / records.REPORT
+    page = run.path / run_format.REPORT
     say(f"Report: {page}" if page.exists() else f"Run folder: {run.path}")

@@ -29,8 +29,8 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show how the data is read and split, with warnings. Trains nothing."""
+    from fedplat.api.inspect import inspection
     from fedplat.cli.findings import show_inspection
-    from fedplat.experiments.tools.inspecting import inspection
 
     with redirect_stdout(sys.stderr):
         found = inspection(experiment, set_layers(sets), data, save)
@@ -41,11 +41,12 @@ def evaluate(
     run: RunFolder, data: NewData, sets: Sets = None, cluster: Cluster = None, as_json: AsJson = False
 ) -> None:
     """Score a finished run's model on new, labelled data."""
+    from fedplat.api.predict import scored
     from fedplat.cli.findings import show_scores
-    from fedplat.experiments.tools import applying, trained
+    from fedplat.runner import trained_model
 
     with redirect_stdout(sys.stderr):
-        found = applying.scored(trained.trained(run, None, cluster, set_layers(sets)), data)
+        found = scored(trained_model.trained(run, None, cluster, set_layers(sets)), data)
     terminal.say(json.dumps(found, indent=2)) if as_json else show_scores(found)
 
 
@@ -65,10 +66,11 @@ def predict(
     if out is not None:
         check_new(out)
 
-    from fedplat.experiments.tools import applying, trained
+    from fedplat.api.predict import predicted
+    from fedplat.runner import trained_model
 
     with redirect_stdout(sys.stderr):
-        frame = applying.predicted(trained.trained(run, None, cluster, set_layers(sets)), data)
+        frame = predicted(trained_model.trained(run, None, cluster, set_layers(sets)), data)
     for name in frame.select_dtypes(exclude="number"):
         frame[name] = frame[name].map(lambda text: text if re.fullmatch(r"[+-]?[\d.]+", text) else as_cell(text))
     text = frame.to_csv(index=False, float_format="%.7g", lineterminator="\n")
@@ -85,7 +87,7 @@ def export(
     cluster: Cluster = None,
 ) -> None:
     """Write a finished run's model as ONNX, checked against PyTorch."""
-    from fedplat.experiments.tools.exporting import exported
+    from fedplat.api.export import exported
 
     path, gap = exported(run, out, None, cluster)
     terminal.say(f"Wrote {path}. Its outputs are PyTorch's to within {gap:.1g}.")
@@ -99,7 +101,7 @@ def profile(
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time for.")] = 5.0,
 ) -> None:
     """Time this machine on the experiment's model, and write a device profile."""
-    from fedplat.experiments.tools.profiling import profiled
+    from fedplat.api.profile import profiled
 
     path = profiled(experiment, set_layers(sets), out, None, data, seconds)
     terminal.say(f"{path.read_text(encoding='utf-8')}Wrote {path}. Name it as the profile of one of a fleet's devices.")
@@ -110,9 +112,9 @@ def calibrate(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The new fleet file.")] = Path("fleet.toml"),
 ) -> None:
     """Turn a deployed run's timings into a fleet file."""
-    from fedplat.experiments.tools import calibrating
+    from fedplat.api import calibrate
 
-    path = calibrating.calibrate(run, out)
+    path = calibrate.calibrate(run, out)
     terminal.say(f"Wrote {path}. Try: fedplat simulate EXPERIMENT.toml --dry-run --set {shlex.quote(f'fleet={path}')}")
 
 

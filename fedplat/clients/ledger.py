@@ -10,17 +10,18 @@ from typing import Any
 
 from torch import Tensor
 
-from fedplat.clients.local import LocalTraining
-from fedplat.clients.memory import ClientMemory
+from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.state.site_file import ClientMemory
 from fedplat.clients.uploads import Uploader, each_client
-from fedplat.compression import dense, downlink
+from fedplat.compression import dense
 from fedplat.compression.base import Codec, Compressor
-from fedplat.compression.sender import Sender
 from fedplat.core.errors import MessageError
 from fedplat.core.messages import Task, Upload
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import stream_of
+from fedplat.pipeline import downlink
+from fedplat.pipeline.error_feedback import Sender
 
 
 class Ledger:

@@ -10,14 +10,14 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from fedplat.clients.local import LocalTraining
-from fedplat.clients.replica import Scorer
+from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.engines.replica import Scorer
 from fedplat.core import seeding
 from fedplat.core.messages import Score
 from fedplat.core.weights import Weights
 from fedplat.data.federated import label_counts
 from fedplat.data.views import View, in_round
-from fedplat.models.copies import is_stock
+from fedplat.models.clone import is_stock
 
 _CLIENTS_AT_ONCE, _BATCH = 200, 256
 
@@ -53,18 +53,18 @@ class Reporter:
         local, data, scores = self._local, in_round(self._local.data, round), {}
         if not isinstance(data, View):
             return {}
-        module, judge = self._scorer.ready(weights)
+        module, evaluator = self._scorer.ready(weights)
         # A user's code may mix the samples of a batch, which must then be one client's.
-        together = _CLIENTS_AT_ONCE if judge.goal.own_loss is None and is_stock(module) else 1
+        together = _CLIENTS_AT_ONCE if evaluator.criterion.own_loss is None and is_stock(module) else 1
         for start in range(0, len(clients), together):
             pool, shards = data.held_out(some := clients[start : start + together])
             if not len(rows := torch.from_numpy(np.concatenate(shards))):
                 continue
             with seeding.seeded_module(local.seed, "evaluate", round, 0, local.device):
-                rated = judge.rate(module, pool, rows, _BATCH)
+                rated = evaluator.rate(module, pool, rows, _BATCH)
             for client, own, end in zip(some, shards, itertools.accumulate(map(len, shards)), strict=True):
                 if len(own) >= self._min_rows:
-                    scores[client] = score = judge.score(rated.part(end - len(own), end))
+                    scores[client] = score = evaluator.score(rated.part(end - len(own), end))
                     # Only their sum is used, and a histogram for each client would be large.
                     total = next(iter(scores.values())).tallies
                     if total is not None and score.tallies is not None and total is not score.tallies:

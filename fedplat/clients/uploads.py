@@ -14,11 +14,11 @@ from torch import Tensor
 from fedplat.compression import dense
 from fedplat.compression.base import State, Whole
 from fedplat.compression.quantisers import Floats, Place
-from fedplat.compression.sender import VOID, Sender
 from fedplat.core.messages import ANCHOR, Task, Upload
 from fedplat.core.updates import Updates
 from fedplat.core.weights import CONTROL, Weights
 from fedplat.core.work import Work, effective_steps
+from fedplat.pipeline.error_feedback import VOID, Sender
 
 _VARIATE, _NEXT_VARIATE, _MODEL = "variate", "next-variate", "model"
 

@@ -111,10 +111,10 @@ class Compressor(Codec):
         """Answer the server's request, which is `job.brief`."""
         raise MessageError("it asks for a second message, which this codec does not have")
 
-    def reception(
+    def receiver(
         self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Reception:
-        return Reception(seed, round, sizes, cohort, state)
+    ) -> Receiver:
+        return Receiver(seed, round, sizes, cohort, state)
 
 
 class Whole(Compressor):
@@ -152,7 +152,7 @@ class Stages:
 
 
 @dataclass
-class Reception:
+class Receiver:
     """The server's side of one round. This one takes a single message from each client."""
 
     seed: int

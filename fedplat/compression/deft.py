@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from fedplat.compression import selection, wire
-from fedplat.compression.base import Job, Reception
+from fedplat.compression.base import Job, Receiver
 from fedplat.compression.bits import Ints
-from fedplat.compression.partitioned import Partitioned, PartitionedReception, Spans
+from fedplat.compression.partitioned import Partitioned, PartitionedReceiver, Spans
 from fedplat.compression.quantisers import Floats
 from fedplat.core.errors import MessageError
 
@@ -78,13 +78,13 @@ class Deft(Partitioned):
         chosen = (spans[f][0] + selection.top_k(np.abs(update[slice(*spans[f])]), shares[f]) for f in own)
         return np.concatenate([np.zeros(0, np.int64), *chosen])
 
-    def reception(
+    def receiver(
         self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Reception:
-        return _DeftReception(self, seed, round, sizes, cohort, state)
+    ) -> Receiver:
+        return _DeftReceiver(self, seed, round, sizes, cohort, state)
 
 
-class _DeftReception(PartitionedReception):
+class _DeftReceiver(PartitionedReceiver):
     def __init__(self, codec: Deft, *arguments: Any) -> None:
         super().__init__(codec, *arguments)
         workers = len(self.cohort)

@@ -17,9 +17,9 @@ import numpy as np
 from pydantic import Field
 
 from fedplat.compression import selection, wire
-from fedplat.compression.base import Job, Reception
+from fedplat.compression.base import Job, Receiver
 from fedplat.compression.bits import Ints
-from fedplat.compression.partitioned import Partitioned, PartitionedReception, Spans
+from fedplat.compression.partitioned import Partitioned, PartitionedReceiver, Spans
 from fedplat.compression.quantisers import Floats
 from fedplat.compression.wire import Packet
 
@@ -41,10 +41,10 @@ class Micro(Partitioned):
         chosen = selection.at_least(magnitudes, threshold, 2 * k if self.rule == "ours" else len(update))
         return start + (chosen if len(chosen) else selection.top_k(magnitudes, 1))
 
-    def reception(
+    def receiver(
         self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Reception:
-        return _MicroReception(self, seed, round, sizes, cohort, state)
+    ) -> Receiver:
+        return _MicroReceiver(self, seed, round, sizes, cohort, state)
 
 
 class ExDyna(Micro):
@@ -52,13 +52,13 @@ class ExDyna(Micro):
 
     kind: str = "exdyna"
 
-    def reception(
+    def receiver(
         self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Reception:
-        return _ExDynaReception(self, seed, round, sizes, cohort, state)
+    ) -> Receiver:
+        return _ExDynaReceiver(self, seed, round, sizes, cohort, state)
 
 
-class _MicroReception(PartitionedReception):
+class _MicroReceiver(PartitionedReceiver):
     def __init__(self, codec: Micro, *arguments: Any) -> None:
         super().__init__(codec, *arguments)
         self._published, self._aim = codec.rule == "published", int(codec.surplus * self.k)
@@ -92,7 +92,7 @@ class _MicroReception(PartitionedReception):
             state["threshold"] = min(start, state["threshold"] or start)
 
 
-class _ExDynaReception(_MicroReception):
+class _ExDynaReceiver(_MicroReceiver):
     def bounds(self) -> list[int]:
         """Blocks are a multiple of 32 entries, so a small model has fewer than 1,024. The last takes what is left."""
         count, parts = min(max(self.size // _ALIGNMENT, 1), _BLOCKS), len(self.cohort)

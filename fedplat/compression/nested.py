@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
 from fedplat.compression import wire
-from fedplat.compression.base import Encoded, Job, Reception
+from fedplat.compression.base import Encoded, Job, Receiver
 from fedplat.compression.bits import Ints
 from fedplat.compression.quantised import Dithered
 from fedplat.compression.quantisers import Coded, Floats, Form, Place, by_bucket, quantise, restore, spread
@@ -74,13 +74,13 @@ class NestedDithered(Dithered):
         part = replace(plain, data=plain.data[_within(failed, self.bucket, len(update))], scales=plain.scales[failed])
         return Encoded(wire.write(len(part.data), None, part, entropy=self.entropy), None)
 
-    def reception(
+    def receiver(
         self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Reception:
-        return _NestedReception(self, seed, round, sizes, cohort, state)
+    ) -> Receiver:
+        return _NestedReceiver(self, seed, round, sizes, cohort, state)
 
 
-class _NestedReception(Reception):
+class _NestedReceiver(Receiver):
     def __init__(self, codec: NestedDithered, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._codec, self._nested = codec, set(self.cohort[math.ceil(codec.plain_share * len(self.cohort)) :])

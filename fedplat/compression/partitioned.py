@@ -17,7 +17,7 @@ import numpy as np
 from pydantic import Field
 
 from fedplat.compression import selection, wire
-from fedplat.compression.base import Encoded, Job, Reception, Stages
+from fedplat.compression.base import Encoded, Job, Receiver, Stages
 from fedplat.compression.bits import Ints
 from fedplat.compression.quantisers import Floats, Form
 from fedplat.compression.sparsifiers import Sparse
@@ -52,7 +52,7 @@ class Partitioned(Sparse):
         return replace(encoded, packet=Packet(union, encoded.packet.values))
 
 
-class PartitionedReception(Reception):
+class PartitionedReceiver(Receiver):
     def __init__(self, codec: Partitioned, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._codec, self.k = codec, codec.k(self.size)

@@ -13,7 +13,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from fedplat.core.errors import InputError
-from fedplat.core.records import PREPROCESSING, STATUS
+from fedplat.core.run_format import PREPROCESSING, STATUS
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from fedplat.core.records import RUN_FORMAT
+from fedplat.core.run_format import RUN_FORMAT
 
 
 class ClientStatus(BaseModel):

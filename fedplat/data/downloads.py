@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedplat.core.errors import InputError
 from fedplat.core.files import cache_folder
-from fedplat.data import idx
+from fedplat.data.readers import idx
 
 log = logging.getLogger("fedplat")
 

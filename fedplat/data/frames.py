@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedplat.core.errors import InputError, printable
-from fedplat.data.stores import Array
+from fedplat.data.memmap import Array
 
 Names = list[str] | None
 

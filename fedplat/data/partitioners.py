@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from fedplat.core import extras
 from fedplat.core.errors import InputError, describe, suggest
-from fedplat.data.stores import Array
+from fedplat.data.memmap import Array
 
 _LABELS, _INPUTS = (
     ("label", "labels", "y", "target", "fine_label"),

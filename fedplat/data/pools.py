@@ -14,8 +14,8 @@ from fedplat.core.errors import InputError, suggest
 from fedplat.core.text import natural
 from fedplat.data.federated import PartitionedData, Samples, described
 from fedplat.data.frames import Names, in_order
+from fedplat.data.memmap import Array, Store
 from fedplat.data.preprocessing import MOST_CLASSES, PADDING, Preprocessing, Reading, TaskKind
-from fedplat.data.stores import Array, Store
 
 
 class Block(NamedTuple):

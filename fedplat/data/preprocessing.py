@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedplat.core.errors import InputError, printable, unreadable
-from fedplat.core.records import check_format
+from fedplat.core.run_format import check_format
 
 FORMAT = 1
 TaskKind = Literal["classification", "regression", "next-token"]

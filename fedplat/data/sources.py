@@ -12,9 +12,10 @@ from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from fedplat.core.errors import InputError
 from fedplat.core.settings import PASSED, Part
-from fedplat.data import cifar, downloads, idx
+from fedplat.data import downloads
 from fedplat.data.partitions import PARTITIONS, Iid, Partition, divide
 from fedplat.data.preprocessing import Preprocessing, Reading
+from fedplat.data.readers import cifar, idx
 
 if TYPE_CHECKING:
     from fedplat.data.federated import FederatedData, PartitionedData

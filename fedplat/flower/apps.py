@@ -14,10 +14,10 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedplat.core.errors import FedplatError, describe, for_the_server
 from fedplat.core.logs import logging_to
-from fedplat.flower import protocol
 from fedplat.flower.internals import ErrorCode
-from fedplat.flower.respondent import reply_to
-from fedplat.flower.site import Site
+from fedplat.flower.node.client import Site
+from fedplat.flower.node.handler import reply_to
+from fedplat.flower.protocol import messages
 
 __all__ = ["ClientApp", "Config", "Grid", "ServerApp", "client_app", "flower_log", "server_app"]
 
@@ -64,7 +64,7 @@ def client_app(open_site: Callable[[Config], AbstractContextManager[Site]]) -> C
 
     app.train()(answer)
     app.evaluate()(answer)
-    app.train(protocol.AGAIN.partition(".")[2])(answer)
-    for kind in (protocol.HELLO, protocol.SURVEY, protocol.FAREWELL):
+    app.train(messages.AGAIN.partition(".")[2])(answer)
+    for kind in (messages.HELLO, messages.SURVEY, messages.FAREWELL):
         app.query(kind.partition(".")[2])(answer)
     return app

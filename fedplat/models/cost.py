@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
 from fedplat.core import seeding
-from fedplat.core.watching import Watcher
-from fedplat.models.copies import copy_of
+from fedplat.core.dispatch_mode import Watcher
+from fedplat.models.clone import copy_of
 
 _SCORING_BYTES = 16e6
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fedplat.core import seeding
+from fedplat.core.dispatch_mode import Watcher
 from fedplat.core.errors import InputError
-from fedplat.core.watching import Watcher
-from fedplat.models.goals import Goal, LabelForm
+from fedplat.models.losses import Criterion, LabelForm
 
 Function = Callable[[Tensor, Tensor], Any]
 
@@ -68,10 +68,12 @@ def _tried(function: Function, outputs: Tensor, labels: Tensor) -> tuple[_Signs,
     return _Signs(False, crossings.most, _same(found, mispaired), not _same(found, reordered)), found
 
 
-def label_form(key: str, function: Function, module: nn.Module, inputs: Tensor, goal: Goal) -> LabelForm | None:
+def label_form(
+    key: str, function: Function, module: nn.Module, inputs: Tensor, criterion: Criterion
+) -> LabelForm | None:
     """For `function`, which `key` names. None is for labels as they are stored."""
-    is_regression = goal.kind == "regression"
-    if goal.kind == "next-token" or goal.outputs != (1 if is_regression else 2):
+    is_regression = criterion.kind == "regression"
+    if criterion.kind == "next-token" or criterion.outputs != (1 if is_regression else 2):
         return None
     outputs = module(inputs[odd_rows(module, inputs)])
     # Made-up values that all differ, and that suit a loss of probabilities or of counts too.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fedplat.models.copies import copy_of
-from fedplat.models.goals import Goal, OutputKind
+from fedplat.models.clone import copy_of
+from fedplat.models.losses import Criterion, OutputKind
 
 #: Of the random weights that the module is tried with.
 _DEVIATIONS = (0.3, 1.0, 3.0, 3.0, 10.0, 10.0)
@@ -16,21 +16,21 @@ _DEVIATIONS = (0.3, 1.0, 3.0, 3.0, 10.0, 10.0)
 _LEEWAY = 1e-2
 
 
-def output_kind(module: nn.Module, inputs: Tensor, labels: Tensor, goal: Goal) -> OutputKind:
-    """`goal` has a loss that can be called."""
-    if goal.kind == "regression":
+def output_kind(module: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criterion) -> OutputKind:
+    """`criterion` has a loss that can be called."""
+    if criterion.kind == "regression":
         return OutputKind.SCORES
     scorer = copy_of(module, training=False)
     with torch.no_grad():
         outputs = scorer(inputs.clone())
-    is_lone = goal.shaped(outputs, labels).shape[-1] == 1
-    if goal.own_loss is not None and _needs_positive_outputs(goal, outputs, labels):
+    is_lone = criterion.shaped(outputs, labels).shape[-1] == 1
+    if criterion.own_loss is not None and _needs_positive_outputs(criterion, outputs, labels):
         return OutputKind.PROBABILITIES
-    if is_lone and _is_aimed_at_zero_and_one(goal, outputs, labels):
-        return OutputKind.PROBABILITIES if _range(scorer, inputs, labels, goal)[1] > 0 else OutputKind.SCORES
+    if is_lone and _is_aimed_at_zero_and_one(criterion, outputs, labels):
+        return OutputKind.PROBABILITIES if _range(scorer, inputs, labels, criterion)[1] > 0 else OutputKind.SCORES
     if not (is_lone or (outputs >= 0).any()):
         return OutputKind.SCORES
-    lowest, highest = _range(scorer, inputs, labels, goal)
+    lowest, highest = _range(scorer, inputs, labels, criterion)
     if 0 <= lowest < highest <= 1 + _LEEWAY:
         return OutputKind.PROBABILITIES
     return OutputKind.LOG_PROBABILITY if is_lone and lowest < highest <= 0 else OutputKind.SCORES
@@ -44,14 +44,14 @@ def _is_finite(function: Callable[..., Tensor], *arguments: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _needs_positive_outputs(goal: Goal, outputs: Tensor, labels: Tensor) -> bool:
+def _needs_positive_outputs(criterion: Criterion, outputs: Tensor, labels: Tensor) -> bool:
     """As a loss does that takes their logarithm."""
-    inside, below = (_is_finite(goal.loss, torch.full_like(outputs, value), labels) for value in (0.5, -0.25))
+    inside, below = (_is_finite(criterion.loss, torch.full_like(outputs, value), labels) for value in (0.5, -0.25))
     return inside and not below
 
 
 @torch.no_grad()
-def _range(scorer: nn.Module, inputs: Tensor, labels: Tensor, goal: Goal) -> tuple[float, float]:
+def _range(scorer: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criterion) -> tuple[float, float]:
     """The lowest and highest output under wild weights. Only a last layer such as a sigmoid keeps them in bounds."""
     generator, found = torch.Generator().manual_seed(0), list[Tensor]()
     if inputs.is_floating_point():
@@ -63,7 +63,7 @@ def _range(scorer: nn.Module, inputs: Tensor, labels: Tensor, goal: Goal) -> tup
             if parameter.is_floating_point():
                 parameter.normal_(0, deviation, generator=generator)
         try:
-            outputs = goal.shaped(scorer(inputs.clone()), labels)[..., : goal.outputs]
+            outputs = criterion.shaped(scorer(inputs.clone()), labels)[..., : criterion.outputs]
         except Exception:
             # The user's code need not work with weights that no training would give.
             continue
@@ -75,11 +75,11 @@ def _range(scorer: nn.Module, inputs: Tensor, labels: Tensor, goal: Goal) -> tup
 
 
 @torch.enable_grad()
-def _is_aimed_at_zero_and_one(goal: Goal, outputs: Tensor, labels: Tensor) -> bool:
+def _is_aimed_at_zero_and_one(criterion: Criterion, outputs: Tensor, labels: Tensor) -> bool:
     """Whether the loss, like a squared error against the label, pulls the first class's lone output up to 0."""
     below = torch.full_like(outputs, -0.25, requires_grad=True)
     try:
-        (gradient,) = torch.autograd.grad(goal.loss(below, torch.zeros_like(labels)), below)
+        (gradient,) = torch.autograd.grad(criterion.loss(below, torch.zeros_like(labels)), below)
     except Exception:
         return False
     return bool((gradient < 0).all())

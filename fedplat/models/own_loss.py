@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fedplat.core import seeding
+from fedplat.core.dispatch_mode import Watcher
 from fedplat.core.errors import InputError, describe
-from fedplat.core.watching import Watcher
-from fedplat.models.fit import foreign_parameter
-from fedplat.models.goals import Goal
+from fedplat.models.checks import foreign_parameter
 from fedplat.models.label_forms import odd_rows
+from fedplat.models.losses import Criterion
 
 _LATER_CALLS = (2, 3, 10, 100, 10**4, 10**7)
 
@@ -63,12 +63,14 @@ def _changes_with_use(loss: Any, call: Callable[[], Tensor]) -> bool:
     return not all(torch.allclose(first, value, rtol=1e-6, atol=0, equal_nan=True) for value in values)
 
 
-def check_own_loss(module: nn.Module, inputs: Tensor, labels: Tensor, goal: Goal, original: nn.Module) -> None:
+def check_own_loss(
+    module: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criterion, original: nn.Module
+) -> None:
     """`module` is a copy of the user's `original`, and the goal's loss is bound to that copy."""
-    loss = goal.own_loss
+    loss = criterion.own_loss
     assert loss is not None
     rows = odd_rows(module, inputs)
-    outputs, labels = module(inputs[rows]), goal.users_labels(labels[rows])
+    outputs, labels = module(inputs[rows]), criterion.users_labels(labels[rows])
 
     def call() -> Tensor:
         with seeding.seeded_module(0, "loss", 0, 0, outputs.device):

@@ -13,11 +13,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from fedplat.core.records import Outcome
-from fedplat.reports.digest import DeviceDigest, Task
-from fedplat.reports.drawing import COLOURS, WIDTH, colour_of, legend, line_style, short, spreads, svg
+from fedplat.core.run_format import Outcome
 from fedplat.reports.run import Run
+from fedplat.reports.style import COLOURS, WIDTH, colour_of, legend, line_style, short, spreads, svg
 from fedplat.reports.tables import is_real
+from fedplat.reports.task_stats import DeviceDigest, Task
 
 #: What shows progress, of which the first that some run has is drawn. A dry run has only its rounds.
 MEASURE_NAMES = {"accuracy": "test accuracy", "loss": "test loss", "train_loss": "training loss", "round": "round"}

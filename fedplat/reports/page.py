@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedplat.core import records
+from fedplat.core import run_format
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, file_in, user_path, write_atomically
-from fedplat.reports.digest import Digest
 from fedplat.reports.run import Run, load_run
 from fedplat.reports.tables import compression, overview, with_records
+from fedplat.reports.task_stats import Digest
 
 _MOST_DEVICES = 40
 _MARK = b'<meta name="generator" content="fedplat">'
@@ -30,7 +30,7 @@ def report(
         round: The round whose timeline is shown. By default the last one that every run has.
     """
     given = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
-    if len(given) == 1 and not isinstance(given[0], Run) and (user_path(given[0]) / records.SUITE).is_file():
+    if len(given) == 1 and not isinstance(given[0], Run) and (user_path(given[0]) / run_format.SUITE).is_file():
         return _suite_report(user_path(given[0]), out, round)
     opened = list(
         {run.path.resolve(): run for run in (r if isinstance(r, Run) else load_run(r) for r in given)}.values()
@@ -49,12 +49,12 @@ def _suite_report(folder: Path, out: PathLike | None, round: int | None) -> Path
 
     if round is not None:
         raise InputError("round: a suite's page has no timeline. Name some of its run folders instead.")
-    check_replaceable(folder / records.REPORT)
+    check_replaceable(folder / run_format.REPORT)
     return write_outputs(load_suite(folder), None if out is None else _destination(user_path(out)))
 
 
 def _destination(given: Path) -> Path:
-    check_replaceable(path := file_in(given, records.REPORT))
+    check_replaceable(path := file_in(given, run_format.REPORT))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -94,7 +94,7 @@ def write_report(
     path: Path,
     round: int | None = None,
 ) -> None:
-    from fedplat.reports import figures, groups
+    from fedplat.reports import cluster_figures, figures
 
     shared_rounds = min((len(run.rounds) for run in runs.values() if run.rounds), default=0)
     if round is not None and not 1 <= round <= shared_rounds:
@@ -122,12 +122,12 @@ def write_report(
                 "timeline": figures.timeline(digest.timeline, _length_s(run, shown_round)) if digest.timeline else None,
                 "plans": figures.plans(answered) if answered else None,
                 "devices": digest.table(),
-                "clusters": groups.clusters(clusters, run.setup["class_names"]) if is_drawn else None,
+                "clusters": cluster_figures.clusters(clusters, run.setup["class_names"]) if is_drawn else None,
                 "drift": clusters.get("drift", []),
-                "fairness": groups.fairness(run, scores) if scores else None,
-                "scores": groups.fairness_table(scores) if scores else None,
-                "staleness": groups.staleness(run, digest.staleness) if digest.staleness else None,
-                "settings": (run.path / records.EXPERIMENT).read_text(encoding="utf-8"),
+                "fairness": cluster_figures.fairness(run, scores) if scores else None,
+                "scores": cluster_figures.fairness_table(scores) if scores else None,
+                "staleness": cluster_figures.staleness(run, digest.staleness) if digest.staleness else None,
+                "settings": (run.path / run_format.EXPERIMENT).read_text(encoding="utf-8"),
             }
         )
         setup = run.setup
@@ -149,7 +149,7 @@ def write_report(
         has_clock=bool(with_records(runs)),
         metrics=figures.metrics(runs) if any(run.summary["metrics"] for run in runs.values()) else None,
         codecs=codecs,
-        traffic=groups.traffic(with_records(runs)),
+        traffic=cluster_figures.traffic(with_records(runs)),
         compression=codecs and figures.compression(with_records(runs), measure),
         shown_round=shown_round,
         sections=sections,

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedplat.core import records
+from fedplat.core import run_format
 from fedplat.core.errors import InputError, unreadable
 from fedplat.core.files import PathLike, user_path
-from fedplat.core.records import Mode, Status, Tally
+from fedplat.core.run_format import Mode, Status, Tally
 from fedplat.core.text import from_cell
 
 if TYPE_CHECKING:
@@ -50,24 +50,26 @@ class Run:
 
     def tasks(self) -> Iterator[dict[str, Any]]:
         """Each row of tasks.csv, with numbers as numbers and None for an empty cell."""
-        rows = _rows(self.path / records.TASKS, records.TASK_COLUMNS, "a task's record")
+        rows = _rows(self.path / run_format.TASKS, run_format.TASK_COLUMNS, "a task's record")
         return itertools.takewhile(lambda task: (task["round"] or 0) <= len(self.rounds), rows)
 
     def client_scores(self) -> list[dict[str, Any]]:
         """Each row of clients.csv; none without `evaluate.holdout`."""
-        path = self.path / records.SCORES
-        return list(_rows(path, records.SCORE_COLUMNS, "a client's score")) if path.exists() else []
+        path = self.path / run_format.SCORES
+        return list(_rows(path, run_format.SCORE_COLUMNS, "a client's score")) if path.exists() else []
 
     def clusters(self) -> dict[str, Any] | None:
         """What clusters.json holds; None if the run has no clusters, or has not ended."""
-        path = self.path / records.CLUSTERS
+        path = self.path / run_format.CLUSTERS
         return versioned(path, ("clusters", "drift", "dendrogram")) if path.exists() else None
 
     def state_dict(self, cluster: int | None = None) -> dict[str, Tensor]:
         """The trained model, or that of one cluster of similar clients, for `module.load_state_dict`."""
         import safetensors.torch
 
-        path = self.path / (records.MODEL if cluster is None else f"{records.CLUSTER_MODELS}/{cluster}.safetensors")
+        path = self.path / (
+            run_format.MODEL if cluster is None else f"{run_format.CLUSTER_MODELS}/{cluster}.safetensors"
+        )
         if self.summary["mode"] == Mode.FLOWER_APP:
             raise InputError(f"{self.path} is from a Flower app, which saves its own model.")
         if self.summary["mode"] == Mode.DRY_RUN:
@@ -111,39 +113,39 @@ def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     return content
 
 
-def versioned(path: Path, keys: Iterable[str], known: int = records.RUN_FORMAT) -> dict[str, Any]:
+def versioned(path: Path, keys: Iterable[str], known: int = run_format.RUN_FORMAT) -> dict[str, Any]:
     content = _parsed(path, json.loads)
-    records.check_format(content.get("format"), path, known)
+    run_format.check_format(content.get("format"), path, known)
     if missing := [key for key in keys if key not in content]:
         raise InputError(f"{path} is damaged: it has no {missing[0]!r}.")
     return content
 
 
 def read_setup(folder: Path) -> dict[str, Any]:
-    return versioned(folder / records.SETUP, _SETUP_KEYS)
+    return versioned(folder / run_format.SETUP, _SETUP_KEYS)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    return versioned(folder / records.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
+    return versioned(folder / run_format.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
 
 
 def load_run(path: PathLike) -> Run:
     """Open a run folder. For a run that has not ended, the summary covers the rounds so far."""
     folder = user_path(path)
-    if (folder / records.SUITE).is_file():
+    if (folder / run_format.SUITE).is_file():
         raise InputError(f"{folder} holds a suite, which fedplat.load_suite opens. Its runs.csv lists its run folders.")
-    for name in (records.SETUP, records.ROUNDS):
+    for name in (run_format.SETUP, run_format.ROUNDS):
         if not (folder / name).is_file():
             problem = f"it has no {name}" if folder.is_dir() else "there is no such folder"
             raise InputError(f"{folder} is not a run folder: {problem}. Name a folder that fedplat wrote.")
     setup = read_setup(folder)
-    experiment = _parsed(folder / records.EXPERIMENT, tomllib.loads)
-    rounds = list(records.read_rounds(folder / records.ROUNDS))
-    if (folder / records.SUMMARY).exists():
+    experiment = _parsed(folder / run_format.EXPERIMENT, tomllib.loads)
+    rounds = list(run_format.read_rounds(folder / run_format.ROUNDS))
+    if (folder / run_format.SUMMARY).exists():
         summary = read_summary(folder)
         if summary["rounds"] != len(rounds):
             raise InputError(
-                f"{folder / records.ROUNDS} has {len(rounds)} rounds, but the run had {summary['rounds']}."
+                f"{folder / run_format.ROUNDS} has {len(rounds)} rounds, but the run had {summary['rounds']}."
             )
     else:
         target = experiment.get("evaluate", {}).get("target_accuracy") if setup["mode"] != Mode.DRY_RUN else None

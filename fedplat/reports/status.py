@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from pydantic import ValidationError
 
-from fedplat.core import records, units
+from fedplat.core import run_format, units
 from fedplat.core.errors import InputError, RunError, unreadable
 from fedplat.core.files import PathLike, user_path
 from fedplat.core.status import ServerStatus
@@ -35,7 +35,7 @@ def read_status(folder: PathLike | None) -> ServerStatus:
     if folder is not None:
         return _running(user_path(folder))
     found = {}
-    for path in sorted(Path("runs").glob(f"*/{records.STATUS}")):
+    for path in sorted(Path("runs").glob(f"*/{run_format.STATUS}")):
         with suppress(InputError, RunError):
             found[str(path.parent)] = _running(path.parent)
     if len(found) > 1:
@@ -46,7 +46,7 @@ def read_status(folder: PathLike | None) -> ServerStatus:
 
 
 def _running(folder: Path) -> ServerStatus:
-    path = folder / records.STATUS
+    path = folder / run_format.STATUS
     try:
         found = ServerStatus.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -60,7 +60,7 @@ def _running(folder: Path) -> ServerStatus:
         raise unreadable(path, error) from error
     except ValidationError:
         raise InputError(f"{path} is damaged, or is from another release of fedplat.") from None
-    records.check_format(found.format, path)
+    run_format.check_format(found.format, path)
     age_s = time.time() - found.written_at
     if age_s > _STALE_S or (age_s > _FRESH_S and not psutil.pid_exists(found.pid)):
         raise RunError(

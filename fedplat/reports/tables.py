@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedplat.core import units
-from fedplat.core.records import Mode
+from fedplat.core.run_format import Mode
 from fedplat.reports.run import Run
 
 _NOT_ENCODED = (Mode.FLOWER_APP, Mode.DRY_RUN)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedplat.core.records import RUN_FORMAT
-from fedplat.core.storage import load_values, save_values
+from fedplat.core.run_format import RUN_FORMAT
+from fedplat.core.serialization import load_values, save_values
 
 
 @dataclass(frozen=True)

@@ -7,35 +7,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedplat.clients.batched import native
-from fedplat.clients.batched.scoring import quickened
-from fedplat.clients.engines import Choice
-from fedplat.clients.local import LocalTraining
-from fedplat.clients.replica import Scorer
-from fedplat.compression.lowrank import whole_state
+from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.engines.batched import native
+from fedplat.clients.engines.batched.scoring import quickened
+from fedplat.clients.engines.replica import Scorer
+from fedplat.clients.engines.settings import Choice
 from fedplat.core import seeding
 from fedplat.core.weights import Weights
 from fedplat.data.federated import Samples
-from fedplat.models.copies import is_stock
+from fedplat.models.clone import is_stock
 from fedplat.models.cost import ModelCost
+from fedplat.models.transforms.low_rank import whole_state
 
 
 class GlobalModel:
     def __init__(self, local: LocalTraining, cost: ModelCost, choice: Choice) -> None:
         self._scorer = Scorer(local)
         self._built: dict[str, Tensor] = dict((*local.module.named_parameters(), *local.module.named_buffers()))
-        self._layout, self._device, self._seed, self.judge = local.layout, local.device, local.seed, local.judge
+        self._layout, self._device, self._seed, self.evaluator = local.layout, local.device, local.seed, local.evaluator
         self._batch_size = cost.scoring_batch
         # The kernels would leave stand-ins in whatever a user's forward keeps for their loss or metrics.
-        is_self_contained = is_stock(local.module) or not (local.judge.goal.own_loss or local.judge.original)
+        is_self_contained = is_stock(local.module) or not (
+            local.evaluator.criterion.own_loss or local.evaluator.original
+        )
         self._kernels = native.chosen(choice.tuning.get("kernels")) if is_self_contained else None
 
     def evaluate(self, weights: Weights, test: Samples, round: int) -> dict[str, Any]:
         """The accuracy, the mean loss and the metrics, over samples."""
         with seeding.seeded_module(self._seed, "evaluate", round, 0, self._device):
-            module, judge = self._scorer.ready(weights)
-            rated = judge.rate(quickened(module, self._kernels), test, torch.arange(len(test)), self._batch_size)
-            return dict(zip(("accuracy", "loss", "metrics"), judge.verdict(rated), strict=True))
+            module, evaluator = self._scorer.ready(weights)
+            rated = evaluator.rate(quickened(module, self._kernels), test, torch.arange(len(test)), self._batch_size)
+            return dict(zip(("accuracy", "loss", "metrics"), evaluator.verdict(rated), strict=True))
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """Every parameter and buffer, for a checkpoint. Those that do not travel are as the module was built."""

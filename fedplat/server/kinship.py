@@ -21,8 +21,8 @@ from fedplat.core.weights import Weights
 from fedplat.server.lanes import Lane, Lanes
 from fedplat.server.organisers import Organiser
 from fedplat.server.state import ServerState
-from fedplat.strategies import similarity
-from fedplat.strategies.clustering import Similar
+from fedplat.strategies.clustering import similar
+from fedplat.strategies.clustering.base import Similar
 
 #: Losses near zero vary by large factors, which means nothing.
 _LOSS_MARGIN = 0.1
@@ -94,7 +94,7 @@ class SimilarOrganiser(Organiser):
         return lanes
 
     def _sketch(self, is_used: bool, chunk: Updates) -> list[bool]:
-        rows = similarity.sketches(chunk.deltas().cpu().numpy(), self._server.seed)
+        rows = similar.sketches(chunk.deltas().cpu().numpy(), self._server.seed)
         self._sketches.update(zip((work.client for work in chunk.work), rows, strict=True))
         return [is_used] * len(rows)
 
@@ -117,7 +117,7 @@ class SimilarOrganiser(Organiser):
             if not self._sketches:
                 return {}
             clients = sorted(self._sketches)
-            found = similarity.cluster(np.stack([self._sketches[client] for client in clients]), self._settings)
+            found = similar.cluster(np.stack([self._sketches[client] for client in clients]), self._settings)
             self._split(dict(zip(clients, found.owners.tolist(), strict=True)), len(found.centres))
             own.update(anchor=vars(before), centres=found.centres, dendrogram=found.dendrogram)
             return {"clusters": len(found.centres)}
@@ -135,7 +135,7 @@ class SimilarOrganiser(Organiser):
 
     def _assign(self, client: int, sketch: NDArray[np.float64]) -> bool:
         """Whether the client has left another cluster for its nearest."""
-        own, cluster = self._own, similarity.nearest(sketch, self._own["centres"])
+        own, cluster = self._own, similar.nearest(sketch, self._own["centres"])
         if (entry := own["suspects"].pop(client, None)) is not None:
             own["drift"][entry]["to"] = cluster
         has_moved: bool = own["owners"].get(client, cluster) != cluster

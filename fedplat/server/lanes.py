@@ -14,24 +14,24 @@ from torch import Tensor
 
 from fedplat.compression import dense
 from fedplat.compression.base import Compressor, Whole
-from fedplat.compression.downlink import Downlink
+from fedplat.core.context import Context, Traffic
 from fedplat.core.errors import NOT_FINITE
 from fedplat.core.messages import ANCHOR, Plan, Reply, Task
-from fedplat.core.records import TaskRecord
+from fedplat.core.run_format import TaskRecord
 from fedplat.core.transport import Transport
 from fedplat.core.updates import Updates
 from fedplat.core.weights import CONTROL, Layout, Weights
 from fedplat.core.work import Training
+from fedplat.pipeline.downlink import Downlink
 from fedplat.server import guards
-from fedplat.server.accounts import StepAccount
-from fedplat.server.dispatch import Script
-from fedplat.server.flights import Flights
-from fedplat.server.intake import Intake
+from fedplat.server.exchange import Script
+from fedplat.server.in_flight import InFlight
+from fedplat.server.round_records import StepAccount
 from fedplat.server.strategy import Strategy
 from fedplat.server.uplink import CompressedUplink, Uplink
+from fedplat.server.validation import Validated
 from fedplat.strategies.asynchronous import Asynchronous
-from fedplat.strategies.clustering import Edges
-from fedplat.strategies.context import Context, Traffic
+from fedplat.strategies.clustering.base import Edges
 from fedplat.strategies.schedules import Exchange
 
 
@@ -142,11 +142,11 @@ class Lanes:
                 if lane.delta is not None:
                     weights = Weights(weights.vector + lane.delta, lane.buffers, weights.version)
                 tasks = [self.task(client, plans[client], weights, inner, lane.model) for client in team]
-                (uplink := self._uplink(lane, tasks, weights, Flights())).brief(tasks)
+                (uplink := self._uplink(lane, tasks, weights, InFlight())).brief(tasks)
                 yield (first := self._send(tasks, weights, 1 if lane.in_sequence else lane.wanted))
                 yield from self._digest(lane, first, weights, uplink, None)
 
-    def play_gathered(self, lane: Lane, first: Exchange, flights: Flights) -> Script:
+    def play_gathered(self, lane: Lane, first: Exchange, flights: InFlight) -> Script:
         """The rest of a lane whose replies an asynchronous schedule has gathered."""
         return self._digest(lane, first, lane.weights, self._uplink(lane, first.tasks, lane.weights, flights), flights)
 
@@ -158,16 +158,18 @@ class Lanes:
         self._transport.submit(tasks, weights)
         return exchange
 
-    def _uplink(self, lane: Lane, tasks: Sequence[Task], weights: Weights, flights: Flights) -> Uplink:
+    def _uplink(self, lane: Lane, tasks: Sequence[Task], weights: Weights, flights: InFlight) -> Uplink:
         server, cohort = self.server, [task.client for task in tasks]
         if not (isinstance(codec := server.strategy.uplink, Compressor) and tasks):
             return Uplink(self._transport, weights, flights.versions)
         codec = Whole() if lane.model == ANCHOR else codec
         state = self.context("codec", lane.cluster).state
-        reception = codec.reception(server.seed, self.round + tasks[0].inner, server.layout.sizes, cohort, state)
-        return CompressedUplink(self._transport, weights, codec, reception)
+        receiver = codec.receiver(server.seed, self.round + tasks[0].inner, server.layout.sizes, cohort, state)
+        return CompressedUplink(self._transport, weights, codec, receiver)
 
-    def _digest(self, lane: Lane, first: Exchange, weights: Weights, uplink: Uplink, flights: Flights | None) -> Script:
+    def _digest(
+        self, lane: Lane, first: Exchange, weights: Weights, uplink: Uplink, flights: InFlight | None
+    ) -> Script:
         """From a closed exchange, through a second one if the codec asks for it, to the lane's delta and records."""
         strategy, transport, replies = self.server.strategy, self._transport, first.in_order()
         self.downlink.note_received({reply.task.client: reply.task.version for reply in replies})
@@ -175,7 +177,7 @@ class Lanes:
         follow_ups = [task.follow_up(requests[task.client], now_s) for task in first.tasks if task.client in requests]
         yield (second := self._send(follow_ups, weights, len(follow_ups)))
 
-        intake = Intake(uplink.updates(replies, second.replies), weights, lane.screen)
+        intake = Validated(uplink.updates(replies, second.replies), weights, lane.screen)
         chunks: Iterable[Updates] = intake
         if flights is not None and isinstance(strategy.schedule, Asynchronous):
             chunks = flights.discounted(intake, first.tasks, strategy.schedule, weights)
@@ -201,7 +203,7 @@ class Lanes:
         lane.late.append((list(first.unanswered.values()), first.end_s - first.start_s))
         lane.compression.append(uplink.measures())
 
-    def _buffers(self, intake: Intake, weights: Weights) -> dict[str, Tensor]:
+    def _buffers(self, intake: Validated, weights: Weights) -> dict[str, Tensor]:
         buffers = intake.mean_buffers()
         if CONTROL in buffers:
             # Clients send the changes in their own variates, and the server's is the mean of all, by samples.

@@ -15,13 +15,13 @@ from fedplat.core.messages import Plan
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
-from fedplat.server import dispatch, guards
-from fedplat.server.intake import Intake
+from fedplat.server import exchange, guards
 from fedplat.server.lanes import Lane, Lanes
 from fedplat.server.state import ServerState
+from fedplat.server.validation import Validated
 from fedplat.strategies.aggregators import Mean
-from fedplat.strategies.balancing import balance
-from fedplat.strategies.clustering import Balanced, Edges, Tiers
+from fedplat.strategies.clustering.balanced import balance
+from fedplat.strategies.clustering.base import Balanced, Edges, Tiers
 
 #: A client has drifted once this share of the samples that it reports has changed class.
 _DRIFT_SHARE = 0.1
@@ -40,7 +40,7 @@ class Organiser:
         return [Lane(self._state.weights, plans, self._server.clients_per_round)]
 
     def play(self, lanes: Sequence[Lane]) -> None:
-        dispatch.side_by_side(
+        exchange.side_by_side(
             self._server.transport, self._server.strategy.schedule, list(map(self._lanes.play, lanes))
         )
 
@@ -106,11 +106,11 @@ class TierOrganiser(Organiser):
             server.edges.play(self._lanes.round, lanes)
         else:
             scripts = [self._lanes.behind_edge(lane, len(lanes)) for lane in lanes]
-            dispatch.side_by_side(server.transport, server.strategy.schedule, scripts)
+            exchange.side_by_side(server.transport, server.strategy.schedule, scripts)
 
     def commit(self, lanes: Sequence[Lane]) -> dict[str, Any]:
         weights = self._state.weights
-        intake = Intake((_as_update(lane, lane.delta) for lane in lanes if lane.delta is not None), weights)
+        intake = Validated((_as_update(lane, lane.delta) for lane in lanes if lane.delta is not None), weights)
         if (delta := Mean().combine(self._lanes.context("clustering"), intake)) is not None:
             self._state.weights = self._stepped(weights, delta, intake.mean_buffers())
         elif intake.refused:

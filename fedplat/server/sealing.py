@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fedplat.compression.downlink import without_clients
+from fedplat.pipeline.downlink import without_clients
 from fedplat.server.checkpoint import Checkpoint
 
 #: The entry of a run's identity that would tell whether a guess at the data is right.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedplat.core.weights import Weights
-from fedplat.server.flights import Flights
+from fedplat.server.in_flight import InFlight
 
 
 @dataclass
@@ -15,4 +15,4 @@ class ServerState:
     weights: Weights
     round: int = 0
     parts: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-    flights: Flights = field(default_factory=Flights)
+    flights: InFlight = field(default_factory=InFlight)

@@ -6,7 +6,7 @@ import math
 
 from pydantic import Field, model_validator
 
-from fedplat.core.records import RoundRecord, Status
+from fedplat.core.run_format import RoundRecord, Status
 from fedplat.core.settings import Settings, bad_key
 
 # One client with bad data must not end a run, so refusals count as divergence only when there is nothing else.

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from fedplat.clients.objectives import OBJECTIVES, Objective, Plain
+from fedplat.clients.algorithms.base import OBJECTIVES, Objective, Plain
 from fedplat.compression.base import Codec, Compressor, Dense, Whole
-from fedplat.compression.codecs import CODECS, DOWNLINKS
-from fedplat.compression.transforms import TRANSFORMS, NoTransform, Pufferfish
+from fedplat.compression.registry import CODECS, DOWNLINKS
 from fedplat.core.errors import InputError
 from fedplat.core.settings import FILE_FORMAT, Format, Part, Settings, Slot, bad_key
+from fedplat.models.transforms.pufferfish import TRANSFORMS, NoTransform, Pufferfish
 from fedplat.strategies.aggregators import Aggregator, Fair, Mean, Normalised, Nova
 from fedplat.strategies.amble import Amble
 from fedplat.strategies.asynchronous import Asynchronous, Buffered, Mixing
-from fedplat.strategies.clustering import CLUSTERINGS, Clustering, NoClustering, Similar
+from fedplat.strategies.clustering.base import CLUSTERINGS, Clustering, NoClustering, Similar
 from fedplat.strategies.oort import Oort
 from fedplat.strategies.optimizers import OPTIMIZERS, Optimizer, Sgd
 from fedplat.strategies.planners import Fixed, Planner

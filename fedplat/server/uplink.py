@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from fedplat.compression import dense
-from fedplat.compression.base import Compressor, Reception
+from fedplat.compression.base import Compressor, Receiver
 from fedplat.compression.wire import Packet
 from fedplat.core.errors import MessageError
 from fedplat.core.messages import Reply, Task, Upload
 from fedplat.core.transport import Transport
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
-from fedplat.server.accounts import mean_of
+from fedplat.server.round_records import mean_of
 
 _CHUNK_BYTES = 16e6
 
@@ -54,10 +54,10 @@ class Uplink:
 
 
 class CompressedUplink(Uplink):
-    def __init__(self, transport: Transport, weights: Weights, codec: Compressor, reception: Reception) -> None:
+    def __init__(self, transport: Transport, weights: Weights, codec: Compressor, receiver: Receiver) -> None:
         super().__init__(transport, weights, {})
-        self._reception, self._size, self._k = reception, reception.size, codec.k(reception.size)
-        self.refused = reception.refused
+        self._receiver, self._size, self._k = receiver, receiver.size, codec.k(receiver.size)
+        self.refused = receiver.refused
         self._parts: dict[int, tuple[memoryview, memoryview]] = {}
         self._asked: Mapping[int, bytes] = {}
         self._union = np.zeros(self._size if self._k else 0, bool)
@@ -65,18 +65,18 @@ class CompressedUplink(Uplink):
         self._uploads: list[Upload] = []
 
     def brief(self, tasks: Sequence[Task]) -> None:
-        for task, brief in zip(tasks, self._reception.briefs(), strict=True):
+        for task, brief in zip(tasks, self._receiver.briefs(), strict=True):
             task.brief = brief
             task.down_bytes += len(brief)
 
     def requests(self, replies: Sequence[Reply]) -> Mapping[int, bytes]:
-        self._reception.sent_in = {reply.task.client: reply.task.stream for reply in replies}
+        self._receiver.sent_in = {reply.task.client: reply.task.stream for reply in replies}
         for reply in replies:
             try:
                 self._parts[reply.task.client] = dense.split(_upload(reply).payload, self._weights)
             except MessageError as error:
                 self.refused[reply.task.client] = str(error)
-        self._asked = self._reception.requests({client: message for client, (message, _) in self._parts.items()})
+        self._asked = self._receiver.requests({client: message for client, (message, _) in self._parts.items()})
         return self._asked
 
     def updates(self, replies: Sequence[Reply], seconds: Sequence[Reply]) -> Iterator[Updates]:
@@ -88,7 +88,7 @@ class CompressedUplink(Uplink):
                 continue
             answer = answers.get(client)
             try:
-                packet = self._reception.packet(client, self._parts[client][0], answer.payload if answer else None)
+                packet = self._receiver.packet(client, self._parts[client][0], answer.payload if answer else None)
             except MessageError as error:
                 self.refused[client] = str(error)
                 continue
@@ -120,7 +120,7 @@ class CompressedUplink(Uplink):
         )
 
     def observe(self, delta: Tensor) -> None:
-        self._reception.observe(delta.cpu().numpy())
+        self._receiver.observe(delta.cpu().numpy())
 
     def measures(self) -> dict[str, Any]:
         return {

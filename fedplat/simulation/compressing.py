@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from fedplat.clients.devices import Conditions
-from fedplat.clients.feedback import FeedbackStore
-from fedplat.clients.local import Engine
+from fedplat.clients.engines.base import Engine
 from fedplat.clients.reporting import Reporter
+from fedplat.clients.state.spilling import FeedbackStore
 from fedplat.clients.uploads import Uploader
 from fedplat.core.messages import Event, Failure, Reply, Task, Upload
 from fedplat.core.weights import Weights

@@ -15,8 +15,8 @@ from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.work import StepCost, round_of
 from fedplat.models.cost import ModelCost
+from fedplat.simulation.availability import OnlineClients, presence_of
 from fedplat.simulation.fleet import Change, Fleet
-from fedplat.simulation.presence import Roll, presence_of
 
 log = logging.getLogger("fedplat")
 _GOLDEN = (5**0.5 - 1) / 2
@@ -47,7 +47,7 @@ class SimulatedPopulation:
         self._pins = np.array([*pins, (2**62, 0)]).T
         self._presence = presence_of(fleet.availability, seed)
         self._enrolled: tuple[object, NDArray[np.int64]] | None = None
-        self._roll: Roll | None = None
+        self._roll: OnlineClients | None = None
         self._needed_mb = (model.resident_bytes(moments) + model.sample_bytes) / 1e6
 
     @cached_property
@@ -85,7 +85,7 @@ class SimulatedPopulation:
         """The enrolled clients that are online. The time never goes back."""
         clients = self.enrolled(round)
         if self._presence and (self._roll is None or self._roll.clients is not clients):
-            self._roll = Roll(self._presence, clients)
+            self._roll = OnlineClients(self._presence, clients)
         return self._roll.online(now_s) if self._roll else clients
 
     def window(

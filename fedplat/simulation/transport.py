@@ -19,14 +19,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedplat.clients.devices import Conditions
-from fedplat.clients.local import Engine
+from fedplat.clients.engines.base import Engine
 from fedplat.clients.reporting import Reporter
 from fedplat.core.messages import Event, Failure, Reply, Score, Task
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
+from fedplat.simulation.availability import SLACK_S
 from fedplat.simulation.fleet import Fleet
 from fedplat.simulation.population import SimulatedPopulation
-from fedplat.simulation.presence import SLACK_S
 
 log = logging.getLogger("fedplat")
 

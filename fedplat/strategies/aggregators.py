@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field
 
+from fedplat.core.context import Context
 from fedplat.core.settings import Part
 from fedplat.core.updates import Updates
 from fedplat.core.work import Work, effective_steps, fitting_batch, steps_for
-from fedplat.strategies.context import Context
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -28,12 +28,12 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from fedplat.core.context import Context
 from fedplat.core.messages import Plan, Reply, Task
 from fedplat.core.work import fitting_batch, samples_seen, steps_for
-from fedplat.strategies.context import Context
 from fedplat.strategies.patience import Patience
 from fedplat.strategies.planners import Planner
-from fedplat.strategies.speeds import Estimate, Speed, Speeds
+from fedplat.strategies.speed_estimates import Estimate, Speed, Speeds
 
 #: The share of a deadline that plans may fill. The rest is for uploads that take longer than expected.
 _DEADLINE_SHARE = 0.9

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedplat.core.context import Context
 from fedplat.core.messages import Reply, Task
-from fedplat.strategies.context import Context
 from fedplat.strategies.selectors import Selector, draw
 
 _CLIP, _CUTOFF = 0.95, 0.95

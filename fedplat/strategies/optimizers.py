@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
+from fedplat.core.context import Context
 from fedplat.core.settings import Part, Slot
-from fedplat.strategies.context import Context
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,10 +6,10 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+from fedplat.core.context import Context
 from fedplat.core.messages import Plan, Reply, Task
 from fedplat.core.settings import Part
 from fedplat.core.work import steps_for
-from fedplat.strategies.context import Context
 
 
 class Planner(Part):

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedplat.core.context import Context
 from fedplat.core.settings import Settings
 from fedplat.core.updates import Updates
 from fedplat.strategies.aggregators import Aggregator
-from fedplat.strategies.context import Context
 from fedplat.strategies.robust import clipping_factors
 from fedplat.strategies.selectors import Selector
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
+from fedplat.core.context import Context
 from fedplat.core.updates import Updates
 from fedplat.strategies.aggregators import Aggregator
-from fedplat.strategies.context import Context
 
 if TYPE_CHECKING:
     from torch import Tensor

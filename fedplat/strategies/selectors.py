@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedplat.core.context import Context
 from fedplat.core.messages import Reply, Task
 from fedplat.core.settings import Part
-from fedplat.strategies.context import Context
 
 
 class Selector(Part):

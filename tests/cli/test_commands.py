@@ -8,10 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from fedplat.cli.main import app
-from fedplat.experiments import presets
-from fedplat.experiments.layers import flattened
-from fedplat.experiments.loading import resolve
-from fedplat.experiments.schema import SLOTS
+from fedplat.config import presets
+from fedplat.config.experiment import SLOTS
+from fedplat.config.load import resolve
+from fedplat.config.merge import flattened
 
 QUICK = "--set rounds=3 --set model=linear --set output.report=false"
 

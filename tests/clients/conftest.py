@@ -1,6 +1,6 @@
 import pytest
 
-from fedplat.clients.batched.engine import BatchedEngine
+from fedplat.clients.engines.batched.engine import BatchedEngine
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from fedplat.compression import deft, selection, wire
 from fedplat.compression.base import Compressor, Job, Stages
-from fedplat.compression.codecs import CODECS
 from fedplat.compression.quantisers import Form, Place
-from fedplat.compression.sender import RESIDUAL, Sender
+from fedplat.compression.registry import CODECS
 from fedplat.core.errors import MessageError
+from fedplat.pipeline.error_feedback import RESIDUAL, Sender
 
 KINDS = [kind for kind, codec in CODECS.kinds.items() if issubclass(codec, Compressor)]
 PARTITIONED = ["deft", "micro", "exdyna"]
@@ -38,34 +38,34 @@ class Cohort:
         """What the server decodes, with a row of zeros for a client that it refuses."""
         self.round += 1
         clients = list(range(len(deltas)))
-        reception = self.reception = self.codec.reception(0, self.round, self.sizes, clients, self.state)
+        receiver = self.receiver = self.codec.receiver(0, self.round, self.sizes, clients, self.state)
         drafts = [
-            self.sender.first(delta, self.kept.get(client, {}), reception.place(client), brief)
-            for client, delta, brief in zip(clients, deltas, reception.briefs(), strict=True)
+            self.sender.first(delta, self.kept.get(client, {}), receiver.place(client), brief)
+            for client, delta, brief in zip(clients, deltas, receiver.briefs(), strict=True)
         ]
         self.firsts = {client: memoryview(alter(client, drafts[client].message)) for client in clients}
-        self.requests = reception.requests(self.firsts)
+        self.requests = receiver.requests(self.firsts)
         decoded = np.zeros_like(deltas)
         for client, draft in enumerate(drafts):
             second = None
             if client in self.requests:
-                draft = self.sender.second(draft.state, reception.place(client), self.requests[client])
+                draft = self.sender.second(draft.state, receiver.place(client), self.requests[client])
                 second = alter(client, draft.message)
             try:
-                if client not in reception.refused:
-                    reception.packet(client, self.firsts[client], second).add_to(decoded[client])
+                if client not in receiver.refused:
+                    receiver.packet(client, self.firsts[client], second).add_to(decoded[client])
             except MessageError as error:
-                reception.refused[client] = str(error)
+                receiver.refused[client] = str(error)
             if draft.state is not None:
                 self.kept[client] = self.sender.settled(draft.state, used)
-        reception.observe(decoded.mean(0))
+        receiver.observe(decoded.mean(0))
         return decoded
 
     def residuals(self):
         return np.stack([state[RESIDUAL] for state in self.kept.values()])
 
     def nominations(self):
-        packets = (wire.read(first, sum(self.sizes), self.reception.place(c)) for c, first in self.firsts.items())
+        packets = (wire.read(first, sum(self.sizes), self.receiver.place(c)) for c, first in self.firsts.items())
         return [packet.indices for packet in packets]
 
 
@@ -90,7 +90,7 @@ def test_zero_constant_tiny_and_empty_tensors_with_more_workers_than_entries(kin
     cohort = Cohort(codec_of(kind), sizes)
     for _ in range(3):
         found = cohort.exchange(np.full((4, sum(sizes)), value, np.float32))
-        assert cohort.reception.refused == {}
+        assert cohort.receiver.refused == {}
         assert np.isfinite(found).all()
         assert value or not found.any()
         assert abs(value) < 1 or (found.sum(1) * np.sign(value) > 0).all()
@@ -103,7 +103,7 @@ def test_an_update_that_is_not_finite_is_refused_and_leaves_the_residual(kind, v
     cohort.exchange(deltas)
     before, deltas[2, 7] = cohort.kept[2][RESIDUAL].copy(), value
     assert cohort.exchange(deltas)[:2].any()
-    assert cohort.reception.refused == {2: "its update is not finite"}
+    assert cohort.receiver.refused == {2: "its update is not finite"}
     assert np.array_equal(cohort.kept[2][RESIDUAL], before)
 
 
@@ -118,8 +118,8 @@ def test_a_client_that_sends_garbled_messages_costs_only_its_own_update(kind):
 
     for seed in range(60):
         assert np.isfinite(cohort.exchange(normal(3, 600, seed=seed), alter=garble)).all()
-        assert set(cohort.reception.refused) <= {2}
-        refusals += len(cohort.reception.refused)
+        assert set(cohort.receiver.refused) <= {2}
+        refusals += len(cohort.receiver.refused)
     assert refusals > 20
 
 
@@ -238,7 +238,7 @@ def test_deft_worked_by_hand():
 def test_a_nomination_outside_the_partition_is_refused():
     cohort, firsts = Cohort(codec_of("micro"), [1000]), []
     cohort.exchange(normal(2, 1000), alter=lambda c, m: (firsts.append(m), firsts[0] if len(firsts) == 2 else m)[1])
-    assert cohort.reception.refused == {1: "it nominates indices outside its partition"}
+    assert cohort.receiver.refused == {1: "it nominates indices outside its partition"}
 
 
 def test_one_clients_huge_nominations_do_not_set_everyones_threshold():
@@ -250,7 +250,7 @@ def test_one_clients_huge_nominations_do_not_set_everyones_threshold():
     whole = Stages(Form.BF16).pack(deltas[0], np.arange(9000 // 3), Place(0, 12, 0)).message
     cohort.round = 11
     cohort.exchange(deltas, alter=lambda client, message: message if client else whole)
-    assert cohort.reception.refused == {0: "it nominates 3,000 indices, where 180 are allowed"}
+    assert cohort.receiver.refused == {0: "it nominates 3,000 indices, where 180 are allowed"}
 
 
 def test_defts_tiny_fragments_do_not_crowd_out_the_rest():

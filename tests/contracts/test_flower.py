@@ -10,8 +10,9 @@ import pytest
 from flwr.app import Message
 
 import fedplat
-from fedplat.flower import internals, protocol
-from fedplat.flower.keys import new_key, public_pem
+from fedplat.deployment.keys import new_key, public_pem
+from fedplat.flower import internals
+from fedplat.flower.protocol import messages
 
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp"}
 
@@ -55,11 +56,11 @@ def test_a_key_is_one_node_that_is_online_for_as_long_as_we_say(core):
 
 
 def test_a_cohort_shares_one_copy_of_a_large_model_and_none_is_left(core):
-    payload, sent = protocol.Payload(os.urandom(internals.CHUNK_BYTES + 1)), []
+    payload, sent = messages.Payload(os.urandom(internals.CHUNK_BYTES + 1)), []
     for classes in (1, 2, 3):
         node = core.register(public_pem(new_key()))
         core.keep_online(node, 600)
-        sent.append(core.store_objects(Message(protocol.pack(protocol.Hello(classes=classes), payload), node, "train")))
+        sent.append(core.store_objects(Message(messages.pack(messages.Hello(classes=classes), payload), node, "train")))
         core.dispatch(sent[-1])
     own, shared = 1 + 3, 2 + 2
     assert core.held() == 3 * own + shared

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import fedplat
-from fedplat.experiments.loading import Layer, resolve
+from fedplat.config.load import Layer, resolve
 from fedplat.server.strategy import SLOTS
 from tests.helpers import assert_same_run, whole_and_resumed
 

@@ -9,8 +9,8 @@ import torch
 
 import fedplat
 from fedplat import parts
-from fedplat.experiments import presets
-from fedplat.experiments.schema import SLOTS
+from fedplat.config import presets
+from fedplat.config.experiment import SLOTS
 from tests.helpers import assert_same_run, fitting, whole_and_resumed
 
 USERS_PARTS = """

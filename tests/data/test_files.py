@@ -12,10 +12,10 @@ from PIL import Image
 
 import fedplat
 from fedplat import InputError
-from fedplat.data import arrays
 from fedplat.data.federated import label_counts
-from fedplat.data.files import Images, Leaf, Npz, Text
+from fedplat.data.file_sources import Images, Leaf, Npz, Text
 from fedplat.data.partitions import FeatureShift
+from fedplat.data.readers import npz
 from fedplat.data.sources import Cifar10, Cifar100, Digits
 
 RNG = np.random.default_rng(0)
@@ -28,7 +28,7 @@ def own(data, client):
 
 @pytest.mark.parametrize("memory_mb", [None, 0])
 def test_npz_by_a_natural_key_and_larger_than_memory(memory_mb, monkeypatch, simulate):
-    monkeypatch.setattr(arrays, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(npz, "_BLOCK_BYTES", 500)
     pixels, labels = RNG.integers(256, size=(30, 6, 6, 3), dtype=np.uint8), np.array(["dog", "cat", "cat"] * 10)
     np.savez_compressed("d.npz", X=pixels, y=labels, who=[10, 9] * 15, x_test=pixels[:4], y_test=labels[:4])
     data = Npz(path="d.npz", client_array="who", memory_mb=memory_mb).load(0)

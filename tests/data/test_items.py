@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import fedplat
-from fedplat.data.passed import gather
+from fedplat.data.from_python import gather
 from tests.helpers import clients_of, weight_gap
 from tests.threads import deploy
 

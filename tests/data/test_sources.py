@@ -13,7 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fedplat import InputError
-from fedplat.data import downloads, idx
+from fedplat.data import downloads
+from fedplat.data.readers import idx
 from fedplat.data.sources import Digits, FashionMnist, Mnist, Synthetic
 from tests.helpers import write_idx_folder
 

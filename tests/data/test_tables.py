@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import fedplat
 from fedplat import InputError
-from fedplat.data.files import Table
+from fedplat.data.file_sources import Table
 from fedplat.data.preprocessing import Reading
 from fedplat.data.tables import loading
 from fedplat.data.views import training_rows

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from fedplat.core.errors import InputError
 from fedplat.data.federated import held_by, label_counts, shard_of
+from fedplat.data.from_python import gather, name_clients
 from fedplat.data.labels import Labels
-from fedplat.data.passed import gather, name_clients
 from fedplat.data.views import in_round, viewed
 from tests.helpers import clients_of
 

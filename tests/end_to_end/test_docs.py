@@ -7,8 +7,8 @@ import pytest
 
 import fedplat
 from fedplat import parts
-from fedplat.experiments.loading import Layer, resolve
-from fedplat.experiments.suites.planning import plan
+from fedplat.config.load import Layer, resolve
+from fedplat.suites.plan import plan
 
 ROOT = Path(__file__).parents[2]
 PAGES = [

@@ -23,7 +23,7 @@ def test_a_wheel_built_from_the_source_archive_runs(tmp_path):
     def python(*arguments):
         return subprocess.check_output([sys.executable, *arguments], text=True, env=os.environ | {"PYTHONPATH": "site"})
 
-    recipes = python("-c", "from fedplat.experiments.presets import RECIPES; print(RECIPES.folder.resolve())")
+    recipes = python("-c", "from fedplat.config.presets import RECIPES; print(RECIPES.folder.resolve())")
     assert Path(recipes.strip()).is_relative_to(tmp_path.resolve())
     assert "Plan: 72 runs" in python("-m", "fedplat", "bench", "stragglers", "--plan")
     python("-m", "fedplat", "init")

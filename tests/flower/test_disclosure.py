@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedplat
+from fedplat.config.load import Layer, resolve
 from fedplat.core.errors import Disagreement
 from fedplat.core.text import folded
-from fedplat.data.files import Table
+from fedplat.data.file_sources import Table
 from fedplat.data.preprocessing import Reading
 from fedplat.data.tables.loading import Holding
-from fedplat.experiments.consent import check_offer, offer_of
-from fedplat.experiments.loading import Layer, resolve
-from fedplat.flower.protocol import Hello
+from fedplat.flower.protocol.messages import Hello
+from fedplat.runner.policy import check_offer, offer_of
 from tests.helpers import clients_of, weight_gap
 from tests.processes import free_port, status_of, until
 from tests.threads import deploy, site_of

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from fedplat.compression import dense
 from fedplat.core.errors import InputError, MessageError, printable
 from fedplat.core.weights import Weights
-from fedplat.flower import internals, protocol
-from fedplat.flower.address import Address
-from fedplat.flower.keys import Keys
+from fedplat.deployment.address import Address
+from fedplat.deployment.keys import Keys
+from fedplat.flower import internals
+from fedplat.flower.protocol import messages
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
@@ -54,12 +55,12 @@ def test_what_is_loopback(text, loopback):
     assert Address.parse(text, "").is_loopback == loopback
 
 
-@given(st.sampled_from(list(protocol.Result.model_fields)), JSON)
+@given(st.sampled_from(list(messages.Result.model_fields)), JSON)
 def test_any_value_in_a_header_is_read_or_refused(key, value):
-    fields = dict.fromkeys(protocol.Result.model_fields, 1) | {key: value}
-    record = ConfigRecord({"protocol": protocol.PROTOCOL, "header": json.dumps(fields), "payload": b""})
+    fields = dict.fromkeys(messages.Result.model_fields, 1) | {key: value}
+    record = ConfigRecord({"protocol": messages.PROTOCOL, "header": json.dumps(fields), "payload": b""})
     try:
-        result, _ = protocol.unpack(message_of(RecordDict({"fedplat": record})), protocol.Result)
+        result, _ = messages.unpack(message_of(RecordDict({"fedplat": record})), messages.Result)
     except MessageError as error:
         assert "malformed" in str(error)  # noqa: PT017
     else:
@@ -69,12 +70,12 @@ def test_any_value_in_a_header_is_read_or_refused(key, value):
 @pytest.mark.parametrize("size", [0, 5, 2**20, 2**20 + 1, internals.CHUNK_BYTES * 2 + 3])
 def test_a_payload_survives_flowers_objects(size):
     data = torch.randint(256, (size,), dtype=torch.uint8).numpy().tobytes()
-    tree, objects = internals.deflate(message_of(protocol.pack(protocol.Hello(classes=3), protocol.Payload(data))))
+    tree, objects = internals.deflate(message_of(messages.pack(messages.Hello(classes=3), messages.Payload(data))))
     contents = {name: item.deflate() for name, item in objects.items()}
     assert list(contents) == internals.object_ids(tree)
     assert sum(map(len, contents.values())) < size + 1500
     received = internals.inflate(tree.object_id, contents, size + 1000)
-    assert protocol.unpack(received, protocol.Hello) == (protocol.Hello(classes=3), data)
+    assert messages.unpack(received, messages.Hello) == (messages.Hello(classes=3), data)
 
 
 @given(st.binary(max_size=50) | st.sampled_from([b"Array  2\0{}", b"Message  0\0", b"RecordDict  2\0{}"]))

@@ -6,7 +6,7 @@ from torch import nn
 
 import fedplat
 from fedplat.models.cost import measure
-from fedplat.models.kinds import LeNet, Linear, Mlp
+from fedplat.models.registry import LeNet, Linear, Mlp
 from tests import zoo
 
 

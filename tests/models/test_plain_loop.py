@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedplat
-from fedplat.clients.judging import Judge
-from fedplat.models.goals import Goal
+from fedplat.models.evaluation import Evaluator
+from fedplat.models.losses import Criterion
 from tests import zoo
 from tests.helpers import clients_of
 from tests.plain_loop import assert_as_plain_loop
@@ -143,8 +143,10 @@ def test_a_losss_tensors_move_to_the_engines_device():
     weight, meta = torch.ones(3), torch.device("meta")
     outputs, labels = torch.empty(5, 3, device=meta), torch.empty(5, dtype=torch.long, device=meta)
     for loss in (module := nn.CrossEntropyLoss(weight), lambda o, y: F.cross_entropy(o * weight, y)):
-        assert Judge(Goal(own_loss=loss)).bound_to(nn.Linear(1, 1), meta).goal.loss(outputs, labels).is_meta
-    assert Judge(Goal(own_loss=module)).bound_to(nn.Linear(1, 1), meta).goal.own_loss.weight.is_meta
+        assert (
+            Evaluator(Criterion(own_loss=loss)).bound_to(nn.Linear(1, 1), meta).criterion.loss(outputs, labels).is_meta
+        )
+    assert Evaluator(Criterion(own_loss=module)).bound_to(nn.Linear(1, 1), meta).criterion.own_loss.weight.is_meta
     assert module.weight is weight
 
 

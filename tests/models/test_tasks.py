@@ -13,9 +13,9 @@ from sklearn import metrics as reference
 from torch import nn
 
 import fedplat
-from fedplat.clients.metrics import Auc, Rated
 from fedplat.data.views import training_rows
-from fedplat.models.kinds import ResNet18
+from fedplat.models.metrics import Auc, Rated
+from fedplat.models.registry import ResNet18
 from tests.helpers import assert_same_run, clients_of, whole_and_resumed
 
 QUIET = {"rounds": 2, "engine.device": "cpu", "output.report": False}

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fedplat
-from fedplat.core.records import RoundRecord, Status
+from fedplat.core.run_format import RoundRecord, Status
 from fedplat.server.stopping import Evaluation, Watch
 from fedplat.strategies.aggregators import Mean
 from tests import zoo

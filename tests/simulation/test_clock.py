@@ -7,8 +7,8 @@ from torch import nn
 
 import fedplat
 from fedplat.clients.devices import Device
-from fedplat.experiments import presets
-from fedplat.experiments.loading import Layer, resolve
+from fedplat.config import presets
+from fedplat.config.load import Layer, resolve
 from fedplat.models.cost import ModelCost
 from fedplat.simulation.population import SimulatedPopulation
 from tests.helpers import clients_of

@@ -4,11 +4,11 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+from fedplat.core.context import Context
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.work import Training, Work
 from fedplat.strategies.aggregators import Fair
 from fedplat.strategies.amble import Amble
-from fedplat.strategies.context import Context
 from tests.helpers import clients_of
 
 AMBLES = ["amble", "amble-steps", "amble-batch"]

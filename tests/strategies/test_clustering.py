@@ -5,25 +5,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedplat.strategies import balancing, similarity
-from fedplat.strategies.clustering import Similar
+from fedplat.strategies.clustering import balanced, similar
+from fedplat.strategies.clustering.base import Similar
 
 
 def objective(counts, owners, clusters):
-    return np.square(balancing.pooled(counts, owners, clusters) - counts.sum(0) / clusters).sum()
+    return np.square(balanced.pooled(counts, owners, clusters) - counts.sum(0) / clusters).sum()
 
 
 def test_balancing_worked_by_hand():
     counts = np.array([[9.0, 0], [8, 0], [0, 7], [0, 6]])
-    assert balancing.greedy(counts, 2).tolist() == [0, 1, 0, 1]
-    assert objective(counts, balancing.swapped(counts, np.array([0, 0, 1, 1]), 2), 2) == 1
+    assert balanced.greedy(counts, 2).tolist() == [0, 1, 0, 1]
+    assert objective(counts, balanced.swapped(counts, np.array([0, 0, 1, 1]), 2), 2) == 1
 
 
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(0, 99))
 def test_sizes_are_even_and_no_swap_is_left_that_helps(clients, clusters, seed):
     rng, clusters = np.random.default_rng(seed), min(clusters, clients)
     counts = (rng.dirichlet([0.1] * 5, clients) * rng.integers(100, size=(clients, 1))).round()
-    first, owners = balancing.greedy(counts, clusters), balancing.balance(counts, clusters)
+    first, owners = balanced.greedy(counts, clusters), balanced.balance(counts, clusters)
     assert np.ptp(np.bincount(owners, minlength=clusters)) <= 1
     assert (found := objective(counts, owners, clusters)) <= objective(counts, first, clusters) + 1e-6
     for one, other in rng.integers(clients, size=(20, 2)):
@@ -35,7 +35,7 @@ def test_sizes_are_even_and_no_swap_is_left_that_helps(clients, clusters, seed):
 def test_a_sketch_keeps_angles():
     rng = np.random.default_rng(0)
     base, other = rng.standard_normal((2, 50_000)).astype(np.float32)
-    rows = similarity.sketches(np.stack([base, 5 * (base + other), other]), 0)
+    rows = similar.sketches(np.stack([base, 5 * (base + other), other]), 0)
     assert (rows[1:] @ rows[0]).tolist() == pytest.approx([0.5**0.5, 0], abs=0.12)
 
 
@@ -43,8 +43,8 @@ def test_a_sketch_keeps_angles():
 def test_the_dendrogram_gives_the_number_of_clusters(groups):
     rng, owners = np.random.default_rng(0), np.arange(60) % groups
     deltas = (rng.standard_normal((groups, 2000))[owners] + rng.standard_normal((60, 2000))).astype(np.float32)
-    found = similarity.cluster(rows := similarity.sketches(deltas, 0), Similar())
-    assert found.owners.tolist() == owners.tolist() == [similarity.nearest(row, found.centres) for row in rows]
+    found = similar.cluster(rows := similar.sketches(deltas, 0), Similar())
+    assert found.owners.tolist() == owners.tolist() == [similar.nearest(row, found.centres) for row in rows]
     assert sum(found.dendrogram["sizes"]) == 60
 
 
@@ -52,11 +52,11 @@ def test_the_dendrogram_gives_the_number_of_clusters(groups):
 @pytest.mark.parametrize("clients", [1, 2, 9])
 @pytest.mark.parametrize("clusters", [None, 20])
 def test_identical_and_zero_updates_make_one_cluster(value, clients, clusters):
-    rows = similarity.sketches(np.full((clients, 30), value, np.float32), 0)
-    assert similarity.cluster(rows, Similar(clusters=clusters)).owners.tolist() == [0] * clients
+    rows = similar.sketches(np.full((clients, 30), value, np.float32), 0)
+    assert similar.cluster(rows, Similar(clusters=clusters)).owners.tolist() == [0] * clients
 
 
 def test_one_pair_of_twins_makes_no_clusters():
     deltas = np.random.default_rng(0).standard_normal((8, 2000)).astype(np.float32)
     deltas[1] = deltas[0]
-    assert not similarity.cluster(similarity.sketches(deltas, 0), Similar()).owners.any()
+    assert not similar.cluster(similar.sketches(deltas, 0), Similar()).owners.any()

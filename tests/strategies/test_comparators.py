@@ -13,8 +13,8 @@ from flwr.serverapp import strategy as flower
 from torch import nn
 
 import fedplat
+from fedplat.core.context import Context
 from fedplat.core.work import Training, effective_steps
-from fedplat.strategies.context import Context
 from fedplat.strategies.oort import Oort
 from fedplat.strategies.optimizers import Adam, Yogi
 from fedplat.strategies.selectors import PowerOfChoice

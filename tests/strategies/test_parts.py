@@ -6,10 +6,10 @@ import torch
 from scipy import stats
 from torch import nn
 
+from fedplat.core.context import Context
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.work import Training, Work
 from fedplat.strategies.aggregators import Mean, Normalised
-from fedplat.strategies.context import Context
 from fedplat.strategies.optimizers import Sgd
 from fedplat.strategies.selectors import Uniform
 from tests.helpers import clients_of

@@ -20,7 +20,7 @@ from fedplat.data.tables.rows import Rows, listed_categories
 from fedplat.data.tables.summaries import NOTHING, Moments, Summary, Tally, moments_of
 
 if TYPE_CHECKING:
-    from fedplat.data.files import Table
+    from fedplat.data.file_sources import Table
 
 log = logging.getLogger("fedplat")
 Ints = NDArray[np.int64]

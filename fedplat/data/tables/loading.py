@@ -16,8 +16,8 @@ from fedplat.core.text import folded, natural
 from fedplat.data import partitions
 from fedplat.data.federated import PartitionedData, Samples
 from fedplat.data.folders import client_names, files_in
+from fedplat.data.memmap import Array, Store
 from fedplat.data.preprocessing import Preprocessing, Reading
-from fedplat.data.stores import Array, Store
 from fedplat.data.tables import disclosure
 from fedplat.data.tables.cells import Words
 from fedplat.data.tables.rows import Rows, read_rows
@@ -26,7 +26,7 @@ from fedplat.data.tables.summaries import Summary, Tally, summarise
 from fedplat.data.views import training_rows
 
 if TYPE_CHECKING:
-    from fedplat.data.files import Table
+    from fedplat.data.file_sources import Table
 
 log = logging.getLogger("fedplat")
 Ints = NDArray[np.int64]

@@ -18,7 +18,7 @@ from fedplat.data.tables.cells import Cells, Words, spelt
 from fedplat.data.tables.sheets import Form, Sheet, read_sheet
 
 if TYPE_CHECKING:
-    from fedplat.data.files import Table
+    from fedplat.data.file_sources import Table
 
 log = logging.getLogger("fedplat")
 #: At the level DEBUG, how each file was read.

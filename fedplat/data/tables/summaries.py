@@ -18,7 +18,7 @@ from fedplat.data.tables.cells import Words, warn_of_twins
 from fedplat.data.tables.rows import Rows, listed_categories
 
 if TYPE_CHECKING:
-    from fedplat.data.files import Table
+    from fedplat.data.file_sources import Table
 
 log = logging.getLogger("fedplat")
 MOST_CATEGORIES, MOST_FEATURES = 10_000, 100_000

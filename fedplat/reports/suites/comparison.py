@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, user_path
-from fedplat.core.records import RoundRecord, Status, Tally
+from fedplat.core.run_format import RoundRecord, Status, Tally
 from fedplat.reports.suites.estimates import MEASURES, Estimate, Measure, estimate, paired
-from fedplat.reports.suites.trials import FAILED, Cell, Study, Trial
+from fedplat.reports.suites.manifest import FAILED, Cell, Study, Trial
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,12 +13,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from fedplat.core import units
-from fedplat.core.records import Status
-from fedplat.reports.drawing import WIDTH, colour_of, legend, line_style, short, spreads
+from fedplat.core.run_format import Status
+from fedplat.reports.style import WIDTH, colour_of, legend, line_style, short, spreads
 from fedplat.reports.suites.comparison import Result
 from fedplat.reports.suites.estimates import MEASURES
+from fedplat.reports.suites.manifest import FAILED, Cell
 from fedplat.reports.suites.tables import Tables, mean_text, missing
-from fedplat.reports.suites.trials import FAILED, Cell
 
 _POINTS = 120
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedplat.core import records
+from fedplat.core import run_format
 from fedplat.core.files import write_atomically
 from fedplat.reports.page import render
 from fedplat.reports.suites import exports
@@ -24,7 +24,7 @@ _MOST_CELLS_DRAWN, _MOST_CELLS_MAPPED = 64, 256
 
 def write_outputs(comparison: Comparison, page: Path | None = None) -> Path:
     """The tables come first, so that nothing in drawing can lose them. With `page`, only that file is written."""
-    from fedplat.reports.drawing import saved
+    from fedplat.reports.style import saved
     from fedplat.reports.suites import figures
 
     folder, tables = comparison.path, Tables.of(comparison)
@@ -72,5 +72,5 @@ def write_outputs(comparison: Comparison, page: Path | None = None) -> Path:
         is_dry=tables.is_dry,
         failures=[trial for trial in tables.study.trials if trial.error],
     )
-    write_atomically(page := page or folder / records.REPORT, text)
+    write_atomically(page := page or folder / run_format.REPORT, text)
     return page

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedplat.core import units
-from fedplat.core.records import Status
+from fedplat.core.run_format import Status
 from fedplat.reports.suites.comparison import Comparison, Result, heterogeneity, rank
 from fedplat.reports.suites.estimates import MEASURES, Estimate, Measure
-from fedplat.reports.suites.trials import FAILED, Cell, Study
+from fedplat.reports.suites.manifest import FAILED, Cell, Study
 from fedplat.reports.tables import TextTable
 
 
@@ -74,8 +74,8 @@ class Tables:
 
     def name(self, measure: Measure) -> str:
         targets = {result.target for result in self.results} - {None}
-        goal = f"{(targets.pop() or 0) * 100:.4g}%" if len(targets) == 1 else "target"
-        return measure.name.replace("target", goal)
+        criterion = f"{(targets.pop() or 0) * 100:.4g}%" if len(targets) == 1 else "target"
+        return measure.name.replace("target", criterion)
 
     def standing(self, cell: Cell) -> list[Result]:
         """The variants that have a mean, best first."""

@@ -1,0 +1,107 @@
+"""`fedplat.join`: a client's data, model and credentials, as its own operator names them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedplat.api.keys import credentials_for
+from fedplat.config import presets
+from fedplat.config.experiment import Experiment
+from fedplat.config.load import Layer, Source, resolve
+from fedplat.config.toml_files import validate
+from fedplat.core.errors import InputError
+from fedplat.core.files import PathLike, locked, user_path
+from fedplat.simulation.fleet import Fleet
+
+if TYPE_CHECKING:
+    from fedplat.data.from_python import ClientData
+    from fedplat.deployment.keys import Credentials
+    from fedplat.runner.prepare import PassedModel
+
+#: What --emulate takes for the client's own place in the experiment's fleet.
+OWN_PLACE = "fleet"
+
+
+def join(
+    experiment: Source | None = None,
+    *,
+    number: int | None = None,
+    model: PassedModel | None = None,
+    data: ClientData | PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    server: str | None = None,
+    bundle: PathLike | None = None,
+    insecure: bool = False,
+    device: str | None = None,
+    emulate: str | None = None,
+    state: PathLike | None = None,
+) -> int:
+    """Be one client of a server until its run ends. Returns the number of tasks that it finished.
+
+    Args:
+        experiment: The server's experiment. Of it, a client uses the seed, data, model and local rule.
+        number: Which client this is, from 0. A bundle states it.
+        model: As for `simulate`.
+        data: Its own samples: files of the experiment's kind, or else a pair, a Dataset, an .npz file or a folder of
+            IDX files. Without it, the client takes partition `number` of the experiment's data set.
+        overrides: Settings to lay over the experiment.
+        server: The server's address. A bundle states it; otherwise it is the default on loopback.
+        bundle: A file that `make_keys` wrote.
+        insecure: Allow a server beyond loopback with no bundle.
+        device: auto, cpu, cuda, cuda:N or mps. By default the experiment's `engine.device`.
+        emulate: A device profile's name or path, or "fleet" for this client's place in the experiment's fleet.
+        state: The folder for what lasts across restarts. By default `runs/clients/NUMBER`.
+
+    Raises:
+        InputError: If the input cannot be used, or the server refuses this client.
+        RunError: If the server stays out of reach for `deploy.wait_s`.
+    """
+    from fedplat.api.simulate import passed_layers
+
+    layers = [*([] if experiment is None else [Layer.of(experiment)]), *passed_layers(overrides, model)[0]]
+    credentials = credentials_for(server, None if bundle is None else user_path(bundle), insecure, number)
+    return run_client(resolve(layers), credentials, model=model, data=data, device=device, emulate=emulate, state=state)
+
+
+def run_client(
+    experiment: Experiment,
+    credentials: Credentials,
+    *,
+    model: PassedModel | None = None,
+    data: ClientData | PathLike | None = None,
+    device: str | None = None,
+    emulate: str | None = None,
+    state: PathLike | None = None,
+) -> int:
+    client = credentials.client
+    fleet, folder = emulated_fleet(experiment, emulate), state_folder(state, client)
+    check_number(experiment, client, own_data=data is not None)
+    with locked(folder, "state"):
+        from fedplat.flower.node.loop import run_node
+        from fedplat.runner.site import open_site
+
+        with open_site(experiment, client, model, data, device, fleet, folder, long_lived=True) as site:
+            run_node(site, credentials, experiment.deploy.wait_s)
+        return site.tasks
+
+
+def state_folder(state: PathLike | None, client: int) -> Path:
+    return Path("runs", "clients", str(client)) if state is None else user_path(state)
+
+
+def check_number(experiment: Experiment, client: int, own_data: bool) -> None:
+    if not own_data and experiment.knows_its_clients and client >= experiment.data.clients:
+        raise InputError(
+            f"--number: found {client}, but the experiment's partitions run from 0 to {experiment.data.clients - 1}."
+        )
+
+
+def emulated_fleet(experiment: Experiment, emulate: str | None) -> Fleet | None:
+    if emulate is None or emulate == OWN_PLACE:
+        if emulate:
+            experiment.fleet.check_steady("an emulating client")
+        return None if emulate is None else experiment.fleet
+    presets.DEVICES.open(emulate, "--emulate")
+    return validate(Fleet, presets.with_fleet({"devices": [{"profile": emulate}]}, lambda key: ""), lambda key: "")

@@ -1,0 +1,107 @@
+"""`fedplat.make_keys` and `fedplat.revoke`, and how a client learns whom to dial and with what key."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from pydantic import Field
+
+from fedplat.config.toml_files import Document, validate
+from fedplat.core.errors import InputError
+from fedplat.core.files import PathLike, user_path
+from fedplat.core.run_format import check_format
+from fedplat.core.settings import Settings
+from fedplat.deployment.address import DEFAULT_ADDRESS, Address
+from fedplat.deployment.keys import KEYS_FORMAT, Credentials, Keys, load_key, new_key
+
+_MOST_CLIENTS = 10**7
+
+
+class _Bundle(Settings):
+    format: int
+    server: str
+    client: int = Field(ge=0, lt=_MOST_CLIENTS)
+    authority: str
+    key: str
+
+
+def _check_number(key: str, number: object) -> int:
+    if not isinstance(number, int) or not 0 <= number < _MOST_CLIENTS:
+        raise InputError(f"{key}: found {number!r}, but it should be a whole number from 0 to {_MOST_CLIENTS - 1:,}.")
+    return number
+
+
+def make_keys(
+    folder: PathLike, *, server: str | None = None, clients: int = 0, renew: Sequence[int] = ()
+) -> list[Path]:
+    """Make a server's certificate and a bundle for each client, or add to those in `folder`. Returns the new bundles.
+
+    Args:
+        folder: Where the keys are kept.
+        server: The address that clients will dial. It is needed the first time.
+        clients: Give a bundle to each client below this number that has never had one.
+        renew: Give these clients new bundles, and revoke any that they have.
+    """
+    path, address = user_path(folder), None if server is None else Address.parse(server, "--server")
+    for key, number in (("--clients", clients), *(("--renew", client) for client in renew)):
+        _check_number(key, number)
+    if not (clients or renew):
+        raise InputError("--clients: say how many clients need a bundle.")
+    if Keys.exist_in(path):
+        keys = Keys(path)
+        if address not in (None, keys.server):
+            raise InputError(f"--server: the keys in {path} are for {keys.server}. Another address needs a new folder.")
+    elif address is None:
+        raise InputError("--server: give the address that clients will dial, as in --server fl.example.org:9460.")
+    else:
+        keys = Keys.create(path, address)
+    return [keys.bundle_path(client) for client in keys.issue(clients, renew)]
+
+
+def revoke(folder: PathLike, client: int) -> None:
+    """Shut a client out. A server that is running with these keys drops it within seconds."""
+    Keys(user_path(folder)).revoke(_check_number("client", client))
+
+
+def credentials_for(server: str | None, bundle: Path | None, insecure: bool, number: int | None) -> Credentials:
+    address = None if server is None else Address.parse(server, "--server")
+    if bundle is not None:
+        if insecure:
+            raise InputError("--insecure and --bundle contradict each other. Give one of them.")
+        return _from_bundle(bundle, address, number)
+    address = address or Address.parse(DEFAULT_ADDRESS, "--server")
+    if not (address.is_loopback or insecure):
+        raise InputError(
+            f"--server: {address} is another machine, so this client needs its --bundle from `fedplat keys`. "
+            "On a network that you trust, add --insecure to both sides instead."
+        )
+    if number is None:
+        raise InputError("--number: say which client this is, from 0; or give its --bundle.")
+    return Credentials(address, _check_number("--number", number), new_key())
+
+
+def _tidy_pem(text: str) -> str:
+    return "".join(f"{line.strip()}\n" for line in text.splitlines() if line.strip())
+
+
+def _from_bundle(path: Path, address: Address | None, number: int | None) -> Credentials:
+    # Messages about a file quote its lines, and these hold a private key.
+    try:
+        document = Document.read(path)
+        check_format(document.table.get("format"), path, KEYS_FORMAT)
+        bundle = validate(_Bundle, document.table, document.place)
+        authority, key = (_tidy_pem(text) for text in (bundle.authority, bundle.key))
+        ssl.create_default_context(cadata=authority)
+        credentials = Credentials(
+            address or Address.parse(bundle.server, str(path)), bundle.client, load_key(key.encode()), authority
+        )
+    except (ValueError, TypeError, ssl.SSLError, UnsupportedAlgorithm) as error:
+        if str(error).startswith("cannot read") or "Upgrade fedplat" in str(error):
+            raise
+        raise InputError(f"{path} is damaged, or is not a bundle from `fedplat keys`. Copy it again.") from None
+    if number not in (None, bundle.client):
+        raise InputError(f"--number: found {number}, but {path} is the bundle of client {bundle.client}.")
+    return credentials

@@ -1,0 +1,151 @@
+"""`fedplat.evaluate` and `fedplat.predict`: a finished run's model on new data."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from fedplat.config.load import Layer
+from fedplat.core import seeding
+from fedplat.core.errors import InputError
+from fedplat.core.files import user_path
+from fedplat.core.text import folded
+from fedplat.data.federated import Samples
+from fedplat.data.file_sources import Files, Table
+from fedplat.data.frames import names_of
+from fedplat.data.pools import Block, as_array, prepared
+from fedplat.data.preprocessing import Preprocessing
+from fedplat.data.site_data import own_blocks
+from fedplat.models import evaluation
+from fedplat.runner import migrations, task
+from fedplat.runner.prepare import PassedModel
+from fedplat.runner.trained_model import RunLike, Trained, trained
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_CLASSES_SHOWN = 100
+
+
+def evaluate(
+    run: RunLike,
+    data: Any,
+    *,
+    model: PassedModel | None = None,
+    cluster: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Score a finished run's model on labelled data, prepared as its own was.
+
+    Args:
+        run: A run, or its folder.
+        data: Files of the run's own kind; for a table also a pandas frame; or a pair or a Dataset.
+        model: The module or its builder, if it was passed to the run.
+        cluster: For a run with a model for each cluster, which one.
+        overrides: Settings of [data] or [task], such as another separator or more metrics.
+    """
+    return scored(trained(run, model, cluster, [Layer.of(overrides or {}, "overrides")]), data)
+
+
+def predict(
+    run: RunLike,
+    data: Any,
+    *,
+    model: PassedModel | None = None,
+    cluster: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> pd.DataFrame:
+    """A row for each sample, with its prediction. As `evaluate`, but labels are not needed, so an array will do."""
+    return predicted(trained(run, model, cluster, [Layer.of(overrides or {}, "overrides")]), data)
+
+
+def _samples(own: Trained, data: Any, labelled: bool) -> tuple[Samples, list[str]]:
+    source, frames = own.experiment.data, sys.modules.get("pandas")
+    if isinstance(source, Table) and frames and isinstance(data, frames.DataFrame):
+        return _from_frame(source, data, own.known, labelled), []
+    if isinstance(data, str | os.PathLike):
+        if not (path := user_path(data)).exists():
+            raise InputError(f"there is no file or folder {path}.")
+        if migrations.first_release(own.folder) == migrations.FIRST:
+            source = migrations.with_encoding_then(own.experiment, place=path).data
+        if isinstance(source, Files):
+            return source.new_samples(path, own.known, labelled, True)
+    elif isinstance(source, Table):
+        raise InputError("data: the run's data was a table, so give a file, a folder of them, or a pandas frame.")
+    if isinstance(data, torch.Tensor | np.ndarray) or (frames and isinstance(data, frames.DataFrame)):
+        return prepared([Block("data", as_array(data), None, names=(names_of(data), None))], own.known, labelled), []
+    return prepared(own_blocks("data", data, own.experiment.seed, test=True), own.known, labelled), []
+
+
+def _from_frame(table: Table, frame: pd.DataFrame, known: Preprocessing, labelled: bool) -> Samples:
+    """By way of a file, so that it is read by the same rules."""
+    names, count = list(map(str, frame.columns)), len(frame.columns)
+    if table.names is not None and names == list(map(str, range(count))):
+        # pandas numbers a file with no header from 0.
+        names = table.names or [str(number + 1) for number in range(count)]
+        names = [name for name in names if len(names) == count or folded(name) != folded(str(table.label))]
+    if len(set(names)) != count:
+        raise InputError(
+            f"data: the frame has {count} columns, and there are {len(set(names))} different names for them."
+        )
+    frame = frame.set_axis(names, axis=1)
+    with tempfile.TemporaryDirectory() as scratch:
+        words = {name: "string" for name, kind in frame.dtypes.items() if kind.kind == "O"}
+        frame.astype(words).to_parquet(path := Path(scratch, "the frame"), index=False)
+        try:
+            return table.new_samples(path, known, labelled, True)[0]
+        except InputError as error:
+            raise InputError(str(error).replace(scratch + os.sep, "")) from None
+
+
+def scored(own: Trained, data: Any) -> dict[str, Any]:
+    experiment, known, samples = own.experiment, own.known, _samples(own, data, labelled=True)[0]
+    criterion, examples = task.criterion_of(experiment, known), Samples(*samples.take(torch.arange(4) % len(samples)))
+    with seeding.seeded_torch(experiment.seed, "model"), torch.enable_grad():
+        evaluator = task.evaluator_of(experiment, known, criterion, own.module, own.original, examples)
+    evaluator = evaluator.bound_to(own.module, torch.device("cpu"))
+    has_classes = known.task == "classification" and known.outputs <= _MOST_CLASSES_SHOWN
+    rated = evaluator.rate(own.module, samples, torch.arange(len(samples)), own.batch_size, keeps=has_classes)
+    accuracy, loss, metrics = evaluator.verdict(rated)
+    result = {"samples": len(samples), "accuracy": accuracy, "loss": loss if np.isfinite(loss) else None}
+    confusion = None
+    if has_classes:
+        given, count = rated.scores.argmax(1), known.outputs
+        counts = torch.bincount(rated.labels * count + given, minlength=count**2).view(count, count).tolist()
+        confusion = {
+            name: dict(zip(known.classes, row, strict=True)) for name, row in zip(known.classes, counts, strict=True)
+        }
+    return result | {"metrics": metrics or {}, "confusion": confusion}
+
+
+@torch.no_grad()
+def predicted(own: Trained, data: Any) -> pd.DataFrame:
+    import pandas as pd
+
+    known, (samples, names) = own.known, _samples(own, data, labelled=False)
+    criterion, parts = own.criterion, []
+    for rows in evaluation.batches(torch.arange(len(samples)), own.batch_size):
+        outputs = evaluation.run(own.module, inputs := samples.take(rows)[0])
+        last = (
+            outputs.reshape(*inputs.shape[:2], -1)[:, -1]
+            if known.task == "next-token"
+            else outputs.reshape(len(rows), -1)
+        )
+        parts.append(criterion.scores(last).double())
+    scores, columns = torch.cat(parts), dict[str, Any](sample=names or range(len(samples)))
+    if known.task == "regression":
+        values = scores * known.label_scale.deviation + known.label_scale.mean if known.label_scale else scores
+        names = ["prediction"] if known.values == 1 else [f"prediction_{place}" for place in range(known.values)]
+        return pd.DataFrame(columns | dict(zip(names, values.numpy().T, strict=True)))
+    chances = scores.softmax(1).numpy()
+    columns |= {"prediction": np.array(known.classes)[chances.argmax(1)], "confidence": chances.max(1)}
+    if known.outputs <= _MOST_CLASSES_SHOWN:
+        columns |= {f"p({name})": column for name, column in zip(known.classes, chances.T, strict=True)}
+    return pd.DataFrame(columns)

@@ -1,0 +1,80 @@
+"""`fedplat.simulate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from fedplat.config.load import Layer, Source
+from fedplat.core.errors import InputError
+from fedplat.core.files import PathLike
+from fedplat.core.settings import PASSED
+from fedplat.data.from_python import ClientData, gather, name_clients
+from fedplat.reports.run import Run
+from fedplat.runner import folder
+from fedplat.runner.prepare import LoadData, PassedModel
+from fedplat.runner.run import run_experiment
+from fedplat.runner.simulated import DryRun
+from fedplat.server.run import Round
+
+
+def simulate(
+    experiment: Source | None = None,
+    *,
+    model: PassedModel | None = None,
+    data: Iterable[ClientData] | Mapping[Any, ClientData] | None = None,
+    test_data: ClientData | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    on_round: Callable[[Round], object] | None = None,
+    dry_run: bool = False,
+) -> Run:
+    """Run an experiment in the simulator.
+
+    Args:
+        experiment: The path of an experiment file, or its settings as a dict. Every key has a default.
+        model: A module, or a function or class that builds one, in place of [model]. It is copied, not changed.
+        data: In place of [data]: for each client, a pair (inputs, labels) or a Dataset of such items; or a
+            partitioner of flwr-datasets.
+        test_data: The test set that goes with `data`, in either form.
+        overrides: Settings to lay over the experiment, as `--set` does. Keys may be dotted.
+        out: The run folder. By default a new one under `runs/`.
+        resume: Go on from the folder's checkpoint.
+        on_round: Called after each round.
+        dry_run: Run selection, planning and the clock, with no training.
+
+    Raises:
+        InputError: Before any training, if the input cannot be used.
+        RunError: If the run diverges or cannot write its folder.
+    """
+    if data is None and test_data is not None:
+        raise InputError("test_data goes with data=...; the built-in data sets bring their own test set.")
+    layers, load = passed_layers(overrides, model, data, test_data, on_round)
+    resolved, path = folder.choose(experiment, layers, out, resume)
+    venue = DryRun() if dry_run else None
+    return run_experiment(resolved, path, resume=resume, model=model, load_data=load, on_round=on_round, venue=venue)
+
+
+def passed_layers(
+    overrides: Mapping[str, Any] | None,
+    model: PassedModel | None,
+    data: Iterable[ClientData] | Mapping[Any, ClientData] | None = None,
+    test_data: ClientData | None = None,
+    on_round: Callable[[Round], object] | None = None,
+) -> tuple[list[Layer], LoadData | None]:
+    """What Python's arguments lay over an experiment, and how to load the data among them."""
+    if on_round is not None and not callable(on_round):
+        raise InputError(f"on_round: found a {type(on_round).__name__}, but it should be a function of one argument.")
+    layers = [Layer.of(overrides or {}, "overrides")]
+    for section, passed in (("model", model), ("data", data)):
+        if passed is not None and section in layers[0].table:
+            raise InputError(f"overrides: {section}: these settings have no effect when {section}=... is passed.")
+    if model is not None:
+        layers.append(Layer.replacing("model", {"kind": PASSED}))
+    if data is None:
+        return layers, None
+    named = name_clients(data)
+    layers.append(Layer.replacing("data", {"kind": PASSED, "clients": len(named)}))
+    return layers, partial(gather, named, test_data)

@@ -1,0 +1,89 @@
+"""What a module's forward pass meets when it runs for many clients at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.parameters import ChunkParameter
+
+Function = Callable[..., Any]
+RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
+# The stand-in and the module's own parameters already answer these as one client's tensor would.
+DESCRIPTIONS = frozenset(
+    [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point]
+)
+#: What turns a tensor's values into Python's.
+PYTHON_VALUES = (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.tolist)
+
+
+class NotBatchable(Exception):
+    """The module did something that cannot be done for many clients at once."""
+
+
+class PerClient(Tensor):
+    """Looks like one client's tensor, and holds every client's in `stack`, along a new first dimension."""
+
+    stack: Tensor
+    #: The step that made it. It is of no use in another, where other clients may be training.
+    step: object = None
+
+    def __new__(cls, stack: Tensor) -> PerClient:
+        wrapper: PerClient = Tensor._make_wrapper_subclass(cls, stack.shape[1:], dtype=stack.dtype, device=stack.device)
+        wrapper.stack = stack
+        return wrapper
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"PerClient({tuple(self.stack.shape)})"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NotBatchable(f"it calls {func} from compiled code")
+
+
+@dataclass(slots=True)
+class Stage:
+    """One step of a chunk. The module keeps its own parameters and buffers; they are looked up by identity."""
+
+    parameters: dict[int, ChunkParameter]
+    buffers: dict[int, Tensor]
+    active: int
+    #: Which rows of the batch are real, as (clients, batch); None if none is padding.
+    real: Tensor | None
+    kernels: Kernels | None = None
+    channels_last: bool = True
+
+    def stack_of(self, value: object) -> Tensor | None:
+        """Every client's version of `value`, or None if they all share it."""
+        if isinstance(value, PerClient):
+            return value.stack
+        if parameter := self.parameters.get(id(value)):
+            return parameter.tensor(self.active)
+        buffer = self.buffers.get(id(value))
+        return None if buffer is None else buffer[: self.active]
+
+    def stacked(self, value: Tensor) -> Tensor:
+        """Every client's version of `value`, whether or not they share it."""
+        stack = self.stack_of(value)
+        return value.expand(self.active, *value.shape) if stack is None else stack
+
+    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """A linear layer on every client's `inputs`, which are stacked."""
+        rows, own_bias = inputs.reshape(self.active, -1, inputs.shape[-1]), self.parameters.get(id(bias))
+        if parameter := self.parameters.get(id(weight)):
+            outputs = parameter.linear(rows.float().contiguous(), own_bias)
+        else:
+            stack, own_bias = self.stack_of(weight), None
+            outputs = rows @ (weight if stack is None else stack).mT
+        if bias is not None and own_bias is None:
+            outputs = outputs + self.stacked(bias)[:, None]
+        return outputs if inputs.ndim == 3 else outputs.view(*inputs.shape[:-1], -1)

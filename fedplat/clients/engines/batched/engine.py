@@ -1,0 +1,166 @@
+"""The batched engine: it divides a cohort into chunks, and gives each core its own."""
+
+from __future__ import annotations
+
+import logging
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.engines.base import Corrections, LocalTraining, draw_batches, uncorrected
+from fedplat.clients.engines.batched import native
+from fedplat.clients.engines.batched.chunks import Chunker
+from fedplat.clients.engines.batched.function_mode import suited_to_vmap
+from fedplat.clients.engines.batched.mlp_detect import chain_of
+from fedplat.clients.engines.batched.mlp_kernel import ChainTrainer
+from fedplat.clients.engines.batched.padding import Padding
+from fedplat.clients.engines.batched.trainer import Trainer
+from fedplat.clients.engines.batched.tuning import Tuning
+from fedplat.clients.engines.sequential import SequentialEngine
+from fedplat.core import seeding
+from fedplat.core.errors import describe, is_out_of_memory
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
+from fedplat.core.work import Work
+from fedplat.models.cost import ModelCost
+
+log = logging.getLogger("fedplat")
+T = TypeVar("T")
+
+
+class BatchedEngine:
+    def __init__(self, local: LocalTraining, cost: ModelCost, tuning: Tuning | None = None) -> None:
+        self._local, self._tuning = local, (tuning := tuning or Tuning())
+        kernels = native.chosen(tuning.kernels)
+        links = chain_of(local) if kernels and tuning.precision == "float32" else None
+        self._chunker = Chunker(
+            local.module, cost, local.settings.moments, tuning, bool(links), local.device.type == "cpu"
+        )
+        self._trainers = queue.SimpleQueue[Trainer | ChainTrainer]()
+        self._padding = None if links else Padding(local)
+        for _ in range(tuning.workers):
+            if self._padding is not None:
+                self._trainers.put(Trainer(local, kernels, tuning, self._padding))
+            elif kernels and links:
+                self._trainers.put(ChainTrainer(local, kernels, links))
+        self._pool = ThreadPoolExecutor(tuning.workers, initializer=_one_thread) if tuning.workers > 1 else None
+        self._spare, self._has_warned = SequentialEngine(local), False
+
+    def train(
+        self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
+    ) -> Iterator[Updates]:
+        for wave in self._chunker.waves(work, self._padding is None or self._padding.allows(work)):
+            if len(wave) == 1 and len(wave[0]) == 1 and not self._chunker.suits_one:
+                yield from self._spare.train(wave[0], weights, corrections)
+            else:
+                yield from self._train_wave(wave, weights, corrections)
+
+    def _train_wave(
+        self, wave: Sequence[Sequence[Work]], weights: Weights, corrections: Corrections
+    ) -> Iterator[Updates]:
+        local, first = self._local, wave[0][0]
+        # They may come from a store that only one thread can read.
+        corrected = {one.client: corrections(one.client) for chunk in wave for one in chunk}
+
+        def attempt(chunk: Sequence[Work]) -> Updates | Exception:
+            trainer = self._trainers.get()
+            try:
+                pool, shards = local.shards(chunk)
+                return trainer.train(chunk, pool, draw_batches(local.seed, chunk, shards), weights, corrected.get)
+            except Exception as error:
+                # Its frames hold the memory that may have run out.
+                return error.with_traceback(None) if is_out_of_memory(error) else error
+            finally:
+                self._trainers.put(trainer)
+
+        with (
+            seeding.seeded_module(local.seed, "layers", first.stream, first.client, local.device),
+            self._shared_flags(),
+        ):
+            results = self._map(attempt, wave)
+        if done := [result for result in results if isinstance(result, Updates)]:
+            yield done[0] if len(done) == 1 else _joined(done, self._map)
+        for chunk, result in zip(wave, results, strict=True):
+            if isinstance(result, Exception):
+                yield from self._try_again(chunk, weights, corrections, result)
+
+    def _try_again(
+        self, chunk: Sequence[Work], weights: Weights, corrections: Corrections, cause: Exception
+    ) -> Iterator[Updates]:
+        if is_out_of_memory(cause) and len(chunk) > 1:
+            self._chunker.most_clients = (len(chunk) + 1) // 2
+            log.warning("Memory ran out, so a chunk now has at most %d clients.", self._chunker.most_clients)
+            yield from self.train(chunk, weights, corrections)
+            return
+        # Clients that agreed on a branch in the trial may disagree here. If the fault is the module's own, the
+        # sequential engine meets it too, and raises it.
+        yield from self._spare.train(chunk, weights, corrections)
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("Some clients are trained one by one, since the batched engine met %s", describe(cause))
+
+    def _map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        if self._pool is None or len(items) == 1:
+            return list(map(function, items))
+        threads = torch.get_num_threads()
+        try:
+            return list(self._pool.map(function, items))
+        finally:
+            # A worker that has just started has made its own number the default for new threads.
+            torch.set_num_threads(threads)
+
+    @contextmanager
+    def _shared_flags(self) -> Iterator[None]:
+        """Those that all threads share, which none may therefore set for itself."""
+        is_cuda = self._local.device.type == "cuda"
+        products: Any = torch.backends.cuda.matmul if is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        before = products.fp32_precision
+        if is_mixed := self._tuning.precision == "mixed":
+            products.fp32_precision = "tf32" if is_cuda else "bf16"
+        try:
+            with suited_to_vmap():
+                yield
+        finally:
+            if is_mixed:
+                products.fp32_precision = before
+
+
+def _one_thread() -> None:
+    # The first call would otherwise put this thread's number back to the default.
+    torch.get_num_threads()
+    torch.set_num_threads(1)
+
+
+@dataclass
+class _Side:
+    """Several chunks' deltas, each worked on by its own core."""
+
+    chunks: Sequence[Updates]
+    each: Callable[[Callable[[Any], Tensor], Sequence[Any]], list[Tensor]]
+
+    def finite(self) -> Tensor:
+        return torch.cat(self.each(Updates.finite, self.chunks))
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        pairs = zip(self.chunks, weights.split([len(chunk.work) for chunk in self.chunks]), strict=True)
+        first, *others = self.each(lambda pair: pair[0].weighted_sum(pair[1]), list(pairs))
+        for other in others:
+            first += other
+        return first
+
+    def dense(self) -> Tensor:
+        return torch.cat(self.each(Updates.deltas, self.chunks))
+
+
+def _joined(
+    chunks: Sequence[Updates], each: Callable[[Callable[[Any], Tensor], Sequence[Any]], list[Tensor]]
+) -> Updates:
+    buffers = {name: torch.cat([chunk.buffers[name] for chunk in chunks]) for name in chunks[0].buffers}
+    work = [one for chunk in chunks for one in chunk.work]
+    return Updates(work, torch.cat([chunk.losses for chunk in chunks]), buffers, _Side(chunks, each))

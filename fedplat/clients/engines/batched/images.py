@@ -1,0 +1,134 @@
+"""Rules for layers that work on channels. A chunk's clients become groups of channels in one wide image.
+
+The wide image is usually kept channels-last, where small grouped convolutions are several times faster on a CPU.
+Between layers it is only viewed as (clients, batch, channels, ...), so it is copied once on the way in.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.engines.batched import fusion
+from fedplat.clients.engines.batched.client_tensor import Function, NotBatchable, PerClient, Stage
+
+
+def _widen(stage: Stage, stack: Tensor) -> Tensor:
+    """(clients, batch, channels, ...) to (batch, clients x channels, ...)."""
+    if not stage.channels_last:
+        return stack.transpose(0, 1).contiguous().flatten(1, 2)
+    return stack.movedim((0, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
+
+
+def _narrow(wide: Tensor, clients: int) -> PerClient:
+    return PerClient(wide.unflatten(1, (clients, -1)).transpose(0, 1))
+
+
+def _joined(stage: Stage, value: Tensor | None) -> Tensor | None:
+    """Every client's weights for its channels, end to end."""
+    return None if value is None else stage.stacked(value).flatten(0, 1)
+
+
+def convolution(
+    stage: Stage,
+    func: Function,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    if not isinstance(input, PerClient) or input.ndim != weight.ndim:
+        return NotImplemented
+    if groups == 1 and stage.kernels and func.__name__ == f"conv{weight.ndim - 2}d":
+        deferred = fusion.convolution(stage, input.stack, weight, bias, stride, padding, dilation)
+        if deferred is not None:
+            return deferred
+    kernels, biases = _joined(stage, weight), _joined(stage, bias)
+    wide = func(_widen(stage, input.stack), kernels, biases, stride, padding, dilation, groups * stage.active)
+    return _narrow(wide, stage.active)
+
+
+def pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(input, PerClient) or input.ndim != 4:
+        return NotImplemented
+    return _narrow(func(_widen(stage, input.stack), *args, **kwargs), stage.active)
+
+
+def max_pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    fused = fusion.max_pool(input, *args, **kwargs) if func.__name__ == f"max_pool{input.ndim - 2}d" else NotImplemented
+    return pool(stage, func, input, *args, **kwargs) if fused is NotImplemented else fused
+
+
+def group_norm(
+    stage: Stage,
+    func: Function,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    wide = func(
+        _widen(stage, stage.stacked(input)),
+        num_groups * stage.active,
+        _joined(stage, weight),
+        _joined(stage, bias),
+        eps,
+    )
+    return _narrow(wide, stage.active)
+
+
+def batch_norm(
+    stage: Stage,
+    func: Function,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    values = stage.stacked(input)
+    running = [stage.stack_of(statistic) for statistic in (running_mean, running_var)]
+    if training and running_mean is not None and running[0] is None:
+        raise NotBatchable("its running statistics are not registered as buffers")
+    if not training or (stage.real is None and input.numel() > input.shape[1]):
+        shared = (_joined(stage, value) for value in (running_mean, running_var, weight, bias))
+        return _narrow(func(_widen(stage, values), *shared, training, momentum, eps), stage.active)
+
+    normal = _normalise_real_rows(values, stage.real, running[0], running[1], momentum, eps)
+    per_channel = (stage.active, 1, -1, *[1] * (input.ndim - 2))
+    if weight is not None:
+        normal = normal * stage.stacked(weight).reshape(per_channel)
+    return PerClient(normal if bias is None else normal + stage.stacked(bias).reshape(per_channel))
+
+
+def _normalise_real_rows(
+    values: Tensor, real: Tensor | None, kept_mean: Tensor | None, kept_var: Tensor | None, momentum: float, eps: float
+) -> Tensor:
+    """Batch statistics that leave out the padding. A lone value is treated as in the sequential engine."""
+    clients, rows = values.shape[:2]
+    if real is None:
+        real = values.new_ones(clients, 1)
+    if rows % real.shape[1]:
+        raise NotBatchable("the first dimension of its input is not the batch")
+    # A layer applied to (batch x steps, ...) has several rows for each sample.
+    real = real.repeat_interleave(rows // real.shape[1], 1).view(clients, rows, *[1] * (values.ndim - 2))
+    over = (1, *range(3, values.ndim))
+    count = real.sum(1, keepdim=True) * values[0, 0, 0].numel()
+    mean = (values * real).sum(over, keepdim=True) / count
+    variance = ((values - mean).square() * real).sum(over, keepdim=True) / count
+    if kept_mean is not None and kept_var is not None:
+        kept_mean, kept_var, lone = kept_mean.view_as(mean), kept_var.view_as(mean), count == 1
+        mean, variance = torch.where(lone, kept_mean, mean), torch.where(lone, kept_var, variance)
+        with torch.no_grad():
+            kept_mean.lerp_(mean, momentum)
+            kept_var.lerp_(torch.where(lone, variance, variance * count / (count - 1)), momentum)
+    return (values - mean) * (variance + eps).rsqrt()

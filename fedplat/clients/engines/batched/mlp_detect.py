@@ -1,0 +1,98 @@
+"""Finds out whether a module is a chain of linear layers with ReLU between them, however its forward is written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedplat.clients.algorithms.base import Plain, Proximal
+from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.engines.batched.client_tensor import DESCRIPTIONS, RELUS
+from fedplat.clients.engines.batched.side_effects import without_effects
+from fedplat.core import seeding
+from fedplat.data.federated import example
+from fedplat.models.clone import copy_of
+
+_RESHAPES = (torch.flatten, Tensor.flatten, torch.reshape, Tensor.reshape, Tensor.view)
+_BATCHES = (1, 2, 5, 67)
+#: Each step of each client reads the weights behind the first layer. Past so many, they would not stay in the cache.
+_MOST_WEIGHTS = 2_000_000
+
+
+class Link(NamedTuple):
+    """The names of a linear layer's parameters."""
+
+    weight: str
+    bias: str | None
+
+
+class _NoChain(Exception):
+    pass
+
+
+class _Reader(TorchFunctionMode):
+    """Follows one tensor from call to call. Any other call ends the reading."""
+
+    def __init__(self, module: nn.Module, inputs: Tensor) -> None:
+        super().__init__()
+        self._names = {id(value): name for name, value in module.named_parameters() if value.requires_grad}
+        self.latest, self.links, self.awaits_relu = inputs, list[Link](), False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in DESCRIPTIONS:
+            return func(*args, **kwargs or {})
+        if not args or args[0] is not self.latest or not torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled():
+            raise _NoChain
+        result = func(*args, **kwargs or {})
+        if func is functional.linear and not (self.awaits_relu or kwargs) and result.ndim == 2:
+            weight, bias = (value is not None and self._names.pop(id(value)) for value in (*args[1:], None)[:2])
+            self.links.append(Link(str(weight), bias or None))
+            self.awaits_relu = True
+        elif func in RELUS and self.awaits_relu:
+            self.awaits_relu = False
+        elif func not in _RESHAPES or len(result) != len(args[0]) or result.dtype != torch.float32:
+            raise _NoChain
+        self.latest = result
+        return result
+
+
+def _read(module: nn.Module, inputs: Tensor) -> list[Link] | None:
+    try:
+        with torch.enable_grad(), _Reader(module, inputs) as reader:
+            outputs = module(inputs)
+    except Exception:
+        return None
+    return reader.links if outputs is reader.latest and reader.awaits_relu and outputs.ndim == 2 else None
+
+
+def chain_of(local: LocalTraining) -> list[Link] | None:
+    """None unless the module is such a chain, and is trained by plain SGD under cross-entropy."""
+    train, objective, criterion, module = local.settings, local.objective, local.evaluator.criterion, local.module
+    is_plain = type(objective) in (Plain, Proximal) and not (objective.pull or train.moments or train.weight_decay)
+    # A hook would no longer be called.
+    has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
+    if (
+        not is_plain
+        or criterion.kind != "classification"
+        or criterion.own_loss
+        or has_hooks
+        or local.layout.buffer_names
+    ):
+        return None
+    module, inputs = copy_of(module), example(local.data, max(_BATCHES)).inputs
+    # The kernel runs none of the module's Python, which must therefore do nothing else.
+    with seeding.seeded_torch(local.seed, "reading"):
+        readings = without_effects(lambda: [_read(module, inputs[:count].clone()) for count in _BATCHES])
+    first, *others = readings or [None]
+    names = {name for link in first or () for name in link if name}
+    if not first or any(other != first for other in others) or names != local.layout.shapes.keys():
+        return None
+    return first if sum(math.prod(local.layout.shapes[link.weight]) for link in first[1:]) <= _MOST_WEIGHTS else None

@@ -1,0 +1,97 @@
+"""Trains a chunk of clients in one call of mlp_kernel.c, which holds no lock on Python meanwhile."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.engines.base import Batches, Corrections, LocalTraining
+from fedplat.clients.engines.batched.mlp_detect import Link
+from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.parameters import JoinedDeltas, Piece
+from fedplat.clients.engines.batched.weight_forms import factored_rows
+from fedplat.core.updates import DenseDeltas, Updates
+from fedplat.core.weights import Weights
+from fedplat.core.work import Work
+from fedplat.data.federated import Samples
+
+_LAYER, _CHUNK = struct.Struct("2q7P"), struct.Struct("3q11Pd")
+
+
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+@dataclass
+class _Remembered:
+    """A weight's deltas as the errors and inputs of every row, client after client."""
+
+    errors: Tensor
+    inputs: Tensor
+    rows: Tensor
+    bounds: Tensor
+
+    def bound(self) -> Tensor:
+        return self.bounds
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return ((self.errors * weights.repeat_interleave(self.rows)[:, None]).mT @ self.inputs).flatten()
+
+    def dense(self) -> Tensor:
+        rows, deltas = (
+            self.rows.tolist(),
+            self.errors.new_empty(len(self.rows), self.errors.shape[1], self.inputs.shape[1]),
+        )
+        for errors, inputs, delta in zip(self.errors.split(rows), self.inputs.split(rows), deltas, strict=True):
+            torch.mm(errors.mT, inputs, out=delta)
+        return deltas.flatten(1)
+
+
+class ChainTrainer:
+    def __init__(self, local: LocalTraining, kernels: Kernels, links: Sequence[Link]) -> None:
+        self._layout, self._kernels, self._links = local.layout, kernels, links
+
+    @torch.no_grad()
+    def train(
+        self, chunk: Sequence[Work], pool: Samples, batches: Batches, weights: Weights, corrections: Corrections
+    ) -> Updates:
+        start, counts = self._layout.views(weights.vector.contiguous()), torch.from_numpy(batches.counts.T.copy())
+        is_real = torch.arange(batches.rows.shape[2]) < counts[:, :, None]
+        rows, seen = torch.from_numpy(batches.rows).transpose(0, 1)[is_real], counts.sum(1)
+        labels, longest, widest = pool.labels.index_select(0, rows), int(seen.max()), int(counts.max())
+        classes = len(start[self._links[-1].weight])
+        if not 0 <= int(labels.min()) <= int(labels.max()) < classes:
+            raise IndexError("a label is not one of the model's classes")
+        # The kernel takes float32, whatever torch's default is.
+        empty, zeros = weights.vector.new_empty, weights.vector.new_zeros
+        losses, bounds, layers, first, most_past = empty(len(chunk)), zeros(len(chunk)), b"", None, 0
+        pieces: dict[str | None, Piece] = {}
+        # What the kernel writes to must outlive the call, whether or not it is a result.
+        kept: list[Tensor | None] = []
+        for link in self._links:
+            outputs, inputs = (weight := start[link.weight]).shape
+            is_factored = longest <= factored_rows(outputs, inputs)
+            most_past = longest if is_factored else most_past
+            errors = empty(len(rows) if is_factored else widest, outputs)
+            given, panel = empty(len(errors), inputs), 2 * self._kernels.lanes
+            whole = outputs // panel * is_factored
+            panels = weight[: whole * panel].view(whole, panel, inputs).mT.contiguous()
+            first = torch.empty_like(errors) if is_factored and not layers else first
+            own, own_bias = None if is_factored else empty(len(chunk), weight.numel()), zeros(len(chunk), outputs)
+            pieces[link.weight] = _Remembered(errors, given, seen, bounds) if own is None else DenseDeltas(own)
+            pieces[link.bias] = DenseDeltas(own_bias)
+            kept += [panels, given, errors, own, own_bias]
+            layers += _LAYER.pack(inputs, outputs, *_addresses(weight, start.get(link.bias or ""), *kept[-5:]))
+        plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, losses.new_tensor([one.lr for one in chunk])
+        stored, room = pool.inputs.contiguous(), (empty(widest, classes), empty(widest, most_past))
+        assert losses.dtype == torch.float32
+        assert stored.dtype == (torch.uint8 if pool.full_scale else torch.float32)
+        addresses = _addresses(*plan, stored, first, *room, losses, bounds)
+        self._kernels.library.train_chain(
+            _CHUNK.pack(len(chunk), len(self._links), len(rows), *addresses, pool.full_scale or 0), layers
+        )
+        return Updates(list(chunk), losses, {}, JoinedDeltas([pieces[name] for name in self._layout.shapes]))

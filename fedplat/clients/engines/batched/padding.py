@@ -1,0 +1,124 @@
+"""Decides whether clients with unequal batches may train together.
+
+The batched engine does each torch call for each client apart, so it never mixes clients. But it pads a short batch to
+the length of the longest. That is harmless only if no operation mixes a batch's samples or depends on their number. So
+one forward pass is followed operation by operation, and every padded step must then make the same calls as that one.
+Where that is not proven, only clients whose batches are equally long train together.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.engines.batched.call_trace import Call, CallCheck, Listening
+from fedplat.clients.engines.batched.client_tensor import PYTHON_VALUES, Function
+from fedplat.clients.engines.batched.function_mode import suited_to_vmap
+from fedplat.clients.engines.batched.sample_tracking import Axis, RowFlow, Unproven
+from fedplat.clients.engines.replica import Replica
+from fedplat.core import seeding
+from fedplat.core.errors import describe
+from fedplat.core.work import Work, batch_sizes
+from fedplat.data.federated import example
+from fedplat.models.clone import attributes, is_stock
+from fedplat.models.cost import unfused
+from fedplat.models.single_sample import LoneSample
+
+_PRIMES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
+
+
+class Padding:
+    def __init__(self, local: LocalTraining) -> None:
+        self._local = replace(local, device=torch.device("cpu"))
+        self._replica, self._examples = Replica(self._local), example(local.data, 4).to(self._local.device)
+        tensors = (*local.module.parameters(), *local.module.buffers(), self._examples.inputs, self._examples.labels)
+        sizes = {size for tensor in tensors for size in tensor.shape if size}
+        self._size = next((prime for prime in _PRIMES if all(size % prime for size in sizes)), _PRIMES[-1])
+        self._calls: list[Call] = []
+        self._sizes_allowed: dict[int, bool] = {}
+        #: Whether the user's loss is batched with the module. Otherwise it is called for each client's real samples.
+        self.takes_loss = local.evaluator.criterion.own_loss is not None
+        #: Why no batch may be padded; None if they may.
+        self.obstacle = self._examine()
+        if self.obstacle and self.takes_loss and not self._loss_reads_more():
+            self.takes_loss = False
+            self.obstacle = self._examine()
+        self._has_users_code = self.takes_loss or not is_stock(local.module)
+
+    def allows(self, work: Sequence[Work]) -> bool:
+        """Whether these clients' batches may be padded. Each size of batch is tried once, with no padding."""
+        if self.obstacle or not self._has_users_code:
+            return not self.obstacle
+        sizes = {max(size, self._local.smallest_batch) for one in work for size in batch_sizes(one)}
+        for size in sorted(sizes - self._sizes_allowed.keys()):
+            self._sizes_allowed[size] = self._makes_the_same_calls(size)
+        return all(self._sizes_allowed[size] for size in sizes)
+
+    def check(self, width: int) -> CallCheck | None:
+        """For a step whose batches are padded to `width`."""
+        return CallCheck(self._calls, self._size, width) if self._has_users_code and not self.obstacle else None
+
+    def _batch(self, size: int) -> tuple[Tensor, Tensor]:
+        self._replica.renew()
+        inputs, labels = self._examples.take(torch.arange(size) % len(self._examples))
+        return inputs, self._replica.criterion.users_labels(labels).contiguous()
+
+    def _forward(self, inputs: Tensor, labels: Tensor) -> Any:
+        outputs, loss = self._replica.module(inputs), self._replica.criterion.own_loss
+        return loss(outputs, labels) if self.takes_loss and loss is not None else outputs
+
+    @torch.enable_grad()
+    def _examine(self) -> str | None:
+        inputs, labels = self._batch(self._size)
+        flow, self._calls = RowFlow(self._size, inputs, labels), []
+
+        def hear(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+            self._calls.append(Call.of(function, args, kwargs))
+            flow.is_in_batch_norm = function is functional.batch_norm
+            # The caller is two frames up. BatchNorm reads its own counter, and takes no other branch for it.
+            if function in PYTHON_VALUES and not sys._getframe(2).f_globals["__name__"].startswith("torch.nn."):
+                raise Unproven("Python that reads a tensor's values")
+
+        try:
+            with seeding.seeded_torch(self._local.seed, "padding"), suited_to_vmap(), unfused():
+                with flow, Listening(hear):
+                    result = self._forward(inputs, labels)
+                if flow.axis(result) not in (Axis(0, self._size, 1), Axis(0, self._size, None)):
+                    raise Unproven("the order of its outputs")
+                before = attributes(self._replica.module, tensors=False)
+                self._forward(inputs[:2].clone(), labels[:2].clone())
+        except Unproven as error:
+            return f"{error} may mix the samples of a batch"
+        except Exception as error:
+            return f"on a batch of {self._size} it raised {describe(error)}"
+        is_stateful = attributes(self._replica.module, tensors=False) != before
+        return "it keeps state in Python attributes" if is_stateful else None
+
+    @torch.enable_grad()
+    def _makes_the_same_calls(self, size: int) -> bool:
+        batch, check = self._batch(size), CallCheck(self._calls, self._size, size)
+        try:
+            with seeding.seeded_torch(self._local.seed, "padding"), LoneSample(1), Listening(check.see):
+                self._forward(*batch)
+            check.finish()
+        except Exception:
+            return False
+        return True
+
+    @torch.enable_grad()
+    def _loss_reads_more(self) -> bool:
+        """Whether the loss reads more than its arguments: the module, or what a hook kept of the forward pass."""
+        if self._local.evaluator.original is not None:
+            return True
+        inputs, labels = self._batch(4)
+        assert self._replica.criterion.own_loss is not None
+        with seeding.seeded_torch(self._local.seed, "padding"):
+            outputs = self._replica.module(inputs).detach()
+            return self._replica.criterion.own_loss(outputs, labels).requires_grad

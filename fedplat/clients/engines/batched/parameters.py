@@ -1,0 +1,120 @@
+"""One trainable parameter across a chunk of clients, in whichever form its uses allow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.engines.batched.weight_forms import Factored, Product, Stacked, StepRule, factored_rows
+from fedplat.core.updates import DenseDeltas
+
+#: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
+_WANTS_GRADIENT = torch.empty(0, requires_grad=True)
+
+
+class ChunkParameter:
+    """Starts factored if its first use is as a linear layer's weight and few rows are to come.
+
+    Any other use, or more rows than were foreseen, turns it into a full copy for each client.
+    """
+
+    def __init__(self, start: Tensor, rule: StepRule, batches_of_first: float) -> None:
+        """`batches_of_first` is the width of all the chunk's steps together, in widths of its first step."""
+        self._start, self._rule, self._batches = start, rule, batches_of_first
+        self._form: Stacked | Factored | None = None
+        self._leaf: Tensor | None = None
+        self.products: list[Product] = []
+        #: What it got as a linear layer's bias, which autograd does not follow.
+        self.as_bias: Tensor | None = None
+        #: What is added to each client's every step. Only a full copy can take that.
+        self.push: Tensor | None = None
+
+    @property
+    def form(self) -> Stacked | Factored:
+        return self._form or self._stacked()
+
+    def _stacked(self) -> Stacked:
+        if not isinstance(self._form, Stacked):
+            self._form = self._form.to_stacked() if self._form else Stacked(self._start, self._rule)
+        return self._form
+
+    def tensor(self, active: int) -> Tensor:
+        """The values of the clients still training, for autograd to follow."""
+        if self._leaf is None:
+            self._leaf = self._stacked().values[:active].detach().requires_grad_()
+        return self._leaf
+
+    def linear(self, inputs: Tensor, bias: ChunkParameter | None) -> Tensor:
+        """Each client's (rows, features) of `inputs`, times the transpose of its weight, plus its bias."""
+        if self._form is None and self.push is None and not self._rule.adam:
+            rows = round(inputs.shape[1] * self._batches)
+            if rows <= factored_rows(*self._start.shape):
+                self._form = Factored(self._start, self._rule, rows)
+        outputs: Tensor = _Linear.apply(inputs, _WANTS_GRADIENT, self, bias)  # type: ignore[no-untyped-call]
+        return outputs
+
+    def step(self, active: int) -> None:
+        """Apply what the backward pass left. As in torch.optim, a parameter that it did not reach stays."""
+        gradient = None if self._leaf is None else self._leaf.grad
+        if self.as_bias is not None:
+            gradient = self.as_bias if gradient is None else gradient + self.as_bias
+        if isinstance(self._form, Factored) and self._form.has_room(self.products):
+            if self.products:
+                self._form.step(active, self.products)
+        elif self.products or gradient is not None:
+            if self.push is not None:
+                gradient = self.push[:active] if gradient is None else gradient + self.push[:active]
+            self._stacked().step(active, self.products, gradient)
+        self._leaf, self.as_bias, self.products = None, None, []
+
+
+class _Linear(torch.autograd.Function):
+    """A linear layer whose backward pass keeps the two factors of the weight's gradient, and not their product."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, _: Tensor, weight: ChunkParameter, bias: ChunkParameter | None) -> Tensor:
+        ctx.parameters = weight, bias
+        ctx.save_for_backward(inputs)
+        # Under mixed precision a product may come in bfloat16.
+        outputs = weight.form.forward(inputs).float()
+        return outputs if bias is None else outputs.add_(bias._stacked().values[: len(inputs), None])
+
+    @staticmethod
+    def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, None, None, None]:
+        (weight, bias), errors = ctx.parameters, errors.contiguous()
+        weight.products.append((ctx.saved_tensors[0], errors))
+        if bias is not None:
+            bias.as_bias = errors.sum(1) if bias.as_bias is None else bias.as_bias + errors.sum(1)
+        return (weight.form.backward(errors) if ctx.needs_input_grad[0] else None), None, None, None
+
+
+class Piece(Protocol):
+    """One parameter's deltas."""
+
+    def bound(self) -> Tensor:
+        """For each client, a number that is finite only if its delta is."""
+
+    def weighted_sum(self, weights: Tensor) -> Tensor: ...
+
+    def dense(self) -> Tensor: ...
+
+
+@dataclass
+class JoinedDeltas:
+    """The deltas of each parameter, side by side in the order of the layout."""
+
+    pieces: Sequence[Piece]
+
+    def finite(self) -> Tensor:
+        quick = torch.stack([piece.bound() for piece in self.pieces]).isfinite().all(0)
+        return quick if quick.all() else DenseDeltas(self.dense()).finite()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return torch.cat([piece.weighted_sum(weights) for piece in self.pieces])
+
+    def dense(self) -> Tensor:
+        return torch.cat([piece.dense() for piece in self.pieces], dim=1)

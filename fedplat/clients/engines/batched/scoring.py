@@ -1,0 +1,38 @@
+"""Runs a convolutional model on a test set through the native kernels, as a chunk of one client."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from torch import Tensor, nn
+
+from fedplat.clients.engines.batched.chunks import has_convolutions
+from fedplat.clients.engines.batched.client_tensor import PerClient, Stage
+from fedplat.clients.engines.batched.function_mode import ManyClients, suited_to_vmap
+from fedplat.clients.engines.batched.native import Kernels
+
+
+class _Native(nn.Module):
+    def __init__(self, module: nn.Module, kernels: Kernels) -> None:
+        super().__init__()
+        self.module, self._stage = module, Stage({}, {}, 1, None, kernels)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # The lone sample has a mode of its own.
+        if len(inputs) > 2:
+            batch, buffers = PerClient(inputs.clone()[None]), [(m, dict(m._buffers)) for m in self.module.modules()]
+            # The trial saw the module only in training. Whatever is its own fault is raised below.
+            with suppress(Exception):
+                with suited_to_vmap(), ManyClients(self._stage):
+                    outputs = self.module(batch)
+                if all(layer._buffers[name] is own[name] for layer, own in buffers for name in own):
+                    return self._stage.stacked(outputs)[0]
+            # A buffer that it has assigned would stay a stand-in.
+            for layer, own in buffers:
+                layer._buffers.update(own)
+        plain: Tensor = self.module(inputs)
+        return plain
+
+
+def quickened(module: nn.Module, kernels: Kernels | None) -> nn.Module:
+    return _Native(module, kernels) if kernels and has_convolutions(module) else module

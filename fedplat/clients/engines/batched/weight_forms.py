@@ -1,0 +1,192 @@
+"""Two ways to hold one parameter for a whole chunk of clients while they train.
+
+The engine folds -lr into each client's loss, so the "errors" and gradients here are ready-made steps. Clients
+are sorted by their number of steps, so those still training are always the first few.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.products import product
+from fedplat.core.updates import DenseDeltas
+from fedplat.core.work import Training
+
+#: A linear layer's inputs and the errors at its outputs, each as (clients, rows, features).
+Product = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class StepRule:
+    """The optimiser for a chunk: a rate for each client, and the settings that all share."""
+
+    lr: Tensor
+    momentum: float
+    weight_decay: float
+    pull: float
+    #: Adam's settings and rates. It scales its own steps, so `lr` is then 1.
+    adam: tuple[Training, Tensor] | None = None
+    kernels: Kernels | None = None
+
+    @property
+    def shrinks(self) -> bool:
+        return bool(self.weight_decay or self.pull)
+
+
+class Stacked:
+    """A full copy of the parameter for each client."""
+
+    def __init__(self, start: Tensor, rule: StepRule, values: Tensor | None = None) -> None:
+        self._start, self._rule = start, rule
+        self.values = start.expand(len(rule.lr), *start.shape).clone() if values is None else values
+        self.velocity: Tensor | None = None
+        self._moments: Tensor | None = None
+        self._steps = 0
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return product(self._rule.kernels, inputs, self.values[: len(inputs)].mT)
+
+    def backward(self, errors: Tensor) -> Tensor:
+        return product(self._rule.kernels, errors, self.values[: len(errors)])
+
+    def step(self, active: int, products: Sequence[Product], gradient: Tensor | None) -> None:
+        rule = self._rule
+        target = values = self.values[:active]
+        if rule.momentum:
+            if self.velocity is None:
+                self.velocity = torch.zeros_like(self.values)
+            target = self.velocity[:active].mul_(rule.momentum)
+        elif rule.adam:
+            target = torch.zeros_like(values)
+        if rule.shrinks:
+            shrink = values * rule.weight_decay
+            if rule.pull:
+                shrink += (values - self._start).mul_(rule.pull)
+            target.addcmul_(shrink, rule.lr[:active].view(-1, *[1] * self._start.ndim), value=-1)
+        if len(products) > 2:
+            # A recurrent layer has one for each time step.
+            products = [(torch.cat([own[0] for own in products], 1), torch.cat([own[1] for own in products], 1))]
+        for inputs, errors in products:
+            # The gradient goes straight into the weights, and is never stored.
+            product(rule.kernels, errors.mT, inputs, target)
+        if gradient is not None:
+            target += gradient
+        if rule.momentum:
+            values += target
+        elif rule.adam:
+            (settings, lr), self._steps = rule.adam, self._steps + 1
+            if self._moments is None:
+                self._moments = self.values.new_zeros(2, *self.values.shape)
+            step = settings.adam_step(self._moments[0, :active], self._moments[1, :active], target, self._steps)
+            values.addcmul_(step, lr[:active].view(-1, *[1] * self._start.ndim))
+
+    def finish(self) -> DenseDeltas:
+        return DenseDeltas(self.values.sub_(self._start).reshape(len(self.values), -1))
+
+
+class Factored:
+    """A linear layer's weight as the shared start W0, plus what each client has seen.
+
+    Under SGD a client's weight stays (1 + a) W0 + sum over rows r of c_r error_r input_r'. While the rows are
+    few, one large product with W0 and a small correction replace a product with each client's own copy.
+    Momentum, weight decay and the proximal pull only change a and c. Without them a = 0 and c = 1.
+    """
+
+    def __init__(self, start: Tensor, rule: StepRule, capacity: int) -> None:
+        clients, (outputs, inputs) = len(rule.lr), start.shape
+        self._start, self._rule, self._rows, self._is_ragged = start, rule, 0, False
+        self._inputs = start.new_empty(clients, capacity, inputs)
+        self._errors = start.new_empty(clients, capacity, outputs)
+        # Column 0 is a, and the rest are c. The velocity has the same form as the change in the weight.
+        plain = not (rule.momentum or rule.shrinks)
+        self._shares = None if plain else start.new_zeros(clients, 1 + capacity)
+        self._velocity = start.new_zeros(clients, 1 + capacity)
+
+    def has_room(self, products: Sequence[Product]) -> bool:
+        return self._rows + sum(inputs.shape[1] for inputs, _ in products) <= self._inputs.shape[1]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._apply(inputs, self._start.mT, self._inputs, self._errors)
+
+    def backward(self, errors: Tensor) -> Tensor:
+        return self._apply(errors, self._start, self._errors, self._inputs)
+
+    def _apply(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        active, rows = len(values), self._rows
+        result = values.new_empty(active, values.shape[1], shared.shape[1])
+        torch.mm(values.flatten(0, 1), shared, out=result.flatten(0, 1))
+        if rows:
+            overlap = product(self._rule.kernels, values, near[:active, :rows].mT).float()
+            if self._shares is not None:
+                result.addcmul_(result, self._shares[:active, None, :1])
+                overlap *= self._shares[:active, None, 1 : 1 + rows]
+            product(self._rule.kernels, overlap, far[:active, :rows], result)
+        return result
+
+    def step(self, active: int, products: Sequence[Product]) -> None:
+        before = self._rows
+        for pair in products:
+            end = self._rows + pair[0].shape[1]
+            for store, new in zip((self._inputs, self._errors), pair, strict=True):
+                store[:active, self._rows : end] = new
+                if active < len(store):
+                    store[active:, self._rows : end], self._is_ragged = 0, True
+            self._rows = end
+        if self._shares is not None:
+            rule, shares = self._rule, self._shares[:active]
+            lr = rule.lr[:active, None]
+            velocity = self._velocity[:active].mul_(rule.momentum)
+            velocity -= lr * (rule.weight_decay + rule.pull) * shares
+            velocity[:, :1] -= lr * rule.weight_decay
+            velocity[:, 1 + before : 1 + self._rows] = 1
+            shares += velocity
+
+    def to_stacked(self) -> Stacked:
+        stacked = Stacked(self._start, self._rule, self._expand(self._shares).add_(self._start))
+        if self._rule.momentum:
+            stacked.velocity = self._expand(self._velocity)
+        return stacked
+
+    def _expand(self, shares: Tensor | None) -> Tensor:
+        inputs, errors = self._inputs[:, : self._rows], self._errors[:, : self._rows]
+        if shares is None:
+            return torch.bmm(errors.mT, inputs)
+        weighted = errors * shares[:, 1 : 1 + self._rows, None]
+        return torch.bmm(weighted.mT, inputs).addcmul_(shares[:, :1, None], self._start)
+
+    def finish(self) -> Factored:
+        return self
+
+    def bound(self) -> Tensor:
+        # No entry of a product exceeds the product of its factors' norms.
+        bound: Tensor = torch.linalg.vector_norm(self._inputs[:, : self._rows], dim=(1, 2))
+        bound *= torch.linalg.vector_norm(self._errors[:, : self._rows], dim=(1, 2))
+        if self._shares is not None:
+            bound *= self._shares.abs().amax(1)
+        return bound
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        shares = weights[:, None] if self._shares is None else weights[:, None] * self._shares[:, 1 : 1 + self._rows]
+        errors = (self._errors[:, : self._rows] * shares[:, :, None]).flatten(0, 1)
+        inputs = self._inputs[:, : self._rows].flatten(0, 1)
+        if self._is_ragged and errors.is_cpu:
+            # A client that has finished leaves rows of zeros, and so does padding.
+            used = errors.abs().amax(1).nonzero()[:, 0]
+            errors, inputs = errors.index_select(0, used), inputs.index_select(0, used)
+        total = errors.mT @ inputs
+        if self._shares is not None:
+            total.addcmul_(self._start, weights @ self._shares[:, 0])
+        return total.flatten()
+
+    def dense(self) -> Tensor:
+        return self._expand(self._shares).flatten(1)
+
+
+def factored_rows(outputs: int, inputs: int) -> int:
+    """The most rows at which the factored form is the faster one. A copy for each client is bound by memory."""
+    return int(2.5 * outputs * inputs / (outputs + inputs))

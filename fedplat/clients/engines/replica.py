@@ -1,0 +1,52 @@
+"""A working copy of a run's module, with the loss and the metrics that go with it."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from fedplat.clients.engines.base import LocalTraining
+from fedplat.core.weights import Weights
+from fedplat.models.clone import attributes, copy_of, is_stock
+from fedplat.models.evaluation import Evaluator
+
+
+class Replica:
+    """For training. Each task finds the module's Python attributes as they were built, and not as another left them."""
+
+    def __init__(self, local: LocalTraining) -> None:
+        self._local, self._is_stock = local, is_stock(local.module)
+        self._copy()
+
+    def _copy(self) -> None:
+        self.module = copy_of(self._local.module, self._local.device)
+        self._built = None if self._is_stock else attributes(self.module)
+        named = dict(self.module.named_parameters())
+        self.parameters = {name: named[name] for name in self._local.layout.shapes}
+        self.criterion = self._local.evaluator.bound_to(self.module, self._local.device).criterion
+
+    def renew(self) -> None:
+        """Call it before each task. It may replace `module`, `parameters` and `criterion`."""
+        if self._built is not None and attributes(self.module) != self._built:
+            self._copy()
+        elif self.criterion.own_loss is not self._local.evaluator.criterion.own_loss:
+            # A bound loss holds the values that the user's variables had, and a callback may have changed those.
+            self.criterion = self._local.evaluator.bound_to(self.module, self._local.device).criterion
+
+
+class Scorer:
+    """For evaluation. It does what a user does with the saved model: load the weights, and then call eval()."""
+
+    def __init__(self, local: LocalTraining) -> None:
+        self._local = local
+        # A user's eval() or forward may work something out from the weights and keep it, so that copy serves once.
+        self._stock = copy_of(local.module, local.device, training=False) if is_stock(local.module) else None
+
+    def loaded(self, weights: Weights) -> nn.Module:
+        """The module with these weights, before any eval() of the user's."""
+        module = self._stock if self._stock is not None else copy_of(self._local.module, self._local.device)
+        self._local.layout.write(module, weights)
+        return module
+
+    def ready(self, weights: Weights) -> tuple[nn.Module, Evaluator]:
+        (module := self.loaded(weights)).train(False)
+        return module, self._local.evaluator.bound_to(module, self._local.device)

@@ -1,0 +1,1 @@
+"""Where clients' lasting state is stored."""

@@ -1,0 +1,158 @@
+"""Simulated clients' codec state: in memory as far as a budget allows, and beyond that on disk.
+
+A client's state after round R is the file `CLIENT-R`, which is never changed. A checkpoint writes those that are not
+yet on the disk, so its cost follows the clients that trained since the last one. A resume takes each client's newest
+file up to the checkpoint's round, and deletes the rest.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedplat.compression.base import State
+from fedplat.core.errors import InputError, RunError
+from fedplat.core.run_format import CHECKPOINT, RUN_FORMAT
+from fedplat.core.serialization import load_values, save_values
+
+#: A client and a round.
+Key = tuple[int, int]
+#: The round in the key of a draft, which lasts only until its task is settled.
+_DRAFT = 0
+_NAME = re.compile(r"(\d+)-(\d+)\.safetensors")
+_CLIENTS_A_FOLDER = 1000
+
+
+def _size(state: State) -> int:
+    return sum(array.nbytes for array in state.values())
+
+
+def _hash(key: Key) -> int:
+    return zlib.crc32(repr(key).encode())
+
+
+class FeedbackStore:
+    def __init__(self, folder: Path, budget_bytes: float, round: int, saved: Mapping[str, Any]) -> None:
+        """Go on from the checkpoint of `round`, which holds `saved`. With none, whatever is in `folder` is deleted."""
+        self._folder, self._budget_bytes = folder, budget_bytes
+        self._cache: OrderedDict[Key, State] = OrderedDict()
+        self._cached_bytes = 0
+        #: The round of each client's present state, and a sum of their hashes that shows if a file is lost.
+        self._rounds: dict[int, int] = {}
+        self._digest = 0
+        #: States of this round and earlier do not count.
+        self._floor: int = saved.get("floor", 0)
+        self._unwritten: set[Key] = set()
+        #: Files that no checkpoint relies on yet, and files that only the last checkpoint still relies on.
+        self._fresh: set[Key] = set()
+        self._superseded: list[Key] = []
+        self._reopen(round, saved.get("digest", 0))
+
+    def _path(self, key: Key) -> Path:
+        return self._folder / str(key[0] // _CLIENTS_A_FOLDER) / f"{key[0]}-{key[1]}.safetensors"
+
+    def _reopen(self, round: int, digest: int) -> None:
+        names = (_NAME.fullmatch(path.name) for path in self._folder.glob("*/*"))
+        keys = sorted((int(name[1]), int(name[2])) for name in names if name)
+        self._rounds = {client: when for client, when in keys if self._floor < when <= round}
+        self._digest = sum(map(_hash, self._rounds.items()))
+        if self._digest != digest:
+            raise InputError(
+                f"{self._folder} lacks some of the error feedback that the checkpoint relies on. Restore it, or "
+                f"delete {CHECKPOINT} to start over."
+            )
+        for client, when in keys:
+            if self._rounds.get(client) != when:
+                self._path((client, when)).unlink()
+        if not self._rounds:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def kept(self, client: int) -> State:
+        """The client's state, which is not to be changed."""
+        if client not in self._rounds:
+            return {}
+        key = client, self._rounds[client]
+        return self._cache[key] if key in self._cache else self._read(key)
+
+    def keep(self, client: int, round: int, state: State) -> None:
+        self._forget(client)
+        if state:
+            self._rounds[client] = round
+            self._digest += _hash((client, round))
+            self._put((client, round), state)
+
+    def put_draft(self, client: int, draft: State) -> None:
+        self._put((client, _DRAFT), draft)
+
+    def take_draft(self, client: int) -> State:
+        key = client, _DRAFT
+        draft = self._cache[key] if key in self._cache else self._read(key)
+        self._drop(key)
+        return draft
+
+    def forget_until(self, round: int) -> None:
+        self._floor = round
+        for client in [client for client, when in self._rounds.items() if when <= round]:
+            self._forget(client)
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[dict[str, Any]]:
+        """Drafts are left out. A resume makes them again, with the tasks that were in flight."""
+        for key in [key for key in self._unwritten if key[1] != _DRAFT]:
+            self._write(key, self._cache[key])
+        for key in [key for key in self._fresh if key[1] != _DRAFT]:
+            with self._path(key).open("ab") as file:
+                os.fsync(file.fileno())
+            self._fresh.remove(key)
+        yield {"digest": self._digest, "floor": self._floor}
+        while self._superseded:
+            self._path(self._superseded.pop()).unlink(missing_ok=True)
+
+    def _put(self, key: Key, state: State) -> None:
+        self._cache[key] = state
+        self._cached_bytes += _size(state)
+        self._unwritten.add(key)
+        while self._cached_bytes > self._budget_bytes:
+            oldest, evicted = self._cache.popitem(last=False)
+            self._cached_bytes -= _size(evicted)
+            if oldest in self._unwritten:
+                self._write(oldest, evicted)
+
+    def _forget(self, client: int) -> None:
+        if client in self._rounds:
+            key = client, self._rounds.pop(client)
+            self._digest -= _hash(key)
+            self._drop(key)
+
+    def _drop(self, key: Key) -> None:
+        self._cached_bytes -= _size(self._cache.pop(key, {}))
+        if key in self._unwritten:
+            self._unwritten.remove(key)
+        elif key in self._fresh:
+            self._fresh.remove(key)
+            self._path(key).unlink(missing_ok=True)
+        else:
+            self._superseded.append(key)
+
+    def _write(self, key: Key, state: State) -> None:
+        self._path(key).parent.mkdir(parents=True, exist_ok=True)
+        # A simulator on a GPU keeps tensors there.
+        arrays = {name: one.cpu().numpy() if isinstance(one, torch.Tensor) else one for name, one in state.items()}
+        save_values(self._path(key), arrays, RUN_FORMAT, durable=False)
+        self._unwritten.remove(key)
+        self._fresh.add(key)
+
+    def _read(self, key: Key) -> State:
+        try:
+            return load_values(self._path(key), RUN_FORMAT, "client's error feedback", torch.device("cpu"))
+        except InputError as error:
+            raise RunError(str(error).replace("delete it", f"delete {CHECKPOINT}")) from error

@@ -1,0 +1,1 @@
+"""From files and overrides to a checked experiment. Nothing here imports torch."""

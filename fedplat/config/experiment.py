@@ -1,0 +1,165 @@
+"""An experiment: every setting of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
+
+from fedplat.clients.engines.settings import EngineSettings
+from fedplat.config import compatibility
+from fedplat.core.errors import InputError
+from fedplat.core.settings import FILE_FORMAT, NONE, Format, Settings, Slot, bad_key
+from fedplat.core.work import Training
+from fedplat.data.attack import Attack
+from fedplat.data.labels import Labels
+from fedplat.data.partitions import PARTITIONS
+from fedplat.data.preprocessing import Reading
+from fedplat.data.registry import SOURCES
+from fedplat.data.sources import Digits, Source
+from fedplat.deployment.settings import Deploy
+from fedplat.models.registry import MODELS, Mlp, Model
+from fedplat.models.task import TaskSettings
+from fedplat.server import strategy
+from fedplat.server.output import Output
+from fedplat.server.stopping import Evaluation
+from fedplat.server.strategy import Strategy
+from fedplat.simulation.fleet import Fleet
+from fedplat.strategies.clustering.base import Edges, Similar
+from fedplat.strategies.privacy import Privacy
+
+_HOLDOUT = 0.2
+_ALL: tuple[Slot[Any], ...] = (SOURCES, PARTITIONS, MODELS, *strategy.SLOTS)
+#: Every place that a part fills, by its dotted key.
+SLOTS = {slot.key: slot for slot in _ALL}
+
+
+class Experiment(Settings):
+    """The top of an experiment file."""
+
+    format: Format = FILE_FORMAT
+    seed: int = Field(0, ge=0, lt=2**63, description="every random choice derives from it")
+    rounds: int = Field(20, ge=1, le=10**9, description="rounds to run")
+    clients_per_round: int = Field(10, ge=1, description="updates wanted in a round; by default at most data.clients")
+    baseline: Literal["none", "pooled", "local"] = Field(
+        "none", description="in place of the strategy, train on all samples together, or each client alone"
+    )
+    data: Annotated[SerializeAsAny[Source], BeforeValidator(SOURCES.parse)] = Digits()
+    labels: Labels = Labels()
+    model: Annotated[SerializeAsAny[Model], BeforeValidator(MODELS.parse)] = Mlp()
+    task: TaskSettings = TaskSettings()
+    train: Training = Training()
+    fleet: Fleet = Fleet()
+    strategy: Strategy = Strategy()
+    attack: Attack = Attack()
+    privacy: Privacy = Privacy()
+    evaluate: Evaluation = Evaluation()
+    engine: EngineSettings = EngineSettings()
+    output: Output = Output()
+    deploy: Deploy = Deploy()
+
+    _is_counted: bool = PrivateAttr(False)
+
+    @model_validator(mode="after")
+    def _check(self) -> Experiment:
+        for key, problem in self._problems():
+            raise bad_key(key, problem)
+        return self
+
+    def _problems(self) -> Iterator[tuple[str, str]]:
+        clustering = self.strategy.clustering
+        if self.knows_its_clients:
+            yield from self._miscounts()
+        if self.deploy.edges and not isinstance(clustering, Edges):
+            yield (
+                "deploy.edges",
+                f"an edge's cluster is the clients that are connected to it, and the clustering {clustering.kind!r} "
+                "does not keep to that. Set strategy.clustering to edges, or run with no edges.",
+            )
+        if self.train.optimizer == "adam" and self.strategy.objective.is_controlled:
+            yield "train.optimizer", "scaffold works out a mean gradient from SGD's steps, which adam's do not give."
+        if self.baseline != "none" and self.attack.is_on:
+            yield "baseline", "a baseline has no server to attack. Set attack.kind to none."
+        if self.privacy.noise is not None:
+            for key, reason in compatibility.clashes(self):
+                yield key, f"it would void the privacy guarantee: {reason}."
+        elif self.privacy != Privacy(keep_records=self.privacy.keep_records):
+            yield "privacy.noise", "it is not set, so the run would not be private."
+
+    def _miscounts(self) -> Iterator[tuple[str, str]]:
+        clients, clustering = self.data.clients, self.strategy.clustering
+        if "clients_per_round" in self.model_fields_set and self.clients_per_round > clients and not self._is_counted:
+            problem = f"found {self.clients_per_round:,}, but there are only {clients:,} clients."
+            yield "clients_per_round", f"{problem} Use at most that, or raise data.clients."
+        if (self.deploy.min_clients or 0) > clients:
+            yield "deploy.min_clients", f"found {self.deploy.min_clients:,}, but data.clients is only {clients:,}."
+        named = {f"fleet.{key}.clients": change.clients for key, change in self.fleet.changes.items()}
+        named |= {f"labels.drift[{n}].clients": drift.clients for n, drift in enumerate(self.labels.drift)}
+        named["attack.clients"] = self.attack.clients
+        if isinstance(clustering, Similar):
+            named["strategy.clustering.known"] = [client for members in clustering.known or () for client in members]
+        for key, numbers in named.items():
+            for client in (client for client in numbers or () if not 0 <= client < clients):
+                yield key, f"found {client}, but clients run from 0 to {clients - 1}."
+
+    @property
+    def knows_its_clients(self) -> bool:
+        return self._is_counted or not self.data.counts_itself
+
+    def counted(self, clients: int) -> Experiment:
+        """With the number of clients that its data turned out to have."""
+        if self.knows_its_clients:
+            return self
+        counted = self.model_copy(update={"data": self.data.model_copy(update={"clients": clients})})
+        counted._is_counted = True
+        for key, problem in counted._problems():
+            raise InputError(f"{key}: {problem}")
+        return counted
+
+    def with_defaults(self) -> Experiment:
+        """With the defaults that follow from other settings."""
+        strategy, evaluate = self.strategy.lasting(self.rounds), self.evaluate
+        wants_own_scores = self.baseline == "local" or (self.privacy.noise is None and not self.data.has_test)
+        if wants_own_scores and "holdout" not in evaluate.model_fields_set:
+            evaluate = evaluate.model_copy(update={"holdout": _HOLDOUT})
+        if self.baseline == "local" and not evaluate.holdout:
+            raise InputError(
+                "evaluate.holdout: under the baseline local, each client scores its own model. Set it above 0."
+            )
+        return self.model_copy(update={"strategy": strategy, "evaluate": evaluate})
+
+    def check_dry(self) -> None:
+        if self.baseline != "none":
+            raise InputError("baseline: it has no selection, planning or links for a dry run to size.")
+        self.strategy.check_dry()
+
+    def check_real(self) -> None:
+        """Refuse what only the simulator can do."""
+        if self.baseline != "none":
+            raise InputError(f"baseline: {self.baseline!r} has no server and no clients. Use `fedplat simulate`.")
+        if self.attack.is_on:
+            raise InputError("attack: attacks are simulated, and real clients make none. Use `fedplat simulate`.")
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.task.kind, self.evaluate.holdout, self.deploy.min_rows)
+
+    @property
+    def wanted(self) -> int:
+        """Updates wanted in a round. The default, or data that counts its own clients, can have fewer clients."""
+        return min(self.clients_per_round, self.data.clients) if self.knows_its_clients else self.clients_per_round
+
+    def table(self) -> dict[str, Any]:
+        """Every setting, as an experiment file would give it."""
+        settings = self.model_dump(mode="json") | {"clients_per_round": self.wanted}
+        return {"format": FILE_FORMAT, **spelt_out(settings)}
+
+
+def spelt_out(value: Any) -> Any:
+    """`value` with each None replaced by the word that stands for it in TOML."""
+    if isinstance(value, dict):
+        return {key: spelt_out(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [spelt_out(item) for item in value]
+    return NONE if value is None else value

@@ -1,0 +1,23 @@
+"""The kinds of data that an experiment can name."""
+
+from __future__ import annotations
+
+from fedplat.core.settings import Slot
+from fedplat.data.file_sources import Images, Leaf, Npz, Table, Text, UsersData
+from fedplat.data.sources import Cifar10, Cifar100, Digits, FashionMnist, Mnist, Own, PassedData, Source, Synthetic
+
+
+class _SourceSlot(Slot[Source]):
+    @property
+    def own_kind(self) -> str:
+        return (
+            "file.py:name or module:name: Your own function that loads the clients. The other keys are its arguments."
+        )
+
+    def users_class(self, reference: str) -> type[Source]:
+        return UsersData
+
+
+SOURCES = _SourceSlot(
+    "data", Digits, FashionMnist, Mnist, Cifar10, Cifar100, Synthetic, Table, Npz, Images, Leaf, Text, Own, PassedData
+)

@@ -1,0 +1,41 @@
+"""Samples that are not the experiment's own: a client's, a server's test set, or new ones for a trained model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from fedplat.core import seeding
+from fedplat.core.errors import InputError
+from fedplat.core.files import PathLike, user_path
+from fedplat.data.federated import PartitionedData
+from fedplat.data.from_python import ClientData, block_of
+from fedplat.data.pools import Block, Hints, pooled
+from fedplat.data.preprocessing import Reading
+from fedplat.data.readers import idx, npz
+
+Given = ClientData | PathLike
+
+
+def own_blocks(name: str, given: Given, seed: int, *, test: bool) -> Iterator[Block]:
+    """From Python, an .npz file, or a folder of IDX files, of which it reads the training pair or the `test` pair."""
+    if not isinstance(given, str | os.PathLike):
+        with seeding.seeded_torch(seed, "data"):
+            block = block_of(name, given)
+        yield block
+    elif (path := user_path(given)).is_dir():
+        images, labels = idx.read_set(path, test=test)
+        yield Block(str(path), images[:, None], labels)
+    else:
+        for block in npz.blocks(path, test=test):
+            is_image = block.inputs.dtype == "uint8" and block.inputs.ndim > 2
+            yield npz.as_model_takes(block, integers=False) if is_image else block
+
+
+def take_own(name: str, given: Given, seed: int, reading: Reading, *, test: bool) -> PartitionedData:
+    """As one client's data. From a file, bytes are pixels."""
+    hints = Hints(full_scale=255 if isinstance(given, str | os.PathLike) else None)
+    data = pooled(own_blocks(name, given, seed, test=test), None, reading, hints)
+    if any(label != str(number) for number, label in enumerate(data.class_names)):
+        raise InputError(f"{name}: its labels are words, which others would number otherwise. Use data.kind = 'npz'.")
+    return data

@@ -1,1 +1,0 @@
-"""Experiment files, presets and suites, and running them."""

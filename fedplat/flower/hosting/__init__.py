@@ -1,0 +1,1 @@
+"""Users' own Flower apps on the simulated fleet."""

@@ -1,0 +1,161 @@
+"""A `Grid` on the virtual clock, for unmodified Flower apps. It keeps a run's records as the app goes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from flwr.app import Message
+
+from fedplat.core.errors import InputError
+from fedplat.core.run_format import Outcome, RoundRecord, TaskRecord
+from fedplat.flower import internals
+from fedplat.flower.hosting.client_apps import FIRST_NODE, Flight, HostedClients
+from fedplat.flower.server.grid import OwnGrid
+
+#: A strategy that asks for the nodes this often, a second apart and with nothing sent, is waiting for more.
+_PATIENCE = 3
+
+
+def _mean(pairs: list[tuple[float | None, int]]) -> float | None:
+    known = [(value, max(weight, 1)) for value, weight in pairs if value is not None]
+    return sum(value * weight for value, weight in known) / sum(weight for _, weight in known) if known else None
+
+
+def _too_few(nodes: int) -> InputError:
+    return InputError(
+        f"the strategy is waiting for more than the {nodes} nodes that there are. "
+        "Raise data.clients, or lower its minimum."
+    )
+
+
+def no_endless_wait(nodes: int) -> AbstractContextManager[None]:
+    """Flower's older strategies wait for nodes on a lock, for a day, where the grid cannot see them."""
+
+    def check(wanted: int) -> None:
+        if wanted > nodes:
+            raise _too_few(nodes)
+
+    return internals.before_waiting_for_nodes(check)
+
+
+class VirtualGrid(OwnGrid):
+    """A round is one batch of training messages, and whatever follows until the next."""
+
+    def __init__(self, clients: HostedClients, on_round: Callable[[RoundRecord, list[TaskRecord]], None]) -> None:
+        super().__init__(internals.Run.create_empty(1))
+        self.context.run_config = dict(clients.run_config)
+        #: Seconds on the simulated clock so far.
+        self.clock_s = 0.0
+        self._clients, self._on_round = clients, on_round
+        self._round, self._began_s = 0, time.perf_counter()
+        self._up_bytes = self._down_bytes = 0
+        self._busy_s = self._wasted_s = 0.0
+        self._flights: dict[str, Flight] = {}
+        self._this_round: list[Flight] = []
+        self._trained_s = 0.0
+        self._ids = itertools.count()
+        self._owner, self._lock = threading.current_thread(), threading.RLock()
+        self._batch: tuple[object, float] = (None, 0.0)
+        self._asked: list[float] = []
+
+    def get_node_ids(self) -> Iterable[int]:
+        if threading.current_thread() is self._owner:
+            now = time.monotonic()
+            self._asked = [*self._asked, now] if self._asked and now - self._asked[-1] > 0.9 else [now]
+            if len(self._asked) > _PATIENCE:
+                raise _too_few(self._clients.count)
+        return list(range(FIRST_NODE, FIRST_NODE + self._clients.count))
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        with self._lock:
+            return self._push(list(messages))[0]
+
+    def _push(self, messages: list[Message]) -> tuple[list[str], float]:
+        if not messages:
+            return [], self.clock_s
+        # Flower's older strategies send a round's messages from many threads. They all leave at the same moment.
+        batch = (messages[0].metadata.group_id, messages[0].metadata.message_type)
+        if threading.current_thread() is self._owner or batch != self._batch[0]:
+            if any(message.metadata.message_type.startswith("train") for message in messages):
+                self.close_round()
+                self._round += 1
+            self._batch = batch, self.clock_s
+        self._asked, ids = [], []
+        for message in messages:
+            if not 0 <= message.metadata.dst_node_id - FIRST_NODE < self._clients.count:
+                raise InputError(
+                    f"the ServerApp sent a message to node {message.metadata.dst_node_id}, which does not exist."
+                )
+            ids.append(str(next(self._ids)))
+            internals.stamp(message, ids[-1])
+            flight = self._flights[ids[-1]] = self._clients.play(message, max(self._round, 1), self._batch[1])
+            self._down_bytes += flight.down_bytes
+            self._this_round.append(flight)
+        return ids, self._batch[1]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        """The answers that have arrived. If none has, the clock moves on to the first."""
+        with self._lock:
+            ids = [name for name in message_ids if name in self._flights]
+            return self._collect(ids, min((self._flights[name].at_s for name in ids), default=0.0))
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        with self._lock:
+            ids, sent_s = self._push(list(messages))
+            last_s = max((self._flights[name].at_s for name in ids), default=0.0)
+            until_s = min(last_s, math.inf if timeout is None else sent_s + timeout)
+            answers = self._collect(ids, until_s, by_s=until_s)
+            for name in ids:
+                self._flights.pop(name, None)
+            return answers
+
+    def _collect(self, ids: list[str], until_s: float, by_s: float = math.inf) -> list[Message]:
+        self.clock_s = max(self.clock_s, until_s)
+        if any(self._flights[name].is_training for name in ids):
+            self._trained_s = self.clock_s
+        arrived = [self._flights.pop(name) for name in ids if self._flights[name].at_s <= min(self.clock_s, by_s)]
+        for flight in arrived:
+            flight.collected = True
+            self._up_bytes += flight.up_bytes
+        return [flight.answer for flight in sorted(arrived, key=lambda flight: flight.at_s)]
+
+    def close_round(self) -> None:
+        flights, self._this_round = self._this_round, []
+        training = sorted((flight for flight in flights if flight.is_training), key=lambda flight: flight.record.client)
+        if not training:
+            return
+        length_s = max(self._trained_s - training[0].sent_s, 0.0)
+        late = {"outcome": Outcome.LATE, "busy_s": length_s, "up_bytes": 0, "cause": ""}
+        late |= dict.fromkeys(("download_s", "probe_s", "compute_s", "upload_s", "loss"))
+        tasks = [f.record if f.collected else replace(f.record, **late) for f in training]  # type: ignore[arg-type]
+        outcomes = Counter(task.outcome for task in tasks)
+        self._busy_s += sum(task.busy_s for task in tasks)
+        self._wasted_s += sum(task.busy_s for task in tasks if task.outcome is not Outcome.AGGREGATED)
+        scores = [f for f in flights if f.collected and f.answer.metadata.message_type.startswith("evaluate")]
+        record = RoundRecord(
+            round=self._round,
+            clock_s=self.clock_s,
+            wall_s=time.perf_counter() - self._began_s,
+            up_bytes=self._up_bytes,
+            down_bytes=self._down_bytes,
+            selected=len(tasks),
+            aggregated=outcomes[Outcome.AGGREGATED],
+            late=outcomes[Outcome.LATE],
+            dropped=outcomes[Outcome.DROPPED],
+            refused=0,
+            idle_share=sum(1 - task.busy_s / length_s for task in tasks) / len(tasks) if length_s else 0.0,
+            busy_s=self._busy_s,
+            wasted_s=self._wasted_s,
+            lr=None,
+            train_loss=_mean([(task.loss, task.samples) for task in tasks]),
+            accuracy=_mean([(flight.accuracy, flight.record.samples) for flight in scores]),
+            loss=_mean([(flight.record.loss, flight.record.samples) for flight in scores]),
+        )
+        self._on_round(record, tasks)

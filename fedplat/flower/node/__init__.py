@@ -1,0 +1,1 @@
+"""The side of a client or an edge that connects to a server."""

@@ -1,0 +1,1 @@
+"""What a server, its edges and its clients say to each other."""

@@ -1,0 +1,285 @@
+"""What a fedplat server and its clients say to each other: a JSON header and raw bytes, inside Flower's messages."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedplat.core.errors import MessageError, printable
+from fedplat.core.messages import Plan, Score
+from fedplat.data.preprocessing import Reading
+
+#: The version of the headers below. Both sides must have the same.
+PROTOCOL = 2
+
+HELLO, TRAIN, AGAIN, EVALUATE, FAREWELL = "query.hello", "train", "train.again", "evaluate", "query.farewell"
+#: Asks a client to sum up its table.
+SURVEY = "query.survey"
+#: What only an edge is sent.
+MEMBERS, LANE = "query.members", "train.lane"
+#: Error codes of our own, beside Flower's.
+REFUSED, STRANGER, STALE = 100, 101, 102
+
+#: A poll's header that lists the messages that the node is at work on. One that it lost on the way is sent again.
+HOLDING_HEADER = "fedplat-holding"
+#: The answer's header that lists those of them that are no longer wanted.
+WITHDRAWN_HEADER = "fedplat-withdrawn"
+
+#: Room in a message for everything but the payload.
+HEADER_BYTES = 2**18
+# Each Flower object costs a request. A small payload rides beside the header; a large one is an array, which Flower
+# sends in chunks and stores once for the whole cohort.
+_INLINE_BYTES = 2**20
+_RECORD, _ARRAYS, _RAW = "fedplat", "fedplat.payload", "fedplat.raw"
+
+Count = Annotated[int, Field(ge=0, le=10**12)]
+Positive = Annotated[int, Field(ge=1, le=10**12)]
+Seconds = Annotated[float, Field(ge=0, le=1e12)]
+LabelCounts = list[Annotated[float, Field(ge=0, le=1e12)]] | None
+
+
+class ProtocolError(MessageError):
+    """The other side speaks another version."""
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class Terms(Header):
+    """What a client and the server must agree on."""
+
+    settings: dict[str, Any]
+    structure: str
+    parameters: Count
+    input_shape: list[int]
+    #: The sum of the magnitudes in each tensor that never travels.
+    frozen: list[float]
+    #: A hash of the names of a frame's columns, in the order that the model gets them; empty if they have none.
+    columns: str
+
+
+class PrivacyOffer(Header):
+    """The differential privacy that a whole run gives."""
+
+    noise: float
+    delta: float
+    epsilon: float
+    rounds: Positive
+    clients: Positive
+    clients_per_round: Positive
+    keeps_records: bool
+
+
+class Offer(Header):
+    """What a server will do with a site's data. It comes with every message, and a site checks it first."""
+
+    privacy: PrivacyOffer | None = None
+    #: The settings that decide what a label means, as text.
+    labels: dict[str, str] = {}
+
+
+class Survey(Header):
+    """What a client's summary must have been made under."""
+
+    offer: Offer
+    is_regression: bool
+    holdout: float
+    seed: int
+
+    @classmethod
+    def of(cls, offer: Offer, reading: Reading, seed: int) -> Survey:
+        return cls(offer=offer, is_regression=reading.task == "regression", holdout=reading.holdout, seed=seed)
+
+
+class Surveyed(Header):
+    """Its payload is the summary, as JSON."""
+
+    client: Count
+
+
+class Hello(Header):
+    """Its payload is the preprocessing, as JSON, for a client that reads files of its own."""
+
+    #: The model's outputs.
+    classes: Annotated[int, Field(ge=1, le=10**6)]
+    #: A hash of that preprocessing; empty if there is none.
+    preprocessing: Annotated[str, Field(pattern="^[0-9a-f]{0,64}$")] = ""
+    offer: Offer = Offer()
+
+
+class Introduction(Header):
+    client: Count
+    samples: Annotated[int, Field(ge=0, le=10**9)]
+    max_batch: Count
+    device: Annotated[str, Field(min_length=1, max_length=200)]
+    #: A hash of the partition's labels; None for a client with its own data.
+    partition: str | None
+    #: Whether one process serves every message. A stock SuperNode starts one for each.
+    long_lived: bool
+    terms: Terms
+    #: None unless the client's own experiment has it report them.
+    label_counts: LabelCounts = None
+    is_edge: bool = False
+
+
+class Request(Hello):
+    """Asks for a second message about an update. Its payload is the codec's."""
+
+    round: Positive
+    #: A hash of the introduction that the server accepted.
+    seal: str
+    #: Names the run, so that a client does not apply what it kept from another.
+    run: Annotated[str, Field(max_length=64)]
+    factorised: bool
+    inner: Annotated[int, Field(ge=0, le=10**6)] = 0
+
+    @property
+    def era(self) -> str:
+        """What a client keeps for its codec holds for as long as this stays the same."""
+        return f"{self.run}-{'factorised' if self.factorised else 'whole'}"
+
+
+class Planned(Header):
+    """The fields of a `Plan`."""
+
+    batch_size: Positive
+    steps: Positive
+    lr: Annotated[float, Field(ge=0)]
+    budget_s: float | None
+    upload_factor: float
+    probe_batch: Count
+    upload_s: float
+    budget_bytes: Positive | None
+    wait_s: float
+
+    def plan(self) -> Plan:
+        return Plan(**{name: getattr(self, name) for name in Planned.model_fields})
+
+
+class TrainRequest(Request, Planned):
+    """A task. Its payload is the global model, or the steps to it that the client missed."""
+
+    version: Count
+    model: Count
+    #: The last round, and inner round, in which the server used this client's update.
+    used: tuple[Count, Count]
+    #: An update with a higher loss will be refused, and must not come back through the residual.
+    max_loss: float
+    #: In hexadecimal.
+    brief: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]
+
+
+class Answer(Header):
+    """A second message about an update."""
+
+    client: Count
+    round: Count
+    download_s: Seconds
+    residual_norm: Annotated[float, Field(ge=0, le=1e40)] | None
+
+
+class Result(Answer):
+    """A finished task. Its payload is the encoded delta, with the buffers as training left them."""
+
+    version: Count
+    samples: Count
+    max_batch: Positive
+    batch_size: Positive
+    steps: Positive
+    #: None if it is not finite.
+    loss: float | None
+    probe_s: Seconds
+    compute_s: Seconds
+    select_s: Seconds | None
+    label_counts: LabelCounts
+
+
+class EvaluateRequest(Request):
+    """Asks some clients to score the model in its payload on their held-out samples."""
+
+    clients: list[Count]
+
+
+class Scores(Header):
+    """Its payload is the sum of the clients' tallies, as float64."""
+
+    #: A client, its held-out samples, how many were right, and the sum of their losses, which is None if not finite.
+    scores: list[tuple[Count, Annotated[int, Field(ge=1, le=10**9)], Annotated[float, Field(ge=0)], float | None]]
+
+
+class Farewell(Header):
+    """The run is over; or, with a `refusal`, this client cannot take part."""
+
+    refusal: str | None = None
+
+
+H = TypeVar("H", bound=Header)
+
+
+class Payload:
+    """Bytes for one message or many. Flower hashes an array once, however many messages hold it."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.inline = data if len(data) <= _INLINE_BYTES else b""
+        self.arrays = None if len(self.inline) == len(data) else ArrayRecord()
+        if self.arrays is not None:
+            self.arrays[_RECORD] = Array("uint8", (len(data),), _RAW, data)
+
+
+def pack(header: Header, payload: Payload | None = None) -> RecordDict:
+    payload = payload or Payload()
+    record = ConfigRecord({"protocol": PROTOCOL, "header": json.dumps(header.model_dump()), "payload": payload.inline})
+    return RecordDict({_RECORD: record} if payload.arrays is None else {_RECORD: record, _ARRAYS: payload.arrays})
+
+
+def pack_scores(scores: Mapping[int, Score]) -> RecordDict:
+    rows = [(c, n, float(right), loss if math.isfinite(loss) else None) for c, (n, right, loss, _) in scores.items()]
+    tallies = [score.tallies for score in scores.values() if score.tallies is not None]
+    return pack(Scores(scores=rows), Payload(np.sum(tallies, 0).astype("<f8").tobytes() if tallies else b""))
+
+
+def apology(client: int) -> RecordDict:
+    """What every release answers to a message in another protocol."""
+    return RecordDict({_RECORD: ConfigRecord({"protocol": PROTOCOL, "client": client})})
+
+
+def apologist(message: Message) -> int | None:
+    """The client that an apology is from."""
+    record = message.content.get(_RECORD)
+    client = record.get("client") if isinstance(record, ConfigRecord) else None
+    return client if isinstance(client, int) else None
+
+
+def unpack(message: Message, kind: type[H]) -> tuple[H, bytes]:
+    """The header and payload of a message that may hold anything."""
+    # Flower's views by type, such as config_records, form cycles that would keep a payload until the collector runs.
+    record = message.content.get(_RECORD) if message.has_content() else None
+    if not isinstance(record, ConfigRecord):
+        raise MessageError("it is not a fedplat message")
+    if (found := record.get("protocol")) != PROTOCOL:
+        raise ProtocolError(
+            f"it speaks protocol {printable(repr(found), 20)}, and this side {PROTOCOL}. "
+            "Install the same release of fedplat on both"
+        )
+    text, payload = record.get("header"), record.get("payload")
+    if isinstance(arrays := message.content.get(_ARRAYS), ArrayRecord):
+        array = arrays.get(_RECORD)
+        is_raw = array is not None and (array.dtype, array.stype, array.shape) == ("uint8", _RAW, (len(array.data),))
+        payload = array.data if array is not None and is_raw else None
+    if not isinstance(payload, bytes):
+        raise MessageError("its payload is not raw bytes")
+    if not isinstance(text, str) or len(text) > HEADER_BYTES:
+        raise MessageError(f"its header is not text of at most {HEADER_BYTES:,} characters")
+    try:
+        return kind.model_validate_json(text), payload
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"].lower()])
+        raise MessageError(f"its header is malformed ({printable(cause, 120)})") from None

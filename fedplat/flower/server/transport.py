@@ -1,0 +1,354 @@
+"""The transport of a deployment: tasks go out over a `Grid`, and the clock is real.
+
+The clock runs while a task is out. Like the simulator's, it leaves out the server's own work between rounds.
+"""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+
+from fedplat.clients.pacing import Withdrawn
+from fedplat.compression import dense
+from fedplat.core import units
+from fedplat.core.errors import MessageError, OutOfRange, RunError
+from fedplat.core.messages import Event, Failure, Reply, Score, Task
+from fedplat.core.transport import Population
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
+from fedplat.deployment.settings import Deploy
+from fedplat.flower.internals import ErrorCode
+from fedplat.flower.protocol import messages, terms
+from fedplat.flower.protocol.messages import EvaluateRequest, Payload, Request, TrainRequest
+from fedplat.flower.protocol.validation import Sent, read_reply, read_scores, read_second, take_dense
+from fedplat.flower.server.messenger import SPARE_TTL_S, Envelope, Messenger, error_text
+from fedplat.flower.server.roster import Member, Roster
+
+events = logging.getLogger("fedplat.events")
+#: A run stops once every task of this many rounds in a row has raised.
+_BROKEN_ROUNDS = 3
+
+
+def listed(clients: Sequence[int], most: int = 10) -> str:
+    numbers = ", ".join(map(str, clients[:most])) + (
+        f" and {len(clients) - most:,} more" if len(clients) > most else ""
+    )
+    return f"client{'s' * (len(clients) != 1)} {numbers}"
+
+
+class FlowerTransport:
+    def __init__(
+        self,
+        messenger: Messenger,
+        roster: Roster,
+        settings: Deploy,
+        max_loss: float,
+        is_dense: bool,
+        clock_s: float,
+        saved: Mapping[str, Any],
+    ) -> None:
+        self.roster = roster
+        #: Whether clients are to train the model's low-rank form.
+        self.factorised = False
+        self._messenger, self._settings, self._max_loss, self._is_dense = messenger, settings, max_loss, is_dense
+        self.restore(saved)
+        self._clock_s, self._running_since_s = clock_s, 0.0
+        self._out: dict[int, tuple[Sent, str]] = {}
+        self._events: deque[Event] = deque()
+        self._updates: dict[int, Updates] = {}
+        #: The rounds in which a task has raised since the last reply, and what each such client said.
+        self._broken_rounds: set[int] = set()
+        self._broken_clients: dict[int, str] = {}
+        #: Why each client's latest task brought nothing to use, since the last reply that came whole.
+        self._unheard: dict[int, str] = {}
+        self._heard_round = 0
+        self._clients, self._score_s = roster.expected.clients, settings.score_s
+        #: Set when whoever asked for the round in hand no longer wants it.
+        self.withdrawn = threading.Event()
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Go on from what `checkpointing` gave."""
+        self._run: str = saved.get("run") or secrets.token_hex(8)
+        self._used_rounds: dict[int, tuple[int, int]] = saved.get("used_rounds", {})
+
+    @property
+    def population(self) -> Population:
+        return self.roster
+
+    @property
+    def present(self) -> list[int]:
+        return self.roster.present
+
+    def now(self) -> float:
+        return self._clock_s + (time.monotonic() - self._running_since_s if self._out else 0.0)
+
+    def begin(self, round: int, may_wait: bool) -> None:
+        """The server has waited for clients before this."""
+
+    def enrolled(self) -> NDArray[np.int64]:
+        return self.available()
+
+    def available(self) -> NDArray[np.int64]:
+        return self.roster.able()
+
+    def has(self, count: int) -> bool:
+        """Whether `count` clients are here, and one of them can train."""
+        self._listen()
+        return len(self.roster.present) >= count and len(self.roster.able()) > 0
+
+    def gather(self, count: int, stop: threading.Event, check: Callable[[], None]) -> None:
+        """Wait for `count` clients, or for `stop`. `check` may end the wait by raising."""
+        roster, wait_s = self.roster, self._settings.wait_s
+        until_s = time.monotonic() + wait_s
+        events.info("Waiting up to %s for %d client%s.", units.duration(wait_s), count, "s" * (count > 1))
+        while not (self.has(count) or stop.is_set()):
+            check()
+            if len(self.present) == self._clients:
+                raise RunError(
+                    "no client can train: each has no samples, fewer than its deploy.min_rows, or too little memory "
+                    "for the model."
+                )
+            if time.monotonic() > until_s:
+                missing = sorted(set(range(self._clients)) - set(self.present))
+                problem = (
+                    f"only {len(self.present)} of {count} clients are here"
+                    if len(self.present) < count
+                    else "none of the clients here can train"
+                )
+                advice = "Start them, lower --min-clients, or raise --wait."
+                raise RunError(
+                    " ".join(
+                        [
+                            f"after {units.duration(wait_s)}, {problem}. Missing: {listed(missing)}.",
+                            *roster.refusals,
+                            advice,
+                        ]
+                    )
+                )
+            self._messenger.wait(until_s - time.monotonic())
+
+    def check_working(self) -> None:
+        """Do not use up a run's rounds while nothing can train."""
+        broken = sorted(self._broken_clients)
+        if len(self._broken_rounds) >= _BROKEN_ROUNDS and len(broken) >= min(len(self.available()), 10):
+            raise RunError(
+                f"every task of the last {len(self._broken_rounds)} rounds failed, on {listed(broken)}. "
+                f"Client {broken[0]}: {self._broken_clients[broken[0]].rstrip('.')}."
+            )
+
+    def check_heard(self, is_ending: bool) -> None:
+        """A run must not end as trained, or as diverged, if nothing of the clients' training arrived."""
+        if is_ending and self._unheard:
+            client, cause = min(self._unheard.items())
+            raise RunError(
+                f"no usable reply came from {listed(sorted(self._unheard))}. Client {client}: {cause.rstrip('.')}. "
+                "Look at the links, the clients' logs, the schedule's deadline and deploy.task_s."
+            )
+
+    def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
+        if not tasks:
+            return
+        began_s, at_s = time.monotonic(), self.now()
+        if not self._out:
+            self._running_since_s = began_s
+        for task in tasks:
+            # A task that was in flight when the server stopped starts anew, and its client may not be back.
+            task.sent_s, member = at_s, self.roster.members.get(task.client)
+            if member is None:
+                self._events.append(Failure(task, at_s, at_s, "it has not come back since the server restarted"))
+                continue
+            member.task, member.busy = task, True
+            self._out[task.client] = Sent(task, weights, at_s, member.introduction.samples, member.samples), ""
+        self._send([task for task in tasks if task.client in self._out], weights)
+
+    def _send(self, tasks: Sequence[Task], weights: Weights) -> None:
+        # Clients that are sent the same bytes share one payload.
+        payload = cache(lambda data: Payload(dense.encode(weights) if data is None else data))
+        envelopes = [self._envelope(task, payload(task.brief if task.second else task.catch_up)) for task in tasks]
+        ids = self._messenger.send(envelopes, self._settings.task_s + SPARE_TTL_S)
+        for task, message_id in zip(tasks, ids, strict=True):
+            if task.client in self._out:
+                self._out[task.client] = self._out[task.client][0], message_id
+
+    def _request(self, member: Member, round: int, inner: int = 0) -> Request:
+        seal, hello = terms.seal(member.introduction), self.roster.expected.hello
+        return Request(
+            **hello.model_dump(), round=round, inner=inner, seal=seal, run=self._run, factorised=self.factorised
+        )
+
+    def _envelope(self, task: Task, payload: Payload) -> Envelope:
+        member = self.roster.members[task.client]
+        header = self._request(member, task.round, task.inner)
+        if not task.second:
+            own = {
+                "version": task.version,
+                "model": task.model,
+                "used": self._used_rounds.get(task.client, (0, 0)),
+                "max_loss": self._max_loss,
+                "brief": task.brief.hex(),
+            }
+            header = TrainRequest.model_validate(header.model_dump() | asdict(task.plan) | own, strict=False)
+        node, kind = member.node or 0, messages.AGAIN if task.second else messages.TRAIN
+        return Envelope(node, kind, messages.pack(header, payload), partial(self._hear, task, node))
+
+    def next_event(self, until_s: float) -> Event | None:
+        while not self._events:
+            if self.withdrawn.is_set():
+                raise Withdrawn
+            self._listen()
+            if self._events or not self._out or self.now() >= until_s:
+                break
+            self._messenger.wait(until_s - self.now())
+        return self._events.popleft() if self._events and self._events[0].at_s <= until_s else None
+
+    def cancel(self, tasks: Sequence[Task]) -> None:
+        late = {task.client for task in tasks}
+        for client in late:
+            self._updates.pop(client, None)
+            if client in self._out:
+                self.roster.members[client].trouble = "it was late"
+                self._note_unheard(tasks[0].round, client, "it was late")
+                self._close(client)
+        self._events = deque(event for event in self._events if event.task.client not in late)
+        if tasks:
+            events.info("Round %d closed before %s replied.", tasks[0].round, listed(sorted(late)))
+
+    def withdraw_all(self) -> None:
+        for client in list(self._out):
+            self._close(client)
+        self._events.clear()
+        self._updates.clear()
+
+    def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
+        for reply in replies:
+            yield self._updates.pop(reply.task.client)
+
+    def relay_s(self, size: int, sharing: int) -> float | None:
+        return None
+
+    def label_counts(self, clients: Sequence[int], round: int) -> list[list[float]]:
+        members = (self.roster.members[client] for client in clients)
+        return [
+            (member.label_counts if round else None) or member.introduction.label_counts or [] for member in members
+        ]
+
+    def evaluate(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> dict[int, Score]:
+        scores: dict[int, Score] = {}
+        for weights, clients in groups:
+            payload, asked, contents = Payload(dense.encode(weights)), {}, {}
+            for number, own in self._by_member(clients).items():
+                # One that is at work would keep the server waiting, and with it every other.
+                if (member := self.roster.members[number]).node is not None and not member.busy:
+                    request = EvaluateRequest(**self._request(member, round).model_dump(), clients=own)
+                    asked[member.node], contents[member.node] = own, messages.pack(request, payload)
+            answers = self._messenger.ask(messages.EVALUATE, contents, self._score_s)
+            for node, own in asked.items():
+                try:
+                    scores |= read_scores(answers.get(node), own, self._max_loss, self.roster.expected.tally_size)
+                except MessageError as error:
+                    events.warning("Round %d: no score from %s: %s.", round, listed(own), str(error).rstrip("."))
+                if node not in answers:
+                    self.roster.greet_again(node)
+        return scores
+
+    def _by_member(self, clients: Sequence[int]) -> dict[int, list[int]]:
+        """The clients that each member of the roster answers for."""
+        return {client: [client] for client in clients}
+
+    def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
+        for task in tasks:
+            self._updates.pop(task.client, None)
+            if task.client in used:
+                self._used_rounds[task.client] = task.round, task.inner
+        for client, cause in refused.items():
+            self._tell(round, client, cause, refused=True)
+
+    def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
+        return nullcontext({"run": self._run, "used_rounds": self._used_rounds})
+
+    def _listen(self) -> None:
+        self._messenger.deliver()
+        self.roster.refresh()
+        limit_s = self._settings.task_s
+        for sent, _ in [entry for entry in self._out.values() if self.now() > entry[0].at_s + limit_s]:
+            self._fail(sent.task, f"it did not reply within deploy.task_s, {units.duration(limit_s)}")
+            # It may be stuck for good. It is selected again once it has answered a greeting.
+            self.roster.greet_again(self.roster.members[sent.task.client].node or 0)
+
+    def _close(self, client: int) -> None:
+        if len(self._out) == 1:
+            self._clock_s = self.now()
+        self._messenger.withdraw(self._out.pop(client)[1])
+        self.roster.members[client].busy = False
+
+    def _hear(self, task: Task, node: int, answer: Message) -> None:
+        sent = self._out[task.client][0]
+        if answer.has_error():
+            if answer.error.code == messages.STALE and task.catch_up is not None:
+                events.info(
+                    "Round %d: client %d has lost its copy of the model, so it is sent again.", task.round, task.client
+                )
+                task.catch_up = None
+                task.down_bytes += dense.length(sent.weights) + len(task.brief)
+                self._send([task], sent.weights)
+                return
+            if answer.error.code in (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION):
+                self._broken_rounds.add(task.round)
+                self._broken_clients[task.client] = error_text(answer)
+            if answer.error.code == messages.STRANGER:
+                self.roster.greet_again(node)
+            self._fail(task, error_text(answer), refused=answer.error.code == messages.REFUSED)
+            return
+        self._broken_rounds, self._broken_clients = set(), {}
+        try:
+            self._events.append(self._read(answer, sent))
+        except MessageError as error:
+            self._fail(task, str(error), refused=True)
+            if isinstance(error, OutOfRange):
+                self._note_heard(task.round)
+        else:
+            self._note_heard(task.round)
+            self._close(task.client)
+
+    def _read(self, answer: Message, sent: Sent) -> Reply:
+        member = self.roster.members[sent.task.client]
+        if sent.task.second and member.reply:
+            return read_second(answer, sent, self.now(), member.reply.work)
+        reply, result = read_reply(answer, sent, self.now(), self._max_loss)
+        if len(result.label_counts or ()) != len(member.introduction.label_counts or ()):
+            raise MessageError("it has label counts for other classes than it joined with")
+        if self._is_dense:
+            self._updates[sent.task.client] = take_dense(reply, sent.weights)
+        member.reply, member.max_batch, member.trouble = replace(reply, upload=None), result.max_batch, ""
+        member.label_counts = result.label_counts
+        return reply
+
+    def _note_heard(self, round: int) -> None:
+        self._unheard, self._heard_round = {}, round
+
+    def _note_unheard(self, round: int, client: int, cause: str) -> None:
+        if round != self._heard_round:
+            self._unheard[client] = cause
+
+    def _fail(self, task: Task, cause: str, refused: bool = False) -> None:
+        self._note_unheard(task.round, task.client, cause)
+        self._tell(task.round, task.client, cause, refused)
+        self._events.append(Failure(task, now_s := self.now(), now_s, cause, refused))
+        self._close(task.client)
+
+    def _tell(self, round: int, client: int, cause: str, refused: bool) -> None:
+        self.roster.members[client].trouble = cause
+        what = "Round %d: refused the reply of client %d: %s." if refused else "Round %d: client %d dropped out: %s."
+        events.warning(what, round, client, cause.rstrip("."))

@@ -1,0 +1,73 @@
+"""Gives a fresh module its saved weights, and freezes what is not to be trained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from fedplat.core import run_format
+from fedplat.core.errors import InputError, suggest
+from fedplat.core.weights import FROZEN
+
+
+def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> set[str]:
+    """A layer's name stands for all that is in it."""
+    names, found = list(names), set[str]()
+    for pattern in patterns:
+        if not (own := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}):
+            raise InputError(f"train.{key}: the model has nothing named {pattern!r}. {suggest(pattern, names[-30:])}")
+        found |= own
+    return found
+
+
+def freeze_all_but(module: nn.Module, patterns: Sequence[str]) -> None:
+    """Within a named layer, what the user froze stays frozen. A pattern with only frozen parameters thaws them."""
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    tensors = parameters | dict(module.named_buffers(remove_duplicate=False))
+    named, trained = set[int](), set[int]()
+    for pattern in patterns:
+        names = _matching("only", [pattern], tensors)
+        own = [parameters[name] for name in names & parameters.keys() if parameters[name].is_floating_point()]
+        named.update(id(tensors[name]) for name in names)
+        trained.update(map(id, [parameter for parameter in own if parameter.requires_grad] or own))
+    for parameter in parameters.values():
+        parameter.requires_grad = id(parameter) in trained
+    for layer in module.modules():
+        is_norm = isinstance(layer, nn.modules.batchnorm._NormBase)
+        if is_norm and named.isdisjoint(map(id, (*layer.parameters(), *layer.buffers()))):
+            setattr(layer, FROZEN, True)
+
+
+def load_weights(module: nn.Module, path: Path, fresh: Sequence[str]) -> None:
+    """From a safetensors file or a run folder. Entries that match `fresh` keep the values that they were built with."""
+    file = path / run_format.MODEL if path.is_dir() else path
+    try:
+        saved = safetensors.torch.load_file(file)
+    except OSError as error:
+        raise InputError(
+            f"train.start_from: cannot read {file}: {error.strerror or 'there is no such file'}."
+        ) from error
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"train.start_from: {file} is not a safetensors file ({error}). A .pt file is a pickle, and is not opened. "
+            "Save the weights with safetensors.torch.save_file(module.state_dict(), path)."
+        ) from error
+    entries = {name: value for name, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
+    wanted = entries.keys() - _matching("fresh", fresh, entries)
+    # A file may hold a tied tensor under only one of its names.
+    filled = {entries[name].data_ptr() for name in wanted & saved.keys()}
+    for name in (name for name in entries if name in wanted):
+        if name not in saved and entries[name].data_ptr() not in filled:
+            problem = f"has no {name!r}. {suggest(name, list(saved)[:10])}"
+        elif name in saved and saved[name].shape != entries[name].shape:
+            problem = f"has {name!r} of shape {tuple(saved[name].shape)}, and the model {tuple(entries[name].shape)}."
+        else:
+            entries[name].copy_(saved.get(name, entries[name]))
+            continue
+        raise InputError(f"train.start_from: {file} {problem} To train it anew, list its layer in train.fresh.")

@@ -1,0 +1,122 @@
+"""Compresses the steps of the global model, so that a client with an earlier version needs only those that it missed.
+
+The global model takes each step as clients decode it, so every copy is the same, bit for bit. With feedback, the
+server keeps what a step left out and adds it to the next.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedplat.compression import bits, dense, wire
+from fedplat.compression.base import Codec, Compressor, Dense
+from fedplat.compression.quantisers import Place
+from fedplat.compression.wire import Indexing
+from fedplat.core.errors import MessageError
+from fedplat.core.weights import Weights
+from fedplat.pipeline.error_feedback import Sender
+
+
+def _place(seed: int, version: int) -> Place:
+    return Place(seed, version, 0, "down")
+
+
+def _checksum(vector: Tensor) -> bytes:
+    return zlib.crc32(vector.cpu().numpy().data).to_bytes(4, "little")
+
+
+def _stepped(vector: Tensor, messages: Iterable[tuple[int, bytes | memoryview]], seed: int) -> Tensor:
+    """`vector` after the steps that lead to some versions."""
+    values = vector.cpu().numpy().copy()
+    for version, message in messages:
+        wire.read(message, len(values), _place(seed, version)).add_to(values)
+    return torch.from_numpy(values).to(vector.device)
+
+
+def without_clients(state: dict[str, Any]) -> dict[str, Any]:
+    """A downlink's state without who holds which version. Each client is then sent the whole model once more."""
+    return {key: value for key, value in state.items() if key != "held"}
+
+
+class Downlink:
+    """The server's side, for one round. `state` has the latest steps, and the version that each client holds."""
+
+    def __init__(self, codec: Codec, weights: Weights, seed: int, state: dict[str, Any]) -> None:
+        self._codec, self._weights, self._seed, self._state = codec, weights, seed, state
+        self._message_bytes = Dense().expected_bytes(len(weights.vector))
+        self.full_bytes = dense.length(weights)
+        self._catch_ups: dict[int, bytes | None] = {}
+        self._ending: bytes | None = None
+
+    def catch_up(self, client: int) -> bytes | None:
+        """What takes a client from its version to the present one. None if the whole model is to be sent."""
+        if (held := self._state.get("held", {}).get(client)) is None:
+            return None
+        if held not in self._catch_ups:
+            steps, missed = self._state.get("steps", []), self._weights.version - held
+            self._ending = self._ending or _checksum(self._weights.vector) + dense.write_buffers(self._weights.buffers)
+            parts = [
+                wire.start(Indexing.CATCH_UP),
+                bits.varint(held, missed),
+                *steps[len(steps) - missed :],
+                self._ending,
+            ]
+            message = b"".join(parts)
+            self._catch_ups[held] = message if len(message) < self.full_bytes else None
+        return self._catch_ups[held]
+
+    def size(self, client: int) -> int:
+        catch_up = self.catch_up(client)
+        return self.full_bytes if catch_up is None else len(catch_up)
+
+    def note_received(self, versions: Mapping[int, int]) -> None:
+        """A reply shows that a client has its task's version. One that did not reply is sent its steps again."""
+        if isinstance(self._codec, Compressor):
+            held, oldest = self._state.setdefault("held", {}), self._weights.version - len(self._state.get("steps", ()))
+            held.update({client: version for client, version in versions.items() if version >= oldest})
+
+    def publish(self, vector: Tensor) -> Tensor:
+        """The next version of the model, as near to `vector` as the codec takes it."""
+        if not isinstance(self._codec, Compressor):
+            return vector
+        state, before, version = self._state, self._weights.vector, self._weights.version + 1
+        sender = Sender(self._codec, [len(vector)])
+        draft = sender.first((vector - before).cpu().numpy(), state.get("kept", {}), _place(self._seed, version))
+        if draft.state is None:
+            return torch.full_like(vector, np.nan)
+        state["kept"], steps = sender.settled(draft.state, used=True), state.setdefault("steps", [])
+        steps.append(bits.sized(draft.message))
+        # Steps that add up to more than the model would never be sent.
+        if (total := sum(map(len, steps))) > self._message_bytes:
+            while total > self._message_bytes:
+                total -= len(steps.pop(0))
+            state["held"] = {c: held for c, held in state.get("held", {}).items() if held >= version - len(steps)}
+        return _stepped(before, [(version, draft.message)], self._seed)
+
+
+class Stale(MessageError):
+    """The client's copy of the model is not one that the steps start from, so it needs the whole model."""
+
+
+def receive(payload: bytes, version: int, copy: Weights | None, like: Weights, seed: int) -> Weights:
+    """A client's side: the model of `version`, from a whole one or from its `copy` and the steps since."""
+    message, buffers = dense.split(payload, like)
+    reader = bits.Reader(message)
+    if wire.read_start(reader)[0] is not Indexing.CATCH_UP:
+        whole = dense.decode(payload, like)
+        return Weights(whole.vector, whole.buffers, version)
+    since, count = reader.varint(), reader.varint()
+    if copy is None or not since <= copy.version <= since + count == version:
+        raise Stale("it has no copy of the model that the steps start from")
+    steps = [(since + 1 + number, reader.sized()) for number in range(count)]
+    vector = _stepped(copy.vector, steps[copy.version - since :], seed)
+    if reader.take(4) != _checksum(vector):
+        raise Stale("its copy of the model is not the server's")
+    reader.end()
+    return Weights(vector, dense.read_buffers(buffers, like), version)

@@ -1,0 +1,99 @@
+"""Lets a run that an earlier release began go on as it began, whatever has changed in defaults and recipes since."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedplat.config.experiment import Experiment
+from fedplat.config.load import Layer, resolve
+from fedplat.config.toml_files import Document
+from fedplat.core import run_format
+from fedplat.core.version import __version__
+from fedplat.data.file_sources import TextFiles
+from fedplat.reports.run import read_setup
+
+FIRST = "0.1.0"
+#: The settings that parts have gained since the first release, by place and kind, at the values that leave them out.
+_ADDED: dict[tuple[str, str], dict[str, Any]] = {
+    ("planner", "amble"): {"min_work": 0.0, "max_work": "none"},
+    ("optimizer", "adam"): {"paced": False},
+    ("optimizer", "yogi"): {"paced": False},
+    ("data", "table"): {"categories": {}, "not_identifiers": []},
+    ("data", "text"): {"encoding": "none"},
+    ("data", "leaf"): {"encoding": "none"},
+    ("privacy", ""): {"keep_records": False},
+}
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".md", ".json")
+
+
+def as_first_released(name: str, table: Any) -> Any:
+    """A table of settings without the later ones that leave it as it was. A suite's runs so keep their names."""
+    added = _ADDED.get((name, table.get("kind", "")), {}) if isinstance(table, dict) else {}
+    return {key: value for key, value in table.items() if key not in added or value != added[key]} if added else table
+
+
+def first_release(folder: Path) -> str:
+    """The release that began the run in `folder`; this one if there is none."""
+    if not (folder / run_format.SETUP).is_file():
+        return __version__
+    setup = read_setup(folder)
+    return str(setup.get("first_release") or setup.get("versions", {}).get("fedplat", __version__))
+
+
+def resumed(layers: Sequence[Layer], folder: Path) -> Experiment:
+    """The experiment that `layers` describe, for going on with the run in `folder`."""
+    experiment = resolve(layers)
+    if (release := first_release(folder)) == __version__:
+        return experiment
+    stored = Document.read(folder / run_format.EXPERIMENT).table
+    if stored["strategy"]["preset"] == (experiment.strategy.preset or "none"):
+        # The stored parts stand in for the recipe, which may have changed.
+        parts = {name: part for name, part in stored["strategy"].items() if isinstance(part, dict)}
+        strategy = {name: _ADDED.get((name, part["kind"]), {}) | part for name, part in parts.items()}
+        experiment = resolve([Layer.of({"strategy": strategy}), *layers])
+    if release != FIRST:
+        return experiment
+    return with_encoding_then(experiment, stored["data"].get("encoding", "none"))
+
+
+def with_encoding_then(experiment: Experiment, encoding: Any = "none", place: Path | None = None) -> Experiment:
+    """For a run of the first release, which stored no encoding unless told one, but took it from each file's bytes.
+
+    The files are those at `place`, or else the experiment's own.
+    """
+    data = experiment.data
+    if not isinstance(data, TextFiles) or data.encoding is not None:
+        return experiment
+    if encoding == "none":
+        places = [place] if place else [Path(path) for path in (data.path, data.test_path) if path]
+        files = (file for place in places for file in (place, *place.rglob("*")) if file.is_file())
+        found = {file.name: _encoding_then(file) for file in files if file in places or file.suffix in _TEXT_SUFFIXES}
+        kinds = set(found.values())
+        is_alike = len(kinds) == 1 or kinds == {"cp1252", None}
+        others = {name: kind for name, kind in found.items() if kind not in (None, "utf-8")}
+        encoding = (next(iter(others.values())) if is_alike else others) if others else None
+    return experiment.model_copy(update={"data": data.model_copy(update={"encoding": encoding})})
+
+
+def _encoding_then(file: Path) -> str | None:
+    """As the first release read it. None for ASCII, and for what is not read as text."""
+    with file.open("rb") as content:
+        head = content.read(4096)
+        if head.startswith((b"PAR1", b"PK\x03\x04")):
+            return None
+        if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+            return "utf-32"
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return "utf-16"
+        for name, high in (("utf-16-le", head[1::2]), ("utf-16-be", head[0::2])):
+            if 2 * high.count(0) > len(high) > 0:
+                return name
+        content.seek(0)
+        try:
+            beyond_ascii = sum(len(line.decode()) for line in content if not line.isascii())
+        except UnicodeDecodeError:
+            return "cp1252"
+        return "utf-8" if beyond_ascii else None

@@ -1,0 +1,87 @@
+"""Evaluation on clients' own held-out samples, and the files that describe clients and clusters."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+
+from fedplat.core import run_format, seeding
+from fedplat.core.files import write_atomically, write_json
+from fedplat.core.text import as_cell
+from fedplat.models.evaluation import Evaluator
+from fedplat.server.evaluation import GlobalModel
+from fedplat.server.kinship import clusters_of, models_of
+from fedplat.server.lanes import Server
+from fedplat.server.state import ServerState
+from fedplat.server.stopping import Evaluation
+
+#: The labels that some clients hold between them in a round, where the run knows that.
+PooledLabels = Callable[[Sequence[int], int], list[int]]
+
+
+def score_clients(
+    server: Server, state: ServerState, settings: Evaluation, evaluator: Evaluator, folder: Path
+) -> dict[str, Any]:
+    """Write each client's score with the model that it would be given. Returns the figures for the round's record."""
+    clients, own = server.transport.enrolled(), state.parts["clustering"]
+    if len(clients) > (most := settings.clients):
+        clients = np.sort(clients[np.argpartition(seeding.uniform(server.seed, "scored", 0, clients), most)[:most]])
+    models, owners, groups = models_of(own), own.get("owners", {}), dict[int | None, list[int]]()
+    for client in clients.tolist():
+        groups.setdefault(owners.get(client), []).append(client)
+    asked = [(state.weights if cluster is None else models[cluster], members) for cluster, members in groups.items()]
+    scores = dict(sorted(server.transport.evaluate(asked, state.round).items()))
+    tallies = [score.tallies for score in scores.values() if score.tallies is not None]
+    scores = {client: score for client, score in scores.items() if score.loss_sum <= settings.max_loss * score.samples}
+    if not scores:
+        return {}
+    text, cluster_of = io.StringIO(), server.fixed_cluster if not models else owners.get
+    has_classes = evaluator.criterion.kind != "regression"
+    rows = csv.writer(text, lineterminator="\n")
+    rows.writerow(run_format.SCORE_COLUMNS)
+    for (client, score), device in zip(
+        scores.items(), server.transport.population.device_names(list(scores)), strict=True
+    ):
+        accuracy, loss = (f"{value / score.samples:.6g}" for value in (score.correct, score.loss_sum))
+        rows.writerow([client, as_cell(device), cluster_of(client), score.samples, accuracy * has_classes, loss])
+    write_atomically(folder / run_format.SCORES, text.getvalue(), durable=False)
+    samples, correct, losses = np.array([score[:3] for score in scores.values()], float).T
+    # A client counts for no more than its share of the samples that the server counts for it.
+    trained = np.array(server.transport.population.samples(list(scores)))
+    accuracies, weights = (
+        np.sort(correct / samples),
+        samples.clip(max=(trained + 1) * settings.holdout / (1 - settings.holdout) + 1),
+    )
+    figures = {
+        "loss": float(np.average(losses / samples, weights=weights)),
+        "metrics": evaluator.finish(sum(tallies, np.zeros(evaluator.tally_size))),
+    }
+    if not has_classes:
+        return figures
+    return figures | {
+        "accuracy": float(np.average(correct / samples, weights=weights)),
+        "client_accuracy": float(accuracies.mean()),
+        "worst_tenth": float(accuracies[: math.ceil(len(accuracies) / 10)].mean()),
+        "client_spread": float(accuracies.std()),
+    }
+
+
+def write_clusters(state: ServerState, model: GlobalModel, labels: PooledLabels | None, folder: Path) -> None:
+    own = state.parts["clustering"]
+    if not (clusters := clusters_of(own)):
+        return
+    for cluster in clusters:
+        cluster["label_counts"] = labels(cluster["members"], state.round) if labels and cluster["members"] else None
+    for cluster, weights in zip(clusters, models_of(own), strict=False):
+        cluster["model"] = f"{run_format.CLUSTER_MODELS}/{cluster['cluster']}.safetensors"
+        (folder / run_format.CLUSTER_MODELS).mkdir(exist_ok=True)
+        write_atomically(folder / cluster["model"], safetensors.torch.save(model.state_dict(weights), {"format": "pt"}))
+    content: dict[str, Any] = {"format": run_format.RUN_FORMAT, "clusters": clusters, "drift": own.get("drift", [])}
+    write_json(folder / run_format.CLUSTERS, content | {"dendrogram": own.get("dendrogram")})

@@ -1,0 +1,80 @@
+"""The tasks that outlast a round under an asynchronous schedule, with the models that they started from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from fedplat.core.messages import Plan, Task
+from fedplat.core.transport import Transport
+from fedplat.core.updates import DenseDeltas, Updates
+from fedplat.core.weights import Weights
+from fedplat.strategies.asynchronous import Asynchronous
+
+
+@dataclass
+class InFlight:
+    #: By client, in the order of sending.
+    tasks: dict[int, Task] = field(default_factory=dict)
+    versions: dict[int, Weights] = field(default_factory=dict)
+    #: Clients whose updates were refused since the last step. A fast one must not fill every round with those.
+    benched: list[int] = field(default_factory=list)
+    #: False after a resume, until the tasks have been sent again.
+    are_out: bool = True
+
+    @property
+    def down_bytes(self) -> int:
+        return sum(task.down_bytes for task in self.tasks.values())
+
+    def send(self, task: Task, weights: Weights, transport: Transport) -> None:
+        """Each goes on its own, so that a resume sends it in the same company."""
+        self.tasks[task.client], self.versions[task.version] = task, weights
+        transport.submit([task], weights)
+
+    def resume(self, transport: Transport) -> None:
+        if not self.are_out:
+            self.are_out = True
+            for task in list(self.tasks.values()):
+                self.send(task, self.versions[task.version], transport)
+
+    def forget_unused(self) -> None:
+        self.versions = {task.version: self.versions[task.version] for task in self.tasks.values()}
+
+    def abandon(self, round: int, transport: Transport) -> None:
+        if self.tasks and self.are_out:
+            transport.cancel(tasks := list(self.tasks.values()))
+            transport.settle(round, tasks, (), {})
+        self.tasks, self.versions = {}, {}
+
+    def discounted(
+        self, chunks: Iterable[Updates], ended: Iterable[Task], schedule: Asynchronous, now: Weights
+    ) -> Iterator[Updates]:
+        versions = {task.client: task.version for task in ended}
+        for chunk in chunks:
+            starts = (self.versions[versions[work.client]] for work in chunk.work)
+            rows = [
+                schedule.discounted(delta, now.version - start.version, start.vector, now.vector)
+                for delta, start in zip(chunk.deltas(), starts, strict=True)
+            ]
+            yield Updates(chunk.work, chunk.losses, chunk.buffers, DenseDeltas(torch.stack(rows)))
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "tasks": [asdict(task) for task in self.tasks.values()],
+            "benched": self.benched,
+            "versions": [vars(weights) for weights in self.versions.values()],
+        }
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, Any]) -> InFlight:
+        tasks = (Task(**task | {"plan": Plan(**task["plan"])}) for task in saved.get("tasks", ()))
+        versions = (Weights(**weights) for weights in saved.get("versions", ()))
+        return cls(
+            {task.client: task for task in tasks},
+            {weights.version: weights for weights in versions},
+            saved.get("benched", []),
+            False,
+        )

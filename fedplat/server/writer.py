@@ -1,0 +1,100 @@
+"""Appends a run's records, and winds them back to a checkpoint."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedplat.core import run_format
+from fedplat.core.errors import InputError
+from fedplat.core.files import write_atomically
+from fedplat.core.run_format import RoundRecord, TaskRecord
+from fedplat.core.text import as_cell
+from fedplat.server.tensorboard import TensorBoardWriter
+
+_task_values = operator.attrgetter(*run_format.TASK_COLUMNS)
+
+
+def read_until(folder: Path, round: int, tasks_bytes: int) -> list[RoundRecord]:
+    """The rounds up to a checkpoint. Refuses records that have lost some of what the checkpoint saw."""
+    rounds_path, tasks_path = folder / run_format.ROUNDS, folder / run_format.TASKS
+    rounds = list(itertools.islice(run_format.read_rounds(rounds_path), round)) if rounds_path.is_file() else []
+    for path, whole in (
+        (rounds_path, [record.round for record in rounds] == list(range(1, round + 1))),
+        (tasks_path, tasks_path.is_file() and tasks_path.stat().st_size >= tasks_bytes),
+    ):
+        if not whole:
+            raise InputError(
+                f"{path} does not reach the checkpoint's round {round}. Restore it, or delete "
+                f"{run_format.CHECKPOINT} to start over."
+            )
+    return rounds
+
+
+def _line(record: RoundRecord) -> str:
+    return json.dumps(record.as_dict()) + "\n"
+
+
+@functools.lru_cache(4096)
+def _quoted(text: str) -> str:
+    text = as_cell(text)
+    return '"' + text.replace('"', '""') + '"' if any(sign in text for sign in ',"\r\n') else text
+
+
+@functools.lru_cache(256)
+def _form(kinds: tuple[type, ...]) -> str:
+    """The format of a row with values of these types. It spares a call for each cell."""
+    cells = ("%.0s" if kind is type(None) else "%.7g" if issubclass(kind, float) else "%s" for kind in kinds)
+    return ",".join(cells) + "\n"
+
+
+def _row(task: TaskRecord) -> str:
+    round, client, device, *rest, cause = values = _task_values(task)
+    return _form(tuple(map(type, values))) % (round, client, _quoted(device), *rest, _quoted(cause))
+
+
+class RecordWriter:
+    """rounds.jsonl and tasks.csv, open for more. The latter is first cut back to `tasks_bytes`."""
+
+    def __init__(self, folder: Path, tasks_bytes: int, tensorboard: bool = False) -> None:
+        self._events = folder / run_format.TENSORBOARD if tensorboard else None
+        self._tracker: TensorBoardWriter | None = None
+        self._rounds_path = folder / run_format.ROUNDS
+        self._tasks = (folder / run_format.TASKS).open("a", encoding="utf-8", newline="")
+        self._tasks.truncate(tasks_bytes)
+        if not tasks_bytes:
+            self._tasks.write(",".join(run_format.TASK_COLUMNS) + "\n")
+
+    def rewrite(self, rounds: Sequence[RoundRecord]) -> None:
+        write_atomically(self._rounds_path, "".join(map(_line, rounds)))
+        if self._events:
+            self._close_tracker()
+            self._tracker = TensorBoardWriter(self._events, rounds)
+
+    def append(self, record: RoundRecord, tasks: Sequence[TaskRecord]) -> None:
+        self._tasks.write("".join(map(_row, tasks)))
+        self._tasks.flush()
+        with self._rounds_path.open("ab") as rounds:
+            rounds.write(_line(record).encode())
+        if self._tracker:
+            self._tracker.add(record)
+
+    def sync(self) -> int:
+        """Put the records on the disk, as a checkpoint that follows will count on. Returns the length of tasks.csv."""
+        with self._rounds_path.open("ab") as rounds:
+            os.fsync(rounds.fileno())
+        os.fsync(self._tasks.fileno())
+        return os.fstat(self._tasks.fileno()).st_size
+
+    def close(self) -> None:
+        self._tasks.close()
+        self._close_tracker()
+
+    def _close_tracker(self) -> None:
+        if self._tracker:
+            self._tracker.close()

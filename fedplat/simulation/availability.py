@@ -1,0 +1,108 @@
+"""When each client is online: by the time of day, or by a trace."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedplat.core import seeding
+from fedplat.core.errors import InputError
+from fedplat.simulation.fleet import Availability
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+#: A window with less than this left is over. Otherwise rounding could leave a client online for no time, for ever.
+_LEAST_S = 1e-6
+#: A window that opens this soon is open, whatever rounding did to the clock.
+SLACK_S = 1e-7
+#: Well above any rounding of a window's ends.
+_MARGIN_S = 1e-3
+
+
+class OnlineTimes(Protocol):
+    def window(self, clients: Ints, now_s: float) -> tuple[Floats, Floats]:
+        """When each client's window opens and closes: the one that it is in, or else its next."""
+
+
+class Daily:
+    """Each client is online for the same hours of every day."""
+
+    def __init__(self, settings: Availability, seed: int) -> None:
+        self._settings, self._seed = settings, seed
+
+    def window(self, clients: Ints, now_s: float) -> tuple[Floats, Floats]:
+        own, hour_s = self._settings, self._settings.day_s / 24
+        middles = own.peak_hour + own.spread_hours * seeding.normal(self._seed, "online", 0, clients)[0]
+        first_close = (middles + own.hours / 2 - own.start_hour) * hour_s
+        closes = first_close + (np.floor((now_s + _LEAST_S - first_close) / own.day_s) + 1) * own.day_s
+        return closes - own.hours * hour_s, closes
+
+
+class Trace:
+    """The trace's devices, in the order of their names, are dealt to clients 0, 1, 2... and then dealt again."""
+
+    def __init__(self, path: Path, period_s: float | None) -> None:
+        devices, starts, ends = _read(path)
+        self._count, self._period_s = int(devices.max()) + 1, period_s or float(ends.max())
+        if not 0 < ends.max() <= self._period_s:
+            raise InputError(f"{path}: its windows should end after 0 s, and within fleet.availability.period_s.")
+        # Each device's two periods follow the last one's on one line, where one search finds any window. Two let a
+        # window that runs over the period's end join the next one's first.
+        devices, starts, ends = devices[ends > starts], starts[ends > starts], ends[ends > starts]
+        shifts = np.concatenate([(4 * devices + repeat) * self._period_s for repeat in (0, 1)])
+        order = np.argsort(opens := np.tile(starts, 2) + shifts, kind="stable")
+        opens, closes = opens[order], np.maximum.accumulate((np.tile(ends, 2) + shifts)[order])
+        is_first = np.append(True, opens[1:] > closes[:-1] + _LEAST_S)[: len(opens)]
+        self._opens, self._closes = np.append(opens[is_first], np.inf), np.append(closes[np.roll(is_first, -1)], np.inf)
+
+    def window(self, clients: Ints, now_s: float) -> tuple[Floats, Floats]:
+        began_s = now_s // self._period_s * self._period_s
+        origins = 4 * (clients % self._count) * self._period_s
+        places = np.searchsorted(self._closes, origins + (now_s - began_s + _LEAST_S), side="right")
+        opens, closes = self._opens[places] - origins, self._closes[places] - origins
+        is_own, is_endless = opens < 3 * self._period_s, closes >= opens + 1.5 * self._period_s
+        return np.where(is_own, opens + began_s, np.inf), np.where(is_own & ~is_endless, closes + began_s, np.inf)
+
+
+class OnlineClients:
+    """Who is online, as the clock goes forward. A client's window is worked out again only once it opens or closes."""
+
+    def __init__(self, presence: OnlineTimes, clients: Ints) -> None:
+        self.clients, self._presence, self._online = clients, presence, clients[:0]
+        self._is_online, self._due_s = np.zeros(len(clients), bool), np.full(len(clients), -np.inf)
+        self._first_due_s = -np.inf
+
+    def online(self, now_s: float) -> Ints:
+        if now_s + _MARGIN_S >= self._first_due_s:
+            due = np.flatnonzero(self._due_s <= now_s + _MARGIN_S)
+            opens, closes = self._presence.window(self.clients[due], now_s)
+            self._is_online[due] = is_online = opens <= now_s + SLACK_S
+            self._due_s[due] = np.where(is_online, closes, opens)
+            self._online, self._first_due_s = self.clients.compress(self._is_online), self._due_s.min(initial=np.inf)
+        return self._online
+
+
+def _read(path: Path) -> tuple[Ints, Floats, Floats]:
+    from fedplat.data.tables.cells import Cells
+    from fedplat.data.tables.sheets import Form, read_sheet
+
+    cells = Cells(sheet := read_sheet(path, Form(names := ("client", "start_s", "end_s"))), None)
+    client, *times = (sheet.find(name, "a trace") for name in names)
+    cells.choose_decimal(times, None)
+    devices = cells.clients(client)
+    starts, ends = (cells.numbers(place, "It should be seconds.") for place in times)
+    if not len(starts):
+        raise InputError(f"{path} has no rows.")
+    if (wrong := ~((starts >= 0) & (ends >= starts))).any():
+        where = sheet.where(int(wrong.argmax()), times[0])
+        raise InputError(f"{where}: a row needs a start_s from 0, and an end_s that is no earlier.")
+    return devices.ranks(), starts, ends
+
+
+def presence_of(settings: Availability, seed: int) -> OnlineTimes | None:
+    if settings.trace is not None:
+        return Trace(Path(settings.trace), settings.period_s)
+    return Daily(settings, seed) if settings.hours < 24 else None

@@ -1,0 +1,1 @@
+"""Clusterings divide a cohort into clusters."""

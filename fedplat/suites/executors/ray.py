@@ -1,0 +1,152 @@
+"""Spreads jobs over a Ray cluster. The user's files go out and the run folders come back, so no disk is shared."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from fedplat.config.load import Layer, resolve
+from fedplat.config.toml_files import Table
+from fedplat.core import extras, run_format
+from fedplat.core.errors import InputError, describe
+from fedplat.core.files import LOCK, write_atomically
+from fedplat.core.version import __version__
+from fedplat.runner.folder import store_experiment
+from fedplat.suites import inputs
+from fedplat.suites.jobs import Ending, Job, Runner
+
+#: Contents by relative path.
+Files = dict[str, bytes]
+_RETRIES = 3
+_CONNECT_S = 10
+
+
+class Cluster:
+    def __init__(self, address: str, cpus: float | None, gpus: float) -> None:
+        """With no `cpus`, a run asks for as many as it has threads."""
+        extras.require("--ray", "ray", "ray")
+        _check_reachable(address)
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        import ray
+
+        self._ray: Any = ray
+        self._cpus, self._gpus, self._is_ours = cpus, gpus, not ray.is_initialized()
+        self._sent: dict[str, tuple[str, Any]] = {}
+        try:
+            if self._is_ours:
+                with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise InputError(f"--ray: could not join the cluster at {address}: {describe(error)}") from error
+
+    def check_room(self, threads: int) -> None:
+        """Ray would wait for ever with a request that no node can meet."""
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        cpus = threads if self._cpus is None else self._cpus
+        if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= self._gpus for node in nodes):
+            raise InputError(f"--ray: no node has {cpus:g} CPUs and {self._gpus:g} GPUs. Lower --cpus or --gpus.")
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Ending]]:
+        remote = self._ray.remote(_run_here)
+        waiting = {self._submit(remote, job): job for job in jobs}
+        while waiting:
+            for done in self._ray.wait(list(waiting), timeout=1)[0]:
+                job = waiting.pop(done)
+                try:
+                    ending, files = self._ray.get(done)
+                except self._ray.exceptions.RayError as error:
+                    cause = (str(error).strip().splitlines() or [""])[-1]
+                    yield job, Ending(f"Ray could not run it ({type(error).__name__}): {cause}")
+                else:
+                    _receive(job, files)
+                    yield job, Ending(**ending)
+
+    def _submit(self, remote: Any, job: Job) -> Any:
+        names, bundles = list[str](), list[Any]()
+
+        def carry(key: str, text: str) -> str:
+            if text not in self._sent:
+                if (found := inputs.files_of(key, text)) is None:
+                    return text
+                folder, files = found
+                bundle = self._ray.put({file.relative_to(folder).as_posix(): file.read_bytes() for file in files})
+                name, is_file = f"input-{len(self._sent)}", text.startswith(str(folder))
+                self._sent[text] = name + text.removeprefix(str(folder)) if is_file else text, (name, bundle)
+            there, (name, bundle) = self._sent[text]
+            names.append(name)
+            bundles.append(bundle)
+            return there
+
+        experiment = job.experiment
+        table = inputs.rewritten(experiment.model_copy(update={"data": experiment.data.located()}).table(), carry)
+        cpus = experiment.engine.threads or 1 if self._cpus is None else self._cpus
+        options = remote.options(num_cpus=cpus, num_gpus=self._gpus, max_retries=_RETRIES)
+        return options.remote(__version__, table, job.is_dry, names, *bundles)
+
+    def close(self) -> None:
+        if self._is_ours:
+            self._ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself retries for minutes. It would also take the word "local" to start a cluster that calls out."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if address.startswith("ray://") else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
+    except ValueError:
+        raise InputError(f"--ray: found {address!r}, but it should be HOST:PORT, ray://HOST:PORT or auto.") from None
+    except OSError as error:
+        raise InputError(f"--ray: nothing answers at {address}: {error.strerror or error}.") from error
+
+
+def _unpack(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        if not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise InputError(f"the cluster sent a file {name!r}, which lies outside {folder}.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content, durable=False, secret=name == run_format.CHECKPOINT)
+
+
+def _receive(job: Job, files: Files) -> None:
+    """The summary comes last, since it marks the run as done."""
+    if files:
+        shutil.rmtree(job.folder, ignore_errors=True)
+        _unpack({name: content for name, content in files.items() if name != run_format.SUMMARY}, job.folder)
+        store_experiment(job.folder, job.experiment)
+        if run_format.SUMMARY in files:
+            write_atomically(job.folder / run_format.SUMMARY, files[run_format.SUMMARY])
+
+
+def _run_here(version: str, table: Table, is_dry: bool, names: list[str], *bundles: Files) -> tuple[Table, Files]:
+    """A job, on a node."""
+    if version != __version__:
+        return asdict(Ending(f"a node has fedplat {__version__}, and this machine {version}.")), {}
+    with tempfile.TemporaryDirectory(prefix="fedplat-") as scratch:
+        out, paths = Path(scratch, "run"), list(sys.path)
+        try:
+            for name, bundle in zip(names, bundles, strict=True):
+                _unpack(bundle, Path(scratch, name))
+                sys.path.insert(0, str(Path(scratch, name)))
+            ending = Runner().do(Job(resolve([Layer.of(table, folder=Path(scratch))]), out, is_dry))
+        except InputError as error:
+            ending = Ending(str(error))
+        finally:
+            sys.path[:] = paths
+        # Clients' residuals serve only to go on with a run, and can be gigabytes.
+        shutil.rmtree(out / run_format.FEEDBACK, ignore_errors=True)
+        kept = (path for path in out.rglob("*") if path.is_file() and path.name != LOCK)
+        return asdict(ending), {path.relative_to(out).as_posix(): path.read_bytes() for path in kept}

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import fedplat
+from fedplat.clients.engines.batched import native
+from fedplat.clients.engines.batched.convolution import Layer, convolve
+from tests.engines import kernels_of
+
+CNN = """
+from torch import nn
+def build():
+    return nn.Sequential(nn.Conv2d(1, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(27, 10))
+"""
+
+
+@st.composite
+def layers(draw):
+    sides = draw(st.integers(1, 2))
+
+    def each(least, most):
+        return tuple(draw(st.integers(least, most)) for _ in range(sides))
+
+    inputs, outputs = draw(st.integers(1, 5)), draw(st.integers(1, 7))
+    pool = (each(1, 3), each(1, 3)) if draw(st.booleans()) else None
+    sizes = (inputs, *each(3, 13)), (outputs, inputs, *each(1, 4))
+    layer = Layer(*sizes, each(1, 2), each(0, 2), each(1, 2), draw(st.booleans()), pool)
+    assume(min(layer.convolved + layer.outputs) >= 1)
+    return layer
+
+
+def by_torch(layer, x, w, b):
+    name = f"{len(layer.stride)}d"
+    y = getattr(functional, f"conv{name}")(x, w, b, layer.stride, layer.padding, layer.dilation)
+    y = y.relu() if layer.relu else y
+    return getattr(functional, f"max_pool{name}")(y, *layer.pool) if layer.pool else y
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@given(layer=layers(), clients=st.integers(1, 19), batch=st.integers(1, 11), seed=st.integers(0, 99))
+def test_the_kernel_gives_torchs_outputs_and_gradients(lanes, layer, clients, batch, seed):
+    # Small whole numbers are exact in any order, and give the pooling many ties.
+    generator = torch.Generator().manual_seed(seed)
+    shapes = (batch, *layer.image), layer.weight, layer.weight[:1], (batch, *layer.outputs)
+    *operands, errors = (torch.randint(-2, 3, (clients, *shape), generator=generator).float() for shape in shapes)
+    operands = [operand.requires_grad_() for operand in operands]
+    found = convolve(kernels_of(lanes), layer, *operands)
+    expected = torch.stack([by_torch(layer, *own) for own in zip(*operands, strict=True)])
+    assert torch.equal(found, expected)
+    for mine, theirs in zip(*(torch.autograd.grad(y, operands, errors) for y in (found, expected)), strict=True):
+        assert torch.equal(mine, theirs)
+
+
+def test_a_client_that_diverges_spoils_no_other():
+    layer = Layer((1, 6, 6), (2, 1, 3, 3), (1, 1), (0, 0), (1, 1), True, ((2, 2), (2, 2)))
+    x, w = torch.rand(3, 5, 1, 6, 6), torch.rand(3, 2, 1, 3, 3, requires_grad=True)
+    x[1, 4, 0, 1, 1] = torch.nan
+    y = convolve(native.kernels(), layer, x, w, None)
+    y.sum().backward()
+    for tensor in (y, w.grad):
+        assert tensor.flatten(1).isfinite().all(1).tolist() == [True, False, True]
+
+
+@pytest.fixture
+def cnn(tmp_path):
+    (tmp_path / "cnn.py").write_text(CNN)
+    return {"model": {"kind": "cnn.py:build"}, "rounds": 2}
+
+
+@pytest.fixture
+def no_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("FEDPLAT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(native, "kernels", native.kernels.__wrapped__)
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_with_no_compiler_the_portable_path_trains(simulate, cnn):
+    assert simulate(cnn).setup["tuning"]["kernels"] == "portable"
+    with pytest.raises(fedplat.InputError, match="no C compiler 'no-such-compiler'"):
+        simulate(cnn | {"engine.kernels": "native"})
+
+
+def test_a_resume_keeps_its_kernels(simulate, cnn):
+    assert simulate(cnn).setup["tuning"]["kernels"] == "native"
+    first = simulate(cnn | {"engine.kernels": "portable"})
+    assert simulate(cnn | {"rounds": 3}, out=first.path, resume=True).setup["tuning"]["kernels"] == "portable"
