@@ -147,8 +147,8 @@ def _best_by(suite: Suite, experiments: Sequence[Experiment], document: Document
         problem = f"{best_by} needs a target. Set evaluate.target_accuracy in the base."
     elif best_by in ("time_to_target_s", "up_bytes_to_target") and not has_clock:
         problem = f"a private run records no {best_by}. If the data is public, set privacy.keep_records in the base."
-    elif best_by == "worst_tenth" and not all(experiment.evaluate.holdout for experiment in experiments):
-        problem = "worst_tenth needs clients' own samples. Set evaluate.holdout in the base."
+    elif best_by in ("client_accuracy", "worst_tenth") and not all(experiment.evaluate.holdout for experiment in experiments):
+        problem = f"{best_by} needs clients' own samples. Set evaluate.holdout in the base."
     else:
         return best_by
     raise InputError(located(document.place("best_by"), "best_by", problem))

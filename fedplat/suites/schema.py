@@ -19,7 +19,7 @@ from fedplat.core.settings import FILE_FORMAT, Format, Settings, bad_key
 MOST_RUNS = 10_000
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1)]
 BestBy = Literal[
-    "time_to_target_s", "rounds_to_target", "up_bytes_to_target", "accuracy", "best_accuracy", "worst_tenth", "loss"
+    "time_to_target_s", "rounds_to_target", "up_bytes_to_target", "accuracy", "best_accuracy", "client_accuracy", "worst_tenth", "loss"
 ]
 
 
