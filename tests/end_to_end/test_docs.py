@@ -40,7 +40,7 @@ def test_the_flower_example_learns():
 
 
 def test_the_example_part_learns(simulate):
-    Path("mine.py").write_text(*blocks("strategies/README.md", "python"))
+    Path("mine.py").write_text(*blocks("docs/extend/server-part.md", 'python title="mine.py"'))
     run = simulate({"rounds": 10, "strategy.aggregator": {"kind": "mine.py:Vote", "step": 0.02}})
     assert run.summary["accuracy"] > 0.5
 
@@ -80,7 +80,7 @@ def test_the_manual_names_what_is_public_and_what_is_stored(simulate):
     run = simulate()
     for page, names in (
         ("docs/python.md", set(fedplat.__all__) - {"__version__"}),
-        ("strategies/README.md", parts.__all__),
+        ("docs/extend/server-part.md", parts.__all__),
         (
             "docs/runs.md",
             [*run.rounds[0], *run.summary, *next(run.tasks()), *(p.name for p in run.path.glob("[a-z]*"))],
