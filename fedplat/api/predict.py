@@ -16,13 +16,14 @@ from fedplat.config.load import Layer
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
-from fedplat.core.text import folded
+from fedplat.core.names import folded
+from fedplat.data.blocks import Block, names_of
 from fedplat.data.federated import Samples
-from fedplat.data.file_sources import Files, Table
-from fedplat.data.frames import names_of
-from fedplat.data.pools import Block, as_array, prepared
+from fedplat.data.file_sources import Files
+from fedplat.data.pools import as_array, prepare_samples
 from fedplat.data.preprocessing import Preprocessing
-from fedplat.data.site_data import own_blocks
+from fedplat.data.site_data import site_blocks
+from fedplat.data.tables.settings import Table
 from fedplat.models import evaluation
 from fedplat.runner import migrations, task
 from fedplat.runner.prepare import PassedModel
@@ -80,8 +81,10 @@ def _samples(own: Trained, data: Any, labelled: bool) -> tuple[Samples, list[str
     elif isinstance(source, Table):
         raise InputError("data: the run's data was a table, so give a file, a folder of them, or a pandas frame.")
     if isinstance(data, torch.Tensor | np.ndarray) or (frames and isinstance(data, frames.DataFrame)):
-        return prepared([Block("data", as_array(data), None, names=(names_of(data), None))], own.known, labelled), []
-    return prepared(own_blocks("data", data, own.experiment.seed, test=True), own.known, labelled), []
+        return prepare_samples(
+            [Block("data", as_array(data), None, names=(names_of(data), None))], own.known, labelled
+        ), []
+    return prepare_samples(site_blocks("data", data, own.experiment.seed, test=True), own.known, labelled), []
 
 
 def _from_frame(table: Table, frame: pd.DataFrame, known: Preprocessing, labelled: bool) -> Samples:
@@ -112,8 +115,8 @@ def scored(own: Trained, data: Any) -> dict[str, Any]:
         evaluator = task.evaluator_of(experiment, known, criterion, own.module, own.original, examples)
     evaluator = evaluator.bound_to(own.module, torch.device("cpu"))
     has_classes = known.task == "classification" and known.outputs <= _MOST_CLASSES_SHOWN
-    rated = evaluator.rate(own.module, samples, torch.arange(len(samples)), own.batch_size, keeps=has_classes)
-    accuracy, loss, metrics = evaluator.verdict(rated)
+    rated = evaluator.evaluate(own.module, samples, torch.arange(len(samples)), own.batch_size, keeps=has_classes)
+    accuracy, loss, metrics = evaluator.summarise(rated)
     result = {"samples": len(samples), "accuracy": accuracy, "loss": loss if np.isfinite(loss) else None}
     confusion = None
     if has_classes:

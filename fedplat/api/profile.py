@@ -92,11 +92,11 @@ def profiled(
 def _timed(prepared: Prepared, seconds: float) -> line_fit.Line:
     from fedplat.clients.engines.sequential import SequentialEngine
     from fedplat.clients.pacing import Pace
-    from fedplat.data.federated import example, held_by
+    from fedplat.data.federated import example, single_client_data
 
     local, base = prepared.local, min(prepared.experiment.train.batch_size, int(prepared.local.data.sizes.sum()))
     batches = sorted({max(2, base // 2), max(base, 4), max(2 * base, 8)})
-    data = held_by(example(local.data, batches[-1]), 0, local.data.preprocessing)
+    data = single_client_data(example(local.data, batches[-1]), 0, local.data.preprocessing)
     engine = SequentialEngine(replace(local, data=data))
     weights = local.layout.first(engine.module, local.device)
 

@@ -19,7 +19,8 @@ from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, user_path
 from fedplat.core.settings import PASSED, Part
 from fedplat.core.usercode import UNNAMED
-from fedplat.data.file_sources import Files, Table
+from fedplat.data.file_sources import Files
+from fedplat.data.tables.settings import Table
 from fedplat.deployment import launcher
 from fedplat.deployment.address import DEFAULT_ADDRESS
 from fedplat.deployment.listener import Listening, bind

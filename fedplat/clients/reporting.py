@@ -61,7 +61,7 @@ class Reporter:
             if not len(rows := torch.from_numpy(np.concatenate(shards))):
                 continue
             with seeding.seeded_module(local.seed, "evaluate", round, 0, local.device):
-                rated = evaluator.rate(module, pool, rows, _BATCH)
+                rated = evaluator.evaluate(module, pool, rows, _BATCH)
             for client, own, end in zip(some, shards, itertools.accumulate(map(len, shards)), strict=True):
                 if len(own) >= self._min_rows:
                     scores[client] = score = evaluator.score(rated.part(end - len(own), end))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fedplat.compression.base import Compressor
 from fedplat.core import extras
 from fedplat.core.errors import InputError
-from fedplat.data.file_sources import Table
+from fedplat.data.tables.settings import Table
 from fedplat.server.strategy import Strategy
 from fedplat.strategies.aggregators import Mean
 from fedplat.strategies.clustering.base import NoClustering

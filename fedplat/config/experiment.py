@@ -12,10 +12,10 @@ from fedplat.config import compatibility
 from fedplat.core.errors import InputError
 from fedplat.core.settings import FILE_FORMAT, NONE, Format, Settings, Slot, bad_key
 from fedplat.core.work import Training
-from fedplat.data.attack import Attack
+from fedplat.data.attacks import Attack
 from fedplat.data.labels import Labels
 from fedplat.data.partitions import PARTITIONS
-from fedplat.data.preprocessing import Reading
+from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.registry import SOURCES
 from fedplat.data.sources import Digits, Source
 from fedplat.deployment.settings import Deploy
@@ -142,8 +142,8 @@ class Experiment(Settings):
             raise InputError("attack: attacks are simulated, and real clients make none. Use `fedplat simulate`.")
 
     @property
-    def reading(self) -> Reading:
-        return Reading(self.task.kind, self.evaluate.holdout, self.deploy.min_rows)
+    def reading(self) -> LoadOptions:
+        return LoadOptions(self.task.kind, self.evaluate.holdout, self.deploy.min_rows)
 
     @property
     def wanted(self) -> int:

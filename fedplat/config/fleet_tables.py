@@ -10,7 +10,7 @@ from typing import Any
 
 from fedplat.config.toml_files import Document
 from fedplat.core.errors import InputError, suggest
-from fedplat.core.text import folded
+from fedplat.core.names import folded
 from fedplat.simulation.fleet import DeviceClass
 
 _WORDS, _WHOLE = ("name", "profile", "description", "source"), ("threads", "client")
@@ -30,9 +30,9 @@ class _Rows(Document):
 
 def read_fleet(path: Path) -> Document:
     from fedplat.data.tables.cells import Cells
-    from fedplat.data.tables.sheets import Form, read_sheet
+    from fedplat.data.tables.read import ReadOptions, read_sheet
 
-    cells = Cells(sheet := read_sheet(path, Form(["step_ms", *_KEYS])), None)
+    cells = Cells(sheet := read_sheet(path, ReadOptions(["step_ms", *_KEYS])), None)
     places = {}
     for place, name in enumerate(sheet.names):
         if (key := folded(name).replace(" ", "_")) in _KEYS:

@@ -68,7 +68,7 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
         return table
     if isinstance(value, list | tuple):
         return [tidy(item, folder, key, depth + 1) for item in value]
-    if isinstance(value, str) and not isinstance(value, usercode.Given):
+    if isinstance(value, str) and not isinstance(value, usercode.PassedFunction):
         return _anchored(value, folder, key)
     return value
 

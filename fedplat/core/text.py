@@ -1,9 +1,8 @@
-"""Text files as editors and spreadsheets save them, and names as people type them."""
+"""Reads text files, and guards the text that a spreadsheet will open."""
 
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -39,20 +38,6 @@ def _not_text(path: Path, line: int, encoding: str | None) -> InputError:
         f'Cyrillic, or "utf-16" ("utf-16-le" with no byte-order mark). '
         f'For this file alone, write data.encoding = {{ "{path.name}" = "utf-16" }}.'
     )
-
-
-def folded(name: str) -> str:
-    """What a name is compared by: without its case, its outer spaces, or the form of its accents."""
-    return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").casefold().split())
-
-
-def natural(name: str | Path) -> tuple[list[tuple[float, str]], str]:
-    """A key that sorts site-2 before site-10, and numbers by their values."""
-    text = str(name)
-    if re.fullmatch(r"-?\d{1,300}(\.\d+)?", text):
-        return [(-1.0, ""), (float(text), "")], text
-    pieces = enumerate(re.split(r"(\d{1,300})", folded(text)))
-    return [(float(piece), "") if place % 2 else (-1.0, piece) for place, piece in pieces], text
 
 
 def as_cell(text: str) -> str:

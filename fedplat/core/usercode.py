@@ -18,13 +18,13 @@ UNNAMED = "python"
 _NEIGHBOURS: dict[str, tuple[Path, object]] = {}
 
 
-class Given(str):
+class PassedFunction(str):
     """The name of a function that was passed from Python, which holds the function itself."""
 
     target: object
 
     @classmethod
-    def of(cls, target: object) -> Given:
+    def of(cls, target: object) -> PassedFunction:
         name, module = getattr(target, "__name__", type(target).__name__), getattr(target, "__module__", "")
         is_importable = getattr(sys.modules.get(module), name, None) is target
         given = cls(f"{module if is_importable else UNNAMED}:{name.strip('<>')}")
@@ -49,7 +49,7 @@ def without_folder(reference: str) -> str:
 
 
 def load(reference: str) -> object:
-    if isinstance(reference, Given):
+    if isinstance(reference, PassedFunction):
         return reference.target
     where, _, name = reference.rpartition(":")
     if where == UNNAMED:

@@ -140,7 +140,9 @@ def described(samples: Samples, class_names: Sequence[str]) -> Preprocessing:
     )
 
 
-def held_by(samples: Samples, client: int, known: Preprocessing, test: Samples | None = None) -> PartitionedData:
+def single_client_data(
+    samples: Samples, client: int, known: Preprocessing, test: Samples | None = None
+) -> PartitionedData:
     """Data of which one client has all. Its number decides the order of its samples."""
     return PartitionedData.from_owners(samples, np.full(len(samples), client), client + 1, (), test, known=known)
 

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -17,15 +17,13 @@ from fedplat.core import usercode
 from fedplat.core.errors import InputError, describe
 from fedplat.core.settings import bad_key
 from fedplat.data import folders
-from fedplat.data.preprocessing import Preprocessing, Reading
+from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.sources import Divided, Source
 
 if TYPE_CHECKING:
+    from fedplat.data.blocks import Block
     from fedplat.data.federated import PartitionedData, Samples
-    from fedplat.data.pools import Block
 
-#: A column's name, or in a file with no header its number from 1.
-Name = str | int
 Sizes = list[Annotated[int, Field(ge=1, le=10**6)]]
 MemoryMb = Annotated[
     float | None, Field(ge=0, le=1e12, description="larger data is mapped from a file; none: 15% of the memory")
@@ -101,94 +99,32 @@ class Arrays(Files):
     def class_names(self, first: Block) -> tuple[str, ...] | None:
         return None
 
-    def load(self, seed: int, reading: Reading = Reading()) -> PartitionedData:
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> PartitionedData:
         train, test = self.parts()
-        data = self._pooled(self.blocks(train), None if test is None else self.blocks(test, is_test=True), reading)
+        data = self._pooled(self.blocks(train), None if test is None else self.blocks(test, is_test=True), options)
         return self.divided(data, seed) if list(data.names) == [""] else data
 
-    def _pooled(self, train: Iterator[Block], test: Iterable[Block] | None, reading: Reading) -> PartitionedData:
+    def _pooled(self, train: Iterator[Block], test: Iterable[Block] | None, options: LoadOptions) -> PartitionedData:
         from fedplat.data.pools import Hints, pooled
 
         first = list(itertools.islice(train, 1))
         hints = Hints(self.class_names(first[0]) if first else None, self.full_scale, self.memory_mb, is_finite=True)
-        return pooled(itertools.chain(first, train), test, reading, hints)
+        return pooled(itertools.chain(first, train), test, options, hints)
 
-    def without_clients(self, test: Path | None, reading: Reading) -> tuple[Preprocessing, Samples | None]:
+    def without_clients(self, test: Path | None, options: LoadOptions) -> tuple[Preprocessing, Samples | None]:
         """What a server has that cannot read the clients' files."""
         if test is None:
             raise InputError(
                 f"data.path: the server cannot read {self.path or 'any data'}, and needs some samples of every class "
                 "to size the model. Give it --test-data."
             )
-        data = self._pooled(self.blocks(test, is_test=True), None, reading)
+        data = self._pooled(self.blocks(test, is_test=True), None, options)
         return data.preprocessing, data.pool
 
     def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
-        from fedplat.data.pools import prepared
+        from fedplat.data.pools import prepare_samples
 
-        return prepared(self.blocks(path, is_test=is_test), known, labelled, self.memory_mb), []
-
-
-class Table(TextFiles):
-    """Rows of CSV, TSV, Parquet or xlsx: one file, or a folder with a file for each client."""
-
-    kind: str = "table"
-    label: Name = Field("label", description="the column to predict")
-    client_column: Name | None = Field(None, description="the column that names each row's client")
-    ignore: list[Name] = Field([], description="columns to leave out")
-    categorical: list[Name] = Field([], description="columns whose numbers are categories")
-    classes: dict[str, Annotated[list[str | int | float], Field(min_length=1)]] | None = Field(
-        None, min_length=2, description="each class's name, and the labels that belong to it"
-    )
-    categories: dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=10_000)]] = Field(
-        {}, description="for some columns, all of their categories, which are then public"
-    )
-    not_identifiers: list[Name] = Field([], description="columns that a site would wrongly take for identifiers")
-    header: bool = Field(True, description="with none, and no columns, the columns are numbered from 1")
-    columns: list[str] | None = Field(None, min_length=2, description="the columns' names, for files with no header")
-    missing: list[str] | None = Field(None, description="the spellings of a missing value; none: the usual ones")
-    unlabelled: Literal["refuse", "drop"] = Field("refuse", description="what to do about a row with no label")
-    decimal: Literal[".", ","] | None = Field(None, description="the decimal mark; none: what the file shows")
-    separator: str | None = Field(None, pattern='^[^"\r\n]$', description="between cells; none: what the file shows")
-    sheet: str | None = Field(None, description="a workbook's sheet; none: the one that has the header")
-    preprocessing: str | None = Field(None, description="a preprocessing.json to use, in place of clients' statistics")
-
-    @model_validator(mode="after")
-    def _one_role_each(self) -> Table:
-        roles: dict[str, str] = {}
-        named = [("label", self.label), ("client_column", self.client_column), *(("ignore", n) for n in self.ignore)]
-        for key, name in (*named, *(("categorical", name) for name in self.categorical)):
-            if name is not None and (other := roles.setdefault(str(name).casefold(), key)) != key:
-                raise bad_key(key, f"{name!r} is also data.{other}. Give each column one role.")
-        values = [str(value) for own in (self.classes or {}).values() for value in own]
-        if len(set(values)) < len(values):
-            raise bad_key("classes", "a label is listed twice. Put each in one class.")
-        return self
-
-    @property
-    def names(self) -> list[str] | None:
-        """None if every file has a header; empty if the columns are numbered."""
-        return self.columns or (None if self.header else [])
-
-    def given_preprocessing(self) -> Preprocessing | None:
-        known = None if self.preprocessing is None else Preprocessing.read(Path(self.preprocessing))
-        if known and sum(column.width for column in known.columns or ()) != known.input_shape[0]:
-            raise InputError(f"data.preprocessing: {self.preprocessing} is not of a table.")
-        return (
-            known.model_copy(update={"classes": list(self.classes)})
-            if known and known.classes and self.classes
-            else known
-        )
-
-    def load(self, seed: int, reading: Reading = Reading()) -> PartitionedData:
-        from fedplat.data.tables import loading
-
-        return loading.load(self, seed, reading)
-
-    def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
-        from fedplat.data.tables import loading
-
-        return loading.new_samples(self, path, known, labelled)
+        return prepare_samples(self.blocks(path, is_test=is_test), known, labelled, self.memory_mb), []
 
 
 class Npz(Arrays):
@@ -305,14 +241,14 @@ class Text(Arrays, TextFiles):
         else:
             prompts = text.by_file(path, self.encoding_of, None)
         ends = [text.ending(name, prompt, self.length) for name, prompt in prompts]
-        return pools.prepared(ends, known, False), [str(block.owner) for block in ends]
+        return pools.prepare_samples(ends, known, False), [str(block.owner) for block in ends]
 
     def class_names(self, first: Block) -> tuple[str, ...]:
         from fedplat.data.readers.text import TOKENS
 
         return TOKENS
 
-    def without_clients(self, test: Path | None, reading: Reading) -> tuple[Preprocessing, Samples | None]:
+    def without_clients(self, test: Path | None, options: LoadOptions) -> tuple[Preprocessing, Samples | None]:
         from fedplat.data.readers.text import TOKENS
 
         known = Preprocessing(task="next-token", input_shape=[self.length], input_type="int64", classes=list(TOKENS))
@@ -326,7 +262,7 @@ class UsersData(Source):
     memory_mb: MemoryMb = None
     counts_itself: ClassVar[bool] = True
 
-    def load(self, seed: int, reading: Reading = Reading()) -> PartitionedData:
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> PartitionedData:
         from fedplat.core import seeding
         from fedplat.data.from_python import gather
 
@@ -342,7 +278,7 @@ class UsersData(Source):
                     f"it returned the key {unknown.pop()!r}. Beside clients there may be test and classes."
                 )
             names = None if parts.get("classes") is None else [str(name) for name in parts["classes"]]
-            return gather(parts["clients"], parts.get("test"), seed, reading, names, self.memory_mb)
+            return gather(parts["clients"], parts.get("test"), seed, options, names, self.memory_mb)
         except InputError as error:
             raise InputError(f"data.kind: {error}") from error
         except (Exception, SystemExit) as error:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fedplat.core.errors import InputError, unreadable
-from fedplat.core.text import natural
+from fedplat.core.names import natural
 
 log = logging.getLogger("fedplat")
 #: What systems and office programs leave behind.

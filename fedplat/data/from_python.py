@@ -11,12 +11,12 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from fedplat.core import seeding
 from fedplat.core.errors import InputError, describe
-from fedplat.data import partitioners
+from fedplat.data import hugging_face
+from fedplat.data.blocks import Block, names_of
 from fedplat.data.federated import PartitionedData
-from fedplat.data.frames import names_of
 from fedplat.data.memmap import Array
-from fedplat.data.pools import Block, Hints, as_array, pooled
-from fedplat.data.preprocessing import Reading
+from fedplat.data.pools import Hints, as_array, pooled
+from fedplat.data.preprocessing import LoadOptions
 
 ClientData = tuple[Any, Any] | Dataset[Any]
 Clients = Iterable[ClientData] | Mapping[Any, ClientData]
@@ -27,8 +27,8 @@ _FETCHED = 256
 
 def each_client(clients: Clients) -> Iterator[tuple[Any, ClientData]]:
     """Each client's key and data. Clients are numbered in this order."""
-    if partitioners.is_partitioner(clients):
-        return enumerate(partitioners.partitions(clients))
+    if hugging_face.is_partitioner(clients):
+        return enumerate(hugging_face.partitions(clients))
     if isinstance(clients, Dataset | Tensor | np.ndarray | str) or not isinstance(clients, Iterable):
         raise InputError(f"data: found a {type(clients).__name__}. Pass a list with, for each client, {_FORMS}.")
     return iter(clients.items()) if isinstance(clients, Mapping) else enumerate(clients)
@@ -44,7 +44,7 @@ def gather(
     clients: Clients,
     test: ClientData | None,
     seed: int,
-    reading: Reading = Reading(),
+    options: LoadOptions = LoadOptions(),
     classes: Sequence[str] | None = None,
     memory_mb: float | None = None,
 ) -> PartitionedData:
@@ -52,15 +52,15 @@ def gather(
     blocks = (block_of(f"data[{key!r}]", entry, repr(key).strip("'")) for key, entry in each_client(clients))
     held_out = None if test is None else (block_of("test_data", entry) for entry in [test])
     first = next(iter(clients.values()), None) if isinstance(clients, Mapping) else clients
-    hints = Hints(classes or partitioners.class_names(first), memory_mb=memory_mb)
+    hints = Hints(classes or hugging_face.class_names(first), memory_mb=memory_mb)
     # A Dataset may draw random augmentations. They are drawn once, here, from the experiment's seed.
     with seeding.seeded_torch(seed, "data"):
-        return pooled(blocks, held_out, reading, hints)
+        return pooled(blocks, held_out, options, hints)
 
 
 def block_of(place: str, entry: Any, owner: str = "") -> Block:
-    if partitioners.is_plain_table(entry):
-        return Block(place, *partitioners.arrays(place, entry), owner)
+    if hugging_face.is_plain_table(entry):
+        return Block(place, *hugging_face.arrays(place, entry), owner)
     if isinstance(entry, TensorDataset) and type(entry) is TensorDataset:
         entry = entry.tensors
     is_pair = isinstance(entry, tuple | list) and len(entry) == 2
@@ -81,7 +81,7 @@ def block_of(place: str, entry: Any, owner: str = "") -> Block:
 
 def _is_dataset(entry: Any) -> bool:
     """A DataLoader takes anything that has a length and items."""
-    if isinstance(entry, Dataset) or partitioners.is_table(entry):
+    if isinstance(entry, Dataset) or hugging_face.is_table(entry):
         return True
     if isinstance(entry, list):
         return all(isinstance(item, tuple | Mapping) for item in entry)
@@ -106,7 +106,7 @@ def _items(dataset: Any) -> Iterator[Any]:
 
 
 def _read_items(place: str, dataset: Any) -> tuple[Array, Array]:
-    items = (partitioners.pair(place, item, dataset) if isinstance(item, Mapping) else item for item in _items(dataset))
+    items = (hugging_face.pair(place, item, dataset) if isinstance(item, Mapping) else item for item in _items(dataset))
     pairs = [(_array(x), _array(y)) for x, y in items]
     if not pairs:
         return np.empty(0), np.empty(0)

@@ -165,9 +165,9 @@ class FlwrDatasets(Partition):
     partitioner: str = Field("IidPartitioner", description="the name of its class")
 
     def owners(self, labels: Ints, clients: int, rng: np.random.Generator) -> Ints:
-        from fedplat.data import partitioners
+        from fedplat.data import hugging_face
 
-        return partitioners.owners(self.partitioner, self.model_extra or {}, labels, clients, int(rng.integers(2**31)))
+        return hugging_face.owners(self.partitioner, self.model_extra or {}, labels, clients, int(rng.integers(2**31)))
 
 
 PARTITIONS: Slot[Partition] = Slot(

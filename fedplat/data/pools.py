@@ -5,35 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from fedplat.core.errors import InputError, suggest
-from fedplat.core.text import natural
+from fedplat.core.names import natural
+from fedplat.data.blocks import Block, Names
 from fedplat.data.federated import PartitionedData, Samples, described
-from fedplat.data.frames import Names, in_order
 from fedplat.data.memmap import Array, Store
-from fedplat.data.preprocessing import MOST_CLASSES, PADDING, Preprocessing, Reading, TaskKind
-
-
-class Block(NamedTuple):
-    """Some samples as they were read. `place` is what errors call them by."""
-
-    place: str
-    inputs: Array
-    #: None in data that is only to be predicted.
-    labels: Array | None
-    #: Whose they are: one name for all, or one for each.
-    owner: str | Array = ""
-    #: The names of the columns of its inputs and of its labels, where those came as frames.
-    names: tuple[Names, Names] = (None, None)
-
-    def ordered(self, inputs: Names, labels: Names, *, spare: bool = False) -> Block:
-        """With its named columns in these orders."""
-        own = None if self.labels is None else in_order(self.place, self.labels, self.names[1], labels)
-        return self._replace(inputs=in_order(self.place, self.inputs, self.names[0], inputs, spare=spare), labels=own)
+from fedplat.data.preprocessing import MOST_CLASSES, PADDING, LoadOptions, Preprocessing, TaskKind
 
 
 @dataclass(frozen=True)
@@ -152,7 +134,7 @@ def _samples(gathered: _Gathered, task: TaskKind, classes: Sequence[str] | None,
 
 
 def pooled(
-    blocks: Iterable[Block], test: Iterable[Block] | None, reading: Reading, hints: Hints = Hints()
+    blocks: Iterable[Block], test: Iterable[Block] | None, options: LoadOptions, hints: Hints = Hints()
 ) -> PartitionedData:
     """Clients are numbered as they come, or by their names if a block has several."""
     forms: dict[str, str] = {}
@@ -170,7 +152,7 @@ def pooled(
     if test is not None and held is None:
         raise InputError("test_data: it should hold at least one sample, and only finite values.")
     everything = [labels for part in (train, held) if part for _, labels in _labelled(part)]
-    task, classes = _task_of(everything[0], train.inputs, reading.task), hints.classes
+    task, classes = _task_of(everything[0], train.inputs, options.task), hints.classes
     if classes is None and (words := [labels.astype(str) for labels in everything if labels.dtype.kind in "US"]):
         if len(words) < len(everything):
             raise InputError("data: some labels are words and others numbers. Give all in one form.")
@@ -197,7 +179,9 @@ def _owners(blocks: Sequence[Block]) -> tuple[Array, list[str]]:
     return np.argsort(order)[inverse], keys[order].tolist()
 
 
-def prepared(blocks: Iterable[Block], known: Preprocessing, labelled: bool, memory_mb: float | None = None) -> Samples:
+def prepare_samples(
+    blocks: Iterable[Block], known: Preprocessing, labelled: bool, memory_mb: float | None = None
+) -> Samples:
     """New samples, as a model with this preprocessing takes them. Without `labelled` their labels are zeros."""
 
     def fitted(block: Block) -> Block:

@@ -21,7 +21,7 @@ Size = Annotated[int, Field(ge=1, le=10**8)]
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadOptions:
     """What reading data needs to know from the rest of an experiment."""
 
     task: TaskKind | Literal["auto"] = "auto"

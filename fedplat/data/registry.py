@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from fedplat.core.settings import Slot
-from fedplat.data.file_sources import Images, Leaf, Npz, Table, Text, UsersData
+from fedplat.data.file_sources import Images, Leaf, Npz, Text, UsersData
 from fedplat.data.sources import Cifar10, Cifar100, Digits, FashionMnist, Mnist, Own, PassedData, Source, Synthetic
+from fedplat.data.tables.settings import Table
 
 
 class _SourceSlot(Slot[Source]):

@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, user_path
+from fedplat.data.blocks import Block
 from fedplat.data.federated import PartitionedData
 from fedplat.data.from_python import ClientData, block_of
-from fedplat.data.pools import Block, Hints, pooled
-from fedplat.data.preprocessing import Reading
+from fedplat.data.pools import Hints, pooled
+from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.readers import idx, npz
 
-Given = ClientData | PathLike
+SiteData = ClientData | PathLike
 
 
-def own_blocks(name: str, given: Given, seed: int, *, test: bool) -> Iterator[Block]:
+def site_blocks(name: str, given: SiteData, seed: int, *, test: bool) -> Iterator[Block]:
     """From Python, an .npz file, or a folder of IDX files, of which it reads the training pair or the `test` pair."""
     if not isinstance(given, str | os.PathLike):
         with seeding.seeded_torch(seed, "data"):
@@ -32,10 +33,10 @@ def own_blocks(name: str, given: Given, seed: int, *, test: bool) -> Iterator[Bl
             yield npz.as_model_takes(block, integers=False) if is_image else block
 
 
-def take_own(name: str, given: Given, seed: int, reading: Reading, *, test: bool) -> PartitionedData:
+def load_site_data(name: str, given: SiteData, seed: int, options: LoadOptions, *, test: bool) -> PartitionedData:
     """As one client's data. From a file, bytes are pixels."""
     hints = Hints(full_scale=255 if isinstance(given, str | os.PathLike) else None)
-    data = pooled(own_blocks(name, given, seed, test=test), None, reading, hints)
+    data = pooled(site_blocks(name, given, seed, test=test), None, options, hints)
     if any(label != str(number) for number, label in enumerate(data.class_names)):
         raise InputError(f"{name}: its labels are words, which others would number otherwise. Use data.kind = 'npz'.")
     return data

@@ -14,7 +14,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.settings import PASSED, Part
 from fedplat.data import downloads
 from fedplat.data.partitions import PARTITIONS, Iid, Partition, divide
-from fedplat.data.preprocessing import Preprocessing, Reading
+from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.readers import cifar, idx
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Source(Part):
     counts_itself: ClassVar[bool] = False
 
     @abstractmethod
-    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData: ...
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> FederatedData: ...
 
     @property
     def has_test(self) -> bool:
@@ -68,7 +68,7 @@ class PooledImages(Divided):
     def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
         """The training and test sets, with pixels as (N, H, W) or (N, C, H, W), and the classes' names."""
 
-    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData:
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> FederatedData:
         train, held_out, class_names = self.read()
 
         from fedplat.data.federated import PartitionedData, Samples
@@ -149,7 +149,7 @@ class Synthetic(Source):
     iid: bool = Field(False, description="all clients share one labelling and one feature distribution")
     max_samples: int = Field(1000, ge=1, le=10**6, description="most samples that a client holds")
 
-    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData:
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> FederatedData:
         from fedplat.data.synthetic import SyntheticData
 
         return SyntheticData(seed, self.clients, self.alpha, self.beta, self.iid, self.max_samples)
@@ -164,11 +164,11 @@ class Own(Source):
     values: int = Field(1, ge=1, le=10**6, description="under regression, the numbers in a label")
     integers: bool = Field(False, description="inputs are whole numbers, such as tokens")
 
-    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData:
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> FederatedData:
         raise InputError("data.kind: 'own' has no samples. It is for `fedplat server`, with clients that have --data.")
 
-    def stated(self, reading: Reading) -> Preprocessing:
-        task = "classification" if reading.task == "auto" else reading.task
+    def stated(self, options: LoadOptions) -> Preprocessing:
+        task = "classification" if options.task == "auto" else options.task
         classes = [] if task == "regression" else [str(label) for label in range(self.classes)]
         kind: Literal["int64", "float32"] = "int64" if self.integers else "float32"
         values = self.values if task == "regression" else 1
@@ -180,7 +180,7 @@ class PassedData(Source):
 
     kind: str = PASSED
 
-    def load(self, seed: int, reading: Reading = Reading()) -> FederatedData:
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> FederatedData:
         raise InputError(
             "data.kind: 'python' means that the data is passed from Python, or with --data and --test-data."
         )

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
+from fedplat.data.attacks import Attackers
 from fedplat.data.federated import FederatedData, Samples
 from fedplat.data.labels import Labels
-from fedplat.data.poison import Attackers
 from fedplat.data.preprocessing import Preprocessing
 
 Shards = tuple[Samples, list[NDArray[np.int64]]]

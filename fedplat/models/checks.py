@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedplat.core.errors import InputError, describe
 from fedplat.models.clone import copy_of
 from fedplat.models.losses import Criterion
-from fedplat.models.single_sample import score_lone
+from fedplat.models.single_sample import forward_single
 
 
 def check_fit(module: nn.Module, inputs: Tensor, criterion: Criterion) -> None:
@@ -52,7 +52,7 @@ def check_fit(module: nn.Module, inputs: Tensor, criterion: Criterion) -> None:
 def smallest_batch(module: nn.Module, inputs: Tensor) -> int:
     """1, or 2 for a module that fails on a batch of one, as after squeeze()."""
     try:
-        score_lone(copy_of(module), inputs[:1], 1)
+        forward_single(copy_of(module), inputs[:1], 1)
     except Exception:
         return 2
     return 1

@@ -21,7 +21,7 @@ _PLAIN = (type(None), bool, int, float, str, bytes)
 _DEEPEST, _MOST_ITEMS, _MOST_VALUES = 4, 1000, 10**5
 
 
-def adopted(module: nn.Module) -> nn.Module:
+def first_copy(module: nn.Module) -> nn.Module:
     """The first copy of a user's module. Layers in eval() stay so in training, unless the whole module is in eval()."""
     own = _deep_copy(module)
     if any(layer.training for layer in own.modules()):

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from fedplat.core.messages import Score
+from fedplat.data.attacks import with_trigger
 from fedplat.data.federated import Samples
-from fedplat.data.poison import with_trigger
 from fedplat.models.binding import bound_to
 from fedplat.models.losses import Criterion
-from fedplat.models.metrics import BackdoorSuccess, Metric, Rated, Tally, UsersMetric
-from fedplat.models.single_sample import score_lone
+from fedplat.models.metrics import BackdoorSuccess, Metric, SampleResults, Tally, UsersMetric
+from fedplat.models.single_sample import forward_single
 
 Metrics = dict[str, float | None]
 
 
 def run(module: nn.Module, inputs: Tensor) -> Tensor:
-    outputs: Tensor = module(inputs) if len(inputs) > 1 else score_lone(module, inputs, 2)
+    outputs: Tensor = module(inputs) if len(inputs) > 1 else forward_single(module, inputs, 2)
     return outputs
 
 
@@ -48,7 +48,7 @@ class Evaluator:
         )
         return Evaluator(criterion, tuple(metrics))
 
-    def reading(self, original: nn.Module, copy: nn.Module) -> Evaluator:
+    def with_original(self, original: nn.Module, copy: nn.Module) -> Evaluator:
         """With `original` noted, if any of the user's functions reads it."""
         functions = (
             self.criterion.own_loss,
@@ -61,7 +61,9 @@ class Evaluator:
         return sum(metric.size for metric in self.metrics)
 
     @torch.no_grad()
-    def rate(self, module: nn.Module, pool: Samples, rows: Tensor, batch_size: int, keeps: bool = False) -> Rated:
+    def evaluate(
+        self, module: nn.Module, pool: Samples, rows: Tensor, batch_size: int, keeps: bool = False
+    ) -> SampleResults:
         """With `keeps`, or with any metric, the outputs are kept."""
         criterion, parts = self.criterion, []
         has_backdoor = any(isinstance(metric, BackdoorSuccess) for metric in self.metrics)
@@ -74,13 +76,13 @@ class Evaluator:
             kept = (labels, outputs, criterion.scores(criterion.shaped(outputs, labels))) if is_kept else (nothing,) * 3
             classes = nothing if triggered is None else criterion.scores(triggered).argmax(1)
             parts.append((criterion.correct(outputs, labels), criterion.losses(outputs, labels), *kept, classes))
-        return Rated(*(torch.cat(own).cpu() for own in zip(*parts, strict=True)))
+        return SampleResults(*(torch.cat(own).cpu() for own in zip(*parts, strict=True)))
 
-    def score(self, rated: Rated) -> Score:
+    def score(self, results: SampleResults) -> Score:
         """A client's."""
-        tallies = np.concatenate([metric.tally(rated) for metric in self.metrics]) if self.metrics else None
+        tallies = np.concatenate([metric.tally(results) for metric in self.metrics]) if self.metrics else None
         return Score(
-            len(rated.losses), float(rated.correct.double().sum()), float(rated.losses.double().sum()), tallies
+            len(results.losses), float(results.correct.double().sum()), float(results.losses.double().sum()), tallies
         )
 
     def finish(self, total: Tally) -> Metrics | None:
@@ -89,12 +91,12 @@ class Evaluator:
         with np.errstate(all="ignore"):
             return {m.name: _defined(m.finish(own)) for m, own in zip(self.metrics, parts, strict=False)} or None
 
-    def verdict(self, rated: Rated) -> tuple[float | None, float, Metrics | None]:
+    def summarise(self, results: SampleResults) -> tuple[float | None, float, Metrics | None]:
         """The accuracy, the loss and the metrics, where all the samples are in one place."""
-        accuracy = None if self.criterion.kind == "regression" else float(rated.correct.double().mean())
+        accuracy = None if self.criterion.kind == "regression" else float(results.correct.double().mean())
         with np.errstate(all="ignore"):
-            metrics = {metric.name: _defined(metric.exact(rated)) for metric in self.metrics}
-        return accuracy, float(rated.losses.double().mean()), metrics or None
+            metrics = {metric.name: _defined(metric.exact(results)) for metric in self.metrics}
+        return accuracy, float(results.losses.double().mean()), metrics or None
 
 
 def _defined(value: float) -> float | None:

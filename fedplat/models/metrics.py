@@ -21,7 +21,7 @@ Tally = NDArray[np.float64]
 _BINS, _REACH = 2048, 1000.0
 
 
-class Rated(NamedTuple):
+class SampleResults(NamedTuple):
     """How a model did on some samples, each on the CPU. The outputs are kept only if a metric needs them."""
 
     correct: Tensor
@@ -32,8 +32,8 @@ class Rated(NamedTuple):
     #: The class that it gives each with a backdoor's trigger.
     triggered: Tensor
 
-    def part(self, first: int, end: int) -> Rated:
-        return Rated(*(values[first:end] for values in self))
+    def part(self, first: int, end: int) -> SampleResults:
+        return SampleResults(*(values[first:end] for values in self))
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,15 @@ class Metric(ABC):
     def size(self) -> int: ...
 
     @abstractmethod
-    def tally(self, rated: Rated) -> Tally: ...
+    def tally(self, results: SampleResults) -> Tally: ...
 
     @abstractmethod
     def finish(self, total: Tally) -> float:
         """From a sum of tallies. NaN where the metric is not defined."""
 
-    def exact(self, rated: Rated) -> float:
+    def exact(self, results: SampleResults) -> float:
         """Where all the samples are in one place."""
-        return self.finish(self.tally(rated))
+        return self.finish(self.tally(results))
 
     def _over_classes(self, values: NDArray[np.float64]) -> float:
         """With two classes, the second's. With more, the mean over those for which it is defined."""
@@ -67,8 +67,8 @@ class F1(Metric):
     def size(self) -> int:
         return 3 * self.classes
 
-    def tally(self, rated: Rated) -> Tally:
-        labels, given = rated.labels.numpy(), rated.scores.argmax(1).numpy()
+    def tally(self, results: SampleResults) -> Tally:
+        labels, given = results.labels.numpy(), results.scores.argmax(1).numpy()
         counts = (
             np.bincount(own, minlength=self.classes)[: self.classes] for own in (labels[labels == given], labels, given)
         )
@@ -90,17 +90,17 @@ class Auc(Metric):
     def _judged(self) -> range:
         return range(int(self.classes == 2), self.classes)
 
-    def _each_class(self, rated: Rated) -> list[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
+    def _each_class(self, results: SampleResults) -> list[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
         """Log-odds, which unlike chances do not saturate, and which samples are of the class."""
-        scores = rated.scores.double()
+        scores = results.scores.double()
         rests = (
             (c, scores[:, [other for other in range(self.classes) if other != c]].logsumexp(1)) for c in self._judged
         )
-        return [((scores[:, c] - rest).nan_to_num().numpy(), (rated.labels == c).numpy()) for c, rest in rests]
+        return [((scores[:, c] - rest).nan_to_num().numpy(), (results.labels == c).numpy()) for c, rest in rests]
 
-    def tally(self, rated: Rated) -> Tally:
+    def tally(self, results: SampleResults) -> Tally:
         histograms = []
-        for odds, is_it in self._each_class(rated):
+        for odds, is_it in self._each_class(results):
             # Bins are finest near even odds, where a young model has all its scores.
             places = np.arcsinh(10 * odds.clip(-_REACH, _REACH)) / np.arcsinh(10 * _REACH)
             bins = ((places + 1) / 2 * (_BINS - 1)).round().astype(int)
@@ -110,9 +110,9 @@ class Auc(Metric):
     def finish(self, total: Tally) -> float:
         return self._over_classes(np.array([_area(*pair) for pair in total.reshape(-1, 2, _BINS)]))
 
-    def exact(self, rated: Rated) -> float:
+    def exact(self, results: SampleResults) -> float:
         areas = []
-        for odds, is_it in self._each_class(rated):
+        for odds, is_it in self._each_class(results):
             _, ranks = np.unique(odds, return_inverse=True)
             areas.append(_area(np.bincount(ranks, is_it), np.bincount(ranks, ~is_it)))
         return self._over_classes(np.array(areas))
@@ -133,9 +133,9 @@ class Error(Metric):
     def size(self) -> int:
         return 5 * self.classes
 
-    def tally(self, rated: Rated) -> Tally:
-        labels = rated.labels.double().numpy()
-        errors = rated.scores.double().numpy() - labels
+    def tally(self, results: SampleResults) -> Tally:
+        labels = results.labels.double().numpy()
+        errors = results.scores.double().numpy() - labels
         return np.concatenate([terms.sum(0) for terms in (labels**0, np.abs(errors), errors**2, labels, labels**2)])
 
     def finish(self, total: Tally) -> float:
@@ -164,8 +164,8 @@ class BackdoorSuccess(_Mean):
 
     target: int = 0
 
-    def tally(self, rated: Rated) -> Tally:
-        others = rated.triggered[rated.labels != self.target]
+    def tally(self, results: SampleResults) -> Tally:
+        others = results.triggered[results.labels != self.target]
         return np.array([(others == self.target).sum(), len(others)], float)
 
 
@@ -174,11 +174,11 @@ class UsersMetric(_Mean):
     function: Callable[[Tensor, Tensor], Any]
     label_form: LabelForm | None = None
 
-    def tally(self, rated: Rated) -> Tally:
-        labels = self.label_form.of(rated.labels) if self.label_form else rated.labels
+    def tally(self, results: SampleResults) -> Tally:
+        labels = self.label_form.of(results.labels) if self.label_form else results.labels
         try:
             with torch.no_grad():
-                value = float(self.function(rated.outputs.clone(), labels.clone()))
+                value = float(self.function(results.outputs.clone(), labels.clone()))
         except Exception as error:
             raise RunError(f"task.metrics: {self.name} should give one number, and raised {describe(error)}") from error
-        return np.array([value, 1.0]) * len(rated.labels) if math.isfinite(value) else np.zeros(2)
+        return np.array([value, 1.0]) * len(results.labels) if math.isfinite(value) else np.zeros(2)

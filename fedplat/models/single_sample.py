@@ -10,15 +10,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 
-def score_lone(module: nn.Module, sample: Tensor, copies: int) -> Tensor:
+def forward_single(module: nn.Module, sample: Tensor, copies: int) -> Tensor:
     """Its outputs, as a batch of one. A module that cannot take a batch of one is given two `copies` of it."""
-    with LoneSample(copies):
+    with SingleSampleMode(copies):
         scores: Tensor = module(sample.repeat_interleave(copies, 0))
     # A squeeze() may have taken the batch dimension.
     return scores[:1] if scores.shape[:1] == (copies,) else scores[None]
 
 
-class LoneSample(TorchFunctionMode):
+class SingleSampleMode(TorchFunctionMode):
     """Where BatchNorm would see one value a channel, it uses its running statistics and leaves them alone."""
 
     def __init__(self, copies: int) -> None:

@@ -22,7 +22,7 @@ METRICS = {
 
 def _named(value: object) -> str:
     if callable(value):
-        return usercode.Given.of(value)
+        return usercode.PassedFunction.of(value)
     if not isinstance(value, str):
         raise bad_key("", f"found {value!r}, but it should be a name, or from Python a function.")
     return value

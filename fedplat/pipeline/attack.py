@@ -13,7 +13,7 @@ from fedplat.core import seeding
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
-from fedplat.data.poison import Attackers
+from fedplat.data.attacks import Attackers
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.core.errors import Disagreement, printable
-from fedplat.core.text import folded
-from fedplat.data.file_sources import Table
+from fedplat.core.names import folded
+from fedplat.data.tables.settings import Table
 from fedplat.flower.protocol.messages import Offer, PrivacyOffer
 
 _LONGEST = 200
@@ -27,9 +27,11 @@ def _label_settings(experiment: Experiment) -> dict[str, str]:
         "labels": experiment.labels.model_dump(),
     }
     if isinstance(table := experiment.data, Table):
-        from fedplat.data.tables.cells import spelt
+        from fedplat.data.tables.cells import category_name
 
-        groups = ((name, sorted(spelt(str(label)) for label in own)) for name, own in (table.classes or {}).items())
+        groups = (
+            (name, sorted(category_name(str(label)) for label in own)) for name, own in (table.classes or {}).items()
+        )
         settings |= {"data.label": folded(str(table.label)), "data.classes": dict(sorted(groups)) or None}
     return {key: _short(value) for key, value in settings.items()}
 

@@ -22,13 +22,13 @@ from fedplat.core import provenance, seeding
 from fedplat.core.errors import InputError, describe
 from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT
 from fedplat.core.weights import Layout
+from fedplat.data.attacks import Attackers
 from fedplat.data.federated import FederatedData, Samples, example, label_counts
-from fedplat.data.poison import Attackers
-from fedplat.data.preprocessing import Preprocessing, Reading
+from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.views import viewed
 from fedplat.models import cost, pretrained
 from fedplat.models.checks import check_fit, smallest_batch
-from fedplat.models.clone import adopted, structure
+from fedplat.models.clone import first_copy, structure
 from fedplat.models.registry import call_builder
 from fedplat.runner import task
 from fedplat.runner.factorising import LowRank, low_rank_of
@@ -42,7 +42,7 @@ log = logging.getLogger("fedplat")
 #: A module, or a function or class that builds one.
 PassedModel = nn.Module | Callable[..., nn.Module]
 #: Loads the clients' data, given the seed.
-LoadData = Callable[[int, Reading], FederatedData]
+LoadData = Callable[[int, LoadOptions], FederatedData]
 _CLIENTS_SHOWN, _CLIENTS_NAMED = 100, 100_000
 
 
@@ -171,7 +171,7 @@ def built_model(experiment: Experiment, passed: PassedModel | None, known: Prepr
 
 def own_copy(original: nn.Module) -> nn.Module:
     with _building():
-        return adopted(original)
+        return first_copy(original)
 
 
 @contextmanager

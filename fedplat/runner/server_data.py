@@ -11,11 +11,12 @@ from fedplat.config.experiment import Experiment
 from fedplat.core import run_format
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
-from fedplat.data.federated import FederatedData, Samples, held_by, zeros_like
-from fedplat.data.file_sources import Arrays, Files, Table
-from fedplat.data.preprocessing import Preprocessing, Reading
-from fedplat.data.site_data import Given, take_own
+from fedplat.data.federated import FederatedData, Samples, single_client_data, zeros_like
+from fedplat.data.file_sources import Arrays, Files
+from fedplat.data.preprocessing import LoadOptions, Preprocessing
+from fedplat.data.site_data import SiteData, load_site_data
 from fedplat.data.sources import Own, PassedData
+from fedplat.data.tables.settings import Table
 from fedplat.runner.prepare import LoadData
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Asking(NamedTuple):
 
 
 def without_partitions(
-    experiment: Experiment, test_data: Given | None, asking: Asking | None = None, folder: Path | None = None
+    experiment: Experiment, test_data: SiteData | None, asking: Asking | None = None, folder: Path | None = None
 ) -> tuple[Experiment, LoadData | None]:
     """The second is None if the server loads the data set itself. With `asking`, it reads no client's table."""
     source = experiment.data
@@ -55,8 +56,8 @@ def without_partitions(
             source, Own
         ) else None
 
-    def load(seed: int, reading: Reading) -> FederatedData:
-        test = take_own("test_data", test_data, seed, reading, test=True)
+    def load(seed: int, reading: LoadOptions) -> FederatedData:
+        test = load_site_data("test_data", test_data, seed, reading, test=True)
         if not test.pool.inputs.isfinite().all():
             raise InputError("test_data: it should hold at least one sample, and only finite values.")
         return _stand_in(test.preprocessing, test.pool)
@@ -65,7 +66,7 @@ def without_partitions(
 
 
 def _stand_in(known: Preprocessing, test: Samples | None) -> FederatedData:
-    return held_by(test or zeros_like(known), 0, known, test)
+    return single_client_data(test or zeros_like(known), 0, known, test)
 
 
 def _from_tables(
@@ -75,7 +76,7 @@ def _from_tables(
     asking: Asking | None,
     folder: Path | None,
     seed: int,
-    reading: Reading,
+    reading: LoadOptions,
 ) -> FederatedData:
     from fedplat.flower.protocol.messages import Survey
     from fedplat.flower.server.messenger import Messenger

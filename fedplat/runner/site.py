@@ -26,7 +26,7 @@ from fedplat.core import run_format
 from fedplat.core.errors import Disagreement, InputError, describe
 from fedplat.core.files import PathLike, make_private, write_atomically
 from fedplat.core.threads import torch_threads
-from fedplat.data.federated import example, held_by, label_counts, zeros_like
+from fedplat.data.federated import example, label_counts, single_client_data, zeros_like
 from fedplat.data.from_python import ClientData
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.views import training_rows
@@ -84,7 +84,7 @@ def open_site(
         if training < min_rows:
             log.warning("This site has fewer than deploy.min_rows = %d rows to train on, so it does not.", min_rows)
             samples = no_samples(known)
-        whole = held_by(samples, client, known)
+        whole = single_client_data(samples, client, known)
         examples = own.examples or (example(whole, 4) if len(samples) else zeros_like(known))
         local, cost = local_training(experiment, model, whole, examples, device, is_client=True)
         if own.known and known.outputs < own.known.outputs:

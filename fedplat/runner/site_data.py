@@ -13,11 +13,12 @@ import numpy as np
 from fedplat.config.experiment import Experiment
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
+from fedplat.data.blocks import Block
 from fedplat.data.federated import Samples, example, shard_of, zeros_like
-from fedplat.data.file_sources import Files, Table
-from fedplat.data.pools import Block
+from fedplat.data.file_sources import Files
 from fedplat.data.preprocessing import Preprocessing
-from fedplat.data.site_data import Given, take_own
+from fedplat.data.site_data import SiteData, load_site_data
+from fedplat.data.tables.settings import Table
 from fedplat.flower.protocol import terms
 from fedplat.runner.prepare import client_view
 
@@ -38,15 +39,15 @@ class Held:
     summary: Summary | None = None
 
 
-def held(experiment: Experiment, client: int, data: Given | None) -> Held:
+def held(experiment: Experiment, client: int, data: SiteData | None) -> Held:
     source, seed, reading = experiment.data, experiment.seed, experiment.reading
     path = user_path(data) if isinstance(data, str | os.PathLike) else None
     if isinstance(source, Table):
-        from fedplat.data.tables.loading import Holding
+        from fedplat.data.tables.loading import SiteTable
 
         if data is not None and (path is None or path.is_dir()):
             raise InputError("data: the experiment's data is a table, so a client's own is the path of one file.")
-        holding = Holding.of(source, path, client, seed, reading)
+        holding = SiteTable.of(source, path, client, seed, reading)
         # A site with too few rows takes no part, so its rows need not fit the server's classes.
         samples = holding.samples if holding.summary.rows else no_samples
         return Held(experiment, samples, summary=holding.summary)
@@ -61,7 +62,7 @@ def held(experiment: Experiment, client: int, data: Given | None) -> Held:
         if not path.exists():
             raise InputError(f"data: there is no file or folder {path}.")
         return Held(experiment, lambda known: source.new_samples(path, known, True, False)[0])
-    taken = take_own("data", data, seed, reading, test=False)
+    taken = load_site_data("data", data, seed, reading, test=False)
     if len(bad := taken.pool.inputs.isfinite().reshape(len(taken.pool), -1).all(1).logical_not().nonzero()):
         raise InputError(
             f"data: sample {int(bad[0])} has a value that is not finite, so every update would be refused."

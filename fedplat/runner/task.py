@@ -64,7 +64,10 @@ def evaluator_of(
     """Try the loss and the metrics on a few `examples`. `module` is a copy of the user's `original`."""
     cpu = torch.device("cpu")
     inputs, labels = (examples := examples.to(cpu)).take(torch.arange(len(examples)))
-    evaluator, trial = Evaluator(criterion, _metrics_of(experiment, known)).reading(original, module), copy_of(module)
+    evaluator, trial = (
+        Evaluator(criterion, _metrics_of(experiment, known)).with_original(original, module),
+        copy_of(module),
+    )
     bound = evaluator.bound_to(trial, cpu)
     own = bound.criterion
     if own.own_loss is not None:
@@ -85,7 +88,7 @@ def evaluator_of(
     try:
         if evaluator.metrics:
             bound = evaluator.bound_to(scorer := copy_of(module, training=False), cpu)
-            bound.score(bound.rate(scorer, examples, torch.arange(len(examples)), 4))
+            bound.score(bound.evaluate(scorer, examples, torch.arange(len(examples)), 4))
     except RunError as error:
         if not isinstance(error.__cause__, ValueError):
             raise InputError(str(error)) from error

@@ -36,8 +36,10 @@ class GlobalModel:
         """The accuracy, the mean loss and the metrics, over samples."""
         with seeding.seeded_module(self._seed, "evaluate", round, 0, self._device):
             module, evaluator = self._scorer.ready(weights)
-            rated = evaluator.rate(quickened(module, self._kernels), test, torch.arange(len(test)), self._batch_size)
-            return dict(zip(("accuracy", "loss", "metrics"), evaluator.verdict(rated), strict=True))
+            rated = evaluator.evaluate(
+                quickened(module, self._kernels), test, torch.arange(len(test)), self._batch_size
+            )
+            return dict(zip(("accuracy", "loss", "metrics"), evaluator.summarise(rated), strict=True))
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """Every parameter and buffer, for a checkpoint. Those that do not travel are as the module was built."""

@@ -87,9 +87,9 @@ class OnlineClients:
 
 def _read(path: Path) -> tuple[Ints, Floats, Floats]:
     from fedplat.data.tables.cells import Cells
-    from fedplat.data.tables.sheets import Form, read_sheet
+    from fedplat.data.tables.read import ReadOptions, read_sheet
 
-    cells = Cells(sheet := read_sheet(path, Form(names := ("client", "start_s", "end_s"))), None)
+    cells = Cells(sheet := read_sheet(path, ReadOptions(names := ("client", "start_s", "end_s"))), None)
     client, *times = (sheet.find(name, "a trace") for name in names)
     cells.choose_decimal(times, None)
     devices = cells.clients(client)

@@ -12,7 +12,7 @@ from fedplat.config.experiment import Experiment
 from fedplat.core import run_format
 from fedplat.core.errors import DivergedError, FedplatError, describe
 from fedplat.core.logs import collected
-from fedplat.data.preprocessing import Reading
+from fedplat.data.preprocessing import LoadOptions
 
 if TYPE_CHECKING:
     from fedplat.data.federated import FederatedData
@@ -54,7 +54,7 @@ class Runner:
         from fedplat.runner.run import run_experiment
         from fedplat.runner.simulated import DryRun
 
-        def load(seed: int, reading: Reading) -> FederatedData:
+        def load(seed: int, reading: LoadOptions) -> FederatedData:
             key = job.experiment.data, seed, reading
             if self._kept is None or self._kept[0] != key:
                 self._kept = None

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import fedplat
 from fedplat import InputError
-from fedplat.data.file_sources import Table
-from fedplat.data.preprocessing import Reading
+from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.tables import loading
+from fedplat.data.tables.settings import Table
 from fedplat.data.views import training_rows
 
 CLEAN = "age,dose,town,label\n61,1.5,Zürich,yes\n45,,Genève,no\n1250,-0.25,,no\n38,2.125,Zürich,yes\n"
@@ -25,7 +25,7 @@ SEMI = CLEAN.replace(",", ";").replace(".", ",")
 
 def load(content, holdout=0.0, task="auto", name="t.csv", **settings):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return Table(path=name, **{"clients": 1} | settings).load(0, Reading(task, holdout))
+    return Table(path=name, **{"clients": 1} | settings).load(0, LoadOptions(task, holdout))
 
 
 def test_a_table_worked_by_hand():
@@ -142,7 +142,7 @@ def test_a_folder_is_the_file_with_a_client_column(in_memory, monkeypatch):
     for site, own in frame.groupby("site"):
         own.iloc[:, :0:-1].to_csv(f"sites/{site}.csv", index=False)
     one = load(frame.to_csv(index=False), 0.2, "regression", client_column="site", clients=50)
-    many = Table(path="sites", memory_mb=None if in_memory else 0).load(0, Reading("regression", 0.2))
+    many = Table(path="sites", memory_mb=None if in_memory else 0).load(0, LoadOptions("regression", 0.2))
     assert list(one.names) == list(many.names) == ["NA", "s2", "s10"]
     assert (one.preprocessing, many.pool.is_mapped) == (many.preprocessing, not in_memory)
     taken = [data.pool.take(torch.from_numpy(data.order)) for data in (one, many)]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedplat.core.errors import InputError
-from fedplat.data.federated import held_by, label_counts, shard_of
+from fedplat.data.federated import label_counts, shard_of, single_client_data
 from fedplat.data.from_python import gather, name_clients
 from fedplat.data.labels import Labels
 from fedplat.data.views import in_round, viewed
@@ -47,5 +47,5 @@ def test_a_new_mix_keeps_the_size_and_a_lone_client_works_out_the_same():
     (before,), (after,) = (label_counts(in_round(view, round), [1]) for round in (1, 2))
     assert sum(before) == sum(after) == 40
     assert max(after) > 1.5 * max(before)
-    alone = viewed(held_by(shard_of(data, 1), 1, data.preprocessing), 0.2, labels, 0)
+    alone = viewed(single_client_data(shard_of(data, 1), 1, data.preprocessing), 0.2, labels, 0)
     assert np.array_equal(labels_of(in_round(alone, 2), 1), labels_of(in_round(view, 2), 1))

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import fedplat
 from fedplat.config.load import Layer, resolve
 from fedplat.core.errors import Disagreement
-from fedplat.core.text import folded
-from fedplat.data.file_sources import Table
-from fedplat.data.preprocessing import Reading
-from fedplat.data.tables.loading import Holding
+from fedplat.core.names import folded
+from fedplat.data.preprocessing import LoadOptions
+from fedplat.data.tables.loading import SiteTable
+from fedplat.data.tables.settings import Table
 from fedplat.flower.protocol.messages import Hello
 from fedplat.runner.policy import check_offer, offer_of
 from tests.helpers import clients_of, weight_gap
@@ -40,7 +40,7 @@ def visits(name, rows=60, **more):
 
 
 def sent(path, min_rows=10, **settings):
-    return Holding.of(Table(label="outcome", **settings), Path(path), 0, 0, Reading(min_rows=min_rows)).summary
+    return SiteTable.of(Table(label="outcome", **settings), Path(path), 0, 0, LoadOptions(min_rows=min_rows)).summary
 
 
 def holders(words, *folders):

@@ -14,7 +14,7 @@ from torch import nn
 
 import fedplat
 from fedplat.data.views import training_rows
-from fedplat.models.metrics import Auc, Rated
+from fedplat.models.metrics import Auc, SampleResults
 from fedplat.models.registry import ResNet18
 from tests.helpers import assert_same_run, clients_of, whole_and_resumed
 
@@ -176,6 +176,6 @@ def test_the_local_baseline_shares_nothing(simulate):
 def test_auc_holds_for_timid_and_for_confident_models(scale, shift):
     labels = torch.arange(4000) % 2
     odds = (torch.randn(4000) + 1.5 * labels) * scale + shift
-    rated, metric = Rated(*[labels] * 4, torch.stack([0 * odds, odds], 1), labels), Auc("auc", 2)
+    rated, metric = SampleResults(*[labels] * 4, torch.stack([0 * odds, odds], 1), labels), Auc("auc", 2)
     expected = reference.roc_auc_score(labels, odds)
     assert (metric.exact(rated), metric.finish(metric.tally(rated))) == pytest.approx((expected, expected), abs=2e-3)

@@ -15,7 +15,7 @@ from fedplat.core import seeding
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
-from fedplat.models.single_sample import score_lone
+from fedplat.models.single_sample import forward_single
 
 Pacing = Callable[[list[int]], Iterator[int]]
 
@@ -60,7 +60,7 @@ class SequentialEngine:
         rows, steps = torch.from_numpy(batches.rows[:, 0]), 0
         for count in pace(batches.counts[:, 0].tolist()):
             inputs, labels = pool.take(rows[steps, :count])
-            scores = self.module(inputs) if count > 1 else score_lone(self.module, inputs, local.smallest_batch)
+            scores = self.module(inputs) if count > 1 else forward_single(self.module, inputs, local.smallest_batch)
             loss = replica.criterion.loss(scores, labels)
             loss_sum += loss.detach() * count
             penalty = local.objective.penalty(replica.parameters, start)

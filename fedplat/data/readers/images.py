@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fedplat.core.errors import InputError
+from fedplat.data.blocks import Block
 from fedplat.data.folders import entries, files_in
 from fedplat.data.memmap import Array
-from fedplat.data.pools import Block
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")

@@ -11,9 +11,9 @@ import numpy as np
 
 from fedplat.core.errors import InputError, printable, unreadable
 from fedplat.core.text import text_lines
+from fedplat.data.blocks import Block
 from fedplat.data.folders import files_in
 from fedplat.data.memmap import Array
-from fedplat.data.pools import Block
 
 _MOST_BYTES = 2**31
 _FORM = 'It should hold {"users": [NAME, ...], "user_data": {NAME: {"x": [...], "y": [...]}}}.'

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from fedplat.core.errors import InputError, unreadable
+from fedplat.data.blocks import Block
 from fedplat.data.memmap import Array
-from fedplat.data.pools import Block
 
 _TRAIN = (("inputs", "labels"), ("x", "y"), ("x_train", "y_train"))
 _TEST = (("test_inputs", "test_labels"), ("x_test", "y_test"))

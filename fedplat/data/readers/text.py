@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from fedplat.core.errors import InputError, unreadable
-from fedplat.core.text import folded, natural, text_lines
+from fedplat.core.names import folded, natural
+from fedplat.core.text import text_lines
+from fedplat.data.blocks import Block
 from fedplat.data.folders import client_names, files_in
-from fedplat.data.pools import Block
 from fedplat.data.preprocessing import PADDING
 
 log = logging.getLogger("fedplat")
@@ -59,9 +60,9 @@ def by_speaker(path: Path, encoding: str) -> Iterator[tuple[str, str]]:
 
 
 def each_row(path: Path, encoding: str, text_column: str) -> Iterator[tuple[str, str]]:
-    from fedplat.data.tables.sheets import Form, read_sheet
+    from fedplat.data.tables.read import ReadOptions, read_sheet
 
-    sheet = read_sheet(path, Form([text_column], encoding=encoding))
+    sheet = read_sheet(path, ReadOptions([text_column], encoding=encoding))
     texts = map(_tidy, sheet.strings(sheet.find(text_column, "data.text_column")))
     return zip((f"{path.name}:{line}" for line in sheet.lines.tolist()), texts, strict=True)
 
@@ -71,9 +72,9 @@ def by_row(
 ) -> Iterator[tuple[str, str]]:
     """Each client's rows of a table, as lines of one text."""
     from fedplat.data.tables.cells import Cells
-    from fedplat.data.tables.sheets import Form, read_sheet
+    from fedplat.data.tables.read import ReadOptions, read_sheet
 
-    sheet = read_sheet(path, Form([text_column, *filter(None, [client_column])], encoding=encoding))
+    sheet = read_sheet(path, ReadOptions([text_column, *filter(None, [client_column])], encoding=encoding))
     texts = sheet.strings(sheet.find(text_column, "data.text_column"))
     if may_be_one and client_column and sheet.place(client_column) is None:
         client_column = None

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedplat.core.errors import InputError, printable
-from fedplat.core.text import folded, natural
-from fedplat.data.tables.sheets import Sheet
+from fedplat.core.names import folded, natural
+from fedplat.data.tables.read import Sheet
 
 log = logging.getLogger("fedplat")
 MISSING = ("", *"? - -- \u2013 \u2014 . na n/a n.a. #n/a <na> nan null none missing \\n".split())  # noqa: SIM905
@@ -47,7 +47,7 @@ def _matches(column: Any, pattern: str) -> NDArray[np.bool_]:
     return np.asarray(pc.fill_null(pc.match_substring_regex(column, pattern), False))
 
 
-def spelt(word: str, decimal: str = ".") -> str:
+def category_name(word: str, decimal: str = ".") -> str:
     """One spelling for a category however a file has it: 1.0 is 1, 2,50 is 2.5, and TRUE is true."""
     if word.lower() in ("true", "false"):
         return word.lower()
@@ -171,7 +171,8 @@ class Cells:
         column = self._text(place, pa.array([""]) if verbatim else None)
         values = pc.drop_null(pc.unique(column))
         spellings = [
-            unicodedata.normalize("NFC", word) if verbatim else spelt(word, self.decimal) for word in values.to_pylist()
+            unicodedata.normalize("NFC", word) if verbatim else category_name(word, self.decimal)
+            for word in values.to_pylist()
         ]
         firsts: dict[str, str] = {}
         for word, spelling in zip(values.to_pylist(), spellings, strict=True):

@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedplat.core.errors import InputError, printable
-from fedplat.core.text import folded
+from fedplat.core.names import folded
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.tables import identifiers
 from fedplat.data.tables.cells import Words
 from fedplat.data.tables.rows import Rows, listed_categories
-from fedplat.data.tables.summaries import NOTHING, Moments, Summary, Tally, moments_of
+from fedplat.data.tables.summaries import NOTHING, CombinedSummary, Moments, Summary, moments_of
 
 if TYPE_CHECKING:
-    from fedplat.data.file_sources import Table
+    from fedplat.data.tables.settings import Table
 
 log = logging.getLogger("fedplat")
 Ints = NDArray[np.int64]
@@ -94,7 +94,9 @@ def warn_of_withheld(summary: Summary) -> None:
         )
 
 
-def warn_of_other_features(known: Preprocessing, sent: Tally, small_clients: int, table: Table, min_rows: int) -> None:
+def warn_of_other_features(
+    known: Preprocessing, sent: CombinedSummary, small_clients: int, table: Table, min_rows: int
+) -> None:
     """Say how the preprocessing that real sites would lead to differs from `known`, which a simulation uses."""
     try:
         real = sent.preprocessing(known.task == "regression", table, warns=False)

@@ -12,21 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedplat.core.errors import InputError, suggest
-from fedplat.core.text import folded, natural
+from fedplat.core.names import folded, natural
 from fedplat.data import partitions
 from fedplat.data.federated import PartitionedData, Samples
 from fedplat.data.folders import client_names, files_in
 from fedplat.data.memmap import Array, Store
-from fedplat.data.preprocessing import Preprocessing, Reading
+from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.tables import disclosure
 from fedplat.data.tables.cells import Words
+from fedplat.data.tables.read import SUFFIXES
 from fedplat.data.tables.rows import Rows, read_rows
-from fedplat.data.tables.sheets import SUFFIXES
-from fedplat.data.tables.summaries import Summary, Tally, summarise
+from fedplat.data.tables.summaries import CombinedSummary, Summary, summarise
 from fedplat.data.views import training_rows
 
 if TYPE_CHECKING:
-    from fedplat.data.file_sources import Table
+    from fedplat.data.tables.settings import Table
 
 log = logging.getLogger("fedplat")
 Ints = NDArray[np.int64]
@@ -119,19 +119,19 @@ def _one_client(rows: Rows) -> Rows:
     return rows
 
 
-def _training(own: Ints, client: int, seed: int, reading: Reading) -> Ints:
-    return own[training_rows(len(own), reading.holdout, seed, client)]
+def _training(own: Ints, client: int, seed: int, options: LoadOptions) -> Ints:
+    return own[training_rows(len(own), options.holdout, seed, client)]
 
 
-def load(table: Table, seed: int, reading: Reading) -> PartitionedData:
-    path, known, tally = table.parts()[0], table.given_preprocessing(), Tally()
+def load(table: Table, seed: int, options: LoadOptions) -> PartitionedData:
+    path, known, tally = table.parts()[0], table.given_preprocessing(), CombinedSummary()
     # What real sites would send of the same rows.
-    sent, small_clients = Tally(), 0
+    sent, small_clients = CombinedSummary(), 0
     files, kept, owners = _files(table, path), {}, []
     is_small = not path.is_dir() or sum(file.stat().st_size for file in files if file.is_file()) < _KEPT_BYTES
     names = client_names(files)
     for number, file in enumerate(files):
-        rows = read_rows(file, table, known.task if known else reading.task, known, keeps_clients=True)
+        rows = read_rows(file, table, known.task if known else options.task, known, keeps_clients=True)
         if path.is_dir():
             owners.append(np.full(len(_one_client(rows)), number))
         else:
@@ -141,18 +141,18 @@ def load(table: Table, seed: int, reading: Reading) -> PartitionedData:
         clients, starts = np.unique(owners[-1][order], return_index=True)
         for client, own in zip(clients.tolist(), np.split(order, starts[1:]), strict=False) if not known else ():
             if client >= 0:
-                training = _training(own, client, seed, reading)
+                training = _training(own, client, seed, options)
                 tally.add(str(file), summarise(rows, own, training))
-                sent.add(str(file), disclosure.disclosed(rows, own, training, table, reading.min_rows))
-                small_clients += len(training) < reading.min_rows
+                sent.add(str(file), disclosure.disclosed(rows, own, training, table, options.min_rows))
+                small_clients += len(training) < options.min_rows
         if not len(rows):
             log.warning("%s has no rows.", file)
         if known:
             _warn_of_unseen(rows, known)
         kept[file] = rows if is_small else None
     if known is None:
-        known = tally.preprocessing(reading.task == "regression", table)
-        disclosure.warn_of_other_features(known, sent, small_clients, table, reading.min_rows)
+        known = tally.preprocessing(options.task == "regression", table)
+        disclosure.warn_of_other_features(known, sent, small_clients, table, options.min_rows)
 
     store, all_labels = Store(table.memory_mb), []
     for file in files:
@@ -167,7 +167,7 @@ def load(table: Table, seed: int, reading: Reading) -> PartitionedData:
 
 
 @dataclass(frozen=True)
-class Holding:
+class SiteTable:
     """A real client's rows: its own file, or else its share of the experiment's."""
 
     table: Table
@@ -176,19 +176,19 @@ class Holding:
     summary: Summary
 
     @classmethod
-    def of(cls, table: Table, file: Path | None, client: int, seed: int, reading: Reading) -> Holding:
+    def of(cls, table: Table, file: Path | None, client: int, seed: int, options: LoadOptions) -> SiteTable:
         is_shared = file is None and not table.parts()[0].is_dir()
         files = [file] if file else _files(table, table.parts()[0])
         if file is None and not is_shared and client >= len(files):
             raise InputError(f"--number: found {client}, but {table.path} has only {len(files)} files.")
         rows = read_rows(
-            file := files[0 if file or is_shared else client], table, reading.task, keeps_clients=is_shared
+            file := files[0 if file or is_shared else client], table, options.task, keeps_clients=is_shared
         )
         own = np.flatnonzero(_divided(table, rows, seed)[0] == client) if is_shared else np.arange(len(rows))
         if not len(own) and not is_shared:
             log.warning("%s has no rows.", file)
         disclosure.check_header(file, rows, table)
-        summary = disclosure.disclosed(rows, own, _training(own, client, seed, reading), table, reading.min_rows)
+        summary = disclosure.disclosed(rows, own, _training(own, client, seed, options), table, options.min_rows)
         return cls(table, file, own, summary)
 
     def samples(self, known: Preprocessing) -> Samples:

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedplat.core.errors import InputError, suggest
-from fedplat.core.text import folded
+from fedplat.core.names import folded
 from fedplat.data.preprocessing import Preprocessing
-from fedplat.data.tables.cells import Cells, Words, spelt
-from fedplat.data.tables.sheets import Form, Sheet, read_sheet
+from fedplat.data.tables.cells import Cells, Words, category_name
+from fedplat.data.tables.read import ReadOptions, Sheet, read_sheet
 
 if TYPE_CHECKING:
-    from fedplat.data.file_sources import Table
+    from fedplat.data.tables.settings import Table
 
 log = logging.getLogger("fedplat")
 #: At the level DEBUG, how each file was read.
@@ -45,7 +45,7 @@ class Rows:
 
 def listed_categories(table: Table) -> dict[str, list[str]]:
     """Those that the experiment lists, by their columns' folded names."""
-    return {folded(name): sorted({spelt(str(word)) for word in own}) for name, own in table.categories.items()}
+    return {folded(name): sorted({category_name(str(word)) for word in own}) for name, own in table.categories.items()}
 
 
 def read_rows(
@@ -60,7 +60,7 @@ def read_rows(
     label = str(table.label)
     wanted = [label, *(column.name for column in (known and known.columns) or ())]
     optional, encoding = None if labelled else label, table.encoding_of(path)
-    form = Form(wanted, table.names, optional, table.sheet, table.separator, encoding, table.decimal)
+    form = ReadOptions(wanted, table.names, optional, table.sheet, table.separator, encoding, table.decimal)
     cells = Cells(sheet := read_sheet(path, form), table.missing)
     label_place = sheet.find(label, "data.label") if labelled else None
     if label_place is not None and table.unlabelled == "drop":
@@ -161,7 +161,7 @@ def _labels(
     if words is None:
         return np.asarray(numbers, np.float64)
     if table.classes:
-        classes = {spelt(str(value)): name for name, values in table.classes.items() for value in values}
+        classes = {category_name(str(value)): name for name, values in table.classes.items() for value in values}
     else:
         classes = {name: name for name in (known.classes if known else words.names)}
     for number, word in enumerate(words.names):

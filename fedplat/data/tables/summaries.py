@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, with_config
 
 from fedplat.core.errors import InputError, printable
-from fedplat.core.text import natural
+from fedplat.core.names import natural
 from fedplat.data.preprocessing import Column, Preprocessing, Scale
 from fedplat.data.tables.cells import Words, warn_of_twins
 from fedplat.data.tables.rows import Rows, listed_categories
 
 if TYPE_CHECKING:
-    from fedplat.data.file_sources import Table
+    from fedplat.data.tables.settings import Table
 
 log = logging.getLogger("fedplat")
 MOST_CATEGORIES, MOST_FEATURES = 10_000, 100_000
@@ -92,7 +92,7 @@ def _scale(moments: Moments) -> Scale:
     return Scale(mean=mean, deviation=deviation if deviation > 1e-12 * abs(mean) else 1.0)
 
 
-class Tally:
+class CombinedSummary:
     """Folds clients' summaries, in the order of their numbers."""
 
     def __init__(self) -> None:

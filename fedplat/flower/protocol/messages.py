@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedplat.core.errors import MessageError, printable
 from fedplat.core.messages import Plan, Score
-from fedplat.data.preprocessing import Reading
+from fedplat.data.preprocessing import LoadOptions
 
 #: The version of the headers below. Both sides must have the same.
 PROTOCOL = 2
@@ -94,7 +94,7 @@ class Survey(Header):
     seed: int
 
     @classmethod
-    def of(cls, offer: Offer, reading: Reading, seed: int) -> Survey:
+    def of(cls, offer: Offer, reading: LoadOptions, seed: int) -> Survey:
         return cls(offer=offer, is_regression=reading.task == "regression", holdout=reading.holdout, seed=seed)
 
 

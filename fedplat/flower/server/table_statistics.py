@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedplat.core import units
 from fedplat.core.errors import MessageError, RunError, printable
-from fedplat.data.tables.summaries import Summary, Tally
+from fedplat.data.tables.summaries import CombinedSummary, Summary
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import messages
 from fedplat.flower.protocol.messages import Farewell, Survey, Surveyed
@@ -27,7 +27,7 @@ _MOST_BYTES = 2**24
 
 def survey(
     messenger: Messenger, question: Survey, clients: int, wanted: int, wait_s: float, status_file: StatusFile
-) -> Tally:
+) -> CombinedSummary:
     """Wait until `wanted` of the clients have answered. One that comes later takes the others' statistics."""
     summaries: dict[int, Summary] = {}
     holders: dict[int, int] = {}
@@ -71,7 +71,7 @@ def survey(
         )
         messenger.wait(min(until_s - time.monotonic(), 0.2))
         messenger.deliver()
-    tally = Tally()
+    tally = CombinedSummary()
     for client in sorted(summaries):
         tally.add(f"client {client}", summaries[client])
     return tally

@@ -29,7 +29,7 @@ from fedplat.core.work import Work, batch_sizes
 from fedplat.data.federated import example
 from fedplat.models.clone import attributes, is_stock
 from fedplat.models.cost import unfused
-from fedplat.models.single_sample import LoneSample
+from fedplat.models.single_sample import SingleSampleMode
 
 _PRIMES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
 
@@ -105,7 +105,7 @@ class Padding:
     def _makes_the_same_calls(self, size: int) -> bool:
         batch, check = self._batch(size), CallCheck(self._calls, self._size, size)
         try:
-            with seeding.seeded_torch(self._local.seed, "padding"), LoneSample(1), Listening(check.see):
+            with seeding.seeded_torch(self._local.seed, "padding"), SingleSampleMode(1), Listening(check.see):
                 self._forward(*batch)
             check.finish()
         except Exception:

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedplat.core.errors import InputError, printable, suggest, unreadable
-from fedplat.core.text import folded
+from fedplat.core.names import folded
 from fedplat.data.tables.records import HEAD_ROWS, Record, text_records, workbook_records
 
 log = logging.getLogger("fedplat")
@@ -28,7 +28,7 @@ _BLOCK_CELLS = 200_000
 
 
 @dataclass(frozen=True)
-class Form:
+class ReadOptions:
     """What is known of a file before it is read."""
 
     #: Names by which the header is told from a title.
@@ -98,7 +98,7 @@ class Sheet:
         return [text or "" for text in pc.cast(self.columns[column], pa.string()).to_pylist()]
 
 
-def read_sheet(path: Path, form: Form) -> Sheet:
+def read_sheet(path: Path, form: ReadOptions) -> Sheet:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -117,7 +117,7 @@ def read_sheet(path: Path, form: Form) -> Sheet:
         raise unreadable(path, error) from error
 
 
-def _names(path: Path, head: list[Record], form: Form, is_ragged: bool) -> tuple[list[str], int]:
+def _names(path: Path, head: list[Record], form: ReadOptions, is_ragged: bool) -> tuple[list[str], int]:
     """The columns' names, and how many of the first records are not data."""
     (matches, _), place = form.header_in(head)
     if matches:
@@ -158,7 +158,7 @@ def _lines_above(head: list[Record]) -> int:
     return 0
 
 
-def _sheet(path: Path, records: Iterator[Record], form: Form, separator: str | None) -> Sheet:
+def _sheet(path: Path, records: Iterator[Record], form: ReadOptions, separator: str | None) -> Sheet:
     head = list(itertools.islice(records, HEAD_ROWS))
     names, skipped = _names(path, head, form, is_ragged=separator is None)
     if (width := len(names)) > MOST_COLUMNS:

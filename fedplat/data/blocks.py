@@ -1,14 +1,32 @@
-"""Columns that have names, as a pandas frame's do, are matched by those names and never by their places."""
+"""What a reader gives: blocks of samples. Named columns, as in a pandas frame, are matched by name."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedplat.core.errors import InputError, printable
 from fedplat.data.memmap import Array
 
 Names = list[str] | None
+
+
+class Block(NamedTuple):
+    """Some samples as they were read. `place` is what errors call them by."""
+
+    place: str
+    inputs: Array
+    #: None in data that is only to be predicted.
+    labels: Array | None
+    #: Whose they are: one name for all, or one for each.
+    owner: str | Array = ""
+    #: The names of the columns of its inputs and of its labels, where those came as frames.
+    names: tuple[Names, Names] = (None, None)
+
+    def ordered(self, inputs: Names, labels: Names, *, spare: bool = False) -> Block:
+        """With its named columns in these orders."""
+        own = None if self.labels is None else in_order(self.place, self.labels, self.names[1], labels)
+        return self._replace(inputs=in_order(self.place, self.inputs, self.names[0], inputs, spare=spare), labels=own)
 
 
 def names_of(value: Any) -> Names:

@@ -1,25 +1,60 @@
-"""Who attacks, and what they do to their own samples."""
+"""Simulated clients that attack: the settings, who attacks, and what they do to their own samples."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from pydantic import Field
 
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
-from fedplat.data.attack import Attack
-from fedplat.data.federated import FederatedData, Samples
+from fedplat.core.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedplat.data.federated import FederatedData, Samples
+
+
+class Attack(Settings):
+    """Simulated clients that harm the model. No part of a strategy is told who they are."""
+
+    kind: Literal["none", "label-flip", "sign-flip", "scaled", "noise", "backdoor"] = Field(
+        "none", description="what they do"
+    )
+    share: float = Field(0.2, ge=0, le=1, description="share of the clients that attack")
+    clients: list[int] | None = Field(None, description="these clients, in place of a share")
+    scale: float | None = Field(
+        None,
+        gt=0,
+        le=1e12,
+        description="factor on the update, or the noise's norm over its; none: 10 for scaled and noise, else 1",
+    )
+    round: int = Field(1, ge=1, description="the first round in which they attack")
+    target: int = Field(0, ge=0, description="the class that a backdoor's trigger leads to, by its number")
+    poison: float = Field(0.5, gt=0, le=1, description="share of an attacker's samples that get the trigger")
+
+    @property
+    def is_on(self) -> bool:
+        return self.kind != "none"
+
+    @property
+    def factor(self) -> float:
+        return self.scale or (10.0 if self.kind in ("scaled", "noise") else 1.0)
+
+    @property
+    def changes_updates(self) -> bool:
+        return self.kind in ("sign-flip", "noise") or self.factor != 1
 
 
 def with_trigger(inputs: Tensor) -> Tensor:
     """An image gets a white square in its last corner. Any other input gets a 3 in its last two values."""
-    marked = inputs.clone(memory_format=torch.contiguous_format)
+    marked = inputs.contiguous().clone()
     if inputs.ndim == 4:
         side = max(2, min(inputs.shape[2:]) // 8)
         marked[:, :, -side:, -side:] = 1
@@ -55,6 +90,10 @@ class Attackers:
     def poisoned(
         self, pool: Samples, shards: list[NDArray[np.int64]], clients: Sequence[int], round: int
     ) -> tuple[Samples, list[NDArray[np.int64]]]:
+        import torch
+
+        from fedplat.data.federated import Samples
+
         kind = self.settings.kind
         if kind not in ("label-flip", "backdoor") or not any(self.attacks(client, round) for client in clients):
             return pool, shards

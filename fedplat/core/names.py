@@ -1,0 +1,21 @@
+"""Compares and sorts names as people type them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from pathlib import Path
+
+
+def folded(name: str) -> str:
+    """What a name is compared by: without its case, its outer spaces, or the form of its accents."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").casefold().split())
+
+
+def natural(name: str | Path) -> tuple[list[tuple[float, str]], str]:
+    """A key that sorts site-2 before site-10, and numbers by their values."""
+    text = str(name)
+    if re.fullmatch(r"-?\d{1,300}(\.\d+)?", text):
+        return [(-1.0, ""), (float(text), "")], text
+    pieces = enumerate(re.split(r"(\d{1,300})", folded(text)))
+    return [(float(piece), "") if place % 2 else (-1.0, piece) for place, piece in pieces], text

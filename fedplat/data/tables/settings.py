@@ -1,0 +1,81 @@
+"""The settings of a table. Importing them imports neither torch nor pyarrow."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from fedplat.core.errors import InputError
+from fedplat.core.settings import bad_key
+from fedplat.data.file_sources import TextFiles
+from fedplat.data.preprocessing import LoadOptions, Preprocessing
+
+if TYPE_CHECKING:
+    from fedplat.data.federated import PartitionedData, Samples
+
+#: A column's name, or in a file with no header its number from 1.
+Name = str | int
+
+
+class Table(TextFiles):
+    """Rows of CSV, TSV, Parquet or xlsx: one file, or a folder with a file for each client."""
+
+    kind: str = "table"
+    label: Name = Field("label", description="the column to predict")
+    client_column: Name | None = Field(None, description="the column that names each row's client")
+    ignore: list[Name] = Field([], description="columns to leave out")
+    categorical: list[Name] = Field([], description="columns whose numbers are categories")
+    classes: dict[str, Annotated[list[str | int | float], Field(min_length=1)]] | None = Field(
+        None, min_length=2, description="each class's name, and the labels that belong to it"
+    )
+    categories: dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=10_000)]] = Field(
+        {}, description="for some columns, all of their categories, which are then public"
+    )
+    not_identifiers: list[Name] = Field([], description="columns that a site would wrongly take for identifiers")
+    header: bool = Field(True, description="with none, and no columns, the columns are numbered from 1")
+    columns: list[str] | None = Field(None, min_length=2, description="the columns' names, for files with no header")
+    missing: list[str] | None = Field(None, description="the spellings of a missing value; none: the usual ones")
+    unlabelled: Literal["refuse", "drop"] = Field("refuse", description="what to do about a row with no label")
+    decimal: Literal[".", ","] | None = Field(None, description="the decimal mark; none: what the file shows")
+    separator: str | None = Field(None, pattern='^[^"\r\n]$', description="between cells; none: what the file shows")
+    sheet: str | None = Field(None, description="a workbook's sheet; none: the one that has the header")
+    preprocessing: str | None = Field(None, description="a preprocessing.json to use, in place of clients' statistics")
+
+    @model_validator(mode="after")
+    def _one_role_each(self) -> Table:
+        roles: dict[str, str] = {}
+        named = [("label", self.label), ("client_column", self.client_column), *(("ignore", n) for n in self.ignore)]
+        for key, name in (*named, *(("categorical", name) for name in self.categorical)):
+            if name is not None and (other := roles.setdefault(str(name).casefold(), key)) != key:
+                raise bad_key(key, f"{name!r} is also data.{other}. Give each column one role.")
+        values = [str(value) for own in (self.classes or {}).values() for value in own]
+        if len(set(values)) < len(values):
+            raise bad_key("classes", "a label is listed twice. Put each in one class.")
+        return self
+
+    @property
+    def names(self) -> list[str] | None:
+        """None if every file has a header; empty if the columns are numbered."""
+        return self.columns or (None if self.header else [])
+
+    def given_preprocessing(self) -> Preprocessing | None:
+        known = None if self.preprocessing is None else Preprocessing.read(Path(self.preprocessing))
+        if known and sum(column.width for column in known.columns or ()) != known.input_shape[0]:
+            raise InputError(f"data.preprocessing: {self.preprocessing} is not of a table.")
+        return (
+            known.model_copy(update={"classes": list(self.classes)})
+            if known and known.classes and self.classes
+            else known
+        )
+
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> PartitionedData:
+        from fedplat.data.tables import loading
+
+        return loading.load(self, seed, options)
+
+    def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
+        from fedplat.data.tables import loading
+
+        return loading.new_samples(self, path, known, labelled)
