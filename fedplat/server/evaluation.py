@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.batched import native
-from fedplat.clients.engines.batched.scoring import quickened
+from fedplat.clients.engines.batched.scoring import with_native_kernels
 from fedplat.clients.engines.replica import Scorer
 from fedplat.clients.engines.settings import Choice
 from fedplat.core import seeding
@@ -36,9 +36,8 @@ class GlobalModel:
         """The accuracy, the mean loss and the metrics, over samples."""
         with seeding.seeded_module(self._seed, "evaluate", round, 0, self._device):
             module, evaluator = self._scorer.ready(weights)
-            rated = evaluator.evaluate(
-                quickened(module, self._kernels), test, torch.arange(len(test)), self._batch_size
-            )
+            module = with_native_kernels(module, self._kernels)
+            rated = evaluator.evaluate(module, test, torch.arange(len(test)), self._batch_size)
             return dict(zip(("accuracy", "loss", "metrics"), evaluator.summarise(rated), strict=True))
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:

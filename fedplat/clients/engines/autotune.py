@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from fedplat.clients.engines.base import Engine, LocalTraining
 from fedplat.clients.engines.batched.chunks import GPU_CORES
 from fedplat.clients.engines.batched.engine import BatchedEngine
-from fedplat.clients.engines.batched.mlp_detect import chain_of
+from fedplat.clients.engines.batched.mlp_detect import mlp_layers
 from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.core import provenance
@@ -50,7 +50,7 @@ def tuned(
     shape = [
         round(2 * math.log2(value)) for value in (len(cohort), sizes[len(sizes) // 2][0], sum(w.seen for w in cohort))
     ]
-    rule = local.settings.moments, local.layout.is_controlled, bool(chain_of(local))
+    rule = local.settings.moments, local.layout.is_controlled, bool(mlp_layers(local))
     setting = structure(local.module), cost.sample_flops, shape, rule
     gpu = torch.cuda.get_device_name(local.device) if local.device.type == "cuda" else None
     place = provenance.provenance(gpu), torch.get_num_threads()

@@ -25,7 +25,7 @@ from fedplat.models.cost import ModelCost
 log = logging.getLogger("fedplat")
 #: A round with fewer is over too soon for a measurement, or a second core, to pay.
 _LARGE_ROUND_FLOPS = 2e9
-#: A step with more spends no time to speak of in Python, and the trial alone would take long.
+#: A step with more spends no time to speak of in Python, and the self-check alone would take long.
 _LARGE_STEP_FLOPS = 3e9
 _CPU_MEMORY_MB = 1000.0
 
@@ -56,7 +56,7 @@ def choose(
     first = Tuning("native", chunk_mb=min(Tuning.chunk_mb if is_cpu else memory_mb, memory_mb), memory_mb=memory_mb)
     first = replace(first, workers=torch.get_num_threads() if is_large else 1)
     first = _possible(replace(first, **named), local, is_insisted="kernels" in named)
-    reason, needs_one_worker = self_check.verdict(local, first)
+    reason, needs_one_worker = self_check.compare_engines(local, first)
     if reason is not None:
         if settings.kind == "batched":
             raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
@@ -73,13 +73,13 @@ def choose(
         tuning, is_sequential = autotune.tuned(local, cost, cohort, tuning, options)
         if is_sequential and settings.kind == "auto":
             return Choice("sequential", MEASURED)
-        if _path(tuning) != _path(first) and self_check.verdict(local, tuning)[0] is not None:
+        if _path(tuning) != _path(first) and self_check.compare_engines(local, tuning)[0] is not None:
             tuning = replace(tuning, kernels=first.kernels, layout=first.layout)
     return Choice("batched", tuning=asdict(tuning))
 
 
 def _path(tuning: Tuning) -> tuple[str, str]:
-    """What a trial vouches for. On another path, tensors lie otherwise in memory."""
+    """What the self-check vouches for. On another path, tensors lie otherwise in memory."""
     return tuning.kernels, tuning.layout
 
 

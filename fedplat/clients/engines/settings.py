@@ -66,7 +66,7 @@ class EngineSettings(Settings):
         return find_device(self.device, "engine.device")
 
     def pinned(self, choice: Choice) -> EngineSettings:
-        """With nothing left to measure. What needs no timing, such as the trial or a compiler, is still found out."""
+        """With nothing left to measure. What needs no timing, such as the self-check, is still done."""
         measured = {key: value for key, value in choice.tuning.items() if (key, value) != ("kernels", "native")}
         kind = "sequential" if choice.fallback == MEASURED else self.kind
         return self.model_copy(update=measured | {"kind": kind, "tune": False})

@@ -16,8 +16,8 @@ from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.errors import error_text
 from fedplat.flower.protocol.messages import Answer, Result, Scores
-from fedplat.flower.server.messenger import error_text
 
 
 @dataclass(frozen=True)

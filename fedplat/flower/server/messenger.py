@@ -10,7 +10,7 @@ from functools import partial
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedplat.core.errors import RunError, printable
+from fedplat.core.errors import RunError
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.server.grid import LinkGrid
 
@@ -27,13 +27,6 @@ class Envelope:
     kind: str
     content: RecordDict
     on_answer: Callable[[Message], None]
-
-
-def error_text(answer: Message) -> str:
-    """Why an error came in place of an answer."""
-    if answer.error.code == ErrorCode.NODE_UNAVAILABLE:
-        return "it went silent or lost its connection"
-    return printable(answer.error.reason or "") or f"it failed with Flower's error code {answer.error.code}"
 
 
 class Messenger:

@@ -18,8 +18,9 @@ from fedplat.core.messages import Reply, Task
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import messages, terms
+from fedplat.flower.protocol.errors import error_text
 from fedplat.flower.protocol.messages import Farewell, Hello, Introduction, Offer, Terms
-from fedplat.flower.server.messenger import Envelope, Messenger, error_text
+from fedplat.flower.server.messenger import Envelope, Messenger
 
 events = logging.getLogger("fedplat.events")
 _FAREWELL_S = 5.0

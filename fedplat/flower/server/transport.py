@@ -31,9 +31,10 @@ from fedplat.core.weights import Weights
 from fedplat.deployment.settings import Deploy
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import messages, terms
+from fedplat.flower.protocol.errors import error_text
 from fedplat.flower.protocol.messages import EvaluateRequest, Payload, Request, TrainRequest
 from fedplat.flower.protocol.validation import Sent, read_reply, read_scores, read_second, take_dense
-from fedplat.flower.server.messenger import SPARE_TTL_S, Envelope, Messenger, error_text
+from fedplat.flower.server.messenger import SPARE_TTL_S, Envelope, Messenger
 from fedplat.flower.server.roster import Member, Roster
 
 events = logging.getLogger("fedplat.events")

@@ -12,9 +12,9 @@ import fedplat
 from fedplat.clients.algorithms.base import Objective
 from fedplat.clients.engines.batched import chunks
 from fedplat.clients.engines.batched.engine import BatchedEngine
-from fedplat.clients.engines.batched.self_check import verdict
+from fedplat.clients.engines.batched.self_check import compare_engines
 from fedplat.clients.engines.batched.tuning import Tuning
-from fedplat.clients.engines.batched.weight_forms import Factored
+from fedplat.clients.engines.batched.weight_forms import FactoredWeight
 from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.models.cost import ModelCost
 from tests import zoo
@@ -30,7 +30,7 @@ def test_users_modules(name, rule):
     local, _, found = assert_engines_agree(build(), RAGGED, data, **RULES[rule])
     # One of them asserts on a whole batch, so its clients are not padded.
     assert (len(found) < len(RAGGED)) == (name != "by-hand")
-    assert verdict(local, NATIVE)[0] is None
+    assert compare_engines(local, NATIVE)[0] is None
 
 
 @pytest.mark.usefixtures("no_fallback")
@@ -45,7 +45,7 @@ def test_an_even_cohort(name):
 def test_each_rule_in_the_factored_form(rule):
     build, data = zoo.BATCHABLE["wide"]
     *_, found = assert_engines_agree(build(), RAGGED, data, **RULES[rule])
-    assert all(isinstance(chunk._deltas.pieces[0], Factored) for chunk in found)
+    assert all(isinstance(chunk._deltas.pieces[0], FactoredWeight) for chunk in found)
 
 
 @settings(max_examples=25)
@@ -105,7 +105,7 @@ def test_a_fallback_names_the_layer(name, simulate, caplog):
 def test_random_layers_draw_for_each_client_and_repeat(layer):
     module = zoo.around(layer)
     local, cost = local_training(module, clients_of([1], **zoo.VECTOR) * 4)
-    assert verdict(local, NATIVE)[0] is None
+    assert compare_engines(local, NATIVE)[0] is None
     work, weights = work_of([(1, 1, 4, 0.1)] * 4), local.layout.read(module)
     first, again = (next(BatchedEngine(local, cost).train(work, weights)).deltas() for _ in range(2))
     assert torch.equal(first, again)
@@ -117,7 +117,7 @@ def test_a_branch_that_only_later_differs_is_trained_one_by_one(caplog):
     clients = clients_of([8] * 6, **zoo.VECTOR)
     clients[5][0].mul_(100)
     local, cost = local_training(module, clients)
-    assert verdict(local, NATIVE)[0] is None
+    assert compare_engines(local, NATIVE)[0] is None
     work, weights = work_of([(8, 8, 2, 0.1)] * 6), local.layout.read(module)
     with caplog.at_level(logging.WARNING):
         found = by_client(BatchedEngine(local, cost).train(work, weights))

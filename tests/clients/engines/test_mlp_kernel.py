@@ -1,4 +1,4 @@
-"""The native kernels for linear layers: single products, and whole chains."""
+"""The native kernels for linear layers: single products, and whole MLPs."""
 
 import itertools
 
@@ -13,8 +13,8 @@ from torch.nn import functional
 from fedplat.clients.algorithms.base import Proximal
 from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.engine import BatchedEngine
-from fedplat.clients.engines.batched.mlp_detect import chain_of
-from fedplat.clients.engines.batched.mlp_kernel import ChainTrainer
+from fedplat.clients.engines.batched.mlp_detect import mlp_layers
+from fedplat.clients.engines.batched.mlp_kernel import MLPTrainer
 from fedplat.clients.engines.batched.products import product, take
 from fedplat.data.federated import Samples
 from tests import zoo
@@ -69,13 +69,13 @@ class Functional(nn.Module):
     st.booleans(),
     st.lists(PLANS, min_size=1, max_size=5),
 )
-def test_any_chain_and_cohort(widths, has_bias, cohort):
+def test_any_mlp_and_cohort(widths, has_bias, cohort):
     torch.manual_seed(0)
     module = Functional([widths[0], *(min(width, 130) for width in widths[1:])], has_bias)
     local, cost, _ = assert_engines_agree(
         module, [*cohort, (20, 5, 6, 0.3)], {"shape": (1, widths[0])}, tunings=[NATIVE]
     )
-    assert isinstance(BatchedEngine(local, cost, NATIVE)._trainers.get(), ChainTrainer)
+    assert isinstance(BatchedEngine(local, cost, NATIVE)._trainers.get(), MLPTrainer)
 
 
 @pytest.mark.usefixtures("no_fallback")
@@ -99,7 +99,7 @@ def test_the_kernels_get_float32_whatever_torchs_default_is(default):
     assert torch.equal(taken, torch.full((2, 70), 0.25))
 
 
-def test_a_chain_reads_pixels_as_the_sequential_engine_does(simulate):
+def test_an_mlp_reads_pixels_as_the_sequential_engine_does(simulate):
     for model in ("linear", {"kind": "mlp", "hidden": [200]}):
         settings = {"model": model, "data.clients": 60}
         assert weight_gap(simulate(settings), simulate(settings | {"engine.kind": "sequential"})) < 1e-6
@@ -122,8 +122,8 @@ def test_a_chain_reads_pixels_as_the_sequential_engine_does(simulate):
         (zoo.hooked(), {}),
     ],
 )
-def test_what_is_no_chain(module, train):
-    assert chain_of(local_training(module, clients_of([9], **zoo.VECTOR), **train)[0]) is None
+def test_what_is_no_mlp(module, train):
+    assert mlp_layers(local_training(module, clients_of([9], **zoo.VECTOR), **train)[0]) is None
 
 
 @pytest.mark.usefixtures("no_fallback")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from fedplat.clients.engines.batched.mlp_detect import chain_of
+from fedplat.clients.engines.batched.mlp_detect import mlp_layers
 from fedplat.clients.engines.batched.padding import Padding
 from fedplat.models import networks
 from tests import zoo
@@ -93,7 +93,7 @@ class Later(nn.Module):
 
 
 class Faded(nn.Module):
-    """Mixes by a weight that starts at zero, so that a trial's outputs show nothing."""
+    """Mixes by a weight that starts at zero, so that a self-check's outputs show nothing."""
 
     def __init__(self, function):
         super().__init__()
@@ -187,7 +187,7 @@ COUNTER, SEEN = itertools.count(), []
 
 
 @pytest.mark.parametrize(
-    ("effect", "is_chain"),
+    ("effect", "is_mlp"),
     [
         (lambda self: None, True),
         (lambda self: next(COUNTER), False),
@@ -196,10 +196,10 @@ COUNTER, SEEN = itertools.count(), []
         (lambda self: SEEN and print(), False),
     ],
 )
-def test_the_whole_task_kernel_skips_no_side_effect(effect, is_chain):
+def test_the_whole_task_kernel_skips_no_side_effect(effect, is_mlp):
     class Net(nn.Linear):
         def forward(self, x):
             effect(self)
             return super().forward(x)
 
-    assert bool(chain_of(local_training(Net(4, 3), clients_of([5]))[0])) == is_chain
+    assert bool(mlp_layers(local_training(Net(4, 3), clients_of([5]))[0])) == is_mlp

@@ -11,7 +11,7 @@ from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.engine import BatchedEngine
 from fedplat.clients.engines.batched.function_mode import suited_to_vmap
 from fedplat.clients.engines.batched.padding import Padding
-from fedplat.clients.engines.batched.scoring import quickened
+from fedplat.clients.engines.batched.scoring import with_native_kernels
 from fedplat.clients.engines.batched.trainer import Trainer
 from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.sequential import SequentialEngine
@@ -167,7 +167,7 @@ def test_a_chunk_trains_on_its_device_and_never_waits_for_it(name):
 def test_scoring_through_the_kernels_gives_the_modules_outputs():
     module, inputs = zoo.Tutorial().eval(), torch.randn(37, 2, 8, 8)
     with torch.no_grad():
-        torch.testing.assert_close(quickened(module, native.kernels())(inputs), module(inputs))
+        torch.testing.assert_close(with_native_kernels(module, native.kernels())(inputs), module(inputs))
 
 
 def test_scoring_leaves_a_real_tensor_in_a_buffer_that_the_module_assigns():
@@ -179,11 +179,11 @@ def test_scoring_leaves_a_real_tensor_in_a_buffer_that_the_module_assigns():
     module, inputs = Tracking(), torch.ones(5, 2, 8, 8)
     module.register_buffer("peak", torch.zeros(()))
     with torch.no_grad():
-        quickened(module, native.kernels())(inputs)
+        with_native_kernels(module, native.kernels())(inputs)
     assert (type(module.peak), float(module.peak)) == (torch.Tensor, 1)
 
 
-def test_the_tuner_takes_no_path_that_fails_the_trial(measured):
+def test_the_tuner_takes_no_path_that_fails_the_self_check(measured):
     def halved_through_a_view(x):
         x.view(len(x), -1).mul_(0.5)
         return x.flatten(1)
@@ -194,7 +194,7 @@ def test_the_tuner_takes_no_path_that_fails_the_trial(measured):
     assert choice_for(module).tuning["kernels"] == "native"
 
 
-def test_what_a_suite_pins_leaves_each_run_its_own_trial(measured):
+def test_what_a_suite_pins_leaves_each_run_its_own_self_check(measured):
     measured.append(having(chunk_mb=140))
     pinned = EngineSettings().pinned(choice_for(zoo.Tutorial())).model_dump()
     measured.append(having(chunk_mb=16))

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedplat.clients.engines.batched.client_tensor import DESCRIPTIONS, Function, NotBatchable
+from fedplat.clients.engines.batched.client_tensor import DESCRIPTIONS, Function, NotBatchable, names
 
 #: Functions whose whole numbers are sizes, which may therefore follow the batch's.
-_SIZED = frozenset(
-    "view reshape unflatten expand broadcast_to repeat zeros ones empty rand randn new_zeros new_ones new_empty".split()  # noqa: SIM905
+_SIZED = names(
+    "view reshape unflatten expand broadcast_to repeat zeros ones empty rand randn new_zeros new_ones new_empty"
 )
 
 
@@ -78,16 +78,16 @@ class CallCheck:
         return bool(found == recorded or (are_sizes and found * self.recorded_size == recorded * self.size))
 
 
-class Listening(TorchFunctionMode):
-    """Tells `hear` of each call, before it is made."""
+class CallObserver(TorchFunctionMode):
+    """Passes each torch call to `on_call`, before it is made."""
 
-    def __init__(self, hear: Callable[[Function, Sequence[Any], dict[str, Any]], None]) -> None:
+    def __init__(self, on_call: Callable[[Function, Sequence[Any], dict[str, Any]], None]) -> None:
         super().__init__()
-        self._hear = hear
+        self._on_call = on_call
 
     def __torch_function__(
         self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func not in DESCRIPTIONS and func is not torch._C._set_grad_enabled:
-            self._hear(func, args, kwargs or {})
+            self._on_call(func, args, kwargs or {})
         return func(*args, **kwargs or {})

@@ -32,17 +32,20 @@ class Chunker:
         cost: ModelCost,
         moments: int,
         tuning: Tuning,
-        is_chain: bool = False,
+        is_mlp: bool = False,
         is_cpu: bool = True,
     ) -> None:
-        """A chain's clients are trained one after another, so any of them may share a chunk."""
+        """An MLP's clients are trained one after another, so any of them may share a chunk."""
         is_fused = tuning.kernels == "native" and has_convolutions(module)
         #: Whether even a chunk of one client is quicker than the sequential engine.
-        self.suits_one, self._is_chain = is_fused or is_chain, is_chain
+        self.suits_one = is_fused or is_mlp
+        #: Lowered when memory runs out.
+        self.most_clients = 2**31
         if is_fused and cost.trainable < _FUSED_PARAMETERS:
             # Most of what a small convolutional network keeps for its backward pass is then never formed.
             cost = replace(cost, sample_bytes=cost.sample_bytes / 5)
-        self._cost, self._copies, self._tuning, self.most_clients = cost, 1 + moments, tuning, 2**31
+        self._cost, self._tuning, self._is_mlp = cost, tuning, is_mlp
+        self._copies = 1 + moments
         self._step_flops = _STEP_FLOPS * (1 if is_cpu else GPU_CORES)
         # Reading layer.weight would run a parametrisation, which may change the module.
         weights = (layer._parameters.get("weight") for layer in module.modules() if isinstance(layer, nn.Linear))
@@ -65,10 +68,15 @@ class Chunker:
         """
         workers = self._tuning.workers
         most_bytes = 1e6 * min(self._tuning.chunk_mb, self._tuning.memory_mb / workers)
-        bands = [list(work)] if self._is_chain and work else self._bands(work) if pads else _alike(work)
+        if self._is_mlp and work:
+            bands = [list(work)]
+        elif pads:
+            bands = self._bands(work)
+        else:
+            bands = _alike(work)
         for band in bands:
-            left = sorted(band, key=lambda one: (-one.steps * (_width(one) if self._is_chain else 1), one.client))
-            batch = None if self._is_chain else _width(band[-1])
+            left = sorted(band, key=lambda one: (-one.steps * (_width(one) if self._is_mlp else 1), one.client))
+            batch = None if self._is_mlp else _width(band[-1])
             made = 0
             while left:
                 most = max(1, min(int(most_bytes / self.client_bytes(left[0], batch)), self.most_clients))
@@ -88,11 +96,11 @@ class Chunker:
                 self._tuning.workers == 1
                 or (len(wave) >= self._tuning.workers and held_bytes + needed > 1e6 * self._tuning.memory_mb)
             ):
-                yield sorted(wave, key=_effort, reverse=True)
+                yield sorted(wave, key=_rows_trained, reverse=True)
                 wave, held_bytes = [], 0.0
             wave, held_bytes = [*wave, chunk], held_bytes + needed
         if wave:
-            yield sorted(wave, key=_effort, reverse=True)
+            yield sorted(wave, key=_rows_trained, reverse=True)
 
     def _bands(self, work: Sequence[Work]) -> list[list[Work]]:
         """Divide by batch size at the least cost. A wide band pays for padding, and each band for its own steps."""
@@ -124,7 +132,7 @@ def _alike(work: Sequence[Work]) -> list[list[Work]]:
     return [groups[key] for key in sorted(groups)]
 
 
-def _effort(chunk: Sequence[Work]) -> int:
+def _rows_trained(chunk: Sequence[Work]) -> int:
     return sum(one.steps * one.batch_size for one in chunk)
 
 

@@ -24,6 +24,11 @@ DESCRIPTIONS = frozenset(
 PYTHON_VALUES = (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.tolist)
 
 
+def names(text: str) -> frozenset[str]:
+    """The names of torch functions, written with spaces between them."""
+    return frozenset(text.split())
+
+
 class NotBatchable(Exception):
     """The module did something that cannot be done for many clients at once."""
 
@@ -33,7 +38,7 @@ class PerClient(Tensor):
 
     stack: Tensor
     #: The step that made it. It is of no use in another, where other clients may be training.
-    step: object = None
+    step_id: object = None
 
     def __new__(cls, stack: Tensor) -> PerClient:
         wrapper: PerClient = Tensor._make_wrapper_subclass(cls, stack.shape[1:], dtype=stack.dtype, device=stack.device)
@@ -51,11 +56,12 @@ class PerClient(Tensor):
 
 
 @dataclass(slots=True)
-class Stage:
+class ChunkStep:
     """One step of a chunk. The module keeps its own parameters and buffers; they are looked up by identity."""
 
     parameters: dict[int, ChunkParameter]
     buffers: dict[int, Tensor]
+    #: How many clients are still training. They are the chunk's first.
     active: int
     #: Which rows of the batch are real, as (clients, batch); None if none is padding.
     real: Tensor | None

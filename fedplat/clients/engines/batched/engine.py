@@ -17,8 +17,8 @@ from fedplat.clients.engines.base import Corrections, LocalTraining, draw_batche
 from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.chunks import Chunker
 from fedplat.clients.engines.batched.function_mode import suited_to_vmap
-from fedplat.clients.engines.batched.mlp_detect import chain_of
-from fedplat.clients.engines.batched.mlp_kernel import ChainTrainer
+from fedplat.clients.engines.batched.mlp_detect import mlp_layers
+from fedplat.clients.engines.batched.mlp_kernel import MLPTrainer
 from fedplat.clients.engines.batched.padding import Padding
 from fedplat.clients.engines.batched.trainer import Trainer
 from fedplat.clients.engines.batched.tuning import Tuning
@@ -32,32 +32,35 @@ from fedplat.models.cost import ModelCost
 
 log = logging.getLogger("fedplat")
 T = TypeVar("T")
+ParallelMap = Callable[[Callable[[Any], Tensor], Sequence[Any]], list[Tensor]]
 
 
 class BatchedEngine:
     def __init__(self, local: LocalTraining, cost: ModelCost, tuning: Tuning | None = None) -> None:
-        self._local, self._tuning = local, (tuning := tuning or Tuning())
+        tuning = tuning or Tuning()
+        self._local, self._tuning = local, tuning
         kernels = native.chosen(tuning.kernels)
-        links = chain_of(local) if kernels and tuning.precision == "float32" else None
+        linears = mlp_layers(local) if kernels and tuning.precision == "float32" else None
         self._chunker = Chunker(
-            local.module, cost, local.settings.moments, tuning, bool(links), local.device.type == "cpu"
+            local.module, cost, local.settings.moments, tuning, bool(linears), local.device.type == "cpu"
         )
-        self._trainers = queue.SimpleQueue[Trainer | ChainTrainer]()
-        self._padding = None if links else Padding(local)
+        self._trainers = queue.SimpleQueue[Trainer | MLPTrainer]()
+        self._padding = None if linears else Padding(local)
         for _ in range(tuning.workers):
             if self._padding is not None:
                 self._trainers.put(Trainer(local, kernels, tuning, self._padding))
-            elif kernels and links:
-                self._trainers.put(ChainTrainer(local, kernels, links))
+            elif kernels and linears:
+                self._trainers.put(MLPTrainer(local, kernels, linears))
         self._pool = ThreadPoolExecutor(tuning.workers, initializer=_one_thread) if tuning.workers > 1 else None
-        self._spare, self._has_warned = SequentialEngine(local), False
+        self._sequential = SequentialEngine(local)
+        self._has_warned = False
 
     def train(
         self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
     ) -> Iterator[Updates]:
         for wave in self._chunker.waves(work, self._padding is None or self._padding.allows(work)):
             if len(wave) == 1 and len(wave[0]) == 1 and not self._chunker.suits_one:
-                yield from self._spare.train(wave[0], weights, corrections)
+                yield from self._sequential.train(wave[0], weights, corrections)
             else:
                 yield from self._train_wave(wave, weights, corrections)
 
@@ -98,9 +101,9 @@ class BatchedEngine:
             log.warning("Memory ran out, so a chunk now has at most %d clients.", self._chunker.most_clients)
             yield from self.train(chunk, weights, corrections)
             return
-        # Clients that agreed on a branch in the trial may disagree here. If the fault is the module's own, the
+        # Clients that agreed on a branch in the self-check may disagree here. If the fault is the module's own, the
         # sequential engine meets it too, and raises it.
-        yield from self._spare.train(chunk, weights, corrections)
+        yield from self._sequential.train(chunk, weights, corrections)
         if not self._has_warned:
             self._has_warned = True
             log.warning("Some clients are trained one by one, since the batched engine met %s", describe(cause))
@@ -138,11 +141,11 @@ def _one_thread() -> None:
 
 
 @dataclass
-class _Side:
+class _ConcatenatedDeltas:
     """Several chunks' deltas, each worked on by its own core."""
 
     chunks: Sequence[Updates]
-    each: Callable[[Callable[[Any], Tensor], Sequence[Any]], list[Tensor]]
+    each: ParallelMap
 
     def finite(self) -> Tensor:
         return torch.cat(self.each(Updates.finite, self.chunks))
@@ -158,9 +161,7 @@ class _Side:
         return torch.cat(self.each(Updates.deltas, self.chunks))
 
 
-def _joined(
-    chunks: Sequence[Updates], each: Callable[[Callable[[Any], Tensor], Sequence[Any]], list[Tensor]]
-) -> Updates:
+def _joined(chunks: Sequence[Updates], each: ParallelMap) -> Updates:
     buffers = {name: torch.cat([chunk.buffers[name] for chunk in chunks]) for name in chunks[0].buffers}
     work = [one for chunk in chunks for one in chunk.work]
-    return Updates(work, torch.cat([chunk.losses for chunk in chunks]), buffers, _Side(chunks, each))
+    return Updates(work, torch.cat([chunk.losses for chunk in chunks]), buffers, _ConcatenatedDeltas(chunks, each))

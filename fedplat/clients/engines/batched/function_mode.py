@@ -17,25 +17,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from fedplat.clients.engines.batched.call_trace import CallCheck
-from fedplat.clients.engines.batched.client_tensor import DESCRIPTIONS, NotBatchable, PerClient, Stage
+from fedplat.clients.engines.batched.client_tensor import DESCRIPTIONS, ChunkStep, NotBatchable, PerClient, names
 from fedplat.clients.engines.batched.rules import RULES
 from fedplat.core import seeding
 
 # Even with no client's tensor among their arguments, each client needs its own result of these.
-_RANDOM = {
-    "rand",
-    "randn",
-    "randint",
-    "randperm",
-    "rand_like",
-    "randn_like",
-    "randint_like",
-    "normal",
-    "bernoulli",
-    "multinomial",
-    "dropout",
-}
-_RANDOM_FILLS = {"normal_", "uniform_", "bernoulli_", "exponential_", "random_", "log_normal_"}
+_RANDOM = names("rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial dropout")
+_RANDOM_FILLS = names("normal_ uniform_ bernoulli_ exponential_ random_ log_normal_")
 _WRITABLE = frozenset([torch.empty, torch.zeros, torch.ones, torch.full])
 
 
@@ -51,10 +39,11 @@ def suited_to_vmap() -> Iterator[None]:
             warn(True)
 
 
-class ManyClients(TorchFunctionMode):
-    def __init__(self, stage: Stage, check: CallCheck | None = None) -> None:
+class BatchedMode(TorchFunctionMode):
+    def __init__(self, step: ChunkStep, check: CallCheck | None = None) -> None:
         super().__init__()
-        self._stage, self.check, self._step = stage, check, object()
+        self._step, self.check = step, check
+        self._step_id = object()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -69,28 +58,26 @@ class ManyClients(TorchFunctionMode):
             self.check.see(func, args, kwargs)
         for value in (*args, *kwargs.values()):
             for tensor in value if isinstance(value, tuple | list) else (value,):
-                if isinstance(tensor, PerClient) and tensor.step not in (None, self._step):
+                if isinstance(tensor, PerClient) and tensor.step_id not in (None, self._step_id):
                     raise NotBatchable("it keeps a tensor from one step to the next, outside its buffers")
         result = self._lowered(func, args, kwargs)
         for tensor in (*args[:1], *(result if isinstance(result, tuple | list) else (result,))):
             if isinstance(tensor, PerClient):
-                tensor.step = self._step
+                tensor.step_id = self._step_id
         return result
 
     def _lowered(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if args and (rule := RULES.get(func)):
-            result = rule(self._stage, func, *args, **kwargs)
+            result = rule(self._step, func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
         if func in _WRITABLE:
-            return PerClient(self._stage.stacked(func(*args, **kwargs)).clone())
+            return PerClient(self._step.stacked(func(*args, **kwargs)).clone())
         return self._mapped(func, args, kwargs)
 
     def _mapped(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         leaves, structure = pytree.tree_flatten((args, kwargs))
-        stacks = {
-            place: stack for place, leaf in enumerate(leaves) if (stack := self._stage.stack_of(leaf)) is not None
-        }
+        stacks = {place: stack for place, leaf in enumerate(leaves) if (stack := self._step.stack_of(leaf)) is not None}
         if func.__name__ in _RANDOM_FILLS and 0 not in stacks:
             raise NotBatchable(f"it calls {func.__name__} on a tensor that clients would share")
         if not stacks and func.__name__ not in _RANDOM:
@@ -109,6 +96,6 @@ class ManyClients(TorchFunctionMode):
             return slot, *(output for output in outputs if isinstance(output, Tensor))
 
         # It also needs a tensor in and a tensor out, which a random factory or an assignment would not give it.
-        slots = torch.empty(self._stage.active)
+        slots = torch.empty(self._step.active)
         results = map(PerClient, torch.vmap(for_one, randomness="different")(slots, *stacks.values())[1:])
         return pytree.tree_unflatten([next(results) if isinstance(o, Tensor) else o for o in outputs], output_structure)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.batched.client_tensor import Function, NotBatchable, PerClient, Stage
+from fedplat.clients.engines.batched.client_tensor import ChunkStep, Function, NotBatchable, PerClient
 from fedplat.clients.engines.batched.convolution import Layer, Sizes, convolve
 from fedplat.clients.engines.batched.native import Kernels
 
@@ -17,7 +17,7 @@ from fedplat.clients.engines.batched.native import Kernels
 _LARGEST_LANE = 100_000
 
 
-class Deferred(PerClient):
+class LazyConvolution(PerClient):
     """The outputs of `layer`, which are worked out when `stack` is first read."""
 
     layer: Layer
@@ -26,10 +26,10 @@ class Deferred(PerClient):
     conditions: tuple[bool, list[int]]
     outputs: Tensor | None
 
-    def __new__(cls, kernels: Kernels, layer: Layer, operands: tuple[Tensor, Tensor, Tensor | None]) -> Deferred:
+    def __new__(cls, kernels: Kernels, layer: Layer, operands: tuple[Tensor, Tensor, Tensor | None]) -> LazyConvolution:
         inputs = operands[0]
         shape = (inputs.shape[1], *layer.outputs)
-        self: Deferred = Tensor._make_wrapper_subclass(cls, shape, dtype=inputs.dtype, device=inputs.device)
+        self: LazyConvolution = Tensor._make_wrapper_subclass(cls, shape, dtype=inputs.dtype, device=inputs.device)
         self.kernels, self.layer, self.operands, self.outputs = kernels, layer, operands, None
         self.conditions = self._conditions_now()
         return self
@@ -62,18 +62,18 @@ def _each(value: object, sides: int) -> Sizes | None:
 
 
 def convolution(
-    stage: Stage, inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any
-) -> Deferred | None:
+    step: ChunkStep, inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any
+) -> LazyConvolution | None:
     """None for what the kernel does not do, and for whatever torch must be left to refuse."""
-    operands = inputs, stage.stacked(weight), None if bias is None else stage.stacked(bias)
+    operands = inputs, step.stacked(weight), None if bias is None else step.stacked(bias)
     sides = weight.ndim - 2
-    steps, gaps = _each(stride, sides), _each(dilation, sides)
-    if padding == "same" and gaps and steps == (1,) * sides and all(size % 2 for size in weight.shape[2:]):
+    strides, gaps = _each(stride, sides), _each(dilation, sides)
+    if padding == "same" and gaps and strides == (1,) * sides and all(size % 2 for size in weight.shape[2:]):
         padding = [size // 2 * gap for size, gap in zip(weight.shape[2:], gaps, strict=True)]
     margins = _each(0 if padding == "valid" else padding, sides)
-    if not (stage.kernels and steps and gaps and margins) or min(*steps, *gaps) < 1 or min(margins) < 0:
+    if not (step.kernels and strides and gaps and margins) or min(*strides, *gaps) < 1 or min(margins) < 0:
         return None
-    layer = Layer(tuple(inputs.shape[2:]), tuple(weight.shape), steps, margins, gaps)
+    layer = Layer(tuple(inputs.shape[2:]), tuple(weight.shape), strides, margins, gaps)
     lane = weight.numel() + layer.image[0] * math.prod(layer.padded) + math.prod(layer.outputs)
     is_sound = (
         all(operand is None or (operand.dtype == torch.float32 and operand.numel()) for operand in operands)
@@ -81,17 +81,17 @@ def convolution(
         and (bias is None or bias.shape == weight.shape[:1])
         and min(layer.outputs) >= 1
     )
-    return Deferred(stage.kernels, layer, operands) if is_sound and lane <= _LARGEST_LANE else None
+    return LazyConvolution(step.kernels, layer, operands) if is_sound and lane <= _LARGEST_LANE else None
 
 
 def relu(func: Function, input: object, inplace: bool = False) -> Any:
-    if not (isinstance(input, Deferred) and input.is_open):
+    if not (isinstance(input, LazyConvolution) and input.is_open):
         return NotImplemented
     layer = replace(input.layer, relu=True)
     if inplace or func.__name__.endswith("_"):
         input.layer = layer
         return input
-    return Deferred(input.kernels, layer, input.operands)
+    return LazyConvolution(input.kernels, layer, input.operands)
 
 
 def max_pool(
@@ -103,7 +103,7 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    if not (isinstance(input, Deferred) and input.is_open) or input.layer.pool or ceil_mode or return_indices:
+    if not (isinstance(input, LazyConvolution) and input.is_open) or input.layer.pool or ceil_mode or return_indices:
         return NotImplemented
     sides = len(input.layer.stride)
     window, hop = _each(kernel_size, sides), _each(stride or kernel_size, sides)
@@ -111,4 +111,4 @@ def max_pool(
     if not (window and hop and is_plain) or min(*window, *hop) < 1:
         return NotImplemented
     layer = replace(input.layer, pool=(window, hop))
-    return Deferred(input.kernels, layer, input.operands) if min(layer.outputs) >= 1 else NotImplemented
+    return LazyConvolution(input.kernels, layer, input.operands) if min(layer.outputs) >= 1 else NotImplemented

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.engines.batched import fusion
-from fedplat.clients.engines.batched.client_tensor import Function, NotBatchable, PerClient, Stage
+from fedplat.clients.engines.batched.client_tensor import ChunkStep, Function, NotBatchable, PerClient
 
 
-def _widen(stage: Stage, stack: Tensor) -> Tensor:
+def _widen(step: ChunkStep, stack: Tensor) -> Tensor:
     """(clients, batch, channels, ...) to (batch, clients x channels, ...)."""
-    if not stage.channels_last:
+    if not step.channels_last:
         return stack.transpose(0, 1).contiguous().flatten(1, 2)
     return stack.movedim((0, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
 
@@ -26,13 +26,13 @@ def _narrow(wide: Tensor, clients: int) -> PerClient:
     return PerClient(wide.unflatten(1, (clients, -1)).transpose(0, 1))
 
 
-def _joined(stage: Stage, value: Tensor | None) -> Tensor | None:
+def _joined(step: ChunkStep, value: Tensor | None) -> Tensor | None:
     """Every client's weights for its channels, end to end."""
-    return None if value is None else stage.stacked(value).flatten(0, 1)
+    return None if value is None else step.stacked(value).flatten(0, 1)
 
 
 def convolution(
-    stage: Stage,
+    step: ChunkStep,
     func: Function,
     input: Tensor,
     weight: Tensor,
@@ -44,28 +44,28 @@ def convolution(
 ) -> Any:
     if not isinstance(input, PerClient) or input.ndim != weight.ndim:
         return NotImplemented
-    if groups == 1 and stage.kernels and func.__name__ == f"conv{weight.ndim - 2}d":
-        deferred = fusion.convolution(stage, input.stack, weight, bias, stride, padding, dilation)
-        if deferred is not None:
-            return deferred
-    kernels, biases = _joined(stage, weight), _joined(stage, bias)
-    wide = func(_widen(stage, input.stack), kernels, biases, stride, padding, dilation, groups * stage.active)
-    return _narrow(wide, stage.active)
+    if groups == 1 and step.kernels and func.__name__ == f"conv{weight.ndim - 2}d":
+        lazy = fusion.convolution(step, input.stack, weight, bias, stride, padding, dilation)
+        if lazy is not None:
+            return lazy
+    kernels, biases = _joined(step, weight), _joined(step, bias)
+    wide = func(_widen(step, input.stack), kernels, biases, stride, padding, dilation, groups * step.active)
+    return _narrow(wide, step.active)
 
 
-def pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def pool(step: ChunkStep, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, PerClient) or input.ndim != 4:
         return NotImplemented
-    return _narrow(func(_widen(stage, input.stack), *args, **kwargs), stage.active)
+    return _narrow(func(_widen(step, input.stack), *args, **kwargs), step.active)
 
 
-def max_pool(stage: Stage, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def max_pool(step: ChunkStep, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     fused = fusion.max_pool(input, *args, **kwargs) if func.__name__ == f"max_pool{input.ndim - 2}d" else NotImplemented
-    return pool(stage, func, input, *args, **kwargs) if fused is NotImplemented else fused
+    return pool(step, func, input, *args, **kwargs) if fused is NotImplemented else fused
 
 
 def group_norm(
-    stage: Stage,
+    step: ChunkStep,
     func: Function,
     input: Tensor,
     num_groups: int,
@@ -73,18 +73,12 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Any:
-    wide = func(
-        _widen(stage, stage.stacked(input)),
-        num_groups * stage.active,
-        _joined(stage, weight),
-        _joined(stage, bias),
-        eps,
-    )
-    return _narrow(wide, stage.active)
+    wide = _widen(step, step.stacked(input))
+    return _narrow(func(wide, num_groups * step.active, _joined(step, weight), _joined(step, bias), eps), step.active)
 
 
 def batch_norm(
-    stage: Stage,
+    step: ChunkStep,
     func: Function,
     input: Tensor,
     running_mean: Tensor | None,
@@ -95,19 +89,19 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    values = stage.stacked(input)
-    running = [stage.stack_of(statistic) for statistic in (running_mean, running_var)]
+    values = step.stacked(input)
+    running = [step.stack_of(statistic) for statistic in (running_mean, running_var)]
     if training and running_mean is not None and running[0] is None:
         raise NotBatchable("its running statistics are not registered as buffers")
-    if not training or (stage.real is None and input.numel() > input.shape[1]):
-        shared = (_joined(stage, value) for value in (running_mean, running_var, weight, bias))
-        return _narrow(func(_widen(stage, values), *shared, training, momentum, eps), stage.active)
+    if not training or (step.real is None and input.numel() > input.shape[1]):
+        shared = (_joined(step, value) for value in (running_mean, running_var, weight, bias))
+        return _narrow(func(_widen(step, values), *shared, training, momentum, eps), step.active)
 
-    normal = _normalise_real_rows(values, stage.real, running[0], running[1], momentum, eps)
-    per_channel = (stage.active, 1, -1, *[1] * (input.ndim - 2))
+    normal = _normalise_real_rows(values, step.real, running[0], running[1], momentum, eps)
+    per_channel = (step.active, 1, -1, *[1] * (input.ndim - 2))
     if weight is not None:
-        normal = normal * stage.stacked(weight).reshape(per_channel)
-    return PerClient(normal if bias is None else normal + stage.stacked(bias).reshape(per_channel))
+        normal = normal * step.stacked(weight).reshape(per_channel)
+    return PerClient(normal if bias is None else normal + step.stacked(bias).reshape(per_channel))
 
 
 def _normalise_real_rows(

@@ -1,4 +1,4 @@
-"""Finds out whether a module is a chain of linear layers with ReLU between them, however its forward is written."""
+"""Finds out whether a module is an MLP (linear layers with ReLU between them), however its forward is written."""
 
 from __future__ import annotations
 
@@ -25,24 +25,26 @@ _BATCHES = (1, 2, 5, 67)
 _MOST_WEIGHTS = 2_000_000
 
 
-class Link(NamedTuple):
+class LinearNames(NamedTuple):
     """The names of a linear layer's parameters."""
 
     weight: str
     bias: str | None
 
 
-class _NoChain(Exception):
+class _NotMLP(Exception):
     pass
 
 
-class _Reader(TorchFunctionMode):
-    """Follows one tensor from call to call. Any other call ends the reading."""
+class _MLPTracer(TorchFunctionMode):
+    """Follows one tensor from call to call. Any other call ends the trace."""
 
     def __init__(self, module: nn.Module, inputs: Tensor) -> None:
         super().__init__()
         self._names = {id(value): name for name, value in module.named_parameters() if value.requires_grad}
-        self.latest, self.links, self.awaits_relu = inputs, list[Link](), False
+        self.latest = inputs
+        self.linears: list[LinearNames] = []
+        self.awaits_relu = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -50,31 +52,31 @@ class _Reader(TorchFunctionMode):
         if func in DESCRIPTIONS:
             return func(*args, **kwargs or {})
         if not args or args[0] is not self.latest or not torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled():
-            raise _NoChain
+            raise _NotMLP
         result = func(*args, **kwargs or {})
         if func is functional.linear and not (self.awaits_relu or kwargs) and result.ndim == 2:
             weight, bias = (value is not None and self._names.pop(id(value)) for value in (*args[1:], None)[:2])
-            self.links.append(Link(str(weight), bias or None))
+            self.linears.append(LinearNames(str(weight), bias or None))
             self.awaits_relu = True
         elif func in RELUS and self.awaits_relu:
             self.awaits_relu = False
         elif func not in _RESHAPES or len(result) != len(args[0]) or result.dtype != torch.float32:
-            raise _NoChain
+            raise _NotMLP
         self.latest = result
         return result
 
 
-def _read(module: nn.Module, inputs: Tensor) -> list[Link] | None:
+def _trace(module: nn.Module, inputs: Tensor) -> list[LinearNames] | None:
     try:
-        with torch.enable_grad(), _Reader(module, inputs) as reader:
+        with torch.enable_grad(), _MLPTracer(module, inputs) as tracer:
             outputs = module(inputs)
     except Exception:
         return None
-    return reader.links if outputs is reader.latest and reader.awaits_relu and outputs.ndim == 2 else None
+    return tracer.linears if outputs is tracer.latest and tracer.awaits_relu and outputs.ndim == 2 else None
 
 
-def chain_of(local: LocalTraining) -> list[Link] | None:
-    """None unless the module is such a chain, and is trained by plain SGD under cross-entropy."""
+def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
+    """None unless the module is such an MLP, and is trained by plain SGD under cross-entropy."""
     train, objective, criterion, module = local.settings, local.objective, local.evaluator.criterion, local.module
     is_plain = type(objective) in (Plain, Proximal) and not (objective.pull or train.moments or train.weight_decay)
     # A hook would no longer be called.
@@ -89,10 +91,11 @@ def chain_of(local: LocalTraining) -> list[Link] | None:
         return None
     module, inputs = copy_of(module), example(local.data, max(_BATCHES)).inputs
     # The kernel runs none of the module's Python, which must therefore do nothing else.
-    with seeding.seeded_torch(local.seed, "reading"):
-        readings = without_effects(lambda: [_read(module, inputs[:count].clone()) for count in _BATCHES])
-    first, *others = readings or [None]
-    names = {name for link in first or () for name in link if name}
+    with seeding.seeded_torch(local.seed, "mlp_detect"):
+        traces = without_effects(lambda: [_trace(module, inputs[:count].clone()) for count in _BATCHES])
+    first, *others = traces or [None]
+    names = {name for linear in first or () for name in linear if name}
     if not first or any(other != first for other in others) or names != local.layout.shapes.keys():
         return None
-    return first if sum(math.prod(local.layout.shapes[link.weight]) for link in first[1:]) <= _MOST_WEIGHTS else None
+    later_weights = sum(math.prod(local.layout.shapes[linear.weight]) for linear in first[1:])
+    return first if later_weights <= _MOST_WEIGHTS else None

@@ -1,7 +1,7 @@
-/* Plain SGD under cross-entropy for a chain of linear layers with ReLU between them, a client at a time.
+/* Plain SGD under cross-entropy for an MLP (linear layers with ReLU between them), a client at a time.
  *
  * A client's whole task runs here, with no padding and with what it has seen still in the cache. The errors carry
- * -lr / batch size, so they are ready-made steps. The structures are mirrored in chain.py.
+ * -lr / batch size, so they are ready-made steps. The structures are mirrored in mlp_kernel.py.
  */
 #include <math.h>
 
@@ -136,7 +136,7 @@ static void subtract(float *values, const float *start, int64_t count) {
 }
 
 /* Leaves deltas in `own` and `own_bias`, which is zeros at first. */
-void train_chain(const Chunk *chunk, const Layer *layers) {
+void train_mlp(const Chunk *chunk, const Layer *layers) {
     const int64_t *count = chunk->counts;
     const Layer *last = layers + chunk->depth - 1;
     for (int64_t client = 0, row = 0, ready = 0; client < chunk->clients; client++) {

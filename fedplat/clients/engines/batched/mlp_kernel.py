@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.engines.base import Batches, Corrections, LocalTraining
-from fedplat.clients.engines.batched.mlp_detect import Link
+from fedplat.clients.engines.batched.mlp_detect import LinearNames
 from fedplat.clients.engines.batched.native import Kernels
-from fedplat.clients.engines.batched.parameters import JoinedDeltas, Piece
+from fedplat.clients.engines.batched.parameters import JoinedDeltas, ParameterDeltas
 from fedplat.clients.engines.batched.weight_forms import factored_rows
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
@@ -27,7 +27,7 @@ def _addresses(*tensors: Tensor | None) -> list[int]:
 
 
 @dataclass
-class _Remembered:
+class _FactoredDeltas:
     """A weight's deltas as the errors and inputs of every row, client after client."""
 
     errors: Tensor
@@ -42,18 +42,16 @@ class _Remembered:
         return ((self.errors * weights.repeat_interleave(self.rows)[:, None]).mT @ self.inputs).flatten()
 
     def dense(self) -> Tensor:
-        rows, deltas = (
-            self.rows.tolist(),
-            self.errors.new_empty(len(self.rows), self.errors.shape[1], self.inputs.shape[1]),
-        )
+        rows = self.rows.tolist()
+        deltas = self.errors.new_empty(len(rows), self.errors.shape[1], self.inputs.shape[1])
         for errors, inputs, delta in zip(self.errors.split(rows), self.inputs.split(rows), deltas, strict=True):
             torch.mm(errors.mT, inputs, out=delta)
         return deltas.flatten(1)
 
 
-class ChainTrainer:
-    def __init__(self, local: LocalTraining, kernels: Kernels, links: Sequence[Link]) -> None:
-        self._layout, self._kernels, self._links = local.layout, kernels, links
+class MLPTrainer:
+    def __init__(self, local: LocalTraining, kernels: Kernels, linears: Sequence[LinearNames]) -> None:
+        self._layout, self._kernels, self._linears = local.layout, kernels, linears
 
     @torch.no_grad()
     def train(
@@ -63,35 +61,39 @@ class ChainTrainer:
         is_real = torch.arange(batches.rows.shape[2]) < counts[:, :, None]
         rows, seen = torch.from_numpy(batches.rows).transpose(0, 1)[is_real], counts.sum(1)
         labels, longest, widest = pool.labels.index_select(0, rows), int(seen.max()), int(counts.max())
-        classes = len(start[self._links[-1].weight])
+        classes = len(start[self._linears[-1].weight])
         if not 0 <= int(labels.min()) <= int(labels.max()) < classes:
             raise IndexError("a label is not one of the model's classes")
         # The kernel takes float32, whatever torch's default is.
         empty, zeros = weights.vector.new_empty, weights.vector.new_zeros
-        losses, bounds, layers, first, most_past = empty(len(chunk)), zeros(len(chunk)), b"", None, 0
-        pieces: dict[str | None, Piece] = {}
+        losses, bounds = empty(len(chunk)), zeros(len(chunk))
+        layers = b""
+        first_outputs = None
+        most_past = 0
+        pieces: dict[str | None, ParameterDeltas] = {}
         # What the kernel writes to must outlive the call, whether or not it is a result.
         kept: list[Tensor | None] = []
-        for link in self._links:
-            outputs, inputs = (weight := start[link.weight]).shape
+        for linear in self._linears:
+            outputs, inputs = (weight := start[linear.weight]).shape
             is_factored = longest <= factored_rows(outputs, inputs)
             most_past = longest if is_factored else most_past
             errors = empty(len(rows) if is_factored else widest, outputs)
             given, panel = empty(len(errors), inputs), 2 * self._kernels.lanes
             whole = outputs // panel * is_factored
             panels = weight[: whole * panel].view(whole, panel, inputs).mT.contiguous()
-            first = torch.empty_like(errors) if is_factored and not layers else first
+            if is_factored and not layers:
+                first_outputs = torch.empty_like(errors)
             own, own_bias = None if is_factored else empty(len(chunk), weight.numel()), zeros(len(chunk), outputs)
-            pieces[link.weight] = _Remembered(errors, given, seen, bounds) if own is None else DenseDeltas(own)
-            pieces[link.bias] = DenseDeltas(own_bias)
+            pieces[linear.weight] = _FactoredDeltas(errors, given, seen, bounds) if own is None else DenseDeltas(own)
+            pieces[linear.bias] = DenseDeltas(own_bias)
             kept += [panels, given, errors, own, own_bias]
-            layers += _LAYER.pack(inputs, outputs, *_addresses(weight, start.get(link.bias or ""), *kept[-5:]))
+            layers += _LAYER.pack(inputs, outputs, *_addresses(weight, start.get(linear.bias or ""), *kept[-5:]))
         plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, losses.new_tensor([one.lr for one in chunk])
         stored, room = pool.inputs.contiguous(), (empty(widest, classes), empty(widest, most_past))
         assert losses.dtype == torch.float32
         assert stored.dtype == (torch.uint8 if pool.full_scale else torch.float32)
-        addresses = _addresses(*plan, stored, first, *room, losses, bounds)
-        self._kernels.library.train_chain(
-            _CHUNK.pack(len(chunk), len(self._links), len(rows), *addresses, pool.full_scale or 0), layers
+        addresses = _addresses(*plan, stored, first_outputs, *room, losses, bounds)
+        self._kernels.library.train_mlp(
+            _CHUNK.pack(len(chunk), len(self._linears), len(rows), *addresses, pool.full_scale or 0), layers
         )
         return Updates(list(chunk), losses, {}, JoinedDeltas([pieces[name] for name in self._layout.shapes]))

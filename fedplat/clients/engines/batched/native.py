@@ -22,6 +22,7 @@ from fedplat.core.files import cache_folder, write_atomically
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 #: The lanes of a vector and the flags for them, by what PyTorch found the CPU to have.
 _TARGETS = {"AVX512": (16, "-mavx512f -mavx512dq -mfma"), "AVX2": (8, "-mavx2 -mfma")}
+_FLAGS = "-O2 -ffp-contract=fast -fno-strict-aliasing -fopenmp-simd -fno-trapping-math -shared -fPIC"
 _LONGEST_BUILD_S = 120
 
 
@@ -47,17 +48,7 @@ def chosen(name: str | None) -> Kernels | None:
 
 
 def build(lanes: int, *target: str) -> Kernels:
-    flags = [
-        "-O2",
-        "-ffp-contract=fast",
-        "-fno-strict-aliasing",
-        "-fopenmp-simd",
-        "-fno-trapping-math",
-        "-shared",
-        "-fPIC",
-        f"-DLANES={lanes}",
-        *target,
-    ]
+    flags = [*_FLAGS.split(), f"-DLANES={lanes}", *target]
     described = repr((flags, platform.system(), platform.machine(), [source.read_bytes() for source in _SOURCES]))
     kept = cache_folder() / "kernels" / f"{hashlib.sha256(described.encode()).hexdigest()[:24]}.so"
     with suppress(OSError):
@@ -67,15 +58,8 @@ def build(lanes: int, *target: str) -> Kernels:
         raise Unavailable(f"there is no C compiler {compiler[0]!r}")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch, kept.name)
+        command = [*compiler, *flags, "-o", str(built), *(str(file) for file in _SOURCES if file.suffix == ".c"), "-lm"]
         try:
-            command = [
-                *compiler,
-                *flags,
-                "-o",
-                str(built),
-                *(str(file) for file in _SOURCES if file.suffix == ".c"),
-                "-lm",
-            ]
             subprocess.run(command, check=True, capture_output=True, timeout=_LONGEST_BUILD_S)
             # A cache that cannot be written only costs the next process another build.
             with suppress(OSError):

@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedplat.clients.engines.base import LocalTraining
-from fedplat.clients.engines.batched.call_trace import Call, CallCheck, Listening
+from fedplat.clients.engines.batched.call_trace import Call, CallCheck, CallObserver
 from fedplat.clients.engines.batched.client_tensor import PYTHON_VALUES, Function
 from fedplat.clients.engines.batched.function_mode import suited_to_vmap
-from fedplat.clients.engines.batched.sample_tracking import Axis, RowFlow, Unproven
+from fedplat.clients.engines.batched.sample_tracking import Axis, SampleTracker, Unproven
 from fedplat.clients.engines.replica import Replica
 from fedplat.core import seeding
 from fedplat.core.errors import describe
@@ -77,20 +77,21 @@ class Padding:
     @torch.enable_grad()
     def _examine(self) -> str | None:
         inputs, labels = self._batch(self._size)
-        flow, self._calls = RowFlow(self._size, inputs, labels), []
+        tracker = SampleTracker(self._size, inputs, labels)
+        self._calls = []
 
-        def hear(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        def on_call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
             self._calls.append(Call.of(function, args, kwargs))
-            flow.is_in_batch_norm = function is functional.batch_norm
+            tracker.is_in_batch_norm = function is functional.batch_norm
             # The caller is two frames up. BatchNorm reads its own counter, and takes no other branch for it.
             if function in PYTHON_VALUES and not sys._getframe(2).f_globals["__name__"].startswith("torch.nn."):
                 raise Unproven("Python that reads a tensor's values")
 
         try:
             with seeding.seeded_torch(self._local.seed, "padding"), suited_to_vmap(), unfused():
-                with flow, Listening(hear):
+                with tracker, CallObserver(on_call):
                     result = self._forward(inputs, labels)
-                if flow.axis(result) not in (Axis(0, self._size, 1), Axis(0, self._size, None)):
+                if tracker.axis(result) not in (Axis(0, self._size, 1), Axis(0, self._size, None)):
                     raise Unproven("the order of its outputs")
                 before = attributes(self._replica.module, tensors=False)
                 self._forward(inputs[:2].clone(), labels[:2].clone())
@@ -105,7 +106,7 @@ class Padding:
     def _makes_the_same_calls(self, size: int) -> bool:
         batch, check = self._batch(size), CallCheck(self._calls, self._size, size)
         try:
-            with seeding.seeded_torch(self._local.seed, "padding"), SingleSampleMode(1), Listening(check.see):
+            with seeding.seeded_torch(self._local.seed, "padding"), SingleSampleMode(1), CallObserver(check.see):
                 self._forward(*batch)
             check.finish()
         except Exception:

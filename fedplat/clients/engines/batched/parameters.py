@@ -1,4 +1,4 @@
-"""One trainable parameter across a chunk of clients, in whichever form its uses allow."""
+"""One trainable parameter across a chunk of clients, stored dense or factored as its uses allow."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.batched.weight_forms import Factored, Product, Stacked, StepRule, factored_rows
+from fedplat.clients.engines.batched.weight_forms import DenseWeight, FactoredWeight, Product, StepRule, factored_rows
 from fedplat.core.updates import DenseDeltas
 
 #: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
@@ -25,7 +25,7 @@ class ChunkParameter:
     def __init__(self, start: Tensor, rule: StepRule, batches_of_first: float) -> None:
         """`batches_of_first` is the width of all the chunk's steps together, in widths of its first step."""
         self._start, self._rule, self._batches = start, rule, batches_of_first
-        self._form: Stacked | Factored | None = None
+        self._storage: DenseWeight | FactoredWeight | None = None
         self._leaf: Tensor | None = None
         self.products: list[Product] = []
         #: What it got as a linear layer's bias, which autograd does not follow.
@@ -34,26 +34,26 @@ class ChunkParameter:
         self.push: Tensor | None = None
 
     @property
-    def form(self) -> Stacked | Factored:
-        return self._form or self._stacked()
+    def storage(self) -> DenseWeight | FactoredWeight:
+        return self._storage or self._dense()
 
-    def _stacked(self) -> Stacked:
-        if not isinstance(self._form, Stacked):
-            self._form = self._form.to_stacked() if self._form else Stacked(self._start, self._rule)
-        return self._form
+    def _dense(self) -> DenseWeight:
+        if not isinstance(self._storage, DenseWeight):
+            self._storage = self._storage.to_dense() if self._storage else DenseWeight(self._start, self._rule)
+        return self._storage
 
     def tensor(self, active: int) -> Tensor:
         """The values of the clients still training, for autograd to follow."""
         if self._leaf is None:
-            self._leaf = self._stacked().values[:active].detach().requires_grad_()
+            self._leaf = self._dense().values[:active].detach().requires_grad_()
         return self._leaf
 
     def linear(self, inputs: Tensor, bias: ChunkParameter | None) -> Tensor:
         """Each client's (rows, features) of `inputs`, times the transpose of its weight, plus its bias."""
-        if self._form is None and self.push is None and not self._rule.adam:
+        if self._storage is None and self.push is None and not self._rule.adam:
             rows = round(inputs.shape[1] * self._batches)
             if rows <= factored_rows(*self._start.shape):
-                self._form = Factored(self._start, self._rule, rows)
+                self._storage = FactoredWeight(self._start, self._rule, rows)
         outputs: Tensor = _Linear.apply(inputs, _WANTS_GRADIENT, self, bias)  # type: ignore[no-untyped-call]
         return outputs
 
@@ -62,13 +62,13 @@ class ChunkParameter:
         gradient = None if self._leaf is None else self._leaf.grad
         if self.as_bias is not None:
             gradient = self.as_bias if gradient is None else gradient + self.as_bias
-        if isinstance(self._form, Factored) and self._form.has_room(self.products):
+        if isinstance(self._storage, FactoredWeight) and self._storage.has_room(self.products):
             if self.products:
-                self._form.step(active, self.products)
+                self._storage.step(active, self.products)
         elif self.products or gradient is not None:
             if self.push is not None:
                 gradient = self.push[:active] if gradient is None else gradient + self.push[:active]
-            self._stacked().step(active, self.products, gradient)
+            self._dense().step(active, self.products, gradient)
         self._leaf, self.as_bias, self.products = None, None, []
 
 
@@ -80,8 +80,8 @@ class _Linear(torch.autograd.Function):
         ctx.parameters = weight, bias
         ctx.save_for_backward(inputs)
         # Under mixed precision a product may come in bfloat16.
-        outputs = weight.form.forward(inputs).float()
-        return outputs if bias is None else outputs.add_(bias._stacked().values[: len(inputs), None])
+        outputs = weight.storage.forward(inputs).float()
+        return outputs if bias is None else outputs.add_(bias._dense().values[: len(inputs), None])
 
     @staticmethod
     def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, None, None, None]:
@@ -89,10 +89,10 @@ class _Linear(torch.autograd.Function):
         weight.products.append((ctx.saved_tensors[0], errors))
         if bias is not None:
             bias.as_bias = errors.sum(1) if bias.as_bias is None else bias.as_bias + errors.sum(1)
-        return (weight.form.backward(errors) if ctx.needs_input_grad[0] else None), None, None, None
+        return (weight.storage.backward(errors) if ctx.needs_input_grad[0] else None), None, None, None
 
 
-class Piece(Protocol):
+class ParameterDeltas(Protocol):
     """One parameter's deltas."""
 
     def bound(self) -> Tensor:
@@ -107,7 +107,7 @@ class Piece(Protocol):
 class JoinedDeltas:
     """The deltas of each parameter, side by side in the order of the layout."""
 
-    pieces: Sequence[Piece]
+    pieces: Sequence[ParameterDeltas]
 
     def finite(self) -> Tensor:
         quick = torch.stack([piece.bound() for piece in self.pieces]).isfinite().all(0)

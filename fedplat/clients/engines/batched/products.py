@@ -26,10 +26,8 @@ def product(kernels: Kernels | None, a: Tensor, b: Tensor, into: Tensor | None =
         if (can_mix or can_dot) and (into is None or into.stride(2) == 1):
             out = a.new_empty(clients, rows, columns) if into is None else into
             strides = a_client, a_row, a_step, b_client, b_down if can_mix else b_across, *out.stride()[:2]
-            sizes, addresses = (
-                (clients, rows, depth, columns, into is not None),
-                (a.data_ptr(), b.data_ptr(), out.data_ptr()),
-            )
+            sizes = clients, rows, depth, columns, into is not None
+            addresses = a.data_ptr(), b.data_ptr(), out.data_ptr()
             (kernels.library.mix if can_mix else kernels.library.dots)(_PRODUCT.pack(*sizes, *strides, *addresses))
             return out
     return torch.bmm(a, b) if into is None else into.baddbmm_(a, b)

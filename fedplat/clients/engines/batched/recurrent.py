@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedplat.clients.engines.batched.client_tensor import NotBatchable, PerClient, Stage
+from fedplat.clients.engines.batched.client_tensor import ChunkStep, NotBatchable, PerClient
 
 #: The hidden state, and an LSTM's cell state, each as (clients, batch, width).
 State = tuple[Tensor, ...]
@@ -36,7 +36,7 @@ _CELLS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
 
 
 def recurrent(
-    stage: Stage, func: Callable[..., Any], input: Tensor, first: Any, weights: Sequence[Tensor], *options: Any
+    step: ChunkStep, func: Callable[..., Any], input: Tensor, first: Any, weights: Sequence[Tensor], *options: Any
 ) -> Any:
     if not isinstance(weights, list | tuple):
         raise NotBatchable("it takes a packed sequence")
@@ -44,18 +44,18 @@ def recurrent(
     each = len(weights) // (layers * (1 + both_ways))
     if each != 2 + 2 * has_biases:
         raise NotBatchable("it has a projection")
-    firsts = [stage.stacked(part) for part in (first if func.__name__ == "lstm" else [first])]
+    firsts = [step.stacked(part) for part in (first if func.__name__ == "lstm" else [first])]
     # As (clients, time, batch, features).
-    values, lasts = stage.stacked(input).transpose(1, 1 + batch_first), list[State]()
+    values, lasts = step.stacked(input).transpose(1, 1 + batch_first), list[State]()
     for layer in range(layers):
         outputs = []
         for backwards in range(1 + both_ways):
             place = len(lasts)
             into, within, *biases = weights[each * place : each * (place + 1)]
-            given = stage.linear(values, into, *biases[:1]).unbind(1)
+            given = step.linear(values, into, *biases[:1]).unbind(1)
             state, hidden = tuple(part[:, place] for part in firsts), []
-            for step in given[:: -1 if backwards else 1]:
-                state = _CELLS[func.__name__](step, stage.linear(state[0], within, *biases[1:]), state)
+            for now in given[:: -1 if backwards else 1]:
+                state = _CELLS[func.__name__](now, step.linear(state[0], within, *biases[1:]), state)
                 hidden.append(state[0])
             outputs.append(torch.stack(hidden[:: -1 if backwards else 1], 1))
             lasts.append(state)

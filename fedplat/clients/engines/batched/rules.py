@@ -1,6 +1,6 @@
 """How each well-known torch function is done for many clients at once.
 
-A rule takes the stage, the function and its arguments. It returns NotImplemented to leave the call to vmap.
+A rule takes the chunk's step, the function and its arguments. It returns NotImplemented to leave the call to vmap.
 """
 
 from __future__ import annotations
@@ -15,50 +15,57 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedplat.clients.engines.batched import fusion, images
-from fedplat.clients.engines.batched.client_tensor import PYTHON_VALUES, RELUS, Function, NotBatchable, PerClient, Stage
+from fedplat.clients.engines.batched.client_tensor import (
+    PYTHON_VALUES,
+    RELUS,
+    ChunkStep,
+    Function,
+    NotBatchable,
+    PerClient,
+)
 from fedplat.clients.engines.batched.recurrent import recurrent
 
 
-def _linear(stage: Stage, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    is_own = isinstance(input, PerClient) or id(weight) in stage.parameters
+def _linear(step: ChunkStep, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    is_own = isinstance(input, PerClient) or id(weight) in step.parameters
     if not (is_own and weight.ndim == 2 and input.shape[-1:] == weight.shape[1:] and input.is_floating_point()):
         return NotImplemented
     if bias is not None and bias.shape != weight.shape[:1]:
         return NotImplemented
-    return PerClient(stage.linear(stage.stacked(input), weight, bias))
+    return PerClient(step.linear(step.stacked(input), weight, bias))
 
 
 def _embedding(
-    stage: Stage, func: Function, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+    step: ChunkStep, func: Function, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
 ) -> Any:
-    tables = stage.stack_of(weight)
+    tables = step.stack_of(weight)
     if tables is None:
         return NotImplemented
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         raise NotBatchable("it uses max_norm or scale_grad_by_freq")
-    tokens, words = stage.stacked(input), len(weight)
+    tokens, words = step.stacked(input), len(weight)
     # The tables lie end to end, where a token out of range would read a neighbour's.
     # Such a token is sent past all of them instead, where torch refuses it, and a GPU need not be waited for.
-    tokens = torch.where((tokens < 0) | (tokens >= words), stage.active * words, tokens)
-    offsets = torch.arange(stage.active, device=tokens.device).view(-1, *[1] * input.ndim) * words
+    tokens = torch.where((tokens < 0) | (tokens >= words), step.active * words, tokens)
+    offsets = torch.arange(step.active, device=tokens.device).view(-1, *[1] * input.ndim) * words
     vectors = functional.embedding(tokens + offsets, tables.flatten(0, 1))
     if padding_idx is not None:
         vectors = torch.where((tokens == padding_idx % words)[..., None], vectors.detach(), vectors)
     return PerClient(vectors)
 
 
-def _elementwise(stage: Stage, func: Function, input: object, *args: Any, **kwargs: Any) -> Any:
+def _elementwise(step: ChunkStep, func: Function, input: object, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, PerClient) or any(isinstance(other, Tensor) for other in (*args, *kwargs.values())):
         return NotImplemented
     return PerClient(func(input.stack, *args, **kwargs))
 
 
-def _relu(stage: Stage, func: Function, input: object, *args: Any, **kwargs: Any) -> Any:
+def _relu(step: ChunkStep, func: Function, input: object, *args: Any, **kwargs: Any) -> Any:
     fused = fusion.relu(func, input, *args, **kwargs)
-    return _elementwise(stage, func, input, *args, **kwargs) if fused is NotImplemented else fused
+    return _elementwise(step, func, input, *args, **kwargs) if fused is NotImplemented else fused
 
 
-def _arithmetic(stage: Stage, func: Function, left: object, right: object = None, **kwargs: Any) -> Any:
+def _arithmetic(step: ChunkStep, func: Function, left: object, right: object = None, **kwargs: Any) -> Any:
     if isinstance(left, PerClient) and not kwargs:
         if isinstance(right, int | float):
             return PerClient(func(left.stack, right))
@@ -67,33 +74,33 @@ def _arithmetic(stage: Stage, func: Function, left: object, right: object = None
     return NotImplemented
 
 
-def _flatten(stage: Stage, func: Function, input: object, start_dim: object = 0, end_dim: object = -1) -> Any:
+def _flatten(step: ChunkStep, func: Function, input: object, start_dim: object = 0, end_dim: object = -1) -> Any:
     if not (isinstance(input, PerClient) and input.ndim and isinstance(start_dim, int) and isinstance(end_dim, int)):
         return NotImplemented
     return PerClient(input.stack.flatten(start_dim + (start_dim >= 0), end_dim + (end_dim >= 0)))
 
 
-def _reshape(stage: Stage, func: Function, input: object, *shape: Any, **kwargs: Any) -> Any:
+def _reshape(step: ChunkStep, func: Function, input: object, *shape: Any, **kwargs: Any) -> Any:
     # A view becomes a reshape, since the stack may lie in memory otherwise than one client's tensor would.
     shape = (*shape, *kwargs.values())
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
     if not isinstance(input, PerClient) or not all(isinstance(size, numbers.Integral) for size in sizes):
         return NotImplemented
-    return PerClient(input.stack.reshape(stage.active, *sizes))
+    return PerClient(input.stack.reshape(step.active, *sizes))
 
 
-def _detached(stage: Stage, func: Function, input: Tensor) -> Any:
-    stack = stage.stack_of(input)
+def _detached(step: ChunkStep, func: Function, input: Tensor) -> Any:
+    stack = step.stack_of(input)
     return NotImplemented if stack is None else PerClient(stack.detach())
 
 
-def _requires_grad(stage: Stage, func: Function, input: Tensor) -> Any:
+def _requires_grad(step: ChunkStep, func: Function, input: Tensor) -> Any:
     return (input.stack if isinstance(input, PerClient) else input).requires_grad
 
 
-def _python_value(stage: Stage, func: Function, input: Tensor) -> Any:
+def _python_value(step: ChunkStep, func: Function, input: Tensor) -> Any:
     """`if`, `assert` and the like can go on for as long as every client gets the same answer."""
-    stack = stage.stack_of(input)
+    stack = step.stack_of(input)
     if stack is None:
         return NotImplemented
     if math.prod(input.shape) and not (stack == stack[:1]).all():

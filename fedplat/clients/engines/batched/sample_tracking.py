@@ -14,16 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fedplat.clients.engines.batched.client_tensor import names
 from fedplat.core.dispatch_mode import Watcher
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
 
 #: Beside PyTorch's pointwise ones. Each treats every place alike, so it mixes samples only if its result loses the
 #: batch dimension, changes its length, or has it twice.
-_EVEN = _names(
+_UNIFORM = names(
     """clone copy _to_copy fill zero where masked_fill native_dropout bernoulli normal uniform exponential lerp
     gelu silu mish elu celu leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink softplus threshold
     _prelu_kernel rrelu_with_noise log_sigmoid_forward floor_divide rsub logical_not
@@ -32,19 +28,19 @@ _EVEN = _names(
     mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"""
 )
 #: Each works along its argument `dim` or `dims`, and on every line alike.
-_ALONG = _names(
+_ALONG = names(
     """_softmax _log_softmax _safe_softmax cumsum cumprod logcumsumexp sort topk flip roll glu gather scatter
     scatter_add index_select"""
 )
 #: Each takes its first dimension as a batch.
-_LEADING = _names(
+_LEADING = names(
     """convolution native_group_norm max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d
     _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d im2col pixel_shuffle
     pixel_unshuffle upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d nll_loss_forward nll_loss2d_forward"""
 )
 #: Each makes a tensor that is alike for all samples, or random, and reads no tensor's values.
-_FACTORIES = _names(
+_FACTORIES = names(
     """zeros ones empty full rand randn empty_strided new_zeros new_ones new_empty new_full zeros_like ones_like
     empty_like full_like rand_like randn_like"""
 )
@@ -70,7 +66,7 @@ def _tensors(value: object) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor) and leaf.numel()]
 
 
-class RowFlow(Watcher):
+class SampleTracker(Watcher):
     def __init__(self, samples: int, *batches: Tensor) -> None:
         super().__init__()
         self._samples = samples
@@ -121,7 +117,7 @@ class RowFlow(Watcher):
         return Axis(dim, size, stride // step)
 
     def _keeps_apart(self, operation: Any, name: str, named: dict[str, Any]) -> bool:
-        if torch.Tag.pointwise in operation.tags or name in _EVEN:
+        if torch.Tag.pointwise in operation.tags or name in _UNIFORM:
             return True
         source = next(iter(named.values()))
         if not isinstance(source, Tensor):

@@ -7,26 +7,28 @@ from contextlib import suppress
 from torch import Tensor, nn
 
 from fedplat.clients.engines.batched.chunks import has_convolutions
-from fedplat.clients.engines.batched.client_tensor import PerClient, Stage
-from fedplat.clients.engines.batched.function_mode import ManyClients, suited_to_vmap
+from fedplat.clients.engines.batched.client_tensor import ChunkStep, PerClient
+from fedplat.clients.engines.batched.function_mode import BatchedMode, suited_to_vmap
 from fedplat.clients.engines.batched.native import Kernels
 
 
-class _Native(nn.Module):
+class _NativeModule(nn.Module):
     def __init__(self, module: nn.Module, kernels: Kernels) -> None:
         super().__init__()
-        self.module, self._stage = module, Stage({}, {}, 1, None, kernels)
+        self.module = module
+        self._step = ChunkStep(parameters={}, buffers={}, active=1, real=None, kernels=kernels)
 
     def forward(self, inputs: Tensor) -> Tensor:
         # The lone sample has a mode of its own.
         if len(inputs) > 2:
-            batch, buffers = PerClient(inputs.clone()[None]), [(m, dict(m._buffers)) for m in self.module.modules()]
-            # The trial saw the module only in training. Whatever is its own fault is raised below.
+            batch = PerClient(inputs.clone()[None])
+            buffers = [(layer, dict(layer._buffers)) for layer in self.module.modules()]
+            # The self-check saw the module only in training. Whatever is its own fault is raised below.
             with suppress(Exception):
-                with suited_to_vmap(), ManyClients(self._stage):
+                with suited_to_vmap(), BatchedMode(self._step):
                     outputs = self.module(batch)
                 if all(layer._buffers[name] is own[name] for layer, own in buffers for name in own):
-                    return self._stage.stacked(outputs)[0]
+                    return self._step.stacked(outputs)[0]
             # A buffer that it has assigned would stay a stand-in.
             for layer, own in buffers:
                 layer._buffers.update(own)
@@ -34,5 +36,5 @@ class _Native(nn.Module):
         return plain
 
 
-def quickened(module: nn.Module, kernels: Kernels | None) -> nn.Module:
-    return _Native(module, kernels) if kernels and has_convolutions(module) else module
+def with_native_kernels(module: nn.Module, kernels: Kernels | None) -> nn.Module:
+    return _NativeModule(module, kernels) if kernels and has_convolutions(module) else module

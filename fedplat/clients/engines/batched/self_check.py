@@ -2,8 +2,8 @@
 
 Nothing is assumed about a user's code. Four made-up clients of different sizes, batch sizes, step counts and
 rates train on both engines, on the CPU, with random draws replaced by constants. This finds what the engine cannot
-do at all, and names the layer. It is no proof: `padding.py` has that for what is padded, and `reading.py` for the chain
-kernel.
+do at all, and names the layer. It is no proof: `padding.py` has that for what is padded, and `mlp_detect.py` for the
+MLP kernel.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ _WORK = [
     Work(round=1, client=3, samples=6, batch_size=6, steps=1, lr=0.006),
 ]
 #: For a loss that cannot be given padding.
-_EVEN_WORK = [replace(work, samples=11, batch_size=5, steps=work.steps + 1) for work in _WORK]
+_EQUAL_WORK = [replace(work, samples=11, batch_size=5, steps=work.steps + 1) for work in _WORK]
 _WHY = "the module may mix the samples of a batch, depend on their number, or keep state outside its buffers"
 
 
@@ -56,13 +56,13 @@ class _ConstantDraws(Watcher):
             result.fill_(1 if name == "bernoulli" else 0.5)
 
 
-def verdict(local: LocalTraining, tuning: Tuning) -> tuple[str | None, bool]:
+def compare_engines(local: LocalTraining, tuning: Tuning) -> tuple[str | None, bool]:
     """Why the batched engine cannot train this module, naming the layer, or None; and whether it needs one worker.
 
     Threads would share torch's one generator, whose draws would then not repeat, and whatever hooks write to.
     """
     has_hooks = any(layer._forward_hooks for layer in local.module.modules())
-    with seeding.seeded_torch(local.seed, "trial"):
+    with seeding.seeded_torch(local.seed, "self_check"):
         before = torch.get_rng_state()
         obstacle = _obstacle(local, replace(tuning, precision="float32"))
         return obstacle, has_hooks or not torch.get_rng_state().equal(before)
@@ -75,15 +75,15 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
         if layer._backward_hooks or layer._backward_pre_hooks:
             return f"{_name(local.module, name)} has a backward hook"
     cpu, padding = torch.device("cpu"), Padding(local)
-    work = _EVEN_WORK if padding.takes_loss and padding.obstacle else _WORK
+    work = _EQUAL_WORK if padding.takes_loss and padding.obstacle else _WORK
     owners = np.repeat([w.client for w in work], [w.samples for w in work])
     pool = example(local.data, len(owners)).to(cpu)
     data = PartitionedData.from_owners(pool, owners, len(_WORK), (), None, known=local.data.preprocessing)
     # Adam would turn the rounding in a gradient that should be zero into a full step.
-    trial = replace(local, data=data, device=cpu, settings=local.settings.model_copy(update={"optimizer": "sgd"}))
-    sequential = SequentialEngine(trial)
+    small = replace(local, data=data, device=cpu, settings=local.settings.model_copy(update={"optimizer": "sgd"}))
+    sequential = SequentialEngine(small)
     batched, again = (
-        Trainer(trial, native.chosen(tuning.kernels), tuning, padding, is_checked=False) for _ in range(2)
+        Trainer(small, native.chosen(tuning.kernels), tuning, padding, is_checked=False) for _ in range(2)
     )
     weights = local.layout.read(sequential.module)
     batches = draw_batches(local.seed, work, data.shards([w.client for w in work])[1])
@@ -100,7 +100,8 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
                 again.train(work, pool, repadded, weights)
         except Exception as error:
             reason = str(error) if isinstance(error, NotBatchable) else describe(error)
-            return f"{_name(batched.module, _raiser(batched.module, error))} cannot be batched: {reason.rstrip('.')}"
+            layer = _layer_that_raised(batched.module, error)
+            return f"{_name(batched.module, layer)} cannot be batched: {reason.rstrip('.')}"
 
     real = _WORK[0].batch_size
     # Other padding must change nothing at all. Against the other engine there is rounding to allow for.
@@ -172,7 +173,7 @@ def _wrong_entry(local: LocalTraining, found: Updates, expected: Sequence[Update
     return None
 
 
-def _raiser(module: nn.Module, error: Exception) -> str:
+def _layer_that_raised(module: nn.Module, error: Exception) -> str:
     """The innermost layer that was running when `error` was raised."""
     names = {id(layer): name for name, layer in module.named_modules()}
     owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -25,10 +25,8 @@ def _is_plain(code: CodeType) -> bool:
 
 
 def _is_pure(function: Any) -> bool:
-    is_torchs = isinstance(getattr(function, "__self__", None), Tensor) or f"{function.__module__}.".startswith(
-        "torch."
-    )
-    return is_torchs or function in _PURE_BUILTINS
+    is_tensor_method = isinstance(getattr(function, "__self__", None), Tensor)
+    return is_tensor_method or f"{function.__module__}.".startswith("torch.") or function in _PURE_BUILTINS
 
 
 def _is_trusted(frame: FrameType | None) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fedplat.clients.engines.base import Batches, Corrections, LocalTraining, uncorrected
 from fedplat.clients.engines.batched import products
-from fedplat.clients.engines.batched.client_tensor import PerClient, Stage
-from fedplat.clients.engines.batched.function_mode import ManyClients
+from fedplat.clients.engines.batched.client_tensor import ChunkStep, PerClient
+from fedplat.clients.engines.batched.function_mode import BatchedMode
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.padding import Padding
 from fedplat.clients.engines.batched.parameters import ChunkParameter, JoinedDeltas
@@ -76,24 +76,20 @@ class Trainer:
             for name, buffer in self._buffers.items()
         }
 
-        rows, counts = (
-            torch.from_numpy(batches.rows).to(pool.inputs.device),
-            torch.from_numpy(batches.counts).to(local.device),
-        )
+        rows = torch.from_numpy(batches.rows).to(pool.inputs.device)
+        counts = torch.from_numpy(batches.counts).to(local.device)
         real = (torch.arange(max(widths), device=local.device) < counts[:, :, None]).float()
         # With -lr in the loss, what the backward pass gives is each client's step.
         shares = real * (-lr / counts.clamp(min=1))[:, :, None]
         losses = torch.zeros_like(real)
-        actives, narrowest = (
-            (batches.counts > 0).sum(1).tolist(),
-            batches.counts.min(1, where=batches.counts > 0, initial=2**62),
-        )
-        for step, (width, active) in enumerate(zip(widths, actives, strict=True)):
-            now = (step, slice(active), slice(width))
-            padded = real[now] if narrowest[step] < width else None
-            stage = Stage(parameters, buffers, active, padded, self._kernels, self._tuning.layout == "channels-last")
+        actives = (batches.counts > 0).sum(1).tolist()
+        narrowest = batches.counts.min(1, where=batches.counts > 0, initial=2**62)
+        for number, (width, active) in enumerate(zip(widths, actives, strict=True)):
+            now = (number, slice(active), slice(width))
+            padded = real[now] if narrowest[number] < width else None
+            step = ChunkStep(parameters, buffers, active, padded, self._kernels, self._tuning.layout == "channels-last")
             inputs, labels = products.take(self._kernels, pool, rows[now].flatten())
-            losses[now] = self._backward(stage, inputs, labels, shares[now], lr[:active], start)
+            losses[now] = self._backward(step, inputs, labels, shares[now], lr[:active], start)
             with torch.no_grad():
                 # Linear layers go first, since the inputs that they kept may be views of other parameters.
                 for parameter in sorted(parameters.values(), key=lambda p: not p.products):
@@ -103,63 +99,63 @@ class Trainer:
             list(chunk),
             (losses * real).sum((0, 2)) / counts.sum(0),
             {name: buffers[id(self._buffers[name])] for name in local.layout.buffer_names},
-            JoinedDeltas([parameter.form.finish() for parameter in parameters.values()]),
+            JoinedDeltas([parameter.storage.finish() for parameter in parameters.values()]),
         )
 
     def _backward(
-        self, stage: Stage, inputs: Tensor, labels: Tensor, shares: Tensor, lr: Tensor, start: dict[str, Tensor]
+        self, step: ChunkStep, inputs: Tensor, labels: Tensor, shares: Tensor, lr: Tensor, start: dict[str, Tensor]
     ) -> Tensor:
         """One forward and backward pass. Returns each row's loss."""
         batch, width = PerClient(inputs.unflatten(0, shares.shape)), shares.shape[1]
-        check = self._padding.check(width) if self._is_checked and stage.real is not None else None
-        mode = ManyClients(stage, check)
+        check = self._padding.check(width) if self._is_checked and step.real is not None else None
+        mode = BatchedMode(step, check)
         try:
             with mode, self._precision():
                 scores = self.module(batch)
-            losses = self._losses(mode, stage, scores, labels, width)
+            losses = self._losses(mode, step, scores, labels, width)
             if check is not None:
                 check.finish()
             mode.check = None
             with mode, self._precision():
                 penalty = self._local.objective.penalty(self._parameters, start)
         finally:
-            self._adopt_assigned_buffers(stage)
+            self._adopt_assigned_buffers(step)
         if penalty is None:
             losses.backward(shares.flatten())
         else:
-            torch.autograd.backward([losses, stage.stacked(penalty).reshape(-1)], [shares.flatten(), -lr])
+            torch.autograd.backward([losses, step.stacked(penalty).reshape(-1)], [shares.flatten(), -lr])
         return losses.detach().view_as(shares)
 
     def _precision(self) -> AbstractContextManager[object]:
         is_mixed = self._tuning.precision == "mixed"
         return torch.autocast(self._local.device.type, torch.bfloat16) if is_mixed else nullcontext()
 
-    def _losses(self, mode: ManyClients, stage: Stage, scores: Tensor, labels: Tensor, width: int) -> Tensor:
+    def _losses(self, mode: BatchedMode, step: ChunkStep, scores: Tensor, labels: Tensor, width: int) -> Tensor:
         """Of every row, client after client. A user's loss is given one client's batch."""
-        criterion, outputs = self._replica.criterion, stage.stacked(scores).float()
+        criterion, outputs = self._replica.criterion, step.stacked(scores).float()
         if criterion.own_loss is None:
             return criterion.losses(outputs, labels)
         # A squeeze() may have taken the dimension of a lone sample.
         outputs = outputs if outputs.shape[1:2] == (width,) else outputs[:, None]
-        labels = criterion.users_labels(labels).unflatten(0, (stage.active, width))
-        counts = [width] * stage.active if stage.real is None else stage.real.sum(1).int().tolist()
+        labels = criterion.users_labels(labels).unflatten(0, (step.active, width))
+        counts = [width] * step.active if step.real is None else step.real.sum(1).int().tolist()
         if self._padding.takes_loss:
             # Unless padding is proven harmless, all have one count, and padding only repeats a lone sample.
             count = counts[0] if self._padding.obstacle else width
             batch = PerClient(outputs[:, :count]), PerClient(labels[:, :count])
             with mode:
                 found = criterion.own_loss(*batch)
-            found = stage.stacked(found).reshape(stage.active, -1)
-            rows = found.view(stage.active, count, -1).mean(2) if found.shape[1] > 1 else found
+            found = step.stacked(found).reshape(step.active, -1)
+            rows = found.view(step.active, count, -1).mean(2) if found.shape[1] > 1 else found
         else:
             batches = zip(outputs.unbind(), labels.unbind(), counts, strict=True)
             rows = torch.stack([criterion.own_loss(own[:n], right[:n]).mean() for own, right, n in batches])[:, None]
         return rows.expand(-1, width).flatten()
 
-    def _adopt_assigned_buffers(self, stage: Stage) -> None:
+    def _adopt_assigned_buffers(self, step: ChunkStep) -> None:
         """After `self.buffer = new_value` in the module, keep the value and put the buffer itself back."""
         for layer, name, buffer in self._buffer_places:
             assigned = layer._buffers[name]
             if assigned is not buffer and assigned is not None:
                 layer._buffers[name] = buffer
-                stage.stacked(buffer).copy_(stage.stacked(assigned).detach())
+                step.stacked(buffer).copy_(step.stacked(assigned).detach())

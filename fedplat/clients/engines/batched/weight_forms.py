@@ -1,4 +1,4 @@
-"""Two ways to hold one parameter for a whole chunk of clients while they train.
+"""Two ways to store one parameter for a chunk of clients while they train: dense, or factored.
 
 The engine folds -lr into each client's loss, so the "errors" and gradients here are ready-made steps. Clients
 are sorted by their number of steps, so those still training are always the first few.
@@ -38,7 +38,7 @@ class StepRule:
         return bool(self.weight_decay or self.pull)
 
 
-class Stacked:
+class DenseWeight:
     """A full copy of the parameter for each client."""
 
     def __init__(self, start: Tensor, rule: StepRule, values: Tensor | None = None) -> None:
@@ -79,7 +79,8 @@ class Stacked:
         if rule.momentum:
             values += target
         elif rule.adam:
-            (settings, lr), self._steps = rule.adam, self._steps + 1
+            settings, lr = rule.adam
+            self._steps += 1
             if self._moments is None:
                 self._moments = self.values.new_zeros(2, *self.values.shape)
             step = settings.adam_step(self._moments[0, :active], self._moments[1, :active], target, self._steps)
@@ -89,7 +90,7 @@ class Stacked:
         return DenseDeltas(self.values.sub_(self._start).reshape(len(self.values), -1))
 
 
-class Factored:
+class FactoredWeight:
     """A linear layer's weight as the shared start W0, plus what each client has seen.
 
     Under SGD a client's weight stays (1 + a) W0 + sum over rows r of c_r error_r input_r'. While the rows are
@@ -99,7 +100,9 @@ class Factored:
 
     def __init__(self, start: Tensor, rule: StepRule, capacity: int) -> None:
         clients, (outputs, inputs) = len(rule.lr), start.shape
-        self._start, self._rule, self._rows, self._is_ragged = start, rule, 0, False
+        self._start, self._rule = start, rule
+        self._rows = 0
+        self._is_ragged = False
         self._inputs = start.new_empty(clients, capacity, inputs)
         self._errors = start.new_empty(clients, capacity, outputs)
         # Column 0 is a, and the rest are c. The velocity has the same form as the change in the weight.
@@ -135,7 +138,8 @@ class Factored:
             for store, new in zip((self._inputs, self._errors), pair, strict=True):
                 store[:active, self._rows : end] = new
                 if active < len(store):
-                    store[active:, self._rows : end], self._is_ragged = 0, True
+                    store[active:, self._rows : end] = 0
+                    self._is_ragged = True
             self._rows = end
         if self._shares is not None:
             rule, shares = self._rule, self._shares[:active]
@@ -146,11 +150,11 @@ class Factored:
             velocity[:, 1 + before : 1 + self._rows] = 1
             shares += velocity
 
-    def to_stacked(self) -> Stacked:
-        stacked = Stacked(self._start, self._rule, self._expand(self._shares).add_(self._start))
+    def to_dense(self) -> DenseWeight:
+        dense = DenseWeight(self._start, self._rule, self._expand(self._shares).add_(self._start))
         if self._rule.momentum:
-            stacked.velocity = self._expand(self._velocity)
-        return stacked
+            dense.velocity = self._expand(self._velocity)
+        return dense
 
     def _expand(self, shares: Tensor | None) -> Tensor:
         inputs, errors = self._inputs[:, : self._rows], self._errors[:, : self._rows]
@@ -159,7 +163,7 @@ class Factored:
         weighted = errors * shares[:, 1 : 1 + self._rows, None]
         return torch.bmm(weighted.mT, inputs).addcmul_(shares[:, :1, None], self._start)
 
-    def finish(self) -> Factored:
+    def finish(self) -> FactoredWeight:
         return self
 
     def bound(self) -> Tensor:
