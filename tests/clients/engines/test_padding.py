@@ -1,6 +1,8 @@
 """The fast path gives a plain loop's result, whatever the module and the loss do with a batch."""
 
+import gc
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -203,3 +205,13 @@ def test_the_whole_task_kernel_skips_no_side_effect(effect, is_mlp):
             return super().forward(x)
 
     assert bool(mlp_layers(local_training(Net(4, 3), clients_of([5]))[0])) == is_mlp
+
+
+def test_what_the_garbage_collector_runs_is_no_side_effect_of_the_module(request):
+    local, _ = local_training(nn.Linear(4, 3), clients_of([5]))
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    request.addfinalizer(gc.callbacks.pop)
+    gc.callbacks.append(lambda phase, info: next(COUNTER))
+    gc.set_threshold(1, 10**6, 10**6)
+    assert mlp_layers(local) == [("weight", "bias")]
+    assert gc.isenabled()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import gc
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -49,11 +50,16 @@ def without_effects(call: Callable[[], T]) -> T | None:
             is_plain &= _is_plain(frame.f_code) if event == "call" else _is_pure(argument)
 
     def watched() -> T:
+        # A collection would run other code's finalizers here, and they would be taken for the module's.
+        was_collecting = gc.isenabled()
+        gc.disable()
         sys.setprofile(note)
         try:
             return call()
         finally:
             sys.setprofile(None)
+            if was_collecting:
+                gc.enable()
 
     # In a thread of its own, so that a profiler of the user's stays in place.
     with ThreadPoolExecutor(1) as thread:
