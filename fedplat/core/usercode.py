@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.util
+import inspect
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fedplat.core.errors import InputError, describe, suggest
 
 #: Stands for the module of a function that no import would find.
 UNNAMED = "python"
-#: The modules that users' files have imported from beside them, and each one's file as it was then.
-_NEIGHBOURS: dict[str, tuple[Path, object]] = {}
 
 
 class PassedFunction(str):
@@ -60,7 +60,6 @@ def load(reference: str) -> object:
         raise InputError(f"there is no file {where}.")
     try:
         if where.endswith(".py"):
-            _forget_if_edited()
             module = _run_file(Path(where).resolve(), Path(where).read_bytes())
         else:
             module = importlib.import_module(where)
@@ -75,32 +74,18 @@ def load(reference: str) -> object:
 @functools.cache
 def _run_file(path: Path, source: bytes) -> ModuleType:
     """Import a file once for each version of its text. As under `python file.py`, it can import its neighbours."""
-    module = ModuleType(f"_fedplat_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
+    name = f"_fedplat_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    before = set(sys.modules)
+    # The spec's loader would trust its cached bytecode after an edit of the same length within the same second.
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    for name in sys.modules.keys() - before:
-        file = Path(getattr(sys.modules[name], "__file__", None) or "")
-        if file.is_relative_to(path.parent / name.partition(".")[0]) or file == path.with_name(f"{name}.py"):
-            _NEIGHBOURS[name] = file, _stamp(file)
     return module
 
 
-def _stamp(file: Path) -> object:
-    return (status.st_mtime_ns, status.st_size) if file.exists() and (status := file.stat()) else None
-
-
-def _forget_if_edited() -> None:
-    """Python would go on with the old text of a neighbour, in a session that outlasts an edit."""
-    if any(_stamp(file) != stamp for file, stamp in _NEIGHBOURS.values()):
-        for name, (file, _) in _NEIGHBOURS.items():
-            sys.modules.pop(name, None)
-            # Its bytecode would pass for current after an edit of the same length, within the same second.
-            with suppress(OSError):
-                Path(importlib.util.cache_from_source(file)).unlink()
-        _NEIGHBOURS.clear()
-        _run_file.cache_clear()
-        importlib.invalidate_caches()
+def call(function: Callable[..., Any], offered: Mapping[str, Any], arguments: Mapping[str, Any]) -> Any:
+    """Call it with `arguments`, and with those of `offered` that it has a parameter for."""
+    parameters = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in parameters} | dict(arguments))

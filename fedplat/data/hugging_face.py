@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from fedplat.core import extras
+from fedplat.core import extras, usercode
 from fedplat.core.errors import InputError, describe, suggest
 from fedplat.data.memmap import Array
 
@@ -119,9 +118,8 @@ def owners(name: str, arguments: Mapping[str, Any], labels: Array, clients: int,
     if name not in known:
         raise InputError(f"data.partition.partitioner: flwr-datasets has no {name!r}. {suggest(name, known)}")
     offered = {"num_partitions": clients, "partition_by": "label", "seed": seed}
-    wanted = inspect.signature(kind := getattr(kinds, name)).parameters
     try:
-        partitioner = kind(**{key: value for key, value in offered.items() if key in wanted} | dict(arguments))
+        partitioner = usercode.call(getattr(kinds, name), offered, arguments)
         # Some partitioners cut the rows in their order.
         rows = np.random.default_rng(seed).permutation(len(labels))
         partitioner.dataset = datasets.Dataset.from_dict({"label": labels[rows], "row": rows})

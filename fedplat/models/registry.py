@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -121,9 +120,7 @@ def call_builder(builder: Any, input_shape: tuple[int, ...], classes: int, argum
 
     if isinstance(builder, nn.Module) or not callable(builder):
         raise InputError(f"model: found a {type(builder).__name__}. Name a function or class that builds the module.")
-    wanted = inspect.signature(builder).parameters
-    offered = {"input_shape": input_shape, "classes": classes}
-    module = builder(**{name: value for name, value in offered.items() if name in wanted} | arguments)
+    module = usercode.call(builder, {"input_shape": input_shape, "classes": classes}, arguments)
     if not isinstance(module, nn.Module):
         raise InputError(f"model: the builder returned a {type(module).__name__}. It should return a torch.nn.Module.")
     return module
