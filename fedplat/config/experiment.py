@@ -13,11 +13,12 @@ from fedplat.core.errors import InputError
 from fedplat.core.settings import FILE_FORMAT, NONE, Format, Settings, Slot, bad_key
 from fedplat.core.work import Training
 from fedplat.data.attacks import Attack
+from fedplat.data.builtin import Digits
 from fedplat.data.labels import Labels
 from fedplat.data.partitions import PARTITIONS
 from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.registry import SOURCES
-from fedplat.data.sources import Digits, Source
+from fedplat.data.sources import Source
 from fedplat.deployment.settings import Deploy
 from fedplat.models.registry import MODELS, Mlp, Model
 from fedplat.models.task import TaskSettings

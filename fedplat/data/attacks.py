@@ -14,11 +14,10 @@ from pydantic import Field
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.settings import Settings
+from fedplat.data.federated import FederatedData, Samples
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from fedplat.data.federated import FederatedData, Samples
 
 
 class Attack(Settings):
@@ -90,23 +89,18 @@ class Attackers:
     def poisoned(
         self, pool: Samples, shards: list[NDArray[np.int64]], clients: Sequence[int], round: int
     ) -> tuple[Samples, list[NDArray[np.int64]]]:
-        import torch
-
-        from fedplat.data.federated import Samples
-
         kind = self.settings.kind
         if kind not in ("label-flip", "backdoor") or not any(self.attacks(client, round) for client in clients):
             return pool, shards
-        inputs, labels = pool.take(torch.from_numpy(np.concatenate(shards)))
+        inputs, labels = pool.take(np.concatenate(shards))
         shards = np.split(np.arange(len(labels)), np.cumsum(list(map(len, shards)))[:-1])
         for client, own in zip(clients, shards, strict=True):
-            if self.attacks(client, round) and len(own):
+            if not (self.attacks(client, round) and len(own)):
+                continue
+            if kind == "backdoor":
                 order = seeding.generator(self.seed, "poison", client=client).permutation(own)
-                rows = torch.from_numpy(
-                    order[: math.ceil(self.settings.poison * len(own))] if kind == "backdoor" else own
-                )
-                if kind == "backdoor":
-                    inputs[rows], labels[rows] = with_trigger(inputs[rows]), self.settings.target
-                else:
-                    labels[rows] = self.classes - 1 - labels[rows]
+                rows = order[: math.ceil(self.settings.poison * len(own))]
+                inputs[rows], labels[rows] = with_trigger(inputs[rows]), self.settings.target
+            else:
+                labels[own] = self.classes - 1 - labels[own]
         return Samples(inputs, labels), shards

@@ -22,11 +22,13 @@ class Block(NamedTuple):
     owner: str | Array = ""
     #: The names of the columns of its inputs and of its labels, where those came as frames.
     names: tuple[Names, Names] = (None, None)
+    #: The classes' names, where the format fixes them.
+    classes: Sequence[str] | None = None
 
     def ordered(self, inputs: Names, labels: Names, *, spare: bool = False) -> Block:
         """With its named columns in these orders."""
-        own = None if self.labels is None else in_order(self.place, self.labels, self.names[1], labels)
-        return self._replace(inputs=in_order(self.place, self.inputs, self.names[0], inputs, spare=spare), labels=own)
+        own = None if self.labels is None else _in_order(self.place, self.labels, self.names[1], labels)
+        return self._replace(inputs=_in_order(self.place, self.inputs, self.names[0], inputs, spare=spare), labels=own)
 
 
 def names_of(value: Any) -> Names:
@@ -35,7 +37,7 @@ def names_of(value: Any) -> Names:
     return None if columns is None else list(map(str, columns))
 
 
-def in_order(place: str, values: Array, names: Names, wanted: Sequence[str] | None, *, spare: bool = False) -> Array:
+def _in_order(place: str, values: Array, names: Names, wanted: Sequence[str] | None, *, spare: bool = False) -> Array:
     """`values`, whose columns have these `names`, with the `wanted` columns. With `spare`, it may have others too."""
     if names is None or wanted is None or names == list(wanted):
         return values

@@ -1,4 +1,7 @@
-"""Data as the engines see it: rows of a pool, and which rows each client owns."""
+"""Data as the engines see it: rows of a pool, and which rows each client owns.
+
+It imports torch only once there are samples, since the settings of every source import it.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,17 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fedplat.core.errors import InputError
 from fedplat.data.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,19 @@ class Samples:
 
     @classmethod
     def of(cls, inputs: NDArray[Any], labels: NDArray[Any], full_scale: float | None = None) -> Samples:
+        import torch
+
         return cls(torch.from_numpy(inputs), torch.from_numpy(labels), full_scale, isinstance(inputs, np.memmap))
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def take(self, rows: Tensor | NDArray[np.int64]) -> tuple[Tensor, Tensor]:
         """A copy of some rows, as the model gets them."""
+        if isinstance(rows, np.ndarray):
+            import torch
+
+            rows = torch.from_numpy(rows)
         inputs = self.inputs.index_select(0, rows.to(self.inputs.device)).to(self.labels.device)
         if self.full_scale is not None:
             inputs = inputs.float().div_(self.full_scale)
@@ -95,15 +106,14 @@ class PartitionedData:
         pool: Samples,
         owners: NDArray[np.int64],
         clients: int,
-        class_names: Sequence[str],
-        test: Samples | None,
+        known: Preprocessing,
+        test: Samples | None = None,
         names: Sequence[str] = (),
-        known: Preprocessing | None = None,
     ) -> PartitionedData:
         """A sample whose owner is -1 is nobody's."""
         counts = np.bincount(owners + 1, minlength=clients + 1)
         order, sizes = np.argsort(owners, kind="stable")[counts[0] :], counts[1:]
-        return cls(pool, order, np.cumsum(sizes) - sizes, sizes, known or described(pool, class_names), test, names)
+        return cls(pool, order, np.cumsum(sizes) - sizes, sizes, known, test, names)
 
     @property
     def class_names(self) -> Sequence[str]:
@@ -126,7 +136,7 @@ class PartitionedData:
         return replace(self, pool=self.pool.to(device), test=self.test and self.test.to(device))
 
 
-def described(samples: Samples, class_names: Sequence[str]) -> Preprocessing:
+def preprocessing_of(samples: Samples, class_names: Sequence[str]) -> Preprocessing:
     """The preprocessing of samples that were taken as they came."""
     labels, kind = samples.labels, "float32" if samples.full_scale else str(samples.inputs.dtype).removeprefix("torch.")
     if 0 in (shape := samples.inputs.shape[1:]) or len(shape) > 8:
@@ -144,7 +154,7 @@ def single_client_data(
     samples: Samples, client: int, known: Preprocessing, test: Samples | None = None
 ) -> PartitionedData:
     """Data of which one client has all. Its number decides the order of its samples."""
-    return PartitionedData.from_owners(samples, np.full(len(samples), client), client + 1, (), test, known=known)
+    return PartitionedData.from_owners(samples, np.full(len(samples), client), client + 1, known, test)
 
 
 def zeros_like(known: Preprocessing) -> Samples:
@@ -159,13 +169,13 @@ def zeros_like(known: Preprocessing) -> Samples:
 def shard_of(data: FederatedData, client: int) -> Samples:
     """A copy of one client's samples as they are stored, so that the pool can be freed."""
     pool, (rows,) = data.shards([client])
-    return Samples(pool.inputs[torch.from_numpy(rows)], pool.labels[torch.from_numpy(rows)], pool.full_scale)
+    return Samples(pool.inputs[rows], pool.labels[rows], pool.full_scale)
 
 
 def example(data: FederatedData, count: int) -> Samples:
     """`count` training samples to try a model on, repeated if there are few, with any non-finite value zeroed."""
     pool, shards = data.shards(np.flatnonzero(data.sizes)[:count].tolist())
-    inputs, labels = pool.take(torch.from_numpy(np.resize(np.concatenate(shards), count)))
+    inputs, labels = pool.take(np.resize(np.concatenate(shards), count))
     return Samples(inputs.nan_to_num(0.0, 0.0, 0.0), labels)
 
 

@@ -22,7 +22,9 @@ def entries(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path, suffixes: Collection[str], but: Collection[str | None] = ()) -> list[Path]:
-    """The files of these kinds, in the order of their names. A warning names whatever else is there."""
+    """The files of these kinds, by name, with a warning of whatever else is there. A file stands for itself."""
+    if not folder.is_dir():
+        return [folder]
     found = [path for path in entries(folder) if str(path) not in but]
     files = [path for path in found if path.suffix.lower() in suffixes and not path.is_dir()]
     if not files:

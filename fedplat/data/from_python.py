@@ -15,7 +15,7 @@ from fedplat.data import hugging_face
 from fedplat.data.blocks import Block, names_of
 from fedplat.data.federated import PartitionedData
 from fedplat.data.memmap import Array
-from fedplat.data.pools import Hints, as_array, pooled
+from fedplat.data.pools import as_array, pool_blocks
 from fedplat.data.preprocessing import LoadOptions
 
 ClientData = tuple[Any, Any] | Dataset[Any]
@@ -25,7 +25,7 @@ _FORMS = "a pair (inputs, labels) or a Dataset of (input, label) items"
 _FETCHED = 256
 
 
-def each_client(clients: Clients) -> Iterator[tuple[Any, ClientData]]:
+def _each_client(clients: Clients) -> Iterator[tuple[Any, ClientData]]:
     """Each client's key and data. Clients are numbered in this order."""
     if hugging_face.is_partitioner(clients):
         return enumerate(hugging_face.partitions(clients))
@@ -35,7 +35,7 @@ def each_client(clients: Clients) -> Iterator[tuple[Any, ClientData]]:
 
 
 def name_clients(clients: Clients) -> dict[Any, ClientData]:
-    if not (named := dict(each_client(clients))):
+    if not (named := dict(_each_client(clients))):
         raise InputError(f"data: there are no clients. Pass a list with, for each client, {_FORMS}.")
     return named
 
@@ -49,13 +49,13 @@ def gather(
     memory_mb: float | None = None,
 ) -> PartitionedData:
     """Copy the clients' data into one pool. An iterator of clients is read one at a time."""
-    blocks = (block_of(f"data[{key!r}]", entry, repr(key).strip("'")) for key, entry in each_client(clients))
+    blocks = (block_of(f"data[{key!r}]", entry, repr(key).strip("'")) for key, entry in _each_client(clients))
     held_out = None if test is None else (block_of("test_data", entry) for entry in [test])
     first = next(iter(clients.values()), None) if isinstance(clients, Mapping) else clients
-    hints = Hints(classes or hugging_face.class_names(first), memory_mb=memory_mb)
+    classes = classes or hugging_face.class_names(first)
     # A Dataset may draw random augmentations. They are drawn once, here, from the experiment's seed.
     with seeding.seeded_torch(seed, "data"):
-        return pooled(blocks, held_out, options, hints)
+        return pool_blocks(blocks, held_out, options, classes=classes, memory_mb=memory_mb)
 
 
 def block_of(place: str, entry: Any, owner: str = "") -> Block:

@@ -8,25 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.names import natural
 from fedplat.data.blocks import Block, Names
-from fedplat.data.federated import PartitionedData, Samples, described
+from fedplat.data.federated import PartitionedData, Samples, preprocessing_of
 from fedplat.data.memmap import Array, Store
 from fedplat.data.preprocessing import MOST_CLASSES, PADDING, LoadOptions, Preprocessing, TaskKind
-
-
-@dataclass(frozen=True)
-class Hints:
-    """What a source knows beyond its arrays."""
-
-    classes: Sequence[str] | None = None
-    full_scale: float | None = None
-    memory_mb: float | None = None
-    #: Whether to refuse training samples that are not finite. Otherwise their client's updates are refused.
-    is_finite: bool = False
 
 
 def _checked(block: Block) -> Block:
@@ -62,7 +50,7 @@ def _task_of(labels: Array, inputs: Array, wanted: str) -> TaskKind:
     return "next-token" if wanted == "next-token" or (wanted == "auto" and is_tokens) else "classification"
 
 
-def label_numbers(place: str, labels: Array, task: TaskKind, classes: Sequence[str] | None) -> Array:
+def _label_numbers(place: str, labels: Array, task: TaskKind, classes: Sequence[str] | None) -> Array:
     """Labels as the loss takes them. Words need `classes`."""
     if task == "regression":
         if labels.dtype.kind not in "fiub" or not np.isfinite(labels).all():
@@ -126,17 +114,27 @@ def _labelled(gathered: _Gathered) -> list[tuple[str, Array]]:
 
 
 def _samples(gathered: _Gathered, task: TaskKind, classes: Sequence[str] | None, full_scale: float | None) -> Samples:
-    parts = [(place, label_numbers(place, labels, task, classes)) for place, labels in _labelled(gathered)]
+    parts = [(place, _label_numbers(place, labels, task, classes)) for place, labels in _labelled(gathered)]
     for place, labels in parts:
         if labels.shape[1:] != parts[0][1].shape[1:]:
             raise InputError(f"{place}: its labels have another shape than those of {parts[0][0]}.")
     return Samples.of(gathered.inputs, np.concatenate([labels for _, labels in parts]), full_scale)
 
 
-def pooled(
-    blocks: Iterable[Block], test: Iterable[Block] | None, options: LoadOptions, hints: Hints = Hints()
+def pool_blocks(
+    blocks: Iterable[Block],
+    test: Iterable[Block] | None,
+    options: LoadOptions,
+    *,
+    classes: Sequence[str] | None = None,
+    full_scale: float | None = None,
+    memory_mb: float | None = None,
+    finite: bool = False,
 ) -> PartitionedData:
-    """Clients are numbered as they come, or by their names if a block has several."""
+    """Clients are numbered as they come, or by their names if a block has several.
+
+    With `finite`, training samples that are not finite are refused. Otherwise their client's updates are.
+    """
     forms: dict[str, str] = {}
     columns: list[Names] = [None, None]
 
@@ -145,19 +143,20 @@ def pooled(
         columns[:] = (known or own for known, own in zip(columns, block.names, strict=True))
         return block.ordered(*columns)
 
-    train = _gathered(map(matched, blocks), hints.memory_mb, forms, hints.is_finite)
+    train = _gathered(map(matched, blocks), memory_mb, forms, finite)
     if train is None:
         raise InputError("data: no client has any samples.")
-    held = None if test is None else _gathered(map(matched, test), hints.memory_mb, forms, finite=True)
+    held = None if test is None else _gathered(map(matched, test), memory_mb, forms, finite=True)
     if test is not None and held is None:
         raise InputError("test_data: it should hold at least one sample, and only finite values.")
     everything = [labels for part in (train, held) if part for _, labels in _labelled(part)]
-    task, classes = _task_of(everything[0], train.inputs, options.task), hints.classes
+    task = _task_of(everything[0], train.inputs, options.task)
+    classes = classes or train.blocks[0].classes
     if classes is None and (words := [labels.astype(str) for labels in everything if labels.dtype.kind in "US"]):
         if len(words) < len(everything):
             raise InputError("data: some labels are words and others numbers. Give all in one form.")
         classes = sorted({word for labels in words for word in np.unique(labels).tolist()}, key=natural)
-    full_scale = hints.full_scale if train.inputs.dtype == np.uint8 else None
+    full_scale = full_scale if train.inputs.dtype == np.uint8 else None
     pool = _samples(train, task, classes, full_scale)
     held_out = _samples(held, task, classes, full_scale) if held else None
     if task == "regression":
@@ -166,8 +165,8 @@ def pooled(
         tensors = [t for s in (pool, held_out) if s for t in (s.labels, s.inputs)[: 1 + (task == "next-token")]]
         classes = [str(number) for number in range(1 + max(int(tensor.max()) for tensor in tensors))]
     owners, names = _owners(train.blocks)
-    known = described(pool, classes).with_names(*columns)
-    return PartitionedData.from_owners(pool, owners, len(names), classes, held_out, names, known)
+    known = preprocessing_of(pool, classes).with_names(*columns)
+    return PartitionedData.from_owners(pool, owners, len(names), known, held_out, names)
 
 
 def _owners(blocks: Sequence[Block]) -> tuple[Array, list[str]]:
@@ -223,6 +222,8 @@ def prepare_samples(
 
 
 def as_array(value: Any) -> Array:
+    import torch
+
     if isinstance(value, torch.Tensor):
         return (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
     return np.asarray(value)

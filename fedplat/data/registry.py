@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from fedplat.core.settings import Slot
-from fedplat.data.file_sources import Images, Leaf, Npz, Text, UsersData
-from fedplat.data.sources import Cifar10, Cifar100, Digits, FashionMnist, Mnist, Own, PassedData, Source, Synthetic
+from fedplat.data.builtin import Cifar10, Cifar100, Digits, FashionMnist, Mnist, Synthetic
+from fedplat.data.readers.images import Images
+from fedplat.data.readers.leaf import Leaf
+from fedplat.data.readers.npz import Npz
+from fedplat.data.readers.text import Text
+from fedplat.data.sources import Own, PassedData, Source, UsersData
 from fedplat.data.tables.settings import Table
 
 

@@ -11,7 +11,7 @@ from fedplat.core.files import PathLike, user_path
 from fedplat.data.blocks import Block
 from fedplat.data.federated import PartitionedData
 from fedplat.data.from_python import ClientData, block_of
-from fedplat.data.pools import Hints, pooled
+from fedplat.data.pools import pool_blocks
 from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.readers import idx, npz
 
@@ -35,8 +35,8 @@ def site_blocks(name: str, given: SiteData, seed: int, *, test: bool) -> Iterato
 
 def load_site_data(name: str, given: SiteData, seed: int, options: LoadOptions, *, test: bool) -> PartitionedData:
     """As one client's data. From a file, bytes are pixels."""
-    hints = Hints(full_scale=255 if isinstance(given, str | os.PathLike) else None)
-    data = pooled(site_blocks(name, given, seed, test=test), None, options, hints)
+    full_scale = 255 if isinstance(given, str | os.PathLike) else None
+    data = pool_blocks(site_blocks(name, given, seed, test=test), None, options, full_scale=full_scale)
     if any(label != str(number) for number, label in enumerate(data.class_names)):
         raise InputError(f"{name}: its labels are words, which others would number otherwise. Use data.kind = 'npz'.")
     return data

@@ -1,24 +1,25 @@
-"""The public and generated data sets. Loading imports torch; naming does not."""
+"""The base of every kind of data, and the kinds whose samples come from a user's code. None imports torch."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import BeforeValidator, ConfigDict, Field, SerializeAsAny
 
-from fedplat.core.errors import InputError
+from fedplat.core import seeding, usercode
+from fedplat.core.errors import InputError, describe
 from fedplat.core.settings import PASSED, Part
-from fedplat.data import downloads
+from fedplat.data.federated import FederatedData, PartitionedData, Samples
 from fedplat.data.partitions import PARTITIONS, Iid, Partition, divide
 from fedplat.data.preprocessing import LoadOptions, Preprocessing
-from fedplat.data.readers import cifar, idx
 
-if TYPE_CHECKING:
-    from fedplat.data.federated import FederatedData, PartitionedData
+Sizes = list[Annotated[int, Field(ge=1, le=10**6)]]
+MemoryMb = Annotated[
+    float | None, Field(ge=0, le=1e12, description="larger data is mapped from a file; none: 15% of the memory")
+]
 
 
 class Source(Part):
@@ -46,120 +47,21 @@ class Divided(Source):
         Iid(), description="how the samples are divided among clients"
     )
 
-    def divided(self, data: PartitionedData, seed: int) -> PartitionedData:
-        pool = data.pool
-
+    def divided(self, pool: Samples, known: Preprocessing, test: Samples | None, seed: int) -> PartitionedData:
         def features(column: str | None) -> NDArray[Any]:
             if column is not None:
                 raise InputError("data.partition.column: only a table has columns.")
             return pool.inputs.numpy()
 
         owners = divide(self.partition, pool.labels.numpy(), features, self.clients, seed, self.kind)
-        return data.from_owners(pool, owners, self.clients, (), data.test, known=data.preprocessing)
-
-
-class PooledImages(Divided):
-    """A public set of images."""
-
-    class_names: ClassVar[Sequence[str]] = tuple("0123456789")
-    white: ClassVar[int] = 255
-
-    @abstractmethod
-    def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
-        """The training and test sets, with pixels as (N, H, W) or (N, C, H, W), and the classes' names."""
-
-    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> FederatedData:
-        train, held_out, class_names = self.read()
-
-        from fedplat.data.federated import PartitionedData, Samples
-
-        pool, test = (
-            Samples.of(np.array(x if x.ndim == 4 else x[:, None]), y, self.white) for x, y in (train, held_out)
-        )
-        return self.divided(PartitionedData.from_owners(pool, np.zeros(len(pool), int), 1, class_names, test), seed)
-
-
-class Digits(PooledImages):
-    """scikit-learn's 1,797 digits of 8x8 pixels; every fifth of each class is held out. Needs no download."""
-
-    kind: str = "digits"
-    white: ClassVar[int] = 16
-
-    def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        pixels, labels = digits.images.astype(np.uint8), digits.target.astype(np.int64)
-        held_out = np.zeros(len(labels), bool)
-        held_out[np.argsort(labels, kind="stable")[::5]] = True
-        return (pixels[~held_out], labels[~held_out]), (pixels[held_out], labels[held_out]), self.class_names
-
-
-class Mnist(PooledImages):
-    """60,000 handwritten digits of 28x28 pixels, and 10,000 for testing."""
-
-    kind: str = "mnist"
-    path: str | None = Field(None, description="folder with the four IDX files; else they are found or downloaded")
-    origin: ClassVar[downloads.Origin] = downloads.MNIST
-
-    def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
-        return *idx.read_folder(downloads.locate(self.origin, self.path), len(self.class_names)), self.class_names
-
-    def located(self) -> Source:
-        return self.model_copy(update={"path": str(downloads.locate(self.origin, self.path))})
-
-
-class FashionMnist(Mnist):
-    """60,000 photographs of clothes of 28x28 pixels, and 10,000 for testing."""
-
-    kind: str = "fashion-mnist"
-    origin: ClassVar[downloads.Origin] = downloads.FASHION_MNIST
-    class_names: ClassVar[Sequence[str]] = (
-        *("T-shirt", "trouser", "pullover", "dress", "coat"),
-        *("sandal", "shirt", "sneaker", "bag", "ankle boot"),
-    )
-
-
-class Cifar10(Mnist):
-    """50,000 colour photographs of 32x32 pixels in 10 classes, and 10,000 for testing."""
-
-    kind: str = "cifar-10"
-    path: str | None = Field(None, description="the binary version's archive or folder; else it is downloaded")
-    origin: ClassVar[downloads.Origin] = downloads.CIFAR_10
-    contents: ClassVar[cifar.Contents] = cifar.TEN
-
-    def read(self) -> tuple[idx.Labelled, idx.Labelled, Sequence[str]]:
-        return cifar.read(downloads.locate(self.origin, self.path), self.contents, self.origin.files[0])
-
-
-class Cifar100(Cifar10):
-    """The same in 100 classes."""
-
-    kind: str = "cifar-100"
-    origin: ClassVar[downloads.Origin] = downloads.CIFAR_100
-    contents: ClassVar[cifar.Contents] = cifar.HUNDRED
-
-
-class Synthetic(Source):
-    """FedProx's Synthetic(alpha, beta): 60 features and 10 classes, generated for each client. Takes no partition."""
-
-    kind: str = "synthetic"
-    alpha: float = Field(1.0, ge=0, le=100, description="spread of the mean of clients' labelling weights")
-    beta: float = Field(1.0, ge=0, le=100, description="spread of clients' feature means")
-    iid: bool = Field(False, description="all clients share one labelling and one feature distribution")
-    max_samples: int = Field(1000, ge=1, le=10**6, description="most samples that a client holds")
-
-    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> FederatedData:
-        from fedplat.data.synthetic import SyntheticData
-
-        return SyntheticData(seed, self.clients, self.alpha, self.beta, self.iid, self.max_samples)
+        return PartitionedData.from_owners(pool, owners, self.clients, known, test)
 
 
 class Own(Source):
     """For a deployment in which each client brings its own data, and the server has none."""
 
     kind: str = "own"
-    shape: list[Annotated[int, Field(ge=1, le=10**6)]] = Field([1], max_length=4, description="the shape of one input")
+    shape: Sizes = Field([1], max_length=4, description="the shape of one input")
     classes: int = Field(2, ge=2, le=10**6, description="labels run from 0 to one less than this")
     values: int = Field(1, ge=1, le=10**6, description="under regression, the numbers in a label")
     integers: bool = Field(False, description="inputs are whole numbers, such as tokens")
@@ -184,3 +86,30 @@ class PassedData(Source):
         raise InputError(
             "data.kind: 'python' means that the data is passed from Python, or with --data and --test-data."
         )
+
+
+class UsersData(Source):
+    """A function of the user's. The table's other keys are its keyword arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    memory_mb: MemoryMb = None
+    counts_itself: ClassVar[bool] = True
+
+    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> PartitionedData:
+        from fedplat.data.from_python import gather
+
+        try:
+            loader: Any = usercode.load(self.kind)
+            with seeding.seeded_torch(seed, "loader"):
+                found = usercode.call(loader, {"seed": seed, "clients": self.clients}, self.model_extra or {})
+            parts = found if isinstance(found, Mapping) and "clients" in found else {"clients": found}
+            if unknown := parts.keys() - {"clients", "test", "classes"}:
+                raise InputError(
+                    f"it returned the key {unknown.pop()!r}. Beside clients there may be test and classes."
+                )
+            names = None if parts.get("classes") is None else [str(name) for name in parts["classes"]]
+            return gather(parts["clients"], parts.get("test"), seed, options, names, self.memory_mb)
+        except InputError as error:
+            raise InputError(f"data.kind: {error}") from error
+        except (Exception, SystemExit) as error:
+            raise InputError(f"data.kind: {usercode.without_folder(self.kind)} raised {describe(error)}") from error

@@ -11,14 +11,17 @@ from __future__ import annotations
 import copy
 import hashlib
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from fedplat.core import seeding
 from fedplat.data.federated import Samples
 from fedplat.data.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    import torch
 
 FEATURES = 60
 CLASSES = 10
@@ -33,7 +36,7 @@ class SyntheticData:
 
     def __init__(self, seed: int, clients: int, alpha: float, beta: float, iid: bool, max_samples: int) -> None:
         self._seed, self._alpha, self._beta, self._iid = seed, alpha, beta, iid
-        self._device = torch.device("cpu")
+        self._device: torch.device | None = None
         self._shared = self._draw_rule(seeding.generator(seed, "synthetic-shared"), 0.0)
         spread = seeding.normal(seed, "synthetic-size", 0, np.arange(clients))[0]
         self.sizes = np.minimum(50 + np.exp(4 + 2 * spread), max_samples).astype(np.int64)
@@ -76,5 +79,5 @@ class SyntheticData:
             inputs.append(features.astype(np.float32))
             # einsum stays on this thread. NumPy's BLAS would start threads that compete with torch's.
             labels.append((np.einsum("nf,fc->nc", features, rule[:-1]) + rule[-1]).argmax(1))
-        pool = Samples(torch.from_numpy(np.concatenate(inputs)), torch.from_numpy(np.concatenate(labels)))
-        return pool.to(self._device)
+        pool = Samples.of(np.concatenate(inputs), np.concatenate(labels))
+        return pool if self._device is None else pool.to(self._device)

@@ -12,11 +12,14 @@ from PIL import Image
 
 import fedplat
 from fedplat import InputError
+from fedplat.data.builtin import Cifar10, Cifar100, Digits
 from fedplat.data.federated import label_counts
-from fedplat.data.file_sources import Images, Leaf, Npz, Text
 from fedplat.data.partitions import FeatureShift
 from fedplat.data.readers import npz
-from fedplat.data.sources import Cifar10, Cifar100, Digits
+from fedplat.data.readers.images import Images
+from fedplat.data.readers.leaf import Leaf
+from fedplat.data.readers.npz import Npz
+from fedplat.data.readers.text import Text
 
 RNG = np.random.default_rng(0)
 

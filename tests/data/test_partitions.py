@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedplat import InputError
+from fedplat.data.builtin import Digits
 from fedplat.data.partitions import Dirichlet, Iid, Labels, Skewed
-from fedplat.data.sources import Digits
 
 LABELS = np.arange(60_000) % 10
 

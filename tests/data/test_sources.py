@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from fedplat import InputError
 from fedplat.data import downloads
+from fedplat.data.builtin import Digits, FashionMnist, Mnist, Synthetic
 from fedplat.data.readers import idx
-from fedplat.data.sources import Digits, FashionMnist, Mnist, Synthetic
 from tests.helpers import write_idx_folder
 
 

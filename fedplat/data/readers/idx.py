@@ -53,30 +53,22 @@ Labelled = tuple[NDArray[np.uint8], NDArray[np.int64]]
 
 def read_folder(folder: Path, classes: int) -> tuple[Labelled, Labelled]:
     """The training and test sets in `folder`."""
-    paths = []
-    for name in FILES:
-        path = find(folder, name)
-        if path is None:
-            raise InputError(f"data.path: {folder} has no {name}. It needs, gzipped or not: {', '.join(FILES)}.")
-        paths.append(path)
-    train, test = _read_pair(paths[0], paths[1], classes), _read_pair(paths[2], paths[3], classes)
-    if train[0].shape[1:] != test[0].shape[1:]:
+    if missing := [name for name in FILES if find(folder, name) is None]:
+        raise InputError(f"data.path: {folder} has no {missing[0]}. It needs, gzipped or not: {', '.join(FILES)}.")
+    train, test = read_set(folder, classes, test=False), read_set(folder, classes, test=True)
+    if (size := train[0].shape[1:]) != (other := test[0].shape[1:]):
         raise InputError(
-            f"{paths[0]} has images of {train[0].shape[1:]} pixels, but {paths[2]} of {test[0].shape[1:]}."
+            f"{find(folder, FILES[0])} has images of {size} pixels, but {find(folder, FILES[2])} of {other}."
         )
     return train, test
 
 
-def read_set(folder: Path, *, test: bool) -> Labelled:
+def read_set(folder: Path, classes: int = 256, *, test: bool) -> Labelled:
     """The training set in `folder`, or the test set. The other need not be there."""
     names = FILES[2:] if test else FILES[:2]
-    images, labels = (find(folder, name) for name in names)
-    if images is None or labels is None:
+    images_path, labels_path = (find(folder, name) for name in names)
+    if images_path is None or labels_path is None:
         raise InputError(f"{folder} needs, gzipped or not, {' and '.join(names)}.")
-    return _read_pair(images, labels, 256)
-
-
-def _read_pair(images_path: Path, labels_path: Path, classes: int) -> Labelled:
     images, labels = read(images_path, 3), read(labels_path, 1)
     if len(images) != len(labels):
         raise InputError(f"{images_path} has {len(images):,} images, but {labels_path} has {len(labels):,} labels.")

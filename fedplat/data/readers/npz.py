@@ -1,4 +1,4 @@
-"""Reads .npz files a block at a time, so that one may be larger than memory."""
+"""The data kind `npz`. Files are read a block at a time, so that one may be larger than memory."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from fedplat.core.errors import InputError, unreadable
+from fedplat.data import folders
 from fedplat.data.blocks import Block
+from fedplat.data.file_sources import Arrays
 from fedplat.data.memmap import Array
 
 _TRAIN = (("inputs", "labels"), ("x", "y"), ("x_train", "y_train"))
@@ -20,6 +24,29 @@ _TEST = (("test_inputs", "test_labels"), ("x_test", "y_test"))
 _BLOCK_BYTES = 64e6
 _MOST_BYTES, _MOST_SAMPLE_VALUES = 2**41, 10**8
 _FORMS = "Give an .npz file with the arrays `inputs` and `labels`."
+
+
+class Npz(Arrays):
+    """NumPy arrays `inputs` and `labels`: one .npz file, or a folder with one for each client."""
+
+    kind: str = "npz"
+    client_array: str | None = Field(None, description="the array that names each sample's client")
+    integers: bool = Field(False, description="inputs are whole numbers, such as tokens, and stay so")
+    full_scale: ClassVar[float | None] = 255
+
+    def parts(self) -> tuple[Path, Path | None]:
+        train, test = super().parts()
+        first = train if train.is_file() else next(iter(sorted(train.glob("[!.]*.npz"))), None)
+        return train, test or (train if first and _has_test(first) else None)
+
+    def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
+        files = folders.files_in(path, (".npz",), () if is_test else [self.test_path])
+        key = self.client_array if str(path) == self.path and not is_test else None
+        for file, name in zip(files, folders.client_names(files), strict=True):
+            if is_test and file.parent == Path(self.path or "") and file != path and not _has_test(file):
+                continue
+            for block in blocks(file, test=is_test, owner=name * path.is_dir(), key=key):
+                yield as_model_takes(block, self.integers)
 
 
 @contextmanager
@@ -41,7 +68,7 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, str]]]:
         raise unreadable(path, error) from error
 
 
-def has_test(path: Path) -> bool:
+def _has_test(path: Path) -> bool:
     with _opened(path) as (_, names):
         return any(inputs in names for inputs, _ in _TEST)
 

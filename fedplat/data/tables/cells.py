@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fedplat.core.errors import InputError, printable
 from fedplat.core.names import folded, natural
-from fedplat.data.tables.read import Sheet
+from fedplat.data.tables.read import FileFormat, Sheet
 
 log = logging.getLogger("fedplat")
 MISSING = ("", *"? - -- \u2013 \u2014 . na n/a n.a. #n/a <na> nan null none missing \\n".split())  # noqa: SIM905
@@ -37,6 +37,13 @@ class Words:
     codes: NDArray[np.int32]
     names: list[str]
 
+    def counts(self, rows: NDArray[np.int64]) -> dict[str, int]:
+        """Each word that these rows hold, and how many hold it."""
+        codes, counts = np.unique(self.codes[rows], return_counts=True)
+        return {
+            self.names[code]: count for code, count in zip(codes.tolist(), counts.tolist(), strict=True) if code >= 0
+        }
+
     def ranks(self) -> NDArray[np.int64]:
         """Each row's place among the different names, in their natural order."""
         places = {name: number for number, name in enumerate(sorted(set(self.names), key=natural))}
@@ -56,7 +63,7 @@ def category_name(word: str, decimal: str = ".") -> str:
     return unicodedata.normalize("NFC", word)
 
 
-def warn_of_twins(title: str, words: Iterable[str]) -> None:
+def warn_of_lookalikes(title: str, words: Iterable[str]) -> None:
     """Of two words that differ only in case, in the width of their letters, or by a full stop."""
     seen: dict[str, str] = {}
     for word in words:
@@ -67,7 +74,8 @@ def warn_of_twins(title: str, words: Iterable[str]) -> None:
 
 class Cells:
     def __init__(self, sheet: Sheet, missing: Sequence[str] | None) -> None:
-        self.sheet, self.decimal = sheet, "."
+        self.sheet = sheet
+        self.decimal = "."
         self._missing = pa.array([word.lower() for word in (MISSING if missing is None else ["", *missing])])
         self._missing_numbers = [float(word) for word in missing or () if re.fullmatch(r"-?\d+(\.\d*)?", word)]
         self._plain: dict[int, NDArray[np.float64] | None] = {}
@@ -79,7 +87,7 @@ class Cells:
         except pa.ArrowException:
             kind = self.sheet.columns[place].type
             raise InputError(f"{self._name(place)} has the type {kind}. List it in data.ignore.") from None
-        column = pc.utf8_trim_whitespace(column) if self.sheet.how == "Parquet" else column
+        column = pc.utf8_trim_whitespace(column) if self.sheet.format is FileFormat.PARQUET else column
         is_missing = pc.is_in(pc.ascii_lower(column), self._missing if missing is None else missing)
         return pc.if_else(is_missing, None, column) if pc.any(is_missing).as_py() else column
 
@@ -139,7 +147,7 @@ class Cells:
                 if rows.any():
                     seen.setdefault(sign, (int(rows.argmax()), place))
         # A workbook's own numbers come with a point, whatever its texts have.
-        if self.sheet.how.startswith("workbook") and ".?" in seen:
+        if self.sheet.format is FileFormat.WORKBOOK and ".?" in seen:
             seen.setdefault(".", seen[".?"])
         fix = "Set data.decimal to '.' or ','."
         if "." in seen and "," in seen:
@@ -188,7 +196,7 @@ class Cells:
         owners = self.words(place, verbatim=True)
         if (absent := owners.codes < 0).any():
             raise InputError(f"{self.sheet.where(int(absent.argmax()), place)}: it is empty, so the row has no client.")
-        warn_of_twins(self._name(place), owners.names)
+        warn_of_lookalikes(self._name(place), owners.names)
         return owners
 
     def release(self, place: int) -> None:

@@ -17,7 +17,7 @@ from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.tables import identifiers
 from fedplat.data.tables.cells import Words
 from fedplat.data.tables.rows import Rows, listed_categories
-from fedplat.data.tables.summaries import NOTHING, CombinedSummary, Moments, Summary, moments_of
+from fedplat.data.tables.summaries import NO_VALUES, CombinedSummary, Moments, Summary
 
 if TYPE_CHECKING:
     from fedplat.data.tables.settings import Table
@@ -26,23 +26,16 @@ log = logging.getLogger("fedplat")
 Ints = NDArray[np.int64]
 
 
-def _counts(words: Words, rows: Ints) -> tuple[list[str], Ints]:
-    """Each word that these rows hold, and how many hold it."""
-    codes, counts = np.unique(words.codes[rows], return_counts=True)
-    return [words.names[code] for code in codes[codes >= 0].tolist()], counts[codes >= 0]
-
-
 def _common(words: Words, rows: Ints, min_rows: int) -> list[str]:
-    names, counts = _counts(words, rows)
-    return sorted(name for name, count in zip(names, counts, strict=True) if count >= min_rows)
+    return sorted(name for name, count in words.counts(rows).items() if count >= min_rows)
 
 
-def _moments(values: NDArray[np.float64], min_rows: int) -> Moments:
+def _safe_moments(moments: Moments, values: NDArray[np.float64], min_rows: int) -> Moments:
     """Where all but one or two rows are alike, a mean and a deviation would give those away, so they are left out."""
     if len(known := values[~np.isnan(values)]) < min_rows:
-        return NOTHING
+        return NO_VALUES
     usual = float(np.median(known))
-    return (len(known), usual, 0.0) if min_rows > 2 and (known != usual).sum() <= 2 else moments_of(values)
+    return (len(known), usual, 0.0) if min_rows > 2 and (known != usual).sum() <= 2 else moments
 
 
 def check_header(file: Path, rows: Rows, table: Table) -> None:
@@ -55,27 +48,25 @@ def check_header(file: Path, rows: Rows, table: Table) -> None:
         raise InputError(f"{file}: its header may be a row of data. List the columns' names in data.columns.")
 
 
-def disclosed(rows: Rows, own: Ints, training: Ints, table: Table, min_rows: int) -> Summary:
-    """The summary that a site sends, which has the rows `own` and trains on some of them."""
-    is_regression, listed = not isinstance(rows.label, Words), listed_categories(table)
-    if len(training) < min_rows:
-        return Summary(0, blank=[*rows.numbers, *rows.words, *rows.blank], label=NOTHING if is_regression else None)
-    summary = Summary(len(training), blank=rows.blank)
+def disclosed(whole: Summary, rows: Rows, own: Ints, training: Ints, table: Table, min_rows: int) -> Summary:
+    """What a site sends of its `whole` summary. It has the rows `own`, and trains on some of them."""
+    if whole.rows < min_rows:
+        return Summary(0, blank=[*rows.numbers, *rows.words, *rows.blank], label=whole.label and NO_VALUES)
+    summary = Summary(whole.rows, blank=whole.blank, label=whole.label)
+    listed = listed_categories(table)
     vouched = {*listed, *(folded(str(name)) for name in table.not_identifiers)}
     for name, values in rows.numbers.items():
         if name not in vouched and identifiers.are_identifying_numbers(name, values[own]):
             summary.withheld.append(name)
         else:
-            summary.numbers[name] = _moments(values[training], min_rows)
+            summary.numbers[name] = _safe_moments(whole.numbers[name], values[training], min_rows)
     for name, words in rows.words.items():
-        if name not in vouched and identifiers.are_identifying_words(name, *_counts(words, own)):
+        if name not in vouched and identifiers.are_identifying_words(name, words.counts(own)):
             summary.withheld.append(name)
         else:
             summary.categories[name] = listed.get(name) or _common(words, training, min_rows)
     if isinstance(rows.label, Words):
         summary.classes = list(table.classes or _common(rows.label, own, min_rows))
-    elif rows.label is not None:
-        summary.label = moments_of(rows.label[training])
     return summary
 
 
@@ -94,16 +85,16 @@ def warn_of_withheld(summary: Summary) -> None:
         )
 
 
-def warn_of_other_features(
-    known: Preprocessing, sent: CombinedSummary, small_clients: int, table: Table, min_rows: int
-) -> None:
+def warn_of_other_features(known: Preprocessing, sent: CombinedSummary, table: Table, min_rows: int) -> None:
     """Say how the preprocessing that real sites would lead to differs from `known`, which a simulation uses."""
     try:
         real = sent.preprocessing(known.task == "regression", table, warns=False)
     except InputError as error:
         log.warning("Real sites would send too little to train on: %s", error)
         return
-    columns, found = {column.name: column for column in real.columns or ()}, list[str]()
+    columns = {column.name: column for column in real.columns or ()}
+    small_clients = sent.clients_without_rows
+    found = []
     if withheld := [column.name for column in known.columns or () if column.name not in columns]:
         found.append(
             f"They would leave out {_some(withheld)} as identifiers (see data.ignore and data.not_identifiers)."

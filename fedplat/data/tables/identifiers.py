@@ -52,16 +52,16 @@ def _are_serial_codes(words: list[str]) -> bool:
     return len(words) > 2 and len(prefixes) == 1 and None not in prefixes
 
 
-def are_identifying_words(name: str, words: list[str], counts: NDArray[np.int64]) -> bool:
-    """`name` is the column's, folded. `counts` has the rows that hold each word."""
+def are_identifying_words(name: str, counts: dict[str, int]) -> bool:
+    """`name` is the column's, folded. `counts` has each word, and how many rows hold it."""
+    words = list(counts)
     if not words or _FLAGS.issuperset(map(str.casefold, words)):
         return False
-    rows = int(counts.sum())
-    coded = sum(count for word, count in zip(words, counts.tolist(), strict=True) if _CODE.search(word))
+    rows = sum(counts.values())
+    coded = sum(count for word, count in counts.items() if _CODE.search(word))
     # Small numbers, such as hours, are categories only where the experiment says so.
-    is_spread = rows**2 / np.square(counts.astype(float)).sum() > _MOST_EVEN and not all(
-        word.isdigit() and len(word) < 3 for word in words
-    )
+    are_small_numbers = all(word.isdigit() and len(word) < 3 for word in words)
+    is_spread = rows**2 / sum(count**2 for count in counts.values()) > _MOST_EVEN and not are_small_numbers
     is_named = _has_an_identifiers_name(name)
     return is_named or 2 * coded > rows or is_spread or _are_full_names(words) or _are_serial_codes(words)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,7 +36,7 @@ _KEPT_BYTES = 2e8
 _FURTHEST = 1e6
 
 
-def features(rows: Rows, known: Preprocessing, own: Ints) -> Iterator[Array]:
+def _features(rows: Rows, known: Preprocessing, own: Ints) -> Iterator[Array]:
     """Of some rows, a block at a time. A category that training never saw is all zeros, as a missing one is."""
     width, places = known.input_shape[0], {}
     for column in known.columns or ():
@@ -58,7 +58,7 @@ def features(rows: Rows, known: Preprocessing, own: Ints) -> Iterator[Array]:
         yield block
 
 
-def labels(rows: Rows, known: Preprocessing) -> Array:
+def _labels(rows: Rows, known: Preprocessing) -> Array:
     if isinstance(rows.label, Words):
         numbers = {name: number for number, name in enumerate(known.classes)}
         for name in set(rows.label.names) - numbers.keys():
@@ -70,6 +70,17 @@ def labels(rows: Rows, known: Preprocessing) -> Array:
     return scaled.clip(-_FURTHEST, _FURTHEST).astype(np.float32)[:, None]
 
 
+def _samples(table: Table, known: Preprocessing, files: Iterable[Rows], own: Ints | None = None) -> Samples:
+    """Of all the rows of some files, or of the rows `own` of one."""
+    store, labels = Store(table.memory_mb), []
+    for rows in files:
+        chosen = np.arange(len(rows)) if own is None else own
+        for block in _features(rows, known, chosen):
+            store.add(block)
+        labels.append(_labels(rows, known)[chosen])
+    return Samples.of(store.finish(), np.concatenate(labels))
+
+
 def _warn_of_unseen(rows: Rows, known: Preprocessing) -> None:
     for column in known.columns or ():
         if (words := rows.words.get(column.name)) and (unseen := sorted(set(words.names) - set(column.categories))):
@@ -77,22 +88,22 @@ def _warn_of_unseen(rows: Rows, known: Preprocessing) -> None:
 
 
 def _files(table: Table, path: Path) -> list[Path]:
-    return files_in(path, SUFFIXES, (table.test_path, table.preprocessing)) if path.is_dir() else [path]
+    return files_in(path, SUFFIXES, but=(table.test_path, table.preprocessing))
 
 
 def new_samples(table: Table, path: Path, known: Preprocessing, labelled: bool) -> tuple[Samples, list[str]]:
     """The rows of a file or a folder as a trained model takes them, and where each one stands."""
-    store, all_labels, places = Store(table.memory_mb), [], []
-    for file in files_in(path, SUFFIXES) if path.is_dir() else [path]:
+    places: list[str] = []
+
+    def read(file: Path) -> Rows:
         rows = read_rows(file, table, known.task, known, labelled)
         _warn_of_unseen(rows, known)
-        for block in features(rows, known, np.arange(len(rows))):
-            store.add(block)
-        all_labels.append(labels(rows, known))
-        places += [] if labelled else [f"{file.name}:{line}" for line in rows.lines.tolist()]
-    if not sum(map(len, all_labels)):
+        places.extend([] if labelled else (f"{file.name}:{line}" for line in rows.lines.tolist()))
+        return rows
+
+    if not (samples := _samples(table, known, map(read, files_in(path, SUFFIXES)))):
         raise InputError(f"{path} has no rows.")
-    return Samples.of(store.finish(), np.concatenate(all_labels)), places
+    return samples, places
 
 
 def _divided(table: Table, rows: Rows, seed: int) -> tuple[Ints, list[str]]:
@@ -113,57 +124,57 @@ def _divided(table: Table, rows: Rows, seed: int) -> tuple[Ints, list[str]]:
     return owners, [str(client) for client in range(table.clients)]
 
 
-def _one_client(rows: Rows) -> Rows:
-    if rows.clients and len(rows.clients.names) > 1:
-        raise InputError(f"{rows.path} has the rows of several clients, but in a folder each file is one client.")
-    return rows
+def _summaries(
+    table: Table, rows: Rows, own: Ints, client: int, seed: int, options: LoadOptions
+) -> tuple[Summary, Summary]:
+    """Of a client that has the rows `own`: the whole summary, and what a real site would send of it."""
+    training = own[training_rows(len(own), options.holdout, seed, client)]
+    whole = summarise(rows, own, training)
+    return whole, disclosure.disclosed(whole, rows, own, training, table, options.min_rows)
 
 
-def _training(own: Ints, client: int, seed: int, options: LoadOptions) -> Ints:
-    return own[training_rows(len(own), options.holdout, seed, client)]
+def _rows_by_client(owners: Ints) -> Iterator[tuple[int, Ints]]:
+    order = np.argsort(owners, kind="stable")
+    clients, starts = np.unique(owners[order], return_index=True)
+    groups = zip(clients.tolist(), np.split(order, starts[1:]), strict=False)
+    return ((client, own) for client, own in groups if client >= 0)
 
 
 def load(table: Table, seed: int, options: LoadOptions) -> PartitionedData:
-    path, known, tally = table.parts()[0], table.given_preprocessing(), CombinedSummary()
-    # What real sites would send of the same rows.
-    sent, small_clients = CombinedSummary(), 0
-    files, kept, owners = _files(table, path), {}, []
-    is_small = not path.is_dir() or sum(file.stat().st_size for file in files if file.is_file()) < _KEPT_BYTES
+    path, test_path = table.parts()
+    known = table.given_preprocessing()
+    files = _files(table, path)
     names = client_names(files)
+    is_small = not path.is_dir() or sum(file.stat().st_size for file in files if file.is_file()) < _KEPT_BYTES
+    all_whole, all_sent = CombinedSummary(), CombinedSummary()
+    kept, all_owners = {}, []
     for number, file in enumerate(files):
         rows = read_rows(file, table, known.task if known else options.task, known, keeps_clients=True)
-        if path.is_dir():
-            owners.append(np.full(len(_one_client(rows)), number))
+        if not path.is_dir():
+            owners, names = _divided(table, rows, seed)
+        elif rows.clients and len(rows.clients.names) > 1:
+            raise InputError(f"{file} has the rows of several clients, but in a folder each file is one client.")
         else:
-            found, names = _divided(table, rows, seed)
-            owners.append(found)
-        order = np.argsort(owners[-1], kind="stable")
-        clients, starts = np.unique(owners[-1][order], return_index=True)
-        for client, own in zip(clients.tolist(), np.split(order, starts[1:]), strict=False) if not known else ():
-            if client >= 0:
-                training = _training(own, client, seed, options)
-                tally.add(str(file), summarise(rows, own, training))
-                sent.add(str(file), disclosure.disclosed(rows, own, training, table, options.min_rows))
-                small_clients += len(training) < options.min_rows
+            owners = np.full(len(rows), number)
+        all_owners.append(owners)
         if not len(rows):
             log.warning("%s has no rows.", file)
         if known:
             _warn_of_unseen(rows, known)
-        kept[file] = rows if is_small else None
+        else:
+            for client, own in _rows_by_client(owners):
+                whole, sent = _summaries(table, rows, own, client, seed, options)
+                all_whole.add(str(file), whole)
+                all_sent.add(str(file), sent)
+        if is_small:
+            kept[file] = rows
     if known is None:
-        known = tally.preprocessing(options.task == "regression", table)
-        disclosure.warn_of_other_features(known, sent, small_clients, table, options.min_rows)
-
-    store, all_labels = Store(table.memory_mb), []
-    for file in files:
-        if (rows_again := kept.pop(file)) is None:
-            rows_again = read_rows(file, table, known.task, known)
-        for block in features(rows_again, known, np.arange(len(rows_again))):
-            store.add(block)
-        all_labels.append(labels(rows_again, known))
-    pool = Samples.of(store.finish(), np.concatenate(all_labels))
-    test = new_samples(table, test_path, known, True)[0] if (test_path := table.parts()[1]) else None
-    return PartitionedData.from_owners(pool, np.concatenate(owners), len(names), known.classes, test, names, known)
+        known = all_whole.preprocessing(options.task == "regression", table)
+        disclosure.warn_of_other_features(known, all_sent, table, options.min_rows)
+    again = (kept.pop(file) if is_small else read_rows(file, table, known.task, known) for file in files)
+    pool = _samples(table, known, again)
+    test = new_samples(table, test_path, known, True)[0] if test_path else None
+    return PartitionedData.from_owners(pool, np.concatenate(all_owners), len(names), known, test, names)
 
 
 @dataclass(frozen=True)
@@ -178,26 +189,24 @@ class SiteTable:
     @classmethod
     def of(cls, table: Table, file: Path | None, client: int, seed: int, options: LoadOptions) -> SiteTable:
         is_shared = file is None and not table.parts()[0].is_dir()
-        files = [file] if file else _files(table, table.parts()[0])
-        if file is None and not is_shared and client >= len(files):
-            raise InputError(f"--number: found {client}, but {table.path} has only {len(files)} files.")
-        rows = read_rows(
-            file := files[0 if file or is_shared else client], table, options.task, keeps_clients=is_shared
-        )
+        if file is None:
+            files = _files(table, table.parts()[0])
+            if not is_shared and client >= len(files):
+                raise InputError(f"--number: found {client}, but {table.path} has only {len(files)} files.")
+            file = files[0 if is_shared else client]
+        rows = read_rows(file, table, options.task, keeps_clients=is_shared)
         own = np.flatnonzero(_divided(table, rows, seed)[0] == client) if is_shared else np.arange(len(rows))
         if not len(own) and not is_shared:
             log.warning("%s has no rows.", file)
         disclosure.check_header(file, rows, table)
-        summary = disclosure.disclosed(rows, own, _training(own, client, seed, options), table, options.min_rows)
-        return cls(table, file, own, summary)
+        _, sent = _summaries(table, rows, own, client, seed, options)
+        return cls(table, file, own, sent)
 
     def samples(self, known: Preprocessing) -> Samples:
-        rows, store = read_rows(self.file, self.table, known.task, known), Store(self.table.memory_mb)
+        rows = read_rows(self.file, self.table, known.task, known)
         if self.table.preprocessing:
             _warn_of_unseen(rows, known)
-        for block in features(rows, known, self.own):
-            store.add(block)
-        return Samples.of(store.finish(), labels(rows, known)[self.own])
+        return _samples(self.table, known, [rows], self.own)
 
 
 def count_clients(table: Table, task: str) -> int:

@@ -1,13 +1,17 @@
-"""A file as named columns of cells: CSV and its kin, xlsx or Parquet."""
+"""Reads a file as named columns of cells: CSV with any separator, xlsx or Parquet."""
 
 from __future__ import annotations
 
+import csv
 import itertools
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -16,67 +20,50 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedplat.core.errors import InputError, printable, suggest, unreadable
+from fedplat.core.errors import InputError, describe, printable, suggest, unreadable
 from fedplat.core.names import folded
-from fedplat.data.tables.records import HEAD_ROWS, Record, text_records, workbook_records
+from fedplat.core.text import text_lines
+from fedplat.data.tables.header import COMMENT, HEAD_ROWS, ExpectedHeader, Fit, Record, filled
 
 log = logging.getLogger("fedplat")
 SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".parquet", ".pq", ".xlsx")
-MOST_COLUMNS = 50_000
+#: Of two that fit alike, the earlier is the less likely to be there by chance.
+_SEPARATORS = ("\t", ";", "|", ",")
+_MOST_COLUMNS = 50_000
+_MOST_LINE = 2**24
 _MOST_BYTES = 2**34
+_MOST_WORKBOOK_BYTES = 2**32
 _BLOCK_CELLS = 200_000
 
 
+class FileFormat(Enum):
+    TEXT = auto()
+    WORKBOOK = auto()
+    PARQUET = auto()
+
+
 @dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(ExpectedHeader):
     """What is known of a file before it is read."""
 
-    #: Names by which the header is told from a title.
-    wanted: Sequence[str]
-    #: For a file that may have no header, its columns' names; empty to number them from 1.
-    columns: Sequence[str] | None = None
-    #: One of `columns` that the file may lack.
-    optional: str | None = None
     sheet: str | None = None
     separator: str | None = None
     #: None for a file that has no such setting, and is UTF-8.
     encoding: str | None = None
     decimal: str | None = None
 
-    def header_in(self, head: list[Record]) -> tuple[tuple[int, int], int]:
-        """How like a header the likeliest row is, and its place. A match of 0 means that there is none."""
-        wanted = set(map(folded, self.wanted if self.columns is None else self.columns))
-        scores = [(len(wanted & set(map(folded, cells))), len(_filled(cells))) for _, cells in head] or [(0, 0)]
-        matches, width = max(scores)
-        # Where there may be no header, one cell that looks like a name proves little.
-        is_found = matches and (self.columns is None or 2 * matches > len(wanted))
-        return (matches, width) if is_found else (0, 0), scores.index((matches, width))
-
-    def fit(self, head: list[Record]) -> tuple[int, ...]:
-        width, rows = (Counter(len(cells) for _, cells in head).most_common(1) or [(0, 0)])[0]
-        is_even = width > 1 and 2 * rows > len(head)
-        return *self.header_in(head)[0], is_even and width == len(self.columns or ()), is_even, bool(head)
-
-
-def _filled(cells: list[str]) -> list[str]:
-    """Without the blank ones at its end."""
-    count = len(cells)
-    while count and not cells[count - 1].strip():
-        count -= 1
-    return cells[:count]
-
 
 @dataclass
 class Sheet:
     path: Path
     names: list[str]
-    #: Text with no outer spaces, or from Parquet also float64. An empty cell may be null.
+    #: Text with no outer spaces, or from Parquet any type. An empty cell may be null.
     columns: list[Any]
     lines: NDArray[np.int64]
-    #: None for a file that has real numbers.
-    separator: str | None = None
+    format: FileFormat
     #: How it was read, for people.
-    how: str = ""
+    description: str
+    separator: str | None = None
 
     def where(self, row: int, column: int) -> str:
         unit = "line" if self.separator else "row"
@@ -98,7 +85,7 @@ class Sheet:
         return [text or "" for text in pc.cast(self.columns[column], pa.string()).to_pylist()]
 
 
-def read_sheet(path: Path, form: ReadOptions) -> Sheet:
+def read_sheet(path: Path, options: ReadOptions) -> Sheet:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -107,66 +94,122 @@ def read_sheet(path: Path, form: ReadOptions) -> Sheet:
         if magic in (b"\xd0\xcf\x11\xe0", b"\x1f\x8b\x08\x00", b"\x1f\x8b\x08\x08"):
             raise InputError(f"{path} is compressed, encrypted or an old .xls workbook. Save it as .csv or .xlsx.")
         if magic == b"PAR1":
-            return _parquet(path)
-        if magic == b"PK\x03\x04":
-            with workbook_records(path, form.fit, form.sheet, form.decimal or ".") as records:
-                return _sheet(path, records, form, None)
-        with text_records(path, form.fit, form.separator, form.encoding) as (records, separator):
-            return _sheet(path, records, form, separator)
+            return _read_parquet(path)
+        return _read_workbook(path, options) if magic == b"PK\x03\x04" else _read_text(path, options)
     except OSError as error:
         raise unreadable(path, error) from error
 
 
-def _names(path: Path, head: list[Record], form: ReadOptions, is_ragged: bool) -> tuple[list[str], int]:
-    """The columns' names, and how many of the first records are not data."""
-    (matches, _), place = form.header_in(head)
-    if matches:
-        names = [cell.replace("\ufeff", "").strip() for cell in _filled(head[place][1])]
-        # NumPy and others write the header as a comment.
-        if folded(bare := re.sub(r"^[#% ]+(\w+: *)?", "", names[0])) in map(folded, form.columns or form.wanted):
-            names[0] = bare
-        return names, place + 1
-    if not head:
-        raise InputError(f"{path} is empty.")
-    if form.columns is None:
-        line, cells = max(head[:10], key=lambda record: len(_filled(record[1])))
-        known = [printable(cell, 40) for cell in _filled(cells)[:30]]
-        raise InputError(
-            f"{path} has no header with {form.wanted[0]!r} in its first {HEAD_ROWS} rows. Line {line} may be one. "
-            f"{suggest(form.wanted[0], known)} If it has no header, list its names in data.columns."
-        )
-    skipped = _lines_above(head)
-    width = max(len(_filled(cells)) for _, cells in head[skipped:])
-    names = list(form.columns) or [str(number + 1) for number in range(width)]
-    is_short = (width if is_ragged else len(head[-1][1])) == len(names) - 1
-    return [name for name in names if not (is_short and folded(name) == folded(form.optional or ""))], skipped
+def _fit(records: Iterator[Record], options: ReadOptions) -> Fit:
+    """Of as many of the first records as can be read."""
+    head: list[Record] = []
+    with suppress(InputError):
+        head.extend(itertools.islice(records, HEAD_ROWS))
+    return options.fit(head)
 
 
-def _lines_above(head: list[Record]) -> int:
-    """In a table with no header, how many of the first records are comments or a title."""
-    width = Counter(len(cells) for _, cells in head[len(head) // 2 :]).most_common(1)[0][0]
-    for place, (_, cells) in enumerate(head):
-        text = (cells[0] if len(cells) == width else "|".join(cells)).strip()
-        # A row of the table's own width may be data, whose first cell is such as #1 or #N/A.
-        is_comment = re.match(r"[#%|]+\s|//" if len(cells) == width else r"[#%|;]|//|--", text)
-        is_title = (
-            len(_filled(cells)) == 1 < width and (len(cells) == 1 or " " in text) and re.search(r"[^\W\d_]", text)
-        )
-        is_phrase = len(cells) < width and " " in cells[0].strip() and all(re.search(r"[^\W\d_]", c) for c in cells)
-        if not (is_comment or is_title or is_phrase):
-            return place
-    return 0
+def _read_text(path: Path, options: ReadOptions) -> Sheet:
+    """The separator is the one that shows the header. csv.Sniffer fails under a title, and splits decimal commas."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MOST_LINE))
+    with closing(text_lines(path, options.encoding, _MOST_LINE)) as lines:
+        first = list(itertools.islice(lines, 5 * HEAD_ROWS))
+        separators = [options.separator] if options.separator else list(_SEPARATORS)
+        if first and (stated := re.fullmatch(r'\ufeff?"?sep=([^"\r\n])"?[;,\t ]*[\r\n]*', first[0], re.I)):
+            first[0] = "\n"
+            separators = [options.separator or stated[1]]
+        _blank_comments(path, first, separators, options)
+        best = max(separators, key=lambda separator: _fit(_split(path, first, separator), options))
+        return _to_columns(path, _split(path, itertools.chain(first, lines), best), options, best)
 
 
-def _sheet(path: Path, records: Iterator[Record], form: ReadOptions, separator: str | None) -> Sheet:
+def _blank_comments(path: Path, lines: list[str], separators: list[str], options: ReadOptions) -> None:
+    """Those at the top, so that their quotes are not parsed. A comment may be the header, and a bar a separator."""
+    is_text = (line.strip() and (not COMMENT.match(line) or line.lstrip().startswith("|")) for line in lines)
+    for place in range(next((place for place, found in enumerate(is_text) if found), 0)):
+        if not any(_fit(_split(path, [lines[place]], own), options).names_found for own in separators):
+            lines[place] = "\n"
+
+
+def _split(path: Path, lines: Iterable[str], separator: str) -> Iterator[Record]:
+    # Strict reading notices a quote that is never closed, but would also refuse a space after one that is.
+    spaced = re.compile(rf'" +(?={re.escape(separator)}|\r?$)')
+    tidied = (spaced.sub('"', line) if '" ' in line else line for line in lines)
+    reader = csv.reader(tidied, delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip().strip("\x1a"):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: its quotes do not pair up ({error}).") from None
+
+
+def _read_workbook(path: Path, options: ReadOptions) -> Sheet:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MOST_WORKBOOK_BYTES:
+                raise InputError(f"{path} unpacks to more than 4 GiB, which is the most. Save it as CSV.")
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as one,
+            path.open("rb") as other,
+            closing(openpyxl.load_workbook(one, read_only=True, data_only=True)) as values,
+            closing(openpyxl.load_workbook(other, read_only=True)) as formulas,
+        ):
+
+            def records(title: str) -> Iterator[Record]:
+                return _worksheet_records(path, values[title], formulas[title], options.decimal or ".")
+
+            fits = {page.title: _fit(records(page.title), options) for page in values.worksheets}
+            return _to_columns(path, records(_choose_sheet(path, fits, options.sheet)), options, None)
+    except (InputError, OSError):
+        raise
+    except Exception as error:
+        raise InputError(f"{path} cannot be read as an .xlsx workbook: {describe(error)}") from error
+
+
+def _worksheet_records(path: Path, values: Any, formulas: Any, decimal: str) -> Iterator[Record]:
+    """Numbers are written with the `decimal` mark that the workbook's texts have."""
+    # Some programs state a wrong size, past which rows would be lost.
+    values.reset_dimensions()
+    formulas.reset_dimensions()
+    for line, rows in enumerate(zip(values.iter_rows(min_row=1), formulas.iter_rows(min_row=1), strict=True), 1):
+        texts = []
+        for cell, formula in zip(*rows, strict=True):
+            if cell.value is None and formula.data_type == "f" and cell.data_type != "str":
+                raise InputError(
+                    f"{path}, cell {formula.coordinate}: its formula has no value. Save it from a spreadsheet."
+                )
+            text = "" if cell.value is None else str(cell.value)
+            texts.append(text.removesuffix(".0").replace(".", decimal) if isinstance(cell.value, float) else text)
+        if "".join(texts).strip():
+            yield line, texts
+
+
+def _choose_sheet(path: Path, fits: dict[str, Fit], name: str | None) -> str:
+    most = max(fits.values()).names_found
+    chosen = [
+        title for title, fit in fits.items() if (title == name if name else fit.names_found == most and fit.has_rows)
+    ]
+    if len(chosen) == 1 or (not name and not chosen):
+        return (chosen or list(fits))[0]
+    problem = f"has no sheet {name!r}" if name else "has several sheets that could be the table"
+    raise InputError(f"{path} {problem}. Set data.sheet to one of: {', '.join(chosen or fits)}.")
+
+
+def _to_columns(path: Path, records: Iterator[Record], options: ReadOptions, separator: str | None) -> Sheet:
+    """With no `separator` the records are a workbook's, which end at their last value."""
     head = list(itertools.islice(records, HEAD_ROWS))
-    names, skipped = _names(path, head, form, is_ragged=separator is None)
-    if (width := len(names)) > MOST_COLUMNS:
-        raise InputError(f"{path} has {width:,} columns, and the most is {MOST_COLUMNS:,}.")
+    names, skipped, has_header = options.find(path, head, is_ragged=separator is None)
+    if (width := len(names)) > _MOST_COLUMNS:
+        raise InputError(f"{path} has {width:,} columns, and the most is {_MOST_COLUMNS:,}.")
 
     def fitted(line: int, cells: list[str]) -> list[str]:
-        if len(_filled(cells)) > width or (separator and len(cells) < width):
-            count = len(_filled(cells)) if len(cells) > width else len(cells)
+        if len(filled(cells)) > width or (separator and len(cells) < width):
+            count = len(filled(cells)) if len(cells) > width else len(cells)
             cells_text = "1 cell" if count == 1 else f"{count} cells"
             hint = " Quote a cell that holds the separator." if separator and count > width else ""
             raise InputError(f"{path}, line {line}: it has {cells_text}, and the table {width} columns.{hint}")
@@ -179,18 +222,17 @@ def _sheet(path: Path, records: Iterator[Record], form: ReadOptions, separator: 
         for chunk, column in zip(chunks, zip(*cells, strict=True), strict=True):
             chunk.append(pc.utf8_trim_whitespace(pa.array(column, pa.string())))
         lines.append(np.fromiter((line for line, _ in block), np.int64, len(block)))
-    header = "no header"
-    if form.header_in(head)[0][0]:
-        header = f"header in {'line' if separator else 'row'} {head[skipped - 1][0]}"
-    elif skipped:
+    if skipped and not has_header:
         log.warning(
             "%s: the table begins in line %d, and what is above is taken for a comment.", path, head[skipped][0]
         )
-    how = f"separator {separator!r}, {header}" if separator else f"workbook, {header}"
-    return Sheet(path, names, [pa.chunked_array(c, pa.string()) for c in chunks], np.concatenate(lines), separator, how)
+    header = f"header in {'line' if separator else 'row'} {head[skipped - 1][0]}" if has_header else "no header"
+    kind, title = (FileFormat.TEXT, f"separator {separator!r}") if separator else (FileFormat.WORKBOOK, "workbook")
+    columns = [pa.chunked_array(chunk, pa.string()) for chunk in chunks]
+    return Sheet(path, names, columns, np.concatenate(lines), kind, f"{title}, {header}", separator)
 
 
-def _parquet(path: Path) -> Sheet:
+def _read_parquet(path: Path) -> Sheet:
     import pyarrow.parquet
 
     try:
@@ -201,4 +243,4 @@ def _parquet(path: Path) -> Sheet:
             table = file.read([name for name in file.schema_arrow.names if not name.startswith("__index_level_")])
     except pa.ArrowException as error:
         raise InputError(f"{path} cannot be read as Parquet: {printable(str(error))}") from error
-    return Sheet(path, table.column_names, table.columns, np.arange(1, len(table) + 1), how="Parquet")
+    return Sheet(path, table.column_names, table.columns, np.arange(1, len(table) + 1), FileFormat.PARQUET, "Parquet")

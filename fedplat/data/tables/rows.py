@@ -59,12 +59,15 @@ def read_rows(
     """With `known`, the columns and their kinds are the model's."""
     label = str(table.label)
     wanted = [label, *(column.name for column in (known and known.columns) or ())]
-    optional, encoding = None if labelled else label, table.encoding_of(path)
-    form = ReadOptions(wanted, table.names, optional, table.sheet, table.separator, encoding, table.decimal)
-    cells = Cells(sheet := read_sheet(path, form), table.missing)
+    optional = None if labelled else label
+    encoding = table.encoding_of(path)
+    sheet = read_sheet(
+        path, ReadOptions(wanted, table.names, optional, table.sheet, table.separator, encoding, table.decimal)
+    )
     label_place = sheet.find(label, "data.label") if labelled else None
     if label_place is not None and table.unlabelled == "drop":
-        cells = _without_unlabelled(cells, label_place, table)
+        _drop_unlabelled(sheet, label_place, table)
+    cells = Cells(sheet, table.missing)
     kinds = _known_kinds(sheet, table, known) if known else _found_kinds(cells, table)
     numeric = [place for place, is_numeric in kinds.items() if is_numeric]
     numeric += [label_place] if label_place is not None and task == "regression" else []
@@ -73,11 +76,8 @@ def read_rows(
     rows = Rows(path, sheet.lines)
     if label_place is not None:
         rows.label = _labels(cells, label_place, table, task, known)
-    if (
-        table.client_column is not None
-        and (place := sheet.place(str(table.client_column))) is not None
-        and keeps_clients
-    ):
+    has_clients = keeps_clients and table.client_column is not None
+    if has_clients and (place := sheet.place(str(table.client_column))) is not None:
         rows.clients = cells.clients(place)
     for place, is_numeric in kinds.items():
         name = folded(sheet.names[place])
@@ -88,16 +88,15 @@ def read_rows(
         else:
             rows.words[name] = cells.words(place)
         cells.release(place)
-    details.debug("%s: %s rows; %s, decimal mark %r", path, f"{len(rows):,}", sheet.how, cells.decimal)
+    details.debug("%s: %s rows; %s, decimal mark %r", path, f"{len(rows):,}", sheet.description, cells.decimal)
     return rows
 
 
-def _without_unlabelled(cells: Cells, place: int, table: Table) -> Cells:
-    sheet, kept = cells.sheet, cells.words(place).codes >= 0
+def _drop_unlabelled(sheet: Sheet, place: int, table: Table) -> None:
+    kept = Cells(sheet, table.missing).words(place).codes >= 0
     if not kept.all():
         log.warning("%s: %s rows have no label, and are dropped.", sheet.path, f"{int((~kept).sum()):,}")
         sheet.columns, sheet.lines = [column.filter(kept) for column in sheet.columns], sheet.lines[kept]
-    return Cells(sheet, table.missing)
 
 
 def _features(sheet: Sheet, table: Table) -> list[int]:
@@ -125,14 +124,11 @@ def _found_kinds(cells: Cells, table: Table) -> dict[int, bool | None]:
         if not any(folded(own) == folded(str(name)) for own in sheet.names):
             log.warning("%s has no column %r, which data.ignore names.", sheet.path, name)
     for place in places:
-        if place in unnamed:
-            if not cells.is_blank(place):
-                name = sheet.names[place]
-                raise InputError(
-                    f"{sheet.path}: {name} has values and no name. Name it, or list {name!r} in data.ignore."
-                )
-        else:
+        name = sheet.names[place]
+        if place not in unnamed:
             kinds[place] = None if cells.is_blank(place) else place not in categorical and cells.is_numeric(place)
+        elif not cells.is_blank(place):
+            raise InputError(f"{sheet.path}: {name} has values and no name. Name it, or list {name!r} in data.ignore.")
     return kinds
 
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
 from fedplat.core.errors import InputError
 from fedplat.core.settings import bad_key
+from fedplat.data.federated import PartitionedData, Samples
 from fedplat.data.file_sources import TextFiles
 from fedplat.data.preprocessing import LoadOptions, Preprocessing
-
-if TYPE_CHECKING:
-    from fedplat.data.federated import PartitionedData, Samples
 
 #: A column's name, or in a file with no header its number from 1.
 Name = str | int
@@ -64,11 +62,9 @@ class Table(TextFiles):
         known = None if self.preprocessing is None else Preprocessing.read(Path(self.preprocessing))
         if known and sum(column.width for column in known.columns or ()) != known.input_shape[0]:
             raise InputError(f"data.preprocessing: {self.preprocessing} is not of a table.")
-        return (
-            known.model_copy(update={"classes": list(self.classes)})
-            if known and known.classes and self.classes
-            else known
-        )
+        if known and known.classes and self.classes:
+            return known.model_copy(update={"classes": list(self.classes)})
+        return known
 
     def load(self, seed: int, options: LoadOptions = LoadOptions()) -> PartitionedData:
         from fedplat.data.tables import loading

@@ -14,7 +14,7 @@ from pydantic import ConfigDict, Field, with_config
 from fedplat.core.errors import InputError, printable
 from fedplat.core.names import natural
 from fedplat.data.preprocessing import Column, Preprocessing, Scale
-from fedplat.data.tables.cells import Words, warn_of_twins
+from fedplat.data.tables.cells import Words, warn_of_lookalikes
 from fedplat.data.tables.rows import Rows, listed_categories
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ MOST_CATEGORIES, MOST_FEATURES = 10_000, 100_000
 _Count = Annotated[int, Field(ge=0, le=10**12)]
 #: A count, a mean, and the sum of squared distances from it.
 Moments = tuple[_Count, Annotated[float, Field(ge=-1e100, le=1e100)], Annotated[float, Field(ge=0, le=1e220)]]
-NOTHING = (0, 0.0, 0.0)
+NO_VALUES = (0, 0.0, 0.0)
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -45,10 +45,10 @@ class Summary:
         return {*self.numbers, *self.categories, *self.blank, *self.withheld}
 
 
-def moments_of(values: NDArray[np.float64]) -> Moments:
+def _moments(values: NDArray[np.float64]) -> Moments:
     values = values[~np.isnan(values)]
     if not len(values):
-        return NOTHING
+        return NO_VALUES
     mean = values.mean()
     return len(values), float(mean), float(np.square(values - mean).sum())
 
@@ -59,22 +59,16 @@ def _joined(one: Moments, other: Moments) -> Moments:
     return count, one[1] + gap * share, one[2] + other[2] + gap * gap * one[0] * share
 
 
-def _present(words: Words, rows: NDArray[np.int64]) -> list[str]:
-    """Sorted, so that nothing shows of the rows' order."""
-    return sorted({words.names[code] for code in np.unique(words.codes[rows]).tolist() if code >= 0})
-
-
 def summarise(rows: Rows, own: NDArray[np.int64], training: NDArray[np.int64]) -> Summary:
     """Of a client that has the rows `own`, and trains on some of them."""
     summary = Summary(len(training), blank=rows.blank)
-    summary.numbers = {name: moments_of(values[training]) for name, values in rows.numbers.items()}
-    summary.categories = {name: _present(words, training) for name, words in rows.words.items()}
-    for name, categories in summary.categories.items():
-        _check_count(name, len(categories), str(rows.path))
+    summary.numbers = {name: _moments(values[training]) for name, values in rows.numbers.items()}
+    # Sorted, so that nothing shows of the rows' order.
+    summary.categories = {name: sorted(words.counts(training)) for name, words in rows.words.items()}
     if isinstance(rows.label, Words):
-        summary.classes = _present(rows.label, own)
+        summary.classes = sorted(rows.label.counts(own))
     elif rows.label is not None:
-        summary.label = moments_of(rows.label[training])
+        summary.label = _moments(rows.label[training])
     return summary
 
 
@@ -96,7 +90,10 @@ class CombinedSummary:
     """Folds clients' summaries, in the order of their numbers."""
 
     def __init__(self) -> None:
-        self._rows, self._label, self._classes = 0, NOTHING, set[str]()
+        self.clients_without_rows = 0
+        self._rows = 0
+        self._label = NO_VALUES
+        self._classes: set[str] = set()
         self._numbers: dict[str, Moments] = {}
         self._categories: dict[str, set[str]] = {}
         self._withheld: set[str] = set()
@@ -121,11 +118,12 @@ class CombinedSummary:
                         f"{self._typed[name, False]}. Spell it alike, or list it in data.categorical."
                     )
         self._rows += summary.rows
+        self.clients_without_rows += not summary.rows
         self._classes.update(summary.classes)
         self._withheld.update(summary.withheld)
-        self._label = _joined(self._label, summary.label or NOTHING)
+        self._label = _joined(self._label, summary.label or NO_VALUES)
         for name, moments in summary.numbers.items():
-            self._numbers[name] = _joined(self._numbers.get(name, NOTHING), moments)
+            self._numbers[name] = _joined(self._numbers.get(name, NO_VALUES), moments)
         for name, categories in summary.categories.items():
             self._categories.setdefault(name, set()).update(categories)
             _check_count(name, len(self._categories[name]), f"with {who}")
@@ -153,11 +151,11 @@ class CombinedSummary:
                 "name a class that few of its rows have: list the classes in data.classes."
             )
         if warns:
-            warn_of_twins("the label", names)
+            warn_of_lookalikes("the label", names)
         return Preprocessing(input_shape=[width], classes=names, columns=columns)
 
     def _column(self, name: str, listed: list[str] | None, warns: bool) -> Column:
-        moments, found = self._numbers.get(name, NOTHING), self._categories.get(name, set())
+        moments, found = self._numbers.get(name, NO_VALUES), self._categories.get(name, set())
         categories, title = sorted(listed or found, key=natural), f"the column {printable(name, 60)!r}"
         if warns:
             if not (moments[0] or categories):
@@ -170,7 +168,7 @@ class CombinedSummary:
                 log.warning("Nearly every row has its own word in %s. If it is a name or a date, ignore it.", title)
             elif moments[0] and not moments[2]:
                 log.warning("Every training row has the same number in %s.", title)
-            warn_of_twins(title, categories)
+            warn_of_lookalikes(title, categories)
         if moments[0] and not listed:
             return Column(name=name, scale=_scale(moments), flags_missing=moments[0] < self._rows)
         return Column(name=name, categories=categories)

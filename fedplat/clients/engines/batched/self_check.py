@@ -78,7 +78,7 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
     work = _EQUAL_WORK if padding.takes_loss and padding.obstacle else _WORK
     owners = np.repeat([w.client for w in work], [w.samples for w in work])
     pool = example(local.data, len(owners)).to(cpu)
-    data = PartitionedData.from_owners(pool, owners, len(_WORK), (), None, known=local.data.preprocessing)
+    data = PartitionedData.from_owners(pool, owners, len(_WORK), local.data.preprocessing)
     # Adam would turn the rounding in a gradient that should be zero into a full step.
     small = replace(local, data=data, device=cpu, settings=local.settings.model_copy(update={"optimizer": "sgd"}))
     sequential = SequentialEngine(small)
