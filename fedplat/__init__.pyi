@@ -1,3 +1,4 @@
+from .api.bench import bench
 from .api.calibrate import calibrate
 from .api.edge import edge
 from .api.export import export
@@ -8,16 +9,15 @@ from .api.join import join
 from .api.keys import make_keys, revoke
 from .api.predict import evaluate, predict
 from .api.profile import profile
+from .api.report import report
 from .api.serve import launch, serve
 from .api.simulate import simulate
+from .api.status import status
 from .core.errors import DivergedError, FedplatError, InputError, RunError
 from .core.version import __version__
-from .reports.page import report
 from .reports.run import Run, load_run
-from .reports.status import status
 from .reports.suites.comparison import Comparison, load_suite
 from .server.run import Round
-from .suites.run import bench
 
 __all__ = [
     "Comparison",

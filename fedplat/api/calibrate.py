@@ -15,7 +15,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, check_new, file_in, user_path, write_new
 from fedplat.core.run_format import Mode, Outcome
 from fedplat.core.settings import FILE_FORMAT
-from fedplat.reports.run import Run, load_run
+from fedplat.reports.run import Run, as_run
 
 log = logging.getLogger("fedplat")
 Task = dict[str, Any]
@@ -28,7 +28,7 @@ _MOST_MBPS = 1e5
 
 def calibrate(run: Run | PathLike, out: PathLike = "fleet.toml") -> Path:
     """Write a fleet in which each client of a deployed run has the device that its tasks show. Returns its path."""
-    opened = run if isinstance(run, Run) else load_run(run)
+    opened = as_run(run)
     check_new(path := file_in(user_path(out), "fleet.toml"))
     if opened.summary["mode"] != Mode.DEPLOYMENT:
         raise InputError(f"{opened.path} was not deployed, so its times are those of the fleet that it was given.")

@@ -39,16 +39,16 @@ def export(
     It is written only if ONNX's reference implementation gives PyTorch's outputs, at two other batch sizes than it was
     traced with. `out` is by default `model.onnx` in the run folder, and must not exist.
     """
-    return exported(run, out, model, cluster)[0]
+    return export_checked(run, out, model, cluster)[0]
 
 
-def _inputs(known: Preprocessing, count: int) -> Tensor:
-    shape, generator = (count, *known.input_shape), torch.Generator().manual_seed(count)
-    if known.input_type == "float32":
-        return (torch.rand if known.full_scale else torch.randn)(shape, generator=generator)
-    # Where the inputs are not the classes' own tokens, only 0 and 1 are sure to be in range.
-    tokens = known.outputs if known.task == "next-token" else 2
-    return torch.randint(tokens, shape, generator=generator).to(getattr(torch, known.input_type))
+def _inputs(preprocessing: Preprocessing, count: int) -> Tensor:
+    shape, generator = (count, *preprocessing.input_shape), torch.Generator().manual_seed(count)
+    if preprocessing.input_type == "float32":
+        return (torch.rand if preprocessing.full_scale else torch.randn)(shape, generator=generator)
+    # Where the inputs are not the classes' loaded tokens, only 0 and 1 are sure to be in range.
+    tokens = preprocessing.outputs if preprocessing.task == "next-token" else 2
+    return torch.randint(tokens, shape, generator=generator).to(getattr(torch, preprocessing.input_type))
 
 
 class _PlainRmsNorm(TorchFunctionMode):
@@ -66,16 +66,16 @@ class _PlainRmsNorm(TorchFunctionMode):
         return scaled if weight is None else scaled * weight
 
 
-def exported(run: RunLike, out: PathLike | None, model: PassedModel | None, cluster: int | None) -> tuple[Path, float]:
+def export_checked(
+    run: RunLike, out: PathLike | None, model: PassedModel | None, cluster: int | None
+) -> tuple[Path, float]:
     """The file, and the largest difference that was found."""
     extras.require("export", "onnx", "onnx")
     folder = run.path if isinstance(run, Run) else user_path(run)
-    check_new(
-        path := file_in(
-            folder if out is None else user_path(out), "model.onnx" if cluster is None else f"cluster-{cluster}.onnx"
-        )
-    )
-    own, traced = trained(run, model, cluster, []), io.BytesIO()
+    name = "model.onnx" if cluster is None else f"cluster-{cluster}.onnx"
+    path = file_in(folder if out is None else user_path(out), name)
+    check_new(path)
+    loaded, traced = trained(run, model, cluster, []), io.BytesIO()
 
     # ONNX Runtime would be faster, but it sends telemetry.
     import onnx
@@ -85,8 +85,8 @@ def exported(run: RunLike, out: PathLike | None, model: PassedModel | None, clus
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), plain_attention():
             with _PlainRmsNorm():
                 torch.onnx.export(
-                    own.module,
-                    (_inputs(own.known, 2),),
+                    loaded.module,
+                    (_inputs(loaded.known, 2),),
                     traced,  # type: ignore[arg-type]
                     input_names=["inputs"],
                     output_names=["outputs"],
@@ -97,17 +97,17 @@ def exported(run: RunLike, out: PathLike | None, model: PassedModel | None, clus
             graph = onnx.load_from_string(traced.getvalue())
             onnx.checker.check_model(graph)
             reference, gaps = ReferenceEvaluator(graph), []
-            for inputs in (_inputs(own.known, count) for count in (1, 3)):
-                expected = own.module(inputs.clone()).numpy()
+            for inputs in (_inputs(loaded.known, count) for count in (1, 3)):
+                expected = loaded.module(inputs.clone()).numpy()
                 found = reference.run(None, {"inputs": inputs.numpy()})[0].reshape(expected.shape)
                 gaps.append(float(np.abs(found - expected).max() / max(1.0, np.abs(expected).max())))
     except Exception as error:
-        raise InputError(f"model: it cannot be exported to ONNX and checked: {describe(error)}") from error
+        raise InputError(f"model: it cannot be export_checked to ONNX and checked: {describe(error)}") from error
     if not all(gap <= _TOLERANCE for gap in gaps):
         raise InputError(
             f"model: as ONNX its outputs differ from PyTorch's by {max(gaps):.2g}, so nothing was written. Its forward "
             "may branch on values or on the batch's size, or draw random numbers."
         )
-    onnx.helper.set_model_props(graph, {"fedplat.preprocessing": own.known.as_json()})
+    onnx.helper.set_model_props(graph, {"fedplat.preprocessing": loaded.known.as_json()})
     write_new(path, graph.SerializeToString())
     return path, max(gaps)

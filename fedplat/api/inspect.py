@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedplat.api.overrides import as_layer, own_data_layers
 from fedplat.config.experiment import Experiment
-from fedplat.config.load import Layer, Source, resolve
-from fedplat.config.merge import TABLE_SUFFIXES
+from fedplat.config.load import Source, resolve
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, check_new, user_path, write_new
 from fedplat.core.logs import collected
@@ -38,48 +37,25 @@ def inspect(
         overrides: Settings to lay over the experiment.
         save: A new file to write the preprocessing to.
     """
-    return inspection(experiment, [Layer.of(overrides or {}, "overrides")], data, save)
-
-
-def own_data_layers(source: Source | None, layers: Sequence[Layer], data: PathLike | None) -> list[Layer]:
-    """With `data`, an experiment of that one site."""
-    if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(TABLE_SUFFIXES):
-        source = {"data": {"kind": "table", "path": source}}
-    layers = [*([] if source is None else [Layer.of(source)]), *layers]
-    if data is None:
-        return layers
-    if not (kind := resolve(layers).data).counts_itself or "path" not in (fields := type(kind).model_fields):
-        raise InputError(
-            f"--data: it takes the place of data.path for a user's own files, and the kind is {kind.kind!r}."
-        )
-    alone = {"path": data, "clients": 1, "partition": "iid", "test_path": None, "speakers": False, "client_array": None}
-    ignored = {"ignore": [*getattr(kind, "ignore", []), *filter(None, [getattr(kind, "client_column", None)])]}
-    own = {key: value for key, value in (alone | ignored | {"client_column": None}).items() if key in fields}
-    return [*layers, Layer.of({"data": own}, "--data")]
-
-
-def inspection(
-    source: Source | None, layers: Sequence[Layer], data: PathLike | None, save: PathLike | None
-) -> dict[str, Any]:
-    experiment = resolve(own_data_layers(source, layers, data))
+    resolved = resolve(own_data_layers(experiment, [as_layer(overrides)], data))
     if save is not None:
         check_new(user_path(save))
 
     from fedplat.data.views import viewed
 
     with collected(logging.DEBUG, alone=True) as notices:
-        whole = experiment.data.load(experiment.seed, experiment.reading)
-        experiment = experiment.counted(len(whole.sizes))
-        view = viewed(whole, experiment.evaluate.holdout, experiment.labels, experiment.seed)
-        model = _model(experiment, whole)
-    known, clients = whole.preprocessing, _clients(whole, view)
+        whole = resolved.data.load(resolved.seed, resolved.reading)
+        resolved = resolved.counted(len(whole.sizes))
+        view = viewed(whole, resolved.evaluate.holdout, resolved.labels, resolved.seed)
+        model = _model(resolved, whole)
+    clients = _clients(whole, view)
     if save is not None:
-        write_new(user_path(save), known.as_json(), secret=data is not None)
+        write_new(user_path(save), whole.preprocessing.as_json(), secret=data is not None)
     warnings = [notice.getMessage() for notice in notices if notice.levelno >= logging.WARNING]
     return {
-        "kind": experiment.data.kind,
+        "kind": resolved.data.kind,
         "files": list(dict.fromkeys(notice.getMessage() for notice in notices if notice.levelno == logging.DEBUG)),
-        "preprocessing": known.model_dump(mode="json"),
+        "preprocessing": whole.preprocessing.model_dump(mode="json"),
         "client_count": len(whole.sizes),
         "training_samples": int(view.sizes.sum()),
         "held_out_samples": int(whole.sizes.sum() - view.sizes.sum()),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from fedplat.config.load import Layer
+from fedplat.api.overrides import as_layer
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.files import user_path
@@ -52,7 +52,24 @@ def evaluate(
         cluster: For a run with a model for each cluster, which one.
         overrides: Settings of [data] or [task], such as another separator or more metrics.
     """
-    return scored(trained(run, model, cluster, [Layer.of(overrides or {}, "overrides")]), data)
+    loaded = trained(run, model, cluster, [as_layer(overrides)])
+    experiment, known, samples = loaded.experiment, loaded.known, _samples(loaded, data, labelled=True)[0]
+    criterion, examples = task.criterion_of(experiment, known), Samples(*samples.take(torch.arange(4) % len(samples)))
+    with seeding.seeded_torch(experiment.seed, "model"), torch.enable_grad():
+        evaluator = task.evaluator_of(experiment, known, criterion, loaded.module, loaded.original, examples)
+    evaluator = evaluator.bound_to(loaded.module, torch.device("cpu"))
+    has_classes = known.task == "classification" and known.outputs <= _MOST_CLASSES_SHOWN
+    rated = evaluator.evaluate(loaded.module, samples, torch.arange(len(samples)), loaded.batch_size, keeps=has_classes)
+    accuracy, loss, metrics = evaluator.summarise(rated)
+    result = {"samples": len(samples), "accuracy": accuracy, "loss": loss if np.isfinite(loss) else None}
+    confusion = None
+    if has_classes:
+        given, count = rated.scores.argmax(1), known.outputs
+        counts = torch.bincount(rated.labels * count + given, minlength=count**2).view(count, count).tolist()
+        confusion = {
+            name: dict(zip(known.classes, row, strict=True)) for name, row in zip(known.classes, counts, strict=True)
+        }
+    return result | {"metrics": metrics or {}, "confusion": confusion}
 
 
 def predict(
@@ -64,27 +81,59 @@ def predict(
     overrides: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
     """A row for each sample, with its prediction. As `evaluate`, but labels are not needed, so an array will do."""
-    return predicted(trained(run, model, cluster, [Layer.of(overrides or {}, "overrides")]), data)
+    import pandas as pd
+
+    loaded = trained(run, model, cluster, [as_layer(overrides)])
+    known = loaded.known
+    samples, names = _samples(loaded, data, labelled=False)
+    parts = []
+    for rows in evaluation.batches(torch.arange(len(samples)), loaded.batch_size):
+        inputs = samples.take(rows)[0]
+        with torch.no_grad():
+            outputs = evaluation.run(loaded.module, inputs)
+        if known.task == "next-token":
+            outputs = outputs.reshape(*inputs.shape[:2], -1)[:, -1]
+        parts.append(loaded.criterion.scores(outputs.reshape(len(rows), -1)).detach().double())
+    scores, columns = torch.cat(parts), dict[str, Any](sample=names or range(len(samples)))
+    if known.task == "regression":
+        values = scores * known.label_scale.deviation + known.label_scale.mean if known.label_scale else scores
+        names = ["prediction"] if known.values == 1 else [f"prediction_{place}" for place in range(known.values)]
+        return pd.DataFrame(columns | dict(zip(names, values.numpy().T, strict=True)))
+    chances = scores.softmax(1).numpy()
+    columns |= {"prediction": np.array(known.classes)[chances.argmax(1)], "confidence": chances.max(1)}
+    if known.outputs <= _MOST_CLASSES_SHOWN:
+        columns |= {f"p({name})": column for name, column in zip(known.classes, chances.T, strict=True)}
+    return pd.DataFrame(columns)
 
 
-def _samples(own: Trained, data: Any, labelled: bool) -> tuple[Samples, list[str]]:
-    source, frames = own.experiment.data, sys.modules.get("pandas")
+def _samples(loaded: Trained, data: Any, labelled: bool) -> tuple[Samples, list[str]]:
+    source, frames = loaded.experiment.data, sys.modules.get("pandas")
     if isinstance(source, Table) and frames and isinstance(data, frames.DataFrame):
-        return _from_frame(source, data, own.known, labelled), []
+        return _from_frame(source, data, loaded.known, labelled), []
     if isinstance(data, str | os.PathLike):
         if not (path := user_path(data)).exists():
             raise InputError(f"there is no file or folder {path}.")
-        if migrations.first_release(own.folder) == migrations.FIRST:
-            source = migrations.with_encoding_then(own.experiment, place=path).data
+        if migrations.first_release(loaded.folder) == migrations.FIRST:
+            source = migrations.with_encoding_then(loaded.experiment, place=path).data
         if isinstance(source, Files):
-            return source.new_samples(path, own.known, labelled, True)
+            return source.new_samples(path, loaded.known, labelled, True)
     elif isinstance(source, Table):
         raise InputError("data: the run's data was a table, so give a file, a folder of them, or a pandas frame.")
     if isinstance(data, torch.Tensor | np.ndarray) or (frames and isinstance(data, frames.DataFrame)):
         return prepare_samples(
-            [Block("data", as_array(data), None, names=(names_of(data), None))], own.known, labelled
+            [Block("data", as_array(data), None, names=(names_of(data), None))], loaded.known, labelled
         ), []
-    return prepare_samples(site_blocks("data", data, own.experiment.seed, test=True), own.known, labelled), []
+    return prepare_samples(site_blocks("data", data, loaded.experiment.seed, test=True), loaded.known, labelled), []
+
+
+class _FramePath(type(Path())):  # type: ignore[misc]
+    """A temporary file. Messages show its name alone, since the user has never seen its folder."""
+
+    def __fspath__(self) -> str:
+        return super().__str__()  # type: ignore[no-any-return]
+
+    def __str__(self) -> str:
+        return self.name  # type: ignore[no-any-return]
 
 
 def _from_frame(table: Table, frame: pd.DataFrame, known: Preprocessing, labelled: bool) -> Samples:
@@ -101,54 +150,7 @@ def _from_frame(table: Table, frame: pd.DataFrame, known: Preprocessing, labelle
     frame = frame.set_axis(names, axis=1)
     with tempfile.TemporaryDirectory() as scratch:
         words = {name: "string" for name, kind in frame.dtypes.items() if kind.kind == "O"}
-        frame.astype(words).to_parquet(path := Path(scratch, "the frame"), index=False)
-        try:
-            return table.new_samples(path, known, labelled, True)[0]
-        except InputError as error:
-            raise InputError(str(error).replace(scratch + os.sep, "")) from None
-
-
-def scored(own: Trained, data: Any) -> dict[str, Any]:
-    experiment, known, samples = own.experiment, own.known, _samples(own, data, labelled=True)[0]
-    criterion, examples = task.criterion_of(experiment, known), Samples(*samples.take(torch.arange(4) % len(samples)))
-    with seeding.seeded_torch(experiment.seed, "model"), torch.enable_grad():
-        evaluator = task.evaluator_of(experiment, known, criterion, own.module, own.original, examples)
-    evaluator = evaluator.bound_to(own.module, torch.device("cpu"))
-    has_classes = known.task == "classification" and known.outputs <= _MOST_CLASSES_SHOWN
-    rated = evaluator.evaluate(own.module, samples, torch.arange(len(samples)), own.batch_size, keeps=has_classes)
-    accuracy, loss, metrics = evaluator.summarise(rated)
-    result = {"samples": len(samples), "accuracy": accuracy, "loss": loss if np.isfinite(loss) else None}
-    confusion = None
-    if has_classes:
-        given, count = rated.scores.argmax(1), known.outputs
-        counts = torch.bincount(rated.labels * count + given, minlength=count**2).view(count, count).tolist()
-        confusion = {
-            name: dict(zip(known.classes, row, strict=True)) for name, row in zip(known.classes, counts, strict=True)
-        }
-    return result | {"metrics": metrics or {}, "confusion": confusion}
-
-
-@torch.no_grad()
-def predicted(own: Trained, data: Any) -> pd.DataFrame:
-    import pandas as pd
-
-    known, (samples, names) = own.known, _samples(own, data, labelled=False)
-    criterion, parts = own.criterion, []
-    for rows in evaluation.batches(torch.arange(len(samples)), own.batch_size):
-        outputs = evaluation.run(own.module, inputs := samples.take(rows)[0])
-        last = (
-            outputs.reshape(*inputs.shape[:2], -1)[:, -1]
-            if known.task == "next-token"
-            else outputs.reshape(len(rows), -1)
-        )
-        parts.append(criterion.scores(last).double())
-    scores, columns = torch.cat(parts), dict[str, Any](sample=names or range(len(samples)))
-    if known.task == "regression":
-        values = scores * known.label_scale.deviation + known.label_scale.mean if known.label_scale else scores
-        names = ["prediction"] if known.values == 1 else [f"prediction_{place}" for place in range(known.values)]
-        return pd.DataFrame(columns | dict(zip(names, values.numpy().T, strict=True)))
-    chances = scores.softmax(1).numpy()
-    columns |= {"prediction": np.array(known.classes)[chances.argmax(1)], "confidence": chances.max(1)}
-    if known.outputs <= _MOST_CLASSES_SHOWN:
-        columns |= {f"p({name})": column for name, column in zip(known.classes, chances.T, strict=True)}
-    return pd.DataFrame(columns)
+        path = _FramePath(scratch, "the frame")
+        with path.open("wb") as file:
+            frame.astype(words).to_parquet(file, index=False)
+        return table.new_samples(path, known, labelled, True)[0]

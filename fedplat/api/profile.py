@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -14,8 +14,8 @@ import psutil
 import tomli_w
 
 from fedplat.api import line_fit
-from fedplat.api.inspect import own_data_layers
-from fedplat.config.load import Layer, Source, resolve
+from fedplat.api.overrides import as_layer, own_data_layers
+from fedplat.config.load import Source, resolve
 from fedplat.core import provenance
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, check_new, file_in, user_path, write_new
@@ -41,22 +41,14 @@ def profile(
 
     `data` is a site's own file, as for `inspect`. The profile has no link, which is not measured.
     """
-    from fedplat.api.simulate import passed_layers
-
-    return profiled(experiment, passed_layers(overrides, model)[0], out, model, data, seconds)
-
-
-def profiled(
-    source: Source | None,
-    layers: Sequence[Layer],
-    out: PathLike,
-    model: PassedModel | None,
-    data: PathLike | None,
-    seconds: float,
-) -> Path:
     if not (isinstance(seconds, int | float) and 0 < seconds <= 3600):
         raise InputError(f"--seconds: found {seconds!r}, but it should be above 0 and at most 3,600.")
-    experiment = resolve(own_data_layers(source, layers, data))
+    layers = [as_layer(overrides)]
+    if model is not None:
+        from fedplat.api.simulate import passed_layers
+
+        layers = passed_layers(overrides, model)[0]
+    resolved = resolve(own_data_layers(experiment, layers, data))
     check_new(path := file_in(user_path(out), "device.toml"))
 
     import torch
@@ -65,10 +57,9 @@ def profiled(
     from fedplat.runner.prepare import prepare
     from fedplat.runner.server_data import without_partitions
 
-    with torch_threads(experiment.engine.threads):
-        prepared = prepare(
-            experiment, model, without_partitions(experiment, None)[1] if experiment.data.kind == "own" else None
-        )
+    with torch_threads(resolved.engine.threads):
+        load_data = without_partitions(resolved, None)[1] if resolved.data.kind == "own" else None
+        prepared = prepare(resolved, model, load_data)
         line, threads = _timed(prepared, seconds), torch.get_num_threads()
     device, cost = prepared.local.device, prepared.cost
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else provenance.processor()

@@ -70,9 +70,9 @@ def _kinds(slot: Slot[Any]) -> Iterator[str]:
         yield slot.own_kind
 
 
-def _presets(shelf: presets.PresetFolder) -> Iterator[str]:
-    for name in shelf.names():
-        table = dict(shelf.open(name).table)
+def _presets(folder: presets.PresetFolder) -> Iterator[str]:
+    for name in folder.names():
+        table = dict(folder.open(name).table)
         yield f"{name}: {table.pop('description', '')}"
         lines = [_pairs(device) for device in table.pop("devices", [])]
         source = table.pop("source", "")

@@ -4,8 +4,8 @@ import functools
 import os
 import shlex
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 
@@ -16,10 +16,10 @@ from fedplat.core import run_format
 from fedplat.core.errors import FedplatError, InputError, describe
 
 if TYPE_CHECKING:
+    from fedplat.api.overrides import SetOptions
     from fedplat.config.experiment import Experiment
     from fedplat.config.load import Layer
     from fedplat.core.run_format import RoundRecord
-    from fedplat.reports.run import Run
 
 P = ParamSpec("P")
 Show = Callable[["RoundRecord"], None]
@@ -27,6 +27,7 @@ Show = Callable[["RoundRecord"], None]
 ExperimentFile = Annotated[Path | None, typer.Argument(help="An experiment file. Every key has a default.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint, or extend a finished run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only summary.json on standard output.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]
 Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key. A value that is not TOML is a string."),
@@ -58,26 +59,30 @@ def exits(command: Callable[P, None]) -> Callable[P, None]:
     return guarded
 
 
+def overrides(sets: list[str] | None) -> "SetOptions":
+    from fedplat.api.overrides import SetOptions
+    from fedplat.config.merge import parse_assignments
+
+    return SetOptions(parse_assignments(sets or []))
+
+
 def set_layers(sets: list[str] | None, **options: tuple[str, Any]) -> list["Layer"]:
     """The layers of `--set`, and of options that each stand for a dotted key."""
     from fedplat.config.load import Layer
-    from fedplat.config.merge import parse_assignments
 
     given = ((name, key, value) for name, (key, value) in options.items() if value is not None)
     shorthands = [Layer.of({key: value}, f"--{name.replace('_', '-')}") for name, key, value in given]
-    return [Layer.of(parse_assignments(sets or []), "--set"), *shorthands]
+    return [Layer.of(overrides(sets), "--set"), *shorthands]
 
 
-def run_and_show(
-    run: Callable[["Experiment", Path, Show], "Run"],
-    source: Path | None,
-    layers: list["Layer"],
-    out: Path | None,
-    resume: bool,
-    as_json: bool,
-    again: str,
-) -> None:
-    """`again` is the command that goes on with an interrupted run, but for --resume and --out."""
+@contextmanager
+def shown_run(
+    source: Path | None, layers: list["Layer"], out: Path | None, resume: bool, as_json: bool, again: str
+) -> Iterator[tuple["Experiment", Path, Show]]:
+    """Gives the experiment, its folder and a display of its rounds. Once the body has run it, shows the result.
+
+    `again` is the command that goes on with an interrupted run, but for --resume and --out.
+    """
     from fedplat.cli.progress import RoundDisplay
     from fedplat.runner import folder as folders
 
@@ -85,16 +90,19 @@ def run_and_show(
         experiment, folder = folders.choose(source, layers, out, resume)
         try:
             with folders.discarded_if_unused(folder), RoundDisplay(experiment.rounds) as display:
-                finished = run(experiment, folder, display.show)
+                yield experiment, folder, display.show
         except KeyboardInterrupt as interrupt:
             if folders.holds_run(folder):
                 interrupt.add_note(f"To go on: fedplat {again} --resume --out {shlex.quote(str(folder))}")
             raise
-    show_result(finished, as_json)
+    show_result(folder, as_json)
 
 
-def show_result(run: "Run", as_json: bool) -> None:
+def show_result(folder: Path, as_json: bool) -> None:
+    from fedplat.cli.results import show_run
+    from fedplat.reports.run import load_run
+
     if as_json:
-        terminal.say((run.path / run_format.SUMMARY).read_text(encoding="utf-8").rstrip())
+        terminal.say((folder / run_format.SUMMARY).read_text(encoding="utf-8").rstrip())
     else:
-        terminal.show_run(run)
+        show_run(load_run(folder))

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedplat.cli import terminal
-from fedplat.cli.common import ExperimentFile, Json, Out, Resume, Sets, Show, run_and_show, set_layers
+import fedplat
+from fedplat.cli.common import AsJson, ExperimentFile, Json, Out, Resume, Sets, set_layers, shown_run
+from fedplat.cli.terminal import counted, say
 from fedplat.deployment.address import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
     from fedplat.config.experiment import Experiment
-    from fedplat.reports.run import Run
 
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow an address beyond loopback with no TLS or keys.")]
 Wait = Annotated[
@@ -29,14 +29,16 @@ Health = Annotated[
 Server = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help=f"By default the bundle's, or else {DEFAULT_ADDRESS}.")
 ]
+ServersExperiment = Annotated[Path | None, typer.Argument(help="The server's experiment file.")]
 Launched = Annotated[bool, typer.Option("--launched", hidden=True)]
 KeysFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of the keys.")]
 
 
-def _options(**values: object) -> list[str]:
-    """Options as they would be typed again."""
+def _command(command: str, **values: object) -> str:
+    """A command and its options, as they would be typed again."""
     given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
-    return [flag if value is True else f"{flag} {shlex.quote(str(value))}" for flag, value in given.items()]
+    options = (flag if value is True else f"{flag} {shlex.quote(str(value))}" for flag, value in given.items())
+    return " ".join([command, *options])
 
 
 def server(
@@ -69,22 +71,17 @@ def server(
         wait=("deploy.wait_s", wait),
         edges=("deploy.edges", edges or None),
     )
-
-    def run(resolved: "Experiment", folder: Path, show: Show) -> "Run":
-        return run_server(resolved, folder, listening, resume, show, test_data=test_data)
-
-    again = _options(
-        listen=listen != DEFAULT_ADDRESS and listen, keys=keys, insecure=insecure, health=health, test_data=test_data
-    )
-    run_and_show(run, experiment, layers, out, resume, as_json, " ".join(["server", *again]))
+    chosen = None if listen == DEFAULT_ADDRESS else listen
+    again = _command("server", listen=chosen, keys=keys, insecure=insecure, health=health, test_data=test_data)
+    with shown_run(experiment, layers, out, resume, as_json, again) as (resolved, folder, show):
+        run_server(resolved, folder, listening, resume, show, test_data=test_data)
 
 
 def client(
-    experiment: Annotated[Path | None, typer.Argument(help="The server's experiment file.")] = None,
+    experiment: ServersExperiment = None,
     sets: Sets = None,
     number: Annotated[
-        int | None,
-        typer.Option("--number", "--partition", metavar="N", help="Which client this is, from 0. A bundle states it."),
+        int | None, typer.Option(metavar="N", help="Which client this is, from 0. A bundle states it.")
     ] = None,
     server: Server = None,
     bundle: Annotated[Path | None, typer.Option(metavar="FILE", help="This client's file from `fedplat keys`.")] = None,
@@ -113,12 +110,12 @@ def client(
     resolved = _node_experiment(experiment, sets, wait, launched)
     credentials = credentials_for(server, bundle, insecure, number)
     tasks = run_client(resolved, credentials, data=data, device=device, emulate=emulate, state=state)
-    terminal.say(f"The run is over. Client {credentials.client} finished {tasks:,} task{'s' * (tasks != 1)}.")
+    say(f"The run is over. Client {credentials.client} finished {counted(tasks, 'task')}.")
 
 
 def edge(
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="The address for its own clients.")],
-    experiment: Annotated[Path | None, typer.Argument(help="The server's experiment file.")] = None,
+    experiment: ServersExperiment = None,
     sets: Sets = None,
     number: Annotated[
         int | None, typer.Option(metavar="N", help="Which edge this is, from 0. A bundle states it.")
@@ -141,7 +138,7 @@ def edge(
 
     resolved = _node_experiment(experiment, sets, wait, launched)
     rounds = run_edge(resolved, listen, health, number, server, insecure, bundle, keys, state)
-    terminal.say(f"The run is over. This edge took part in {rounds:,} round{'s' * (rounds != 1)}.")
+    say(f"The run is over. This edge took part in {counted(rounds, 'round')}.")
 
 
 def _node_experiment(file: Path | None, sets: list[str] | None, wait: float | None, launched: bool) -> "Experiment":
@@ -165,33 +162,24 @@ def launch(
     """Run a server and a process for each client on this machine."""
     from fedplat.api.serve import run_launch
 
-    def run(resolved: "Experiment", folder: Path, show: Show) -> "Run":
-        return run_launch(resolved, folder, resume, show, emulate)
-
-    run_and_show(
-        run,
-        experiment,
-        set_layers(sets, edges=("deploy.edges", edges or None)),
-        out,
-        resume,
-        as_json,
-        " ".join(["launch", *_options(emulate=emulate)]),
-    )
+    layers = set_layers(sets, edges=("deploy.edges", edges or None))
+    again = _command("launch", emulate=emulate)
+    with shown_run(experiment, layers, out, resume, as_json, again) as (resolved, folder, show):
+        run_launch(resolved, folder, resume, show, emulate)
 
 
 def status(
     folder: Annotated[
         Path | None, typer.Argument(metavar="[DIR]", help="The server's run folder. By default the one under runs/.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show a running server's round and clients."""
-    from fedplat.reports.status import client_table, headline, read_status
+    from fedplat.api.status import read_status
+    from fedplat.cli.results import show_status
 
     found = read_status(folder)
-    terminal.say(found.model_dump_json(indent=2) if as_json else headline(found))
-    if not as_json and (table := client_table(found)):
-        terminal.show_table(table)
+    say(found.model_dump_json(indent=2)) if as_json else show_status(found)
 
 
 def keys(
@@ -207,17 +195,16 @@ def keys(
     ] = None,
 ) -> None:
     """Make a server's certificate and a bundle for each client."""
-    from fedplat.api.keys import make_keys
     from fedplat.deployment.keys import Keys
 
-    bundles = make_keys(folder, server=server, clients=clients, renew=renew or ())
+    bundles = fedplat.make_keys(folder, server=server, clients=clients, renew=renew or ())
     if not bundles:
-        terminal.say("Each of those clients has had a bundle already. --renew replaces one.")
+        say("Each of those clients has had a bundle already. --renew replaces one.")
         return
     address = Keys(folder).server
     listen = address if address.is_loopback else f"{'[::]' if ':' in address.host else '0.0.0.0'}:{address.port}"
-    terminal.say(
-        f"Wrote {len(bundles):,} bundle{'s' * (len(bundles) != 1)} in {bundles[0].parent}. Each holds a private key: "
+    say(
+        f"Wrote {counted(len(bundles), 'bundle')} in {bundles[0].parent}. Each holds a private key: "
         "move it to its client.\n"
         f"  Server: fedplat server EXPERIMENT.toml --keys {shlex.quote(str(folder))} --listen {listen}\n"
         f"  Client: fedplat client EXPERIMENT.toml --bundle {bundles[0].name}"
@@ -226,12 +213,8 @@ def keys(
 
 def revoke(folder: KeysFolder, client: Annotated[int, typer.Argument(help="The client's number.")]) -> None:
     """Shut a client out, from a running server too."""
-    from fedplat.api.keys import revoke as revoke_key
-
-    revoke_key(folder, client)
-    terminal.say(
-        f"Revoked client {client}. To let it back in: fedplat keys {shlex.quote(str(folder))} --renew {client}"
-    )
+    fedplat.revoke(folder, client)
+    say(f"Revoked client {client}. To let it back in: fedplat keys {shlex.quote(str(folder))} --renew {client}")
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (server, client, edge, launch, status, keys, revoke)

@@ -5,11 +5,12 @@ import signal
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 import typer.core
 
+import fedplat
 from fedplat.cli import deploy, suites, terminal, tools
 from fedplat.cli.common import (
     DryRun,
@@ -19,18 +20,13 @@ from fedplat.cli.common import (
     Resume,
     Sets,
     exits,
-    run_and_show,
     set_layers,
     show_result,
+    shown_run,
 )
 from fedplat.core import run_format
 from fedplat.core.errors import InputError
 from fedplat.core.version import __version__
-
-if TYPE_CHECKING:
-    from fedplat.cli.common import Show
-    from fedplat.config.experiment import Experiment
-    from fedplat.reports.run import Run
 
 # With Rich installed, Typer 0.20 puts a backslash before each [default] even in plain help.
 typer.core.HAS_RICH = False
@@ -79,19 +75,15 @@ def simulate(
             raise InputError("--dry-run: a Flower app does its own training, so fedplat cannot leave that out.")
         _simulate_flower_app(flower_app, experiment, sets, out, resume, as_json)
         return
-
-    def run(resolved: "Experiment", folder: Path, show: "Show") -> "Run":
+    again = "simulate --dry-run" if dry_run else "simulate"
+    with shown_run(experiment, set_layers(sets), out, resume, as_json, again) as (resolved, folder, show):
         if dry_run:
             resolved.check_dry()
 
         from fedplat.runner import run, simulated
 
         venue = simulated.DryRun() if dry_run else None
-        return run.run_experiment(resolved, folder, resume=resume, on_round=show, venue=venue)
-
-    run_and_show(
-        run, experiment, set_layers(sets), out, resume, as_json, "simulate --dry-run" if dry_run else "simulate"
-    )
+        run.run_experiment(resolved, folder, resume=resume, on_round=show, venue=venue)
 
 
 def _simulate_flower_app(
@@ -105,8 +97,8 @@ def _simulate_flower_app(
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         from fedplat.api.flower_grid import run_project
 
-        run = run_project(project, resolved, folder)
-    show_result(run, as_json)
+        run_project(project, resolved, folder)
+    show_result(folder, as_json)
 
 
 for command in (*deploy.COMMANDS, suites.bench, *tools.COMMANDS):
@@ -123,9 +115,7 @@ def report(
     round: Annotated[int | None, typer.Option(metavar="N", help="The round whose timeline is shown.")] = None,
 ) -> None:
     """Write one offline page for one run or several."""
-    from fedplat.reports import page
-
-    terminal.say(f"Report: {page.report(folders, out, round=round)}")
+    terminal.say(f"Report: {fedplat.report(folders, out, round=round)}")
 
 
 @app.command(name="list")

@@ -9,19 +9,11 @@ import time
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from fedplat.core import run_format, units
 from fedplat.core.errors import printable
 from fedplat.core.logs import logging_to
 
 if TYPE_CHECKING:
-    from fedplat.reports.run import Run
     from fedplat.reports.tables import TextTable
-
-_ENDINGS = {
-    "finished": "Finished after",
-    "target": "Stopped at the target after",
-    "plateau": "Stopped on a plateau after",
-}
 
 
 def say(text: str) -> None:
@@ -35,6 +27,10 @@ def say(text: str) -> None:
 
 def complain(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 class _Notices(logging.Handler):
@@ -74,40 +70,3 @@ def show_table(table: TextTable) -> None:
     say("\n".join(line.rstrip() for line in captured.get().splitlines()))
     if table.note:
         say(table.note)
-
-
-def show_run(run: Run) -> None:
-    from fedplat.reports.tables import is_real, metrics_text, time_to_target, uploaded
-
-    summary = run.summary
-    lost = ", ".join(f"{summary[key]:,} {key}" for key in ("late", "dropped", "refused") if summary[key])
-    clock = "measured" if is_real(summary) else "simulated"
-    engine = f" on the {summary['engine']} engine" if summary["mode"] == run_format.Mode.SIMULATION else ""
-    lines = {
-        "accuracy": f"{units.percent(summary['accuracy'])} (best {units.percent(summary['best_accuracy'])})"
-        if summary["accuracy"] is not None
-        else "none, since this is a dry run" * (summary["mode"] == run_format.Mode.DRY_RUN),
-        "loss": "" if summary["loss"] is None else f"{summary['loss']:.4g}",
-        "clients": f"{units.percent(summary['client_accuracy'])} on their own samples, worst tenth "
-        f"{units.percent(summary['worst_tenth'])}"
-        if summary["client_accuracy"] is not None
-        else "",
-        "metrics": metrics_text(summary["metrics"]),
-        "privacy": ""
-        if summary["epsilon"] is None
-        else f"epsilon {summary['epsilon']:.3g} at delta {run.experiment['privacy']['delta']:g}",
-        "target": time_to_target(summary),
-    }
-    if summary["selected"] is not None:
-        lines |= {
-            "clock": f"{units.duration(summary['clock_s'])} {clock}, {units.percent(summary['idle_share'])} idle",
-            "updates": f"{summary['aggregated']:,} of {summary['selected']:,} used" + (f" ({lost})" if lost else ""),
-            "traffic": f"{uploaded(summary)} up, {units.size(summary['down_bytes'])} down",
-            "wall time": f"{units.duration(summary['wall_s'])}{engine}",
-        }
-    say(f"{_ENDINGS[summary['status']]} round {summary['rounds']:,}.")
-    for name, text in lines.items():
-        if text:
-            say(f"  {name:<10} {text}")
-    page = run.path / run_format.REPORT
-    say(f"Report: {page}" if page.exists() else f"Run folder: {run.path}")

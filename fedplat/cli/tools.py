@@ -11,14 +11,16 @@ from typing import Annotated
 
 import typer
 
-from fedplat.cli import terminal
-from fedplat.cli.common import ExperimentFile, Sets, set_layers
+import fedplat
+from fedplat.cli.common import AsJson, ExperimentFile, Sets, overrides
+from fedplat.cli.terminal import say
+from fedplat.core.files import check_new, write_new
+from fedplat.core.text import as_cell
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folder.")]
 NewData = Annotated[Path, typer.Argument(metavar="DATA", help="A file or a folder, of the kind that the run had.")]
 Cluster = Annotated[int | None, typer.Option(metavar="N", help="Where each cluster has a model, which one.")]
 OwnData = Annotated[Path | None, typer.Option(metavar="PATH", help="One site's own file, in place of data.path.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]
 
 
 def inspect(
@@ -29,25 +31,22 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show how the data is read and split, with warnings. Trains nothing."""
-    from fedplat.api.inspect import inspection
-    from fedplat.cli.findings import show_inspection
+    from fedplat.cli.results import show_inspection
 
     with redirect_stdout(sys.stderr):
-        found = inspection(experiment, set_layers(sets), data, save)
-    terminal.say(json.dumps(found, indent=2)) if as_json else show_inspection(found)
+        found = fedplat.inspect(experiment, data=data, overrides=overrides(sets), save=save)
+    say(json.dumps(found, indent=2)) if as_json else show_inspection(found)
 
 
 def evaluate(
     run: RunFolder, data: NewData, sets: Sets = None, cluster: Cluster = None, as_json: AsJson = False
 ) -> None:
     """Score a finished run's model on new, labelled data."""
-    from fedplat.api.predict import scored
-    from fedplat.cli.findings import show_scores
-    from fedplat.runner import trained_model
+    from fedplat.cli.results import show_scores
 
     with redirect_stdout(sys.stderr):
-        found = scored(trained_model.trained(run, None, cluster, set_layers(sets)), data)
-    terminal.say(json.dumps(found, indent=2)) if as_json else show_scores(found)
+        found = fedplat.evaluate(run, data, cluster=cluster, overrides=overrides(sets))
+    say(json.dumps(found, indent=2)) if as_json else show_scores(found)
 
 
 def predict(
@@ -60,25 +59,18 @@ def predict(
     cluster: Cluster = None,
 ) -> None:
     """Write a finished run's predictions for new data, as CSV."""
-    from fedplat.core.files import check_new, write_new
-    from fedplat.core.text import as_cell
-
     if out is not None:
         check_new(out)
-
-    from fedplat.api.predict import predicted
-    from fedplat.runner import trained_model
-
     with redirect_stdout(sys.stderr):
-        frame = predicted(trained_model.trained(run, None, cluster, set_layers(sets)), data)
+        frame = fedplat.predict(run, data, cluster=cluster, overrides=overrides(sets))
     for name in frame.select_dtypes(exclude="number"):
         frame[name] = frame[name].map(lambda text: text if re.fullmatch(r"[+-]?[\d.]+", text) else as_cell(text))
     text = frame.to_csv(index=False, float_format="%.7g", lineterminator="\n")
     if out is None:
-        terminal.say(text.removesuffix("\n"))
+        say(text.removesuffix("\n"))
     else:
         write_new(out, text)
-        terminal.say(f"Wrote {len(frame):,} predictions to {out}.")
+        say(f"Wrote {len(frame):,} predictions to {out}.")
 
 
 def export(
@@ -87,10 +79,10 @@ def export(
     cluster: Cluster = None,
 ) -> None:
     """Write a finished run's model as ONNX, checked against PyTorch."""
-    from fedplat.api.export import exported
+    from fedplat.api.export import export_checked
 
-    path, gap = exported(run, out, None, cluster)
-    terminal.say(f"Wrote {path}. Its outputs are PyTorch's to within {gap:.1g}.")
+    path, gap = export_checked(run, out, None, cluster)
+    say(f"Wrote {path}. Its outputs are PyTorch's to within {gap:.1g}.")
 
 
 def profile(
@@ -101,10 +93,8 @@ def profile(
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time for.")] = 5.0,
 ) -> None:
     """Time this machine on the experiment's model, and write a device profile."""
-    from fedplat.api.profile import profiled
-
-    path = profiled(experiment, set_layers(sets), out, None, data, seconds)
-    terminal.say(f"{path.read_text(encoding='utf-8')}Wrote {path}. Name it as the profile of one of a fleet's devices.")
+    path = fedplat.profile(experiment, out, data=data, overrides=overrides(sets), seconds=seconds)
+    say(f"{path.read_text(encoding='utf-8')}Wrote {path}. Name it as the profile of one of a fleet's devices.")
 
 
 def calibrate(
@@ -112,10 +102,8 @@ def calibrate(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The new fleet file.")] = Path("fleet.toml"),
 ) -> None:
     """Turn a deployed run's timings into a fleet file."""
-    from fedplat.api import calibrate
-
-    path = calibrate.calibrate(run, out)
-    terminal.say(f"Wrote {path}. Try: fedplat simulate EXPERIMENT.toml --dry-run --set {shlex.quote(f'fleet={path}')}")
+    path = fedplat.calibrate(run, out)
+    say(f"Wrote {path}. Try: fedplat simulate EXPERIMENT.toml --dry-run --set {shlex.quote(f'fleet={path}')}")
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (inspect, evaluate, predict, export, profile, calibrate)

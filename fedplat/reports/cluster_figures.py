@@ -1,26 +1,20 @@
-"""The figures and tables of clusters, tiers, clients' own scores and staleness."""
+"""The figures of clusters, clients' own scores and staleness."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
-from fedplat.core import units
-from fedplat.reports.run import Run
-from fedplat.reports.style import COLOURS, WIDTH, colour_of, legend, short, spreads, svg
-from fedplat.reports.tables import TextTable
+from fedplat.reports.run import Run, column
+from fedplat.reports.style import WIDTH, by_round, class_colours, colour_of, in_percent, short, spreads, svg
 
 _MOST_ROWS = 24
-
-_MOST_GROUPS = 40
 
 
 @svg
@@ -32,20 +26,14 @@ def clusters(content: Mapping[str, Any], class_names: Sequence[str]) -> Figure:
     if content["dendrogram"]:
         _dendrogram(panels.pop(0), content["dendrogram"])
     if mixes:
-        table, names = np.array([cluster["label_counts"] for cluster in mixes], float), list(class_names)
-        if len(names) > len(COLOURS):
-            common = np.argsort(-table.sum(0), kind="stable")[: len(COLOURS) - 1]
-            table = np.column_stack([table[:, common], np.delete(table, common, 1).sum(1)])
-            names = [*(names[index] for index in common), "others"]
-        shares, rows = table / table.sum(1, keepdims=True).clip(min=1), range(len(mixes))
-        for index, column in enumerate(shares.T):
-            panels[0].barh(rows, column, left=shares[:, :index].sum(1), color=colour_of(index))
-        panels[0].set_yticks(rows, [f"{c['cluster']} ({len(c['members']):,} clients)" for c in mixes])
-        panels[0].set(
-            xlabel="share of the cluster's samples", ylabel="cluster", xlim=(0, 1), ylim=(len(mixes) - 0.5, -0.5)
-        )
-        panels[0].xaxis.set_major_formatter(PercentFormatter(1))
-        legend(figure, {name: Patch(color=colour_of(index)) for index, name in enumerate(names)}, 10)
+        axes, rows = panels[0], range(len(mixes))
+        table = class_colours(figure, np.array([cluster["label_counts"] for cluster in mixes], float), class_names)
+        shares = table / table.sum(1, keepdims=True).clip(min=1)
+        for index, widths in enumerate(shares.T):
+            axes.barh(rows, widths, left=shares[:, :index].sum(1), color=colour_of(index))
+        axes.set_yticks(rows, [f"{c['cluster']} ({len(c['members']):,} clients)" for c in mixes])
+        axes.set(xlabel="share of the cluster's samples", ylabel="cluster", xlim=(0, 1), ylim=(len(mixes) - 0.5, -0.5))
+        in_percent(axes.xaxis)
     return figure
 
 
@@ -60,82 +48,32 @@ def _dendrogram(axes: Axes, tree: Mapping[str, Any]) -> None:
     )
 
 
-def _groups(scores: Sequence[Mapping[str, Any]]) -> dict[str, list[float]]:
-    groups: dict[str, list[float]] = defaultdict(list)
-    for key, name in (("cluster", "cluster {}"), ("device", "{}")):
-        if len(values := sorted({score[key] for score in scores} - {None})) > 1:
-            for score in sorted((s for s in scores if s[key] in values[:_MOST_ROWS]), key=lambda score: score[key]):
-                groups[name.format(score[key])].append(score["accuracy"])
-    return {"all clients": [score["accuracy"] for score in scores]} | dict(list(groups.items())[:_MOST_GROUPS])
-
-
 @svg
-def fairness(run: Run, scores: Sequence[Mapping[str, Any]]) -> Figure:
+def fairness(run: Run, groups: Mapping[str, list[float]]) -> Figure:
     """Clients' accuracy on their own samples: over the rounds, and at the last evaluation by cluster and device."""
-    groups, lines = _groups(scores), [line for line in run.rounds if line["client_accuracy"] is not None]
+    lines = [line for line in run.rounds if line["client_accuracy"] is not None]
     figure = Figure((WIDTH, max(2.8, 1 + 0.3 * len(groups))))
-    course, last = figure.subplots(1, 2)
+    curve, last = figure.subplots(1, 2)
+    marker = "o" if len(lines) < 15 else ""
     for index, (key, name) in enumerate((("client_accuracy", "mean"), ("worst_tenth", "worst tenth"))):
-        marker = "o" if len(lines) < 15 else ""
-        course.plot(
-            [r["round"] for r in lines], [r[key] for r in lines], color=colour_of(index), label=name, marker=marker
-        )
-    course.set(xlabel="round", ylabel="clients' accuracy", xlim=(0, None), ylim=(0, 1.02))
-    course.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    course.yaxis.set_major_formatter(PercentFormatter(1))
-    course.grid(alpha=0.25)
-    course.legend()
+        curve.plot([r["round"] for r in lines], [r[key] for r in lines], marker=marker, c=colour_of(index), label=name)
+    by_round(curve, "clients' accuracy", ylim=(0, 1.02))
+    curve.legend()
     spreads(last, list(groups.values()))
     last.set_yticks(range(len(groups)), [short(name) for name in groups])
     last.set(xlabel="clients' accuracy at the last evaluation", xlim=(0, 1.02))
-    last.xaxis.set_major_formatter(PercentFormatter(1))
+    in_percent(curve.yaxis, last.xaxis)
     return figure
-
-
-def fairness_table(scores: Sequence[Mapping[str, Any]]) -> TextTable:
-    return TextTable.of(
-        [
-            {
-                "group": name,
-                "clients": f"{len(values):,}",
-                "mean": units.percent(float(np.mean(values))),
-                "worst tenth": units.percent(float(np.mean(sorted(values)[: math.ceil(len(values) / 10)]))),
-                "spread": f"{100 * np.std(values):.1f} points",
-            }
-            for name, values in _groups(scores).items()
-        ],
-        "The spread is a standard deviation. With few held-out samples a client, much of it is chance.",
-    )
 
 
 @svg
 def staleness(run: Run, counts: Counter[int]) -> Figure:
     figure = Figure((WIDTH, 2.6))
-    course, spread = figure.subplots(1, 2)
-    course.plot([r["round"] for r in run.rounds], np.array([r["staleness"] for r in run.rounds], float), linewidth=1)
-    course.set(xlabel="round", ylabel="mean staleness", xlim=(0, None), ylim=(0, None))
-    spread.bar(list(counts), list(counts.values()), color=colour_of(0))
-    spread.set(xlabel="server steps between a task and its use", ylabel="updates")
-    for axes in (course, spread):
+    curve, histogram = figure.subplots(1, 2)
+    curve.plot(column(run, "round"), np.array(column(run, "staleness"), float), linewidth=1)
+    curve.set(xlabel="round", ylabel="mean staleness", xlim=(0, None), ylim=(0, None))
+    histogram.bar(list(counts), list(counts.values()), color=colour_of(0))
+    histogram.set(xlabel="server steps between a task and its use", ylabel="updates")
+    for axes in (curve, histogram):
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
     return figure
-
-
-def traffic(runs: Mapping[str, Run]) -> TextTable | None:
-    """None unless some run has tiers."""
-    lasts = {name: run.rounds[-1] for name, run in runs.items() if run.rounds}
-    if all(last["root_down_bytes"] is None for last in lasts.values()):
-        return None
-    rows = []
-    for name, last in lasts.items():
-        root = "root_" if last["root_down_bytes"] is not None else ""
-        rows.append(
-            {
-                "run": name,
-                "from clients": units.size(last["up_bytes"]),
-                "to clients": units.size(last["down_bytes"]),
-                "to the root": units.size(last[f"{root}up_bytes"]),
-                "from the root": units.size(last[f"{root}down_bytes"]),
-            }
-        )
-    return TextTable.of(rows, "With no tiers, clients' traffic is the root's.")

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, NullFormatter
 
 from fedplat.core.run_format import Outcome
-from fedplat.reports.run import Run
-from fedplat.reports.style import COLOURS, WIDTH, colour_of, legend, line_style, short, spreads, svg
+from fedplat.reports import style
+from fedplat.reports.run import Run, column
+from fedplat.reports.style import WIDTH, by_round, colour_of, in_percent, legend, line_keys, short, svg
 from fedplat.reports.tables import is_real
-from fedplat.reports.task_stats import DeviceDigest, Task
+from fedplat.reports.task_stats import DeviceStats, Task
 
 #: What shows progress, of which the first that some run has is drawn. A dry run has only its rounds.
 MEASURE_NAMES = {"accuracy": "test accuracy", "loss": "test loss", "train_loss": "training loss", "round": "round"}
+_CODEC_MEASURES = {"density": "density", "union": "union of indices / k", "residual_norm": "norm of a residual"}
 _TIMELINE_ROWS = 40
 _PHASES = {"download": "#56b4e9", "probe": "#6a3d9a", "compute": "#0072b2", "upload": "#009e73"}
 _SECOND = "second exchange"
-_ENDINGS = {
+_SPAN_COLOURS = _PHASES | {
     _SECOND: "#cc79a7",
     "waiting": "#e3e3e3",
     "late, abandoned": "#e69f00",
@@ -34,31 +35,34 @@ _ENDINGS = {
 _ENDING_NAMES = {Outcome.LATE: "late, abandoned", Outcome.REFUSED: "refused"}
 
 
+def recorded(runs: Mapping[str, Run], keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that have a value in some round of some run."""
+    return [key for key in keys if any(line[key] is not None for run in runs.values() for line in run.rounds)]
+
+
+def _curve(axes: Axes, index: int, x: Iterable[float | None], y: Iterable[float | None]) -> None:
+    """A run's line, through the points that have a `y`. They are marked if they are few."""
+    points = np.array([point for point in zip(x, y, strict=True) if point[1] is not None], float).reshape(-1, 2)
+    axes.plot(*points.T, marker="o" if len(points) < 15 else "", markersize=3, **style.line_style(index))
+
+
 @svg
 def progress(runs: Mapping[str, Run], measure: str) -> Figure:
     """`measure` by round, by the clock and by bytes. Private runs may have only the first."""
     figure = Figure((WIDTH, 3.6 + 0.2 * (len(runs) // 4)))
     totals = [run.summary["up_bytes"] for run in runs.values() if run.summary["up_bytes"] is not None]
     panels = figure.subplots(1, 3 if totals else 1, sharey=True, squeeze=False)[0]
-    lines = {}
-    for index, (name, run) in enumerate(runs.items()):
-        rounds = [line for line in run.rounds if line[measure] is not None]
-        lines[name] = Line2D([], [], **(style := line_style(index)))
-        for axes, key in zip(panels, ("round", "clock_s", "up_bytes"), strict=False):
-            axes.plot(
-                np.array([r[key] for r in rounds], float),
-                [r[measure] for r in rounds],
-                marker="o" if len(rounds) < 15 else "",
-                markersize=3,
-                **style,
-            )
     targets = {run.summary["target_accuracy"] for run in runs.values()} - {None} if measure == "accuracy" else set()
     clock = "clock (s)" if any(is_real(run.summary) for run in runs.values()) else "simulated clock (s)"
-    for axes, label in zip(panels, ("round", clock, "bytes uploaded"), strict=False):
-        axes.set(xlabel=label, xlim=(0, None))
-        axes.grid(alpha=0.25)
+    labels = {"round": "round", "clock_s": clock, "up_bytes": "bytes uploaded"}
+    lines = line_keys(runs)
+    for axes, key in zip(panels, labels, strict=False):
+        for index, run in enumerate(runs.values()):
+            _curve(axes, index, column(run, key), column(run, measure))
+        axes.set(xlabel=labels[key], xlim=(0, None))
+        axes.grid()
         for target in targets:
-            lines["target"] = axes.axhline(target, color="#888888", linestyle="--", linewidth=0.8)
+            lines["target"] = axes.axhline(target, **style.TARGET_LINE)
     panels[0].xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if totals:
         _label_bytes(panels[2], totals)
@@ -71,37 +75,31 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
 def metrics(runs: Mapping[str, Run]) -> Figure:
     """A panel for each metric, by round."""
     names = list({name: None for run in runs.values() for name in run.summary["metrics"]})
-    high = -(-len(names) // 4)
-    figure = Figure((WIDTH, 0.6 + 2.3 * high))
+    rows = -(-len(names) // 4)
+    figure = Figure((WIDTH, 0.6 + 2.3 * rows))
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(high, max(min(len(names), 4), 2), place)
+        axes = figure.add_subplot(rows, max(min(len(names), 4), 2), place)
         for index, run in enumerate(runs.values()):
-            points = [(r["round"], value) for r in run.rounds if (value := (r["metrics"] or {}).get(name)) is not None]
-            axes.plot(*zip(*points, strict=True), marker="o" * (len(points) < 15), markersize=3, **line_style(index))
-        axes.set(xlabel="round", ylabel=short(name), xlim=(0, None))
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.grid(alpha=0.25)
-    legend(figure, {name: Line2D([], [], **line_style(index)) for index, name in enumerate(runs)}, 4)
+            _curve(axes, index, column(run, "round"), [(found or {}).get(name) for found in column(run, "metrics")])
+        by_round(axes, short(name), ticks=5)
+    legend(figure, line_keys(runs), 4)
     return figure
 
 
 @svg
-def pace(runs: Mapping[str, Run]) -> Figure:
+def dry_rounds(runs: Mapping[str, Run]) -> Figure:
     """What a dry run shows of each round."""
     figure = Figure((WIDTH, 3.2 + 0.2 * (len(runs) // 4)))
-    panels = figure.subplots(1, 3)
+    length, used, idle = figure.subplots(1, 3)
     for index, run in enumerate(runs.values()):
-        lengths = np.diff([0, *(line["clock_s"] for line in run.rounds)])
-        used = [line["aggregated"] / max(line["selected"], 1) for line in run.rounds]
-        for axes, values in zip(panels, (lengths, used, [line["idle_share"] for line in run.rounds]), strict=True):
-            axes.plot(range(1, len(used) + 1), values, marker="o" * (len(used) < 15), markersize=3, **line_style(index))
-    for axes, label in zip(panels, ("length (s)", "updates used", "idle"), strict=True):
-        axes.set(xlabel="round", ylabel=label, ylim=(0, None if axes is panels[0] else 1.05))
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.grid(alpha=0.25)
-    for axes in panels[1:]:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    legend(figure, {name: Line2D([], [], **line_style(index)) for index, name in enumerate(runs)}, 4)
+        rounds = column(run, "round")
+        _curve(length, index, rounds, np.diff([0, *column(run, "clock_s")]))
+        _curve(used, index, rounds, [line["aggregated"] / max(line["selected"], 1) for line in run.rounds])
+        _curve(idle, index, rounds, column(run, "idle_share"))
+    for axes, label, top in ((length, "length (s)", None), (used, "updates used", 1.05), (idle, "idle", 1.05)):
+        by_round(axes, label, xlim=axes.get_xlim(), ylim=(0, top))
+    in_percent(used.yaxis, idle.yaxis)
+    legend(figure, line_keys(runs), 4)
     return figure
 
 
@@ -120,40 +118,32 @@ def _label_bytes(axes: Axes, totals: Sequence[int]) -> None:
 def _label_measure(axes: Axes, measure: str) -> None:
     axes.set_ylabel(MEASURE_NAMES[measure])
     if measure == "accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-
-
-_CODEC_MEASURES = {"density": "density", "union": "union of indices / k", "residual_norm": "norm of a residual"}
+        in_percent(axes.yaxis)
 
 
 @svg
 def compression(runs: Mapping[str, Run], measure: str) -> Figure:
     """`measure` by the bytes both ways, and what the codecs did in each round."""
-    keys = [key for key in _CODEC_MEASURES if any(r[key] is not None for run in runs.values() for r in run.rounds)]
+    keys = recorded(runs, _CODEC_MEASURES)
     figure = Figure((WIDTH, 3.2 + 0.2 * (len(runs) // 4)))
     traffic, *panels = figure.subplots(1, 1 + len(keys), squeeze=False, width_ratios=[1.5, *[1] * len(keys)])[0]
     for index, run in enumerate(runs.values()):
-        scored = [line for line in run.rounds if line[measure] is not None]
-        style = line_style(index) | {"marker": "o" if len(scored) < 15 else "", "markersize": 3}
-        traffic.plot([r["up_bytes"] + r["down_bytes"] for r in scored], [r[measure] for r in scored], **style)
+        _curve(traffic, index, [line["up_bytes"] + line["down_bytes"] for line in run.rounds], column(run, measure))
         for axes, key in zip(panels, keys, strict=True):
-            axes.plot([r["round"] for r in run.rounds], np.array([r[key] for r in run.rounds], float), **style)
+            _curve(axes, index, column(run, "round"), column(run, key))
     for axes, key in zip(panels, keys, strict=True):
-        axes.set(xlabel="round", ylabel=_CODEC_MEASURES[key], xlim=(0, None))
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        by_round(axes, _CODEC_MEASURES[key], ticks=5)
         values = [r[key] for run in runs.values() for r in run.rounds if r[key]]
         if values and max(values) > 30 * min(values):
             axes.set_yscale("log")
         else:
             axes.set_ylim(0, 1.1 * max(values, default=1))
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-    for axes in (traffic, *panels):
-        axes.grid(alpha=0.25)
+    traffic.grid()
     traffic.set_xlabel("bytes both ways")
     _label_bytes(traffic, [run.summary["up_bytes"] + run.summary["down_bytes"] for run in runs.values()])
     _label_measure(traffic, measure)
-    lines = {name: Line2D([], [], **line_style(index)) for index, name in enumerate(runs)}
-    legend(figure, lines, 4 if max(map(len, lines)) > 18 else 8)
+    legend(figure, line_keys(runs), 4 if max(map(len, runs)) > 18 else 8)
     return figure
 
 
@@ -163,9 +153,8 @@ def timeline(tasks: Sequence[Task], length_s: float) -> Figure:
     closes: dict[object, float] = defaultdict(float)
     clients: dict[int, list[Task]] = defaultdict(list)
     for task in tasks:
-        closes[_exchange(task)] = max(
-            closes[_exchange(task)], task["start_s"] + task["busy_s"] - (task["second_s"] or 0)
-        )
+        replied_s = task["start_s"] + task["busy_s"] - (task["second_s"] or 0)
+        closes[_exchange(task)] = max(closes[_exchange(task)], replied_s)
         clients[task["client"]].append(task)
     rows = [[span for task in own for span in _spans(task, closes[_exchange(task)])] for own in clients.values()]
     ends = [max(start + length for _, start, length in row) for row in rows]
@@ -173,14 +162,15 @@ def timeline(tasks: Sequence[Task], length_s: float) -> Figure:
         zip(clients.values(), rows, ends, strict=True), key=lambda row: (row[0][0]["cluster"] or 0, row[2])
     )
     shown = [ordered[i] for i in np.unique(np.linspace(0, len(ordered) - 1, _TIMELINE_ROWS).round().astype(int))]
-    figure, end_s = Figure((WIDTH, 1.1 + 0.15 * len(shown))), max(length_s, *ends)
-    axes, colours, used, names = figure.subplots(), _PHASES | _ENDINGS, set[str](), []
+    end_s = max(length_s, *ends)
+    figure = Figure((WIDTH, 1.1 + 0.15 * len(shown)))
+    axes = figure.subplots()
+    used, names = set[str](), []
     for place, ((task, *_), spans, _) in enumerate(shown):
         spans = [("waiting", 0.0, end_s), *spans] if task["staleness"] is None else spans
         used |= {name for name, _, length in spans if length > 0}
-        axes.broken_barh(
-            [span[1:] for span in spans], (place - 0.4, 0.8), facecolors=[colours[span[0]] for span in spans]
-        )
+        colours = [_SPAN_COLOURS[name] for name, _, _ in spans]
+        axes.broken_barh([span[1:] for span in spans], (place - 0.4, 0.8), facecolors=colours)
         cluster = "" if task["cluster"] is None else f"cluster {task['cluster']}: "
         names.append(f"{cluster}{short(task['device'])} #{task['client']}")
     axes.axvline(end_s, color="#222222", linewidth=1)
@@ -189,7 +179,7 @@ def timeline(tasks: Sequence[Task], length_s: float) -> Figure:
     earliest_s = min(0.0, *(task["start_s"] for task in tasks))
     axes.set(xlabel=f"seconds since the round began{part}", ylim=(len(shown) - 0.4, -0.6))
     axes.set_xlim(earliest_s, end_s + 0.005 * (end_s - earliest_s) or 1)
-    legend(figure, {name: Patch(color=colour) for name, colour in colours.items() if name in used}, 7)
+    legend(figure, {name: Patch(color=colour) for name, colour in _SPAN_COLOURS.items() if name in used}, 7)
     return figure
 
 
@@ -207,12 +197,12 @@ def _spans(task: Task, closed_s: float) -> list[tuple[str, float, float]]:
 
 
 @svg
-def plans(devices: Mapping[str, DeviceDigest]) -> Figure:
+def plans(devices: Mapping[str, DeviceStats]) -> Figure:
     """The batch sizes and epochs of each class of device, and how epochs follow a task's measured speed."""
     figure = Figure((WIDTH, max(2.7, 1 + 0.3 * len(devices))))
     batch, epochs, speed = figure.subplots(1, 3)
     for axes, key, label in ((batch, "batch_size", "batch size"), (epochs, "epochs", "epochs")):
-        spreads(axes, [device.column(key) for device in devices.values()])
+        style.spreads(axes, [device.column(key) for device in devices.values()])
         axes.set_xlabel(label)
     batch.set_yticks(range(len(devices)), [short(name) for name in devices])
     epochs.set_yticks([])
@@ -233,26 +223,12 @@ def plans(devices: Mapping[str, DeviceDigest]) -> Figure:
 @svg
 def label_mix(counts: Sequence[Sequence[int]], class_names: Sequence[str]) -> Figure:
     """A bar for each client, the largest first, divided by class."""
-    table = np.array(sorted(counts, key=sum, reverse=True))
-    names = list(class_names)
-    if len(names) > len(COLOURS):
-        order = np.argsort(-table.sum(0), kind="stable")
-        common, rest = order[: len(COLOURS) - 1], order[len(COLOURS) - 1 :]
-        table = np.column_stack([table[:, common], table[:, rest].sum(1)])
-        names = [*(names[index] for index in common), "others"]
     figure = Figure((WIDTH, 3))
     axes = figure.subplots()
+    table = style.class_colours(figure, np.array(sorted(counts, key=sum, reverse=True)), class_names)
     tops, edges = table.cumsum(1), np.arange(len(table) + 1)
-    for index in range(len(names)):
-        axes.stairs(
-            tops[:, index],
-            edges,
-            baseline=tops[:, index] - table[:, index],
-            fill=True,
-            color=colour_of(index),
-            linewidth=0,
-        )
+    for index, (top, height) in enumerate(zip(tops.T, table.T, strict=True)):
+        axes.stairs(top, edges, baseline=top - height, fill=True, color=colour_of(index), linewidth=0)
     axes.vlines(edges[1:], 0, tops[:, -1], color="white", linewidth=0.8)
     axes.set(xlabel="clients, by size", ylabel="samples", xlim=(0, len(table)), ylim=(0, None), xticks=[])
-    legend(figure, {name: Patch(color=colour_of(index)) for index, name in enumerate(names)}, 10)
     return figure

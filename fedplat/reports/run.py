@@ -61,7 +61,7 @@ class Run:
     def clusters(self) -> dict[str, Any] | None:
         """What clusters.json holds; None if the run has no clusters, or has not ended."""
         path = self.path / run_format.CLUSTERS
-        return versioned(path, ("clusters", "drift", "dendrogram")) if path.exists() else None
+        return read_versioned(path, ("clusters", "drift", "dendrogram")) if path.exists() else None
 
     def state_dict(self, cluster: int | None = None) -> dict[str, Tensor]:
         """The trained model, or that of one cluster of similar clients, for `module.load_state_dict`."""
@@ -113,7 +113,7 @@ def _parsed(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     return content
 
 
-def versioned(path: Path, keys: Iterable[str], known: int = run_format.RUN_FORMAT) -> dict[str, Any]:
+def read_versioned(path: Path, keys: Iterable[str], known: int = run_format.RUN_FORMAT) -> dict[str, Any]:
     content = _parsed(path, json.loads)
     run_format.check_format(content.get("format"), path, known)
     if missing := [key for key in keys if key not in content]:
@@ -122,11 +122,11 @@ def versioned(path: Path, keys: Iterable[str], known: int = run_format.RUN_FORMA
 
 
 def read_setup(folder: Path) -> dict[str, Any]:
-    return versioned(folder / run_format.SETUP, _SETUP_KEYS)
+    return read_versioned(folder / run_format.SETUP, _SETUP_KEYS)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    return versioned(folder / run_format.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
+    return read_versioned(folder / run_format.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
 
 
 def load_run(path: PathLike) -> Run:
@@ -155,3 +155,12 @@ def load_run(path: PathLike) -> Run:
         estimated = setup.get("up_bytes_estimated", False)
         summary = tally.summary(Status.UNFINISHED, setup["mode"], setup["engine"], setup["fallback"], estimated)
     return Run(folder, summary, experiment, setup, [record.as_dict() for record in rounds])
+
+
+def as_run(run: Run | PathLike) -> Run:
+    return run if isinstance(run, Run) else load_run(run)
+
+
+def column(run: Run, key: str) -> list[Any]:
+    """One field of each round's record."""
+    return [line[key] for line in run.rounds]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fedplat.core import units
 from fedplat.core.run_format import Mode
-from fedplat.reports.run import Run
+from fedplat.reports.run import Run, column
 
 _NOT_ENCODED = (Mode.FLOWER_APP, Mode.DRY_RUN)
+_MOST_OF_A_KIND, _MOST_GROUPS = 24, 40
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,19 @@ class TextTable:
     names: int = 1
 
     @classmethod
-    def of(cls, rows: list[dict[str, str]], note: str = "") -> TextTable:
-        """Leaves out a column that is blank in every row."""
-        columns = [column for column in rows[0] if any(row[column] for row in rows)]
-        return cls(columns, [[row[column] for column in columns] for row in rows], note)
+    def of(cls, rows: Sequence[Mapping[Any, str]], note: str = "", names: int = 1) -> TextTable:
+        """Leaves out a column that is blank in every row. Where titles may repeat, a key is a pair that ends in one."""
+        kept = [key for key in rows[0] if any(row[key] for row in rows)]
+        columns = [key[1] if isinstance(key, tuple) else key for key in kept]
+        kept_names = sum(key in kept for key in list(rows[0])[:names])
+        return cls(columns, [[row[key] for key in kept] for row in rows], note, kept_names)
+
+
+def shown(value: Any, form: str | Callable[[Any], str]) -> str:
+    """A cell in this format, which is blank where there is no value."""
+    if value is None:
+        return ""
+    return form(value) if callable(form) else format(value, form)
 
 
 def is_real(summary: Mapping[str, Any]) -> bool:
@@ -37,9 +49,9 @@ def is_real(summary: Mapping[str, Any]) -> bool:
 def time_to_target(summary: Mapping[str, Any]) -> str:
     if summary["target_accuracy"] is None:
         return ""
-    if summary["rounds_to_target"] is None:
-        return f"{summary['target_accuracy'] * 100:.4g}% not reached"
     reached = f"{summary['target_accuracy'] * 100:.4g}%"
+    if summary["rounds_to_target"] is None:
+        return f"{reached} not reached"
     if summary["time_to_target_s"] is not None:
         reached += f" at {units.duration(summary['time_to_target_s'])}"
     return f"{reached}, round {summary['rounds_to_target']}"
@@ -53,46 +65,33 @@ def uploaded(summary: Mapping[str, Any]) -> str:
     return units.size(summary["up_bytes"]) + (" (estimated)" if summary["up_bytes_estimated"] else "")
 
 
-def _updates_used(summary: Mapping[str, Any]) -> str:
-    return units.MISSING if summary["selected"] is None else f"{summary['aggregated']:,} of {summary['selected']:,}"
-
-
 def overview(runs: Mapping[str, Run]) -> TextTable:
-    return TextTable.of(
-        [
-            {
-                "run": name,
-                "status": run.summary["status"],
-                "rounds": f"{run.summary['rounds']:,}",
-                "accuracy": units.percent(run.summary["accuracy"]),
-                "metrics": metrics_text(run.summary["metrics"]),
-                "epsilon": "" if run.summary["epsilon"] is None else f"{run.summary['epsilon']:.3g}",
-                "target": time_to_target(run.summary),
-                "clock": units.duration(run.summary["clock_s"]) + (" (real)" if is_real(run.summary) else ""),
-                "idle": units.percent(run.summary["idle_share"]),
-                "upload": uploaded(run.summary),
-                "download": units.size(run.summary["down_bytes"]),
-                "updates used": _updates_used(run.summary),
-                "engine": "none: a dry run" if run.summary["mode"] == Mode.DRY_RUN else run.summary["engine"],
-                "wall time": units.duration(run.summary["wall_s"]),
-            }
-            for name, run in runs.items()
-        ]
-    )
+    return TextTable.of([_overview_row(name, run.summary) for name, run in runs.items()])
 
 
-def with_records(runs: Mapping[str, Run]) -> dict[str, Run]:
-    """Without the private runs that keep no counts, bytes or times."""
-    return {name: run for name, run in runs.items() if run.summary["selected"] is not None}
+def _overview_row(name: str, summary: Mapping[str, Any]) -> dict[str, str]:
+    used = units.MISSING if summary["selected"] is None else f"{summary['aggregated']:,} of {summary['selected']:,}"
+    return {
+        "run": name,
+        "status": summary["status"],
+        "rounds": f"{summary['rounds']:,}",
+        "accuracy": units.percent(summary["accuracy"]),
+        "metrics": metrics_text(summary["metrics"]),
+        "epsilon": shown(summary["epsilon"], ".3g"),
+        "target": time_to_target(summary),
+        "clock": units.duration(summary["clock_s"]) + (" (real)" if is_real(summary) else ""),
+        "idle": units.percent(summary["idle_share"]),
+        "upload": uploaded(summary),
+        "download": units.size(summary["down_bytes"]),
+        "updates used": used,
+        "engine": "none: a dry run" if summary["mode"] == Mode.DRY_RUN else summary["engine"],
+        "wall time": units.duration(summary["wall_s"]),
+    }
 
 
 def compression(runs: Mapping[str, Run]) -> TextTable | None:
     """None unless some run has a codec, a compressed downlink or a transform."""
-    rows = [
-        _compression_row(name, run)
-        for name, run in with_records(runs).items()
-        if run.summary["mode"] not in _NOT_ENCODED
-    ]
+    rows = [_compression_row(name, run) for name, run in runs.items() if run.summary["mode"] not in _NOT_ENCODED]
     if all((row["codec"], row["downlink"], row["transform"]) == ("dense", "dense", "") for row in rows):
         return None
     return TextTable.of(
@@ -108,10 +107,8 @@ def _compression_row(name: str, run: Run) -> dict[str, str]:
         return form(statistics.fmean(values)) if values else ""
 
     summary, strategy = run.summary, run.experiment["strategy"]
-    answered, again = (
-        summary["selected"] - summary["late"] - summary["dropped"],
-        sum(r["asked_again"] for r in run.rounds),
-    )
+    answered = summary["selected"] - summary["late"] - summary["dropped"]
+    again = sum(column(run, "asked_again"))
     return {
         "run": name,
         "codec": strategy["codec"]["kind"],
@@ -125,3 +122,48 @@ def _compression_row(name: str, run: Run) -> dict[str, str]:
         "selection": mean("select_wall_s", lambda seconds: f"{1e3 * seconds:.2g} ms"),
         "asked again": f"{again:,}" if again else "",
     }
+
+
+def traffic(runs: Mapping[str, Run]) -> TextTable | None:
+    """None unless some run has tiers."""
+    lasts = {name: run.rounds[-1] for name, run in runs.items() if run.rounds}
+    if all(last["root_down_bytes"] is None for last in lasts.values()):
+        return None
+    rows = [
+        {
+            "run": name,
+            "from clients": units.size(last["up_bytes"]),
+            "to clients": units.size(last["down_bytes"]),
+            "to the root": units.size(last["up_bytes" if last["root_down_bytes"] is None else "root_up_bytes"]),
+            "from the root": units.size(last["down_bytes" if last["root_down_bytes"] is None else "root_down_bytes"]),
+        }
+        for name, last in lasts.items()
+    ]
+    return TextTable.of(rows, "With no tiers, clients' traffic is the root's.")
+
+
+def score_groups(scores: Sequence[Mapping[str, Any]]) -> dict[str, list[float]]:
+    """Clients' accuracies: all of them, then by cluster and by device."""
+    groups: dict[str, list[float]] = defaultdict(list)
+    for key, name in (("cluster", "cluster {}"), ("device", "{}")):
+        if len(values := sorted({score[key] for score in scores} - {None})) > 1:
+            for score in sorted(
+                (s for s in scores if s[key] in values[:_MOST_OF_A_KIND]), key=lambda score: score[key]
+            ):
+                groups[name.format(score[key])].append(score["accuracy"])
+    return {"all clients": [score["accuracy"] for score in scores]} | dict(list(groups.items())[:_MOST_GROUPS])
+
+
+def fairness(scores: Sequence[Mapping[str, Any]]) -> TextTable:
+    rows = [
+        {
+            "group": name,
+            "clients": f"{len(values):,}",
+            "mean": units.percent(statistics.fmean(values)),
+            "worst tenth": units.percent(statistics.fmean(sorted(values)[: math.ceil(len(values) / 10)])),
+            "spread": f"{100 * statistics.pstdev(values):.1f} points",
+        }
+        for name, values in score_groups(scores).items()
+    ]
+    note = "The spread is a standard deviation. With few held-out samples a client, much of it is chance."
+    return TextTable.of(rows, note)

@@ -11,14 +11,14 @@ import numpy as np
 from fedplat.core import units
 from fedplat.core.run_format import Outcome
 from fedplat.reports.run import Run
-from fedplat.reports.tables import TextTable
+from fedplat.reports.tables import TextTable, shown
 
 _KEPT_PER_DEVICE = 2000
 Task = dict[str, Any]
 
 
 @dataclass
-class DeviceDigest:
+class DeviceStats:
     outcomes: Counter[str] = field(default_factory=Counter)
     replies: int = 0
     #: An even random sample of the tasks that were answered.
@@ -29,17 +29,17 @@ class DeviceDigest:
 
 
 @dataclass
-class Digest:
+class TaskStats:
     timeline: list[Task]
-    devices: dict[str, DeviceDigest]
+    devices: dict[str, DeviceStats]
     #: How many used updates had each staleness.
     staleness: Counter[int]
 
     @classmethod
-    def of(cls, run: Run, timeline_round: int) -> Digest:
+    def of(cls, run: Run, timeline_round: int) -> TaskStats:
         rng = np.random.default_rng(0)
         timeline, staleness = list[Task](), Counter[int]()
-        devices: dict[str, DeviceDigest] = defaultdict(DeviceDigest)
+        devices: dict[str, DeviceStats] = defaultdict(DeviceStats)
         for task in run.tasks():
             if task["round"] == timeline_round:
                 timeline.append(task)
@@ -55,22 +55,18 @@ class Digest:
             elif (place := rng.integers(device.replies)) < _KEPT_PER_DEVICE:
                 device.sample[place] = task
         order = [device["name"] for device in run.experiment["fleet"]["devices"]]
-        return cls(
-            timeline, {name: devices[name] for name in dict.fromkeys([*order, *devices]) if name in devices}, staleness
-        )
+        in_order = {name: devices[name] for name in [*order, *devices] if name in devices}
+        return cls(timeline, in_order, staleness)
 
     def table(self) -> TextTable | None:
-        def median(device: DeviceDigest, key: str) -> float | None:
+        def median(device: DeviceStats, key: str) -> float | None:
             return float(np.median(device.column(key))) if device.sample else None
 
         rows = [
             {
                 "device": name,
                 "tasks": f"{device.outcomes.total():,}",
-                **{
-                    outcome.value: f"{device.outcomes[outcome]:,}" if device.outcomes[outcome] else ""
-                    for outcome in Outcome
-                },
+                **{outcome.value: shown(device.outcomes[outcome] or None, ",") for outcome in Outcome},
                 "batch size": f"{median(device, 'batch_size'):g}" if device.sample else units.MISSING,
                 "epochs": f"{median(device, 'epochs'):.2f}" if device.sample else units.MISSING,
                 "busy": units.duration(median(device, "busy_s")),

@@ -19,7 +19,8 @@ from fedplat.core.run_format import Mode, RoundRecord
 from fedplat.core.threads import torch_threads
 from fedplat.data.federated import label_counts
 from fedplat.data.views import in_round
-from fedplat.reports.page import check_replaceable, report
+from fedplat.reports.html import check_replaceable
+from fedplat.reports.page import write_report
 from fedplat.reports.run import Run, load_run
 from fedplat.runner import folder as folders
 from fedplat.runner import migrations
@@ -140,7 +141,8 @@ def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Roun
 def open_run(folder: Path, experiment: Experiment) -> Run:
     run = load_run(folder)
     if experiment.output.report:
-        report([run])
+        check_replaceable(folder / run_format.REPORT)
+        write_report([run], folder / run_format.REPORT)
     return run
 
 

@@ -22,7 +22,7 @@ from fedplat.core.settings import NONE
 from fedplat.runner.migrations import as_first_released
 
 #: Settings that change no run's numbers.
-_IDLE_KEYS = ("deploy", "strategy.preset", "fleet.preset", "strategy.description", "fleet.description")
+_IGNORED_KEYS = ("deploy", "strategy.preset", "fleet.preset", "strategy.description", "fleet.description")
 _LIBRARIES = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
 #: Given a dotted key and the path or reference there, what to put in its place.
 Rewrite = Callable[[str, str], str]
@@ -40,6 +40,18 @@ def rewritten(value: Any, rewrite: Rewrite, key: str = "") -> Any:
 
 def is_code(key: str, text: str) -> bool:
     return is_code_key(key) and usercode.is_reference(text)
+
+
+def code_references(table: Table) -> list[str]:
+    found = []
+
+    def note(key: str, text: str) -> str:
+        if is_code(key, text):
+            found.append(text)
+        return text
+
+    rewritten(table, note)
+    return found
 
 
 def is_importable(reference: str) -> bool:
@@ -78,18 +90,18 @@ def files_of(key: str, text: str) -> tuple[Path, list[Path]] | None:
     return folder, sorted({script, *(Path(file) for file in imported if file)})
 
 
-class Signer:
+class RunNamer:
     """Names a run by all that decides its numbers. Files count by their content, wherever they lie."""
 
     def __init__(self) -> None:
         self._digests: dict[str, str] = {}
 
-    def sign(self, experiment: Experiment, is_dry: bool) -> str:
-        digest = self._digest if experiment.privacy.noise is None else self._blind_digest
+    def name(self, experiment: Experiment, is_dry: bool) -> str:
+        digest = self._digest if experiment.privacy.noise is None else self._private_digest
         table = dict(_without(rewritten(experiment.table(), digest), ""))
         return hashlib.sha256(json.dumps([table, is_dry], sort_keys=True).encode()).hexdigest()[:16]
 
-    def _blind_digest(self, key: str, text: str) -> str:
+    def _private_digest(self, key: str, text: str) -> str:
         """A private run's name must not tell whether a guess at its data is right, so that counts by its date."""
         if key != "data.path" or not Path(text).exists():
             return self._digest(key, text)
@@ -113,6 +125,6 @@ class Signer:
 
 def _without(table: Table, key: str) -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
-        if dotted(key, name) not in _IDLE_KEYS:
+        if dotted(key, name) not in _IGNORED_KEYS:
             own = dict(_without(value, name)) if isinstance(value, dict) and not key else value
             yield name, as_first_released(name, own)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from fedplat.config.experiment import Experiment
+from fedplat.config.load import Layer, resolve
+from fedplat.config.toml_files import Table
 from fedplat.core import run_format
-from fedplat.core.errors import DivergedError, FedplatError, describe
+from fedplat.core.errors import DivergedError, FedplatError, InputError, describe
 from fedplat.core.logs import collected
 from fedplat.data.preprocessing import LoadOptions
 
@@ -31,26 +33,26 @@ class Job:
 
 
 @dataclass
-class Ending:
+class JobResult:
     #: Why the run has no result.
     error: str | None = None
     notices: list[str] = field(default_factory=list)
 
 
 class Executor(Protocol):
-    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Ending]]:
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, JobResult]]:
         """Each job as it ends. Its folder then holds what it wrote."""
 
     def close(self) -> None: ...
 
 
-class Runner:
+class InProcessExecutor:
     """Runs jobs in this process. It keeps the last data, which the next job of a cell has too."""
 
     def __init__(self) -> None:
         self._kept: tuple[object, FederatedData] | None = None
 
-    def do(self, job: Job) -> Ending:
+    def do(self, job: Job) -> JobResult:
         from fedplat.runner.run import run_experiment
         from fedplat.runner.simulated import DryRun
 
@@ -69,9 +71,16 @@ class Runner:
                 pass
             except (Exception, SystemExit) as error:
                 problem = str(error) if isinstance(error, FedplatError) else describe(error)
-        return Ending(problem, [notice.getMessage() for notice in notices])
+        return JobResult(problem, [notice.getMessage() for notice in notices])
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Ending]]:
+    def do_table(self, table: Table, folder: Path, is_dry: bool, inputs: Path = Path()) -> JobResult:
+        """A job from another process, as a table whose paths lie under `inputs`. Users' classes may not pickle."""
+        try:
+            return self.do(Job(resolve([Layer.of(table, folder=inputs)]), folder, is_dry))
+        except InputError as error:
+            return JobResult(str(error))
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, JobResult]]:
         return ((job, self.do(job)) for job in jobs)
 
     def close(self) -> None:

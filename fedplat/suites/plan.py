@@ -17,9 +17,9 @@ from fedplat.config.merge import flattened, tidy
 from fedplat.config.presets import SUITES
 from fedplat.config.toml_files import Document, Table, is_within, located, validate
 from fedplat.core.errors import InputError, suggest
+from fedplat.reports.suites.manifest import Cell
 from fedplat.suites.schema import Suite, Variant, label
 
-Cell = tuple[str, ...]
 #: One thread a run keeps the numbers the same however many run at once.
 _UNDER_THE_BASE = {"output.report": False, "engine.threads": 1}
 _FIRST_TUNING_SEED = 1000
@@ -147,7 +147,7 @@ def _best_by(suite: Suite, experiments: Sequence[Experiment], document: Document
         problem = f"{best_by} needs a target. Set evaluate.target_accuracy in the base."
     elif best_by in ("time_to_target_s", "up_bytes_to_target") and not has_clock:
         problem = f"a private run records no {best_by}. If the data is public, set privacy.keep_records in the base."
-    elif best_by in ("client_accuracy", "worst_tenth") and not all(experiment.evaluate.holdout for experiment in experiments):
+    elif best_by in ("client_accuracy", "worst_tenth") and not all(e.evaluate.holdout for e in experiments):
         problem = f"{best_by} needs clients' own samples. Set evaluate.holdout in the base."
     else:
         return best_by

@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from fedplat.clients.engines.settings import EngineSettings
 from fedplat.config.experiment import Experiment
-from fedplat.config.load import Layer, Source
 from fedplat.core import provenance, run_format, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, numbered_folder, user_path
-from fedplat.reports.page import check_replaceable
+from fedplat.reports.html import check_replaceable
 from fedplat.reports.suites.comparison import Comparison, rank
-from fedplat.reports.suites.manifest import Study, Trial
+from fedplat.reports.suites.manifest import Manifest, Trial
+from fedplat.reports.suites.page import write_suite_report
 from fedplat.runner import folder as folders
 from fedplat.suites import inputs
-from fedplat.suites.executors.local import Processes
-from fedplat.suites.executors.ray import Cluster
-from fedplat.suites.jobs import Executor, Job, Runner
-from fedplat.suites.plan import Entry, Plan, plan
+from fedplat.suites.executors.local import LocalExecutor
+from fedplat.suites.executors.ray import RayExecutor
+from fedplat.suites.jobs import Executor, InProcessExecutor, Job
+from fedplat.suites.plan import Entry, Plan
 
 log = logging.getLogger("fedplat")
+#: Is given each run as it ends, and whether the folder had it already.
+OnRun = Callable[[Trial, bool], None]
 
 
 @dataclass(frozen=True)
-class Workforce:
-    """Who does the runs. Each field is an option of `fedplat bench`."""
+class Resources:
+    """Where the runs go. Each field is an option of `fedplat bench`."""
 
     jobs: int | None = None
     ray: str | None = None
@@ -40,131 +42,85 @@ class Workforce:
 
     def __post_init__(self) -> None:
         for name, value in (("jobs", self.jobs), ("cpus", self.cpus), ("gpus", self.gpus)):
-            if value is not None and not (
-                isinstance(value, int if name == "jobs" else int | float) and 0 <= value <= 1024
-            ):
+            if value is None:
+                continue
+            if not (isinstance(value, int if name == "jobs" else int | float) and 0 <= value <= 1024):
                 raise InputError(f"--{name}: found {value!r}, but it should be a number from 0 to 1,024.")
-            if value is not None and (name == "jobs") == (self.ray is not None):
-                raise InputError(
-                    f"--{name} {'is for this machine, and not for' if name == 'jobs' else 'goes with'} --ray."
-                )
+            if name == "jobs" and self.ray is not None:
+                raise InputError("--jobs is for this machine, and not for --ray.")
+            if name != "jobs" and self.ray is None:
+                raise InputError(f"--{name} goes with --ray.")
 
 
-class Watcher:
-    """Is told how a suite goes."""
-
-    def started(self, plan: Plan) -> None:
-        """Every check has passed."""
-        for caveat in plan.caveats:
-            log.warning("%s", caveat)
-
-    def ended(self, trial: Trial, was_kept: bool) -> None:
-        """A run has ended, or was found in the folder."""
-
-
-def bench(
-    suite: Source,
-    *,
-    overrides: Mapping[str, Any] | None = None,
-    out: PathLike | None = None,
-    resume: bool = False,
-    dry_run: bool = False,
-    jobs: int | None = None,
-    ray: str | None = None,
-    cpus: float | None = None,
-    gpus: float | None = None,
+def run_suite(
+    plan: Plan,
+    out: PathLike | None,
+    resume: bool,
+    resources: Resources,
+    on_start: Callable[[], None] = lambda: None,
+    on_run: OnRun = lambda trial, was_kept: None,
 ) -> Comparison:
-    """Run every variant of a suite in every cell, and compare them.
-
-    Args:
-        suite: The name of a shipped suite, the path of a suite file, or its settings as a dict.
-        overrides: Settings to lay over the suite's base experiment. Keys may be dotted.
-        out: The folder for the runs, the tables and the report. Runs that it already has are kept.
-        resume: With no `out`, take the suite's latest folder under `runs/`, and not a new one.
-        dry_run: Run selection, planning and the clock, with no training.
-        jobs: Runs at once, each in its own process. By default one for each core; 0 runs them in this process.
-        ray: The address of a Ray cluster to run on.
-        cpus: CPUs that each run asks Ray for. By default its threads.
-        gpus: GPUs that each run asks Ray for, which may be a fraction.
-    """
-    planned = plan(suite, [Layer.of(overrides or {}, "overrides")], dry_run)
-    return run_suite(planned, out, resume, Workforce(jobs, ray, cpus, gpus), Watcher())
-
-
-def run_suite(plan: Plan, out: PathLike | None, resume: bool, workforce: Workforce, watcher: Watcher) -> Comparison:
-    from fedplat.reports.suites.outputs import write_outputs
-
+    """`on_start` is called once every check has passed."""
     folder = numbered_folder(plan.name, resume=resume) if out is None else user_path(out)
     with folders.claimed(folder, True, lambda path: (path / run_format.SUITE).is_file()):
         check_replaceable(folder / run_format.REPORT)
-        with _executor(plan, workforce) as executor:
-            engines = _rehearse(plan, is_for_gpus=bool(workforce.gpus))
-            watcher.started(plan)
-            progress = _Progress(plan, folder, executor, watcher, engines)
+        with closing(_executor(plan, resources)) as executor:
+            engines = _prepare_each(plan, is_for_gpus=bool(resources.gpus))
+            on_start()
+            suite_run = _SuiteRun(plan, folder, executor, on_run, engines)
             if not (folder / run_format.SUITE).exists():
-                progress.study([]).save()
-            trials = progress.run_all()
-        study = progress.study(trials)
-        study.save()
-        write_outputs(comparison := Comparison.of(study))
+                suite_run.manifest([]).save()
+            trials = suite_run.run_all()
+        manifest = suite_run.manifest(trials)
+        manifest.save()
+        comparison = Comparison.of(manifest)
+        write_suite_report(comparison)
         return comparison
 
 
-@contextmanager
-def _executor(plan: Plan, workforce: Workforce) -> Iterator[Executor]:
-    threads, here = max(e.engine.threads or provenance.cores() for e in plan.experiments()), _only_here(plan)
-    executor: Executor
-    if workforce.ray is not None:
-        if here:
-            raise InputError(f"{here} is defined in the running program, where no node can find it. Put it in a file.")
-        executor = Cluster(workforce.ray, workforce.cpus, workforce.gpus or 0)
-    elif here or workforce.jobs == 0:
-        if workforce.jobs != 0:
-            log.warning("The runs go one after another, since only this process has %s.", here)
-        executor = Runner()
-    else:
-        executor = Processes(min(workforce.jobs or _default_jobs(plan, threads), plan.runs))
-    with closing(executor):
-        if isinstance(executor, Cluster):
-            executor.check_room(threads)
-        yield executor
+def _executor(plan: Plan, resources: Resources) -> Executor:
+    threads = max(e.engine.threads or provenance.cores() for e in plan.experiments())
+    code = _unimportable_code(plan)
+    if resources.ray is not None:
+        if code:
+            raise InputError(f"{code} is defined in the running program, where no node can find it. Put it in a file.")
+        return RayExecutor(resources.ray, resources.cpus, resources.gpus or 0, threads)
+    if code and resources.jobs != 0:
+        log.warning("The runs go one after another, since only this process has %s.", code)
+    # A daemon, such as a worker of a multiprocessing pool, may not start processes.
+    if code or resources.jobs == 0 or multiprocessing.current_process().daemon:
+        return InProcessExecutor()
+    return LocalExecutor(min(resources.jobs or _default_jobs(plan, threads), plan.runs))
 
 
 def _default_jobs(plan: Plan, threads: int) -> int:
     """Runs that would share a GPU go one at a time. Asking torch about that would hold up the workers' start."""
-    on_gpu = (
-        shutil.which("nvidia-smi") and not plan.is_dry and any(e.engine.device != "cpu" for e in plan.experiments())
-    )
-    return 1 if on_gpu else max(1, provenance.cores() // threads)
+    may_use_gpu = not plan.is_dry and any(e.engine.device != "cpu" for e in plan.experiments())
+    return 1 if may_use_gpu and shutil.which("nvidia-smi") else max(1, provenance.cores() // threads)
 
 
-def _only_here(plan: Plan) -> str | None:
+def _unimportable_code(plan: Plan) -> str | None:
     """Some code of the suite's that another process could not import."""
-    references: set[str] = set()
-
-    def note(key: str, text: str) -> str:
-        references.update([text] * inputs.is_code(key, text))
-        return text
-
-    for experiment in plan.experiments():
-        inputs.rewritten(experiment.table(), note)
-    for text in (text for text in references if text.startswith(f"{usercode.UNNAMED}:")):
-        raise InputError(
-            f"task: a suite cannot tell when {text[7:]} changes. Define it in a file, and name it from there."
-        )
+    references = {text for experiment in plan.experiments() for text in inputs.code_references(experiment.table())}
+    for text in references:
+        if text.startswith(f"{usercode.UNNAMED}:"):
+            name = text.partition(":")[2]
+            raise InputError(
+                f"task: a suite cannot tell when {name} changes. Define it in a file, and name it from there."
+            )
     return next((text for text in sorted(references) if not inputs.is_importable(text)), None)
 
 
-def _set_up(e: Experiment) -> str:
+def _preparation_key(e: Experiment) -> str:
     """What decides whether it can be prepared, and which engine suits it."""
     limited = e.privacy.max_epsilon and (e.privacy, e.rounds)
     train = e.train.start_from, e.train.fresh, e.train.only, e.train.batch_size, e.train.epochs, e.train.moments
-    judged = e.task, e.evaluate.holdout, bool(e.evaluate.target_accuracy or e.evaluate.plateau_rounds), e.attack
+    scoring = e.task, e.evaluate.holdout, bool(e.evaluate.target_accuracy or e.evaluate.plateau_rounds), e.attack
     parts = e.strategy.transform, e.strategy.clustering.label_noise is None, e.privacy.noise is None
-    return repr((e.data, e.labels, e.model, e.engine, e.wanted, limited, train, judged, parts))
+    return repr((e.data, e.labels, e.model, e.engine, e.wanted, limited, train, scoring, parts))
 
 
-def _rehearse(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
+def _prepare_each(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
     """Load each distinct set-up once, so that bad data or a bad model is refused before the first run.
 
     Its engine is chosen here too. Timings would differ between nodes, and with them the last bits of the results.
@@ -175,7 +131,7 @@ def _rehearse(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
 
     groups: dict[str, dict[str, Experiment]] = {}
     for e in plan.experiments():
-        groups.setdefault(_set_up(e), {})[repr((e.fleet, e.train.moments))] = e
+        groups.setdefault(_preparation_key(e), {})[repr((e.fleet, e.train.moments))] = e
     engines: dict[str, EngineSettings] = {}
     for key, group in groups.items():
         first = next(iter(group.values())).model_copy(update={"seed": plan.seeds[0]})
@@ -183,10 +139,9 @@ def _rehearse(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
             # This machine need not have what the nodes have.
             first = first.model_copy(update={"engine": first.engine.model_copy(update={"device": "cpu"})})
         prepared = prepare(first)
+        sizes = prepared.local.data.sizes
         for experiment in group.values():
-            _ = fleet_of(
-                experiment.counted(len(prepared.local.data.sizes)), prepared.local.data.sizes, prepared.cost
-            ).able
+            _ = fleet_of(experiment.counted(len(sizes)), sizes, prepared.cost).able
         if not (plan.is_dry or is_for_gpus):
             with torch_threads(first.engine.threads):
                 choice = engine_for(prepared)
@@ -194,18 +149,18 @@ def _rehearse(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
     return engines
 
 
-class _Progress:
+class _SuiteRun:
     def __init__(
-        self, plan: Plan, folder: Path, executor: Executor, watcher: Watcher, engines: dict[str, EngineSettings]
+        self, plan: Plan, folder: Path, executor: Executor, on_run: OnRun, engines: dict[str, EngineSettings]
     ) -> None:
-        self._plan, self._folder, self._executor, self._watcher = plan, folder, executor, watcher
-        self._signer, self._engines = inputs.Signer(), engines
+        self._plan, self._folder, self._executor, self._on_run = plan, folder, executor, on_run
+        self._namer, self._engines = inputs.RunNamer(), engines
 
-    def study(self, trials: list[Trial]) -> Study:
+    def manifest(self, trials: list[Trial]) -> Manifest:
         plan, suite = self._plan, self._plan.suite
         axes = {name: list(levels) for name, levels in suite.axes.items()}
         baseline = suite.baseline or suite.variants[0].name
-        return Study(self._folder, plan.name, suite.description, axes, plan.best_by, baseline, plan.caveats, trials)
+        return Manifest(self._folder, plan.name, suite.description, axes, plan.best_by, baseline, plan.caveats, trials)
 
     def run_all(self) -> list[Trial]:
         plan = self._plan
@@ -227,25 +182,24 @@ class _Progress:
         trials, jobs, places = list[Trial](), dict[Path, Job](), dict[Path, list[int]]()
         for entry, tuned, seed in wanted:
             experiment = entry.candidates[tuned].model_copy(update={"seed": seed})
-            folder = self._folder / run_format.SUITE_RUNS / self._signer.sign(experiment, self._plan.is_dry)
+            folder = self._folder / run_format.SUITE_RUNS / self._namer.name(experiment, self._plan.is_dry)
             is_begun = (folder / run_format.CHECKPOINT).exists()
-            engine = self._engines.get(_set_up(experiment), experiment.engine)
+            engine = self._engines.get(_preparation_key(experiment), experiment.engine)
             experiment = experiment.model_copy(update={"engine": experiment.engine if is_begun else engine})
             job = jobs.setdefault(folder, Job(experiment, folder, self._plan.is_dry))
             places.setdefault(folder, []).append(len(trials))
             trials.append(Trial(entry.cell, entry.variant, tuned, seed, is_tuning, folder))
             if job.is_done:
-                self._watcher.ended(trials[-1], was_kept=True)
+                self._on_run(trials[-1], True)
         # Jobs with the same data lie together, so that a process loads it once.
-        due = sorted(
-            (j for j in jobs.values() if not j.is_done), key=lambda j: (repr(j.experiment.data), j.experiment.seed)
-        )
-        for job, ending in self._executor.run(due):
-            for notice in ending.notices:
+        due = [job for job in jobs.values() if not job.is_done]
+        due.sort(key=lambda job: (repr(job.experiment.data), job.experiment.seed))
+        for job, result in self._executor.run(due):
+            for notice in result.notices:
                 log.warning("%s", notice)
             if job.is_done:
                 shutil.rmtree(job.folder / run_format.FEEDBACK, ignore_errors=True)
             for place in places[job.folder]:
-                trials[place] = replace(trials[place], error=None if job.is_done else ending.error or "it did not end")
-                self._watcher.ended(trials[place], was_kept=False)
+                trials[place] = replace(trials[place], error=None if job.is_done else result.error or "it did not end")
+                self._on_run(trials[place], False)
         return trials

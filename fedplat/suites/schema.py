@@ -18,9 +18,8 @@ from fedplat.core.settings import FILE_FORMAT, Format, Settings, bad_key
 
 MOST_RUNS = 10_000
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1)]
-BestBy = Literal[
-    "time_to_target_s", "rounds_to_target", "up_bytes_to_target", "accuracy", "best_accuracy", "client_accuracy", "worst_tenth", "loss"
-]
+_Costs = Literal["time_to_target_s", "rounds_to_target", "up_bytes_to_target"]
+BestBy = Literal[_Costs, "accuracy", "best_accuracy", "client_accuracy", "worst_tenth", "loss"]
 
 
 def label(value: object) -> str:
@@ -102,10 +101,10 @@ class Suite(_Tuned):
                 guess = "" if is_key else f" As a key it is unknown. {suggest(str(name), Experiment.model_fields)}"
                 raise bad_key(name, f"an axis is a key's list of values, or a table of settings for each level.{guess}")
             for key, levels in found.items():
-                if not levels or key in axes:
-                    raise bad_key(
-                        key, "it is given twice." if levels else "it is empty. Give it a level, or remove it."
-                    )
+                if not levels:
+                    raise bad_key(key, "it is empty. Give it a level, or remove it.")
+                if key in axes:
+                    raise bad_key(key, "it is given twice.")
             axes |= found
         return axes
 

@@ -39,7 +39,7 @@ def write_suite(trouble):
 
 def assert_as_in_one_process(folder, monkeypatch):
     Path("calm").touch()
-    monkeypatch.setattr("fedplat.reports.suites.outputs.write_outputs", lambda comparison: None)
+    monkeypatch.setattr("fedplat.suites.run.write_suite_report", lambda comparison: None)
     monkeypatch.delitem(sys.modules, "trouble", raising=False)
     monkeypatch.syspath_prepend(Path.cwd())
     found, expected = fedplat.bench("suite.toml", out=folder, jobs=0), fedplat.bench("suite.toml", out="here", jobs=0)

@@ -14,7 +14,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, user_path
 from fedplat.core.run_format import RoundRecord, Status, Tally
 from fedplat.reports.suites.estimates import MEASURES, Estimate, Measure, estimate, paired
-from fedplat.reports.suites.manifest import FAILED, Cell, Study, Trial
+from fedplat.reports.suites.manifest import FAILED, Cell, Manifest, Trial
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +35,7 @@ def rank(trials: Sequence[Trial], best_by: str) -> tuple[float, ...]:
     measure, accuracies = MEASURES[best_by], [trial.summary.get("best_accuracy") or 0.0 for trial in trials]
     values = Result(list(trials)).values(measure)
     mean = None if (found := estimate(values)) is None else -measure.sign * found.mean
-    return values.count(None), sum(not trial.is_sound for trial in trials), mean or 0.0, -statistics.fmean(accuracies)
+    return values.count(None), sum(not trial.succeeded for trial in trials), mean or 0.0, -statistics.fmean(accuracies)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Result:
 
     def values(self, measure: Measure) -> list[float | None]:
         """A run that diverged keeps only what it had reached before."""
-        return [t.summary.get(measure.key) if t.is_sound or measure.is_to_target else None for t in self.trials]
+        return [t.summary.get(measure.key) if t.succeeded or measure.is_to_target else None for t in self.trials]
 
     def mean(self, measure: Measure) -> Estimate | None:
         return estimate(self.values(measure))
@@ -88,16 +88,16 @@ class Comparison:
     """A suite's results."""
 
     path: Path
-    _study: Study = field(repr=False)
+    _manifest: Manifest = field(repr=False)
     _cells: dict[Cell, dict[str, Result]] = field(repr=False)
 
     @classmethod
-    def of(cls, study: Study) -> Comparison:
+    def of(cls, manifest: Manifest) -> Comparison:
         cells: dict[Cell, dict[str, Result]] = {}
-        for trial in study.trials:
+        for trial in manifest.trials:
             if not trial.is_tuning:
                 cells.setdefault(trial.cell, {}).setdefault(trial.variant, Result([])).trials.append(trial)
-        return cls(study.path, study, cells)
+        return cls(manifest.path, manifest, cells)
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
@@ -114,7 +114,7 @@ class Comparison:
             | {f"metrics.{name}": trial.summary.get("metrics", {}).get(name) for name in self._metrics}
             | {key: trial.heterogeneity.get(key) for key in HETEROGENEITY}
             | {"error": trial.error, "folder": trial.folder.relative_to(self.path).as_posix()}
-            for trial in self._study.trials
+            for trial in self._manifest.trials
         ]
 
     def frame(self, of: Literal["runs", "table", "rounds", "tuning"] = "runs") -> pd.DataFrame:
@@ -124,7 +124,7 @@ class Comparison:
         if of == "table":
             return pd.DataFrame(self.rows)
         if of == "rounds":
-            reported = (trial for trial in self._study.trials if not (trial.is_tuning or trial.error))
+            reported = (trial for trial in self._manifest.trials if not (trial.is_tuning or trial.error))
             return pd.DataFrame(
                 self._names(t) | {"seed": t.seed} | _flat(line) for t in reported for line in t.run().rounds
             )
@@ -135,14 +135,14 @@ class Comparison:
 
     @cached_property
     def _metrics(self) -> list[str]:
-        return list({name: None for trial in self._study.trials for name in trial.summary.get("metrics", ())})
+        return list({name: None for trial in self._manifest.trials for name in trial.summary.get("metrics", ())})
 
     def _names(self, trial: Trial) -> dict[str, Any]:
-        axes = (f"axes.{axis}" if axis in _OWN_COLUMNS else axis for axis in self._study.axes)
+        axes = (f"axes.{axis}" if axis in _OWN_COLUMNS else axis for axis in self._manifest.axes)
         return dict(zip(axes, trial.cell, strict=True)) | {"variant": trial.variant, "tuned": trial.tuned}
 
     def _row(self, result: Result, cell: dict[str, Result]) -> dict[str, Any]:
-        main, baseline = MEASURES[self._study.best_by], cell[self._study.baseline]
+        main, baseline = MEASURES[self._manifest.best_by], cell[self._manifest.baseline]
         row = self._names(result.trials[0]) | {
             "seeds": len(result.trials),
             "target_accuracy": result.target,
@@ -152,15 +152,15 @@ class Comparison:
             "verdict": "baseline" if result is baseline else result.verdict(baseline, main),
         }
         gain = result.gain(baseline, main) if main.is_cost else None
-        factors = (
-            [math.exp(min(bound, 700)) for bound in gain.bounds()[: 1 if gain.margin is None else 3]] if gain else []
-        )
-        row |= dict(zip(("speedup", "speedup_low", "speedup_high"), [*factors, None, None, None], strict=False))
+        speedup, low, high = [math.exp(min(bound, 700)) for bound in gain.bounds()] if gain else [None] * 3
+        if gain and gain.margin is None:
+            low = high = None
+        row |= {"speedup": speedup, "speedup_low": low, "speedup_high": high}
         for key, measure in MEASURES.items():
             row[key], row[f"{key}_ci"] = result.mean(measure) or (None, None)
             row[f"{key}_diff"], row[f"{key}_diff_ci"] = result.difference(baseline, measure) or (None, None)
         for name in self._metrics:
-            values = [trial.summary["metrics"].get(name) if trial.is_sound else None for trial in result.trials]
+            values = [trial.summary["metrics"].get(name) if trial.succeeded else None for trial in result.trials]
             row[f"metrics.{name}"], row[f"metrics.{name}_ci"] = estimate(values) or (None, None)
         row["epsilon"] = max(trial.summary.get("epsilon") or 0 for trial in result.trials) or None
         row["up_bytes_estimated"] = any(trial.summary.get("up_bytes_estimated") for trial in result.trials)
@@ -179,4 +179,4 @@ def heterogeneity(trials: Sequence[Trial]) -> dict[str, float | None]:
 
 def load_suite(path: PathLike) -> Comparison:
     """Open the folder of a suite that has finished."""
-    return Comparison.of(Study.load(user_path(path)))
+    return Comparison.of(Manifest.load(user_path(path)))

@@ -9,12 +9,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from fedplat.core import units
 from fedplat.core.run_format import Status
-from fedplat.reports.style import WIDTH, colour_of, legend, line_style, short, spreads
+from fedplat.reports.style import (
+    TARGET_LINE,
+    WIDTH,
+    colour_of,
+    in_percent,
+    legend,
+    line_keys,
+    line_style,
+    short,
+    spreads,
+)
 from fedplat.reports.suites.comparison import Result
 from fedplat.reports.suites.estimates import MEASURES
 from fedplat.reports.suites.manifest import FAILED, Cell
@@ -37,8 +46,8 @@ def _log_scale(axes: Axes, which: str, unit: str = "") -> None:
 
 def heat_maps(tables: Tables) -> Figure:
     """A panel for each variant. The axes alternate between its columns and its rows, so that no cell is averaged."""
-    names, main = list(tables.study.axes), tables.main
-    across, down = (list(itertools.product(*(tables.study.axes[name] for name in names[k::2]))) for k in (0, 1))
+    names, main = list(tables.manifest.axes), tables.main
+    across, down = (list(itertools.product(*(tables.manifest.axes[name] for name in names[k::2]))) for k in (0, 1))
     cells = [[tuple((x, y)[k % 2][k // 2] for k in range(len(names))) for x in across] for y in down]
     behind = {variant: np.full((len(down), len(across)), np.nan) for variant in tables.variants}
     for row, column in np.ndindex(len(down), len(across)):
@@ -76,53 +85,48 @@ def heat_maps(tables: Tables) -> Figure:
         factors = [1, *factors[1:][-6:]]
         bar.set_ticks(list(np.log(factors)), labels=[f"{factor:g}x" for factor in factors])
     elif main.show is units.percent:
-        bar.ax.yaxis.set_major_formatter(PercentFormatter(1))
+        in_percent(bar.ax.yaxis)
     return figure
 
 
 def cell_figure(tables: Tables, cell: Cell) -> Figure:
     """Above, how the variants progress. Below, a row for each: its gain, its wasted work and its clients' accuracy."""
     results, rows = tables.cells[cell], len(tables.cells[cell])
-    scores = {
-        name: [
-            score["accuracy"]
-            for t in result.trials
-            if t.is_sound
-            for score in t.run().client_scores()
-            if score["accuracy"] is not None
-        ]
-        for name, result in results.items()
-    }
+    scores = [_client_accuracies(result) for result in results.values()]
     lower_height = 0.8 + 0.25 * rows
     figure = Figure((WIDTH, 3.4 + lower_height + 0.2 * (rows // 6)))
     upper, lower = figure.subfigures(2, 1, squeeze=False, height_ratios=[3, lower_height])[:, 0]
     panels = upper.subplots(1, 2 if tables.is_dry else 3)
     score = "loss" if tables.main.key == "loss" else "accuracy"
-    for axes, (x, y) in zip(
-        panels, [("round", "clock_s")] if tables.is_dry else [("clock_s", score), ("up_bytes", score)], strict=False
-    ):
+    curves = [("round", "clock_s")] if tables.is_dry else [("clock_s", score), ("up_bytes", score)]
+    for axes, (x, y) in zip(panels, curves, strict=False):
         _curves(axes, results, x, y)
     _frontier(panels[-1], results, tables.main.is_to_target)
-    gains, wasted, *fairness = lower.subplots(1, 2 + any(scores.values()))
+    gains, wasted, *fairness = lower.subplots(1, 2 + any(scores))
     _gains(gains, tables, results)
     _wasted(wasted, results)
     for axes in fairness:
-        spreads(axes, [own or [math.nan] for own in scores.values()])
+        spreads(axes, [own or [math.nan] for own in scores])
         axes.set(xlabel="clients' accuracy on their own samples", xlim=(0, 1.02))
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        in_percent(axes.xaxis)
     for axes in (gains, wasted, *fairness):
         axes.set_yticks(range(rows), [short(name) * (axes is gains) for name in results])
         axes.set_ylim(rows - 0.5, -0.5)
-        axes.grid(axis="x", alpha=0.25)
-    legend(figure, {name: Line2D([], [], **line_style(index)) for index, name in enumerate(results)}, 6)
+        axes.grid(axis="x")
+    legend(figure, line_keys(results), 6)
     return figure
+
+
+def _client_accuracies(result: Result) -> list[float]:
+    scores = (score for trial in result.trials if trial.succeeded for score in trial.run().client_scores())
+    return [score["accuracy"] for score in scores if score["accuracy"] is not None]
 
 
 def _curves(axes: Axes, results: Mapping[str, Result], x: str, y: str) -> None:
     """The mean over seeds, in a band from the lowest to the highest. A run that ended sooner keeps its last value."""
     ends = []
     for index, result in enumerate(results.values()):
-        runs = [t.run().rounds for t in result.trials if t.is_sound]
+        runs = [t.run().rounds for t in result.trials if t.succeeded]
         scored = ([(r[x], r[y]) for r in run if r[x] is not None and r[y] is not None] for run in runs)
         curves = [np.array(points).T for points in scored if points]
         if len(curves) < len(result.trials):
@@ -145,10 +149,10 @@ def _curves(axes: Axes, results: Mapping[str, Result], x: str, y: str) -> None:
         if x == "up_bytes":
             axes.xaxis.set_major_formatter(EngFormatter("B"))
     if y == "accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        in_percent(axes.yaxis)
         for target in {result.target for result in results.values() if result.target}:
-            axes.axhline(target, color="#888888", linestyle="--", linewidth=0.8)
-    axes.grid(alpha=0.25)
+            axes.axhline(target, **TARGET_LINE)
+    axes.grid()
 
 
 def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -175,7 +179,7 @@ def _frontier(axes: Axes, results: Mapping[str, Result], to_target: bool) -> Non
         axes.step(*zip(*frontier(points), strict=True), where="post", color="#888888", linewidth=0.8, zorder=1)
         _log_scale(axes, "x")
         _log_scale(axes, "y", "B")
-        axes.grid(alpha=0.25)
+        axes.grid()
     else:
         axes.set(xticks=[], yticks=[])
     end = "to the target" if to_target else "in all"
@@ -186,7 +190,7 @@ def _frontier(axes: Axes, results: Mapping[str, Result], to_target: bool) -> Non
 
 
 def _gains(axes: Axes, tables: Tables, results: Mapping[str, Result]) -> None:
-    main, baseline = tables.main, results[tables.study.baseline]
+    main, baseline = tables.main, results[tables.manifest.baseline]
     axes.axvline(float(main.is_cost), color="#888888", linewidth=0.8)
     for row, result in enumerate(results.values()):
         if gain := result.gain(baseline, main):

@@ -11,7 +11,7 @@ from typing import Any
 from fedplat.core import run_format
 from fedplat.core.errors import InputError
 from fedplat.core.files import write_json
-from fedplat.reports.run import Run, load_run, read_setup, read_summary, versioned
+from fedplat.reports.run import Run, load_run, read_setup, read_summary, read_versioned
 
 FAILED = "failed"
 #: A level of each axis.
@@ -36,7 +36,7 @@ class Trial:
         return {"status": FAILED} if self.error else read_summary(self.folder)
 
     @property
-    def is_sound(self) -> bool:
+    def succeeded(self) -> bool:
         return self.summary["status"] not in (FAILED, run_format.Status.DIVERGED)
 
     @cached_property
@@ -48,7 +48,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Study:
+class Manifest:
     path: Path
     name: str
     description: str
@@ -71,20 +71,20 @@ class Study:
         write_json(self.path / run_format.SUITE, content)
 
     @classmethod
-    def load(cls, folder: Path) -> Study:
+    def load(cls, folder: Path) -> Manifest:
         if not (path := folder / run_format.SUITE).is_file():
             raise InputError(f"{folder} is not a suite's folder: it has no {run_format.SUITE}.")
-        content = versioned(path, (*_KEYS, "runs"), run_format.SUITE_FORMAT)
+        content = read_versioned(path, (*_KEYS, "runs"), run_format.SUITE_FORMAT)
         if not content["runs"]:
             raise InputError(f"the suite in {folder} has not finished. Run it again with this folder as --out.")
         try:
-            trials = [
-                Trial(
-                    **run
-                    | {"cell": tuple(run["cell"]), "folder": folder / run_format.SUITE_RUNS / Path(run["folder"]).name}
-                )
-                for run in content["runs"]
-            ]
+            trials = [_read_trial(folder, run) for run in content["runs"]]
         except (TypeError, KeyError) as error:
             raise InputError(f"{path} is damaged: its list of runs cannot be read ({error}).") from error
         return cls(folder, **{key: content[key] for key in _KEYS}, trials=trials)
+
+
+def _read_trial(suite: Path, run: dict[str, Any]) -> Trial:
+    folder = suite / run_format.SUITE_RUNS / Path(run["folder"]).name
+    fields: dict[str, Any] = run | {"cell": tuple(run["cell"]), "folder": folder}
+    return Trial(**fields)

@@ -11,8 +11,8 @@ from fedplat.core import units
 from fedplat.core.run_format import Status
 from fedplat.reports.suites.comparison import Comparison, Result, heterogeneity, rank
 from fedplat.reports.suites.estimates import MEASURES, Estimate, Measure
-from fedplat.reports.suites.manifest import FAILED, Cell, Study
-from fedplat.reports.tables import TextTable
+from fedplat.reports.suites.manifest import FAILED, Cell, Manifest
+from fedplat.reports.tables import TextTable, shown
 
 
 def missing(result: Result, measure: Measure) -> str:
@@ -37,28 +37,30 @@ def _factor(logarithm: float) -> str:
 
 
 def gain_text(gain: Estimate | None, measure: Measure) -> str:
+    """A star marks a gain whose interval leaves out a tie."""
     if gain is None:
         return ""
+    star = "*" if gain.is_clear else ""
     if measure.is_cost:
         mean, low, high = map(_factor, gain.bounds())
-        return f"{mean}x" + ("" if gain.margin is None else f" [{low}, {high}]")
+        return f"{mean}x" + ("" if gain.margin is None else f" [{low}, {high}]{star}")
     scale, form, unit = (100, ".1f", " points") if measure.show is units.percent else (1, ".3g", "")
     margin = "" if gain.margin is None else f" ± {scale * gain.margin:{form}}"
-    return f"{scale * gain.mean:+{form}}{margin}{unit}"
+    return f"{scale * gain.mean:+{form}}{margin}{unit}{star}"
 
 
 @dataclass(frozen=True)
 class Tables:
-    study: Study
+    manifest: Manifest
     cells: dict[Cell, dict[str, Result]]
 
     @classmethod
     def of(cls, comparison: Comparison) -> Tables:
-        return cls(comparison._study, comparison._cells)
+        return cls(comparison._manifest, comparison._cells)
 
     @property
     def main(self) -> Measure:
-        return MEASURES[self.study.best_by]
+        return MEASURES[self.manifest.best_by]
 
     @property
     def results(self) -> list[Result]:
@@ -70,45 +72,44 @@ class Tables:
 
     @property
     def is_dry(self) -> bool:
-        return self.study.best_by == "clock_s"
+        return self.manifest.best_by == "clock_s"
 
     def name(self, measure: Measure) -> str:
         targets = {result.target for result in self.results} - {None}
         criterion = f"{(targets.pop() or 0) * 100:.4g}%" if len(targets) == 1 else "target"
         return measure.name.replace("target", criterion)
 
-    def standing(self, cell: Cell) -> list[Result]:
+    def ranking(self, cell: Cell) -> list[Result]:
         """The variants that have a mean, best first."""
-        results = sorted(self.cells[cell].values(), key=lambda result: rank(result.trials, self.study.best_by))
+        results = sorted(self.cells[cell].values(), key=lambda result: rank(result.trials, self.manifest.best_by))
         return [result for result in results if result.mean(self.main)]
 
     def note(self) -> str:
         seeds, main = len(self.results[0].trials), self.main
-        tuning = sorted({trial.seed for trial in self.study.trials if trial.is_tuning})
+        tuning = sorted({trial.seed for trial in self.manifest.trials if trial.is_tuning})
         sentences = [
             "A dry run: nothing was trained." if self.is_dry else "",
             "Times are on the simulated clock.",
             f"Means of {seeds} seeds, with 95% intervals." if seeds > 1 else "One seed, so there are no intervals.",
-            f"The gain is in {self.name(main)} over {self.study.baseline}, paired by seed"
+            f"The gain is in {self.name(main)} over {self.manifest.baseline}, paired by seed"
             f"{', as a factor' if main.is_cost else ''}; * marks one whose interval leaves out a tie."
             if len(self.variants) > 1
             else "",
             f"Values were tuned on seed{'s' * (len(tuning) > 1)} {', '.join(map(str, tuning))}." if tuning else "",
             "~ marks bytes that were estimated, and times rest on them."
-            if any(t.summary.get("up_bytes_estimated") for t in self.study.trials)
+            if any(t.summary.get("up_bytes_estimated") for t in self.manifest.trials)
             else "",
-            *self.study.caveats,
+            *self.manifest.caveats,
         ]
         return " ".join(filter(None, sentences))
 
     def full(self, only: Cell | None = None) -> TextTable:
         """A row for each variant in each cell."""
         main, rows = self.main, []
-        has_target = main.is_to_target
-        keys = ("rounds_to_target", "up_bytes_to_target") if has_target else ("clock_s", "up_bytes")
+        keys = ("rounds_to_target", "up_bytes_to_target") if main.is_to_target else ("clock_s", "up_bytes")
         others = [MEASURES[key] for key in (*keys, "accuracy", "worst_tenth", "idle_share", "wasted_share")]
         for cell, results in self.cells.items() if only is None else [(only, self.cells[only])]:
-            baseline = results[self.study.baseline]
+            baseline = results[self.manifest.baseline]
             for result in results.values():
                 gain = None if result is baseline else result.gain(baseline, main)
                 diverged = result.count(Status.DIVERGED) if result.mean(main) else 0
@@ -116,53 +117,47 @@ class Tables:
                     self._levels(cell if only is None else ())
                     | {"variant": result.variant, "tuned": result.trials[0].tuned}
                     | {self.name(main): mean_text(result, main) + f", then {diverged} diverged" * bool(diverged)}
-                    | {"gain": gain_text(gain, main) + "*" * bool(gain and gain.is_clear)}
+                    | {"gain": gain_text(gain, main)}
                     | {
                         m.name.removesuffix(" to target"): mean_text(result, m, margin=False) if result.mean(m) else ""
                         for m in others
                         if m is not main
                     }
                 )
-        return _table(rows, 2 + len(self.study.axes) * (only is None), self.note() if only is None else "")
+        return TextTable.of(rows, "", 2) if only is not None else TextTable.of(rows, self.note(), 2 + len(cell))
 
     def _levels(self, cell: Cell) -> dict[Any, str]:
         """Keyed by place, since an axis may share its name with a column."""
-        return dict(zip(enumerate(self.study.axes), cell, strict=False))
+        return dict(zip(enumerate(self.manifest.axes), cell, strict=False))
 
     def winners(self) -> TextTable:
         rows, main = [], self.main
         for cell, results in self.cells.items():
-            standing = self.standing(cell)
-            first, second = [*standing, None, None][:2]
+            ranking = self.ranking(cell)
+            first, second = [*ranking, None, None][:2]
             lead = first.gain(second, main) if first and second else None
             measured = heterogeneity([trial for result in results.values() for trial in result.trials])
             rows.append(
                 self._levels(cell)
                 | {"best": first.variant if first else "none", "next": second.variant if second else ""}
                 | {self.name(main): mean_text(first, main) if first else ""}
-                | {"lead": gain_text(lead, main) + "*" * bool(lead and lead.is_clear)}
-                | {
-                    key.replace("_", " "): ""
-                    if value is None
-                    else f"{value:.2f}"
-                    if "label" in key
-                    else f"{value:.1f}x"
-                    for key, value in measured.items()
-                }
+                | {"lead": gain_text(lead, main)}
+                | {"label distance": shown(measured.pop("label_distance"), ".2f")}
+                | {key.replace("_", " "): shown(value, "{:.1f}x".format) for key, value in measured.items()}
             )
         note = (
             "The lead is over the next best, paired by seed; * marks one whose 95% interval leaves out a tie. No "
             "interval is corrected for the number of comparisons. Label distance is the total variation between a "
             "client's labels and everyone's. A spread is the 95th percentile over the 5th."
         )
-        return _table(rows, len(self.study.axes) + 2, note)
+        return TextTable.of(rows, note, len(self.manifest.axes) + 2)
 
     def overall(self) -> TextTable:
         rows, main = [], self.main
-        firsts = [standing[0].variant for cell in self.cells if (standing := self.standing(cell))]
+        firsts = [ranking[0].variant for cell in self.cells if (ranking := self.ranking(cell))]
         for variant in self.variants:
-            pairs = [(results[variant], results[self.study.baseline]) for results in self.cells.values()]
-            rivals = pairs if variant != self.study.baseline else []
+            pairs = [(results[variant], results[self.manifest.baseline]) for results in self.cells.values()]
+            rivals = pairs if variant != self.manifest.baseline else []
             gains = [gain.mean for own, base in rivals if (gain := own.gain(base, main))]
             verdicts = [own.verdict(base, main) for own, base in rivals]
             typical = gain_text(Estimate(statistics.fmean(gains), None), main) if gains else ""
@@ -174,16 +169,7 @@ class Tables:
             )
         mean = "geometric mean" if main.is_cost else "mean"
         note = (
-            f"Counts of settings. The last four columns are against {self.study.baseline}, and cover only settings "
+            f"Counts of settings. The last four columns are against {self.manifest.baseline}, and cover only settings "
             f"where both have a result; the typical gain is the {mean} over those."
         )
-        return _table(rows, 1, note)
-
-
-def _table(rows: list[dict[Any, str]], names: int, note: str) -> TextTable:
-    """The first `names` columns are words, and the rest figures. An axis is keyed by its place and its name."""
-    kept = [key for key in rows[0] if any(row[key] for row in rows)]
-    columns = [key[1] if isinstance(key, tuple) else key for key in kept]
-    return TextTable(
-        columns, [[row[key] for key in kept] for row in rows], note, len(set(kept) & set([*rows[0]][:names]))
-    )
+        return TextTable.of(rows, note)

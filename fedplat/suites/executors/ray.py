@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from fedplat.config.load import Layer, resolve
 from fedplat.config.toml_files import Table
 from fedplat.core import extras, run_format
 from fedplat.core.errors import InputError, describe
@@ -23,7 +22,7 @@ from fedplat.core.files import LOCK, write_atomically
 from fedplat.core.version import __version__
 from fedplat.runner.folder import store_experiment
 from fedplat.suites import inputs
-from fedplat.suites.jobs import Ending, Job, Runner
+from fedplat.suites.jobs import InProcessExecutor, Job, JobResult
 
 #: Contents by relative path.
 Files = dict[str, bytes]
@@ -31,16 +30,17 @@ _RETRIES = 3
 _CONNECT_S = 10
 
 
-class Cluster:
-    def __init__(self, address: str, cpus: float | None, gpus: float) -> None:
-        """With no `cpus`, a run asks for as many as it has threads."""
+class RayExecutor:
+    def __init__(self, address: str, cpus: float | None, gpus: float, threads: int) -> None:
+        """With no `cpus`, a run asks for as many as it has threads, which is at most `threads`."""
         extras.require("--ray", "ray", "ray")
         _check_reachable(address)
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         import ray
 
         self._ray: Any = ray
-        self._cpus, self._gpus, self._is_ours = cpus, gpus, not ray.is_initialized()
+        self._cpus, self._gpus = cpus, gpus
+        self._is_ours = not ray.is_initialized()
         self._sent: dict[str, tuple[str, Any]] = {}
         try:
             if self._is_ours:
@@ -48,28 +48,27 @@ class Cluster:
                     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise InputError(f"--ray: could not join the cluster at {address}: {describe(error)}") from error
-
-    def check_room(self, threads: int) -> None:
-        """Ray would wait for ever with a request that no node can meet."""
+        # Ray would wait for ever with a request that no node can meet.
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        cpus = threads if self._cpus is None else self._cpus
-        if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= self._gpus for node in nodes):
-            raise InputError(f"--ray: no node has {cpus:g} CPUs and {self._gpus:g} GPUs. Lower --cpus or --gpus.")
+        cpus = threads if cpus is None else cpus
+        if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
+            self.close()
+            raise InputError(f"--ray: no node has {cpus:g} CPUs and {gpus:g} GPUs. Lower --cpus or --gpus.")
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Ending]]:
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, JobResult]]:
         remote = self._ray.remote(_run_here)
         waiting = {self._submit(remote, job): job for job in jobs}
         while waiting:
             for done in self._ray.wait(list(waiting), timeout=1)[0]:
                 job = waiting.pop(done)
                 try:
-                    ending, files = self._ray.get(done)
+                    result, files = self._ray.get(done)
                 except self._ray.exceptions.RayError as error:
                     cause = (str(error).strip().splitlines() or [""])[-1]
-                    yield job, Ending(f"Ray could not run it ({type(error).__name__}): {cause}")
+                    yield job, JobResult(f"Ray could not run it ({type(error).__name__}): {cause}")
                 else:
                     _receive(job, files)
-                    yield job, Ending(**ending)
+                    yield job, JobResult(**result)
 
     def _submit(self, remote: Any, job: Job) -> Any:
         names, bundles = list[str](), list[Any]()
@@ -134,19 +133,17 @@ def _receive(job: Job, files: Files) -> None:
 def _run_here(version: str, table: Table, is_dry: bool, names: list[str], *bundles: Files) -> tuple[Table, Files]:
     """A job, on a node."""
     if version != __version__:
-        return asdict(Ending(f"a node has fedplat {__version__}, and this machine {version}.")), {}
+        return asdict(JobResult(f"a node has fedplat {__version__}, and this machine {version}.")), {}
     with tempfile.TemporaryDirectory(prefix="fedplat-") as scratch:
         out, paths = Path(scratch, "run"), list(sys.path)
         try:
             for name, bundle in zip(names, bundles, strict=True):
                 _unpack(bundle, Path(scratch, name))
                 sys.path.insert(0, str(Path(scratch, name)))
-            ending = Runner().do(Job(resolve([Layer.of(table, folder=Path(scratch))]), out, is_dry))
-        except InputError as error:
-            ending = Ending(str(error))
+            result = InProcessExecutor().do_table(table, out, is_dry, Path(scratch))
         finally:
             sys.path[:] = paths
         # Clients' residuals serve only to go on with a run, and can be gigabytes.
         shutil.rmtree(out / run_format.FEEDBACK, ignore_errors=True)
         kept = (path for path in out.rglob("*") if path.is_file() and path.name != LOCK)
-        return asdict(ending), {path.relative_to(out).as_posix(): path.read_bytes() for path in kept}
+        return asdict(result), {path.relative_to(out).as_posix(): path.read_bytes() for path in kept}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fedplat.core import run_format
 from fedplat.core.files import write_atomically
-from fedplat.reports.page import render
+from fedplat.reports.html import render
 from fedplat.reports.suites import exports
 from fedplat.reports.suites.comparison import Comparison
 from fedplat.reports.suites.tables import Tables
@@ -22,24 +22,14 @@ _FIGURES = "figures"
 _MOST_CELLS_DRAWN, _MOST_CELLS_MAPPED = 64, 256
 
 
-def write_outputs(comparison: Comparison, page: Path | None = None) -> Path:
+def write_suite_report(comparison: Comparison, page: Path | None = None) -> Path:
     """The tables come first, so that nothing in drawing can lose them. With `page`, only that file is written."""
     from fedplat.reports.style import saved
     from fedplat.reports.suites import figures
 
     folder, tables = comparison.path, Tables.of(comparison)
     if page is None:
-        for name, text in (
-            ("table.csv", exports.as_csv(comparison.rows)),
-            ("runs.csv", exports.as_csv(comparison.runs)),
-            ("table.md", exports.as_markdown(full := tables.full())),
-            ("table.tex", exports.as_latex(full)),
-        ):
-            write_atomically(folder / name, text)
-        (folder / _FIGURES).mkdir(exist_ok=True)
-        for pattern in ("setting-[0-9]*.svg", "setting-[0-9]*.pdf", "heat-map.svg", "heat-map.pdf"):
-            for earlier in (folder / _FIGURES).glob(pattern):
-                earlier.unlink()
+        _write_tables(comparison, tables)
 
     def drawn(name: str, draw: Callable[[], Figure]) -> str:
         files = saved(draw, "svg", *["pdf"] * (page is None))
@@ -51,7 +41,7 @@ def write_outputs(comparison: Comparison, page: Path | None = None) -> Path:
     settings = [
         {
             "number": number,
-            "title": tables.study.title(cell),
+            "title": tables.manifest.title(cell),
             "table": tables.full(cell),
             "figure": number <= _MOST_CELLS_DRAWN
             and drawn(f"setting-{number}", partial(figures.cell_figure, tables, cell)),
@@ -61,16 +51,29 @@ def write_outputs(comparison: Comparison, page: Path | None = None) -> Path:
     is_mapped = many and len(tables.cells) <= _MOST_CELLS_MAPPED
     text = render(
         "suite.html.jinja",
-        study=tables.study,
+        manifest=tables.manifest,
         note=tables.note(),
         overall=many and len(tables.variants) > 1 and tables.overall(),
         winners=tables.winners(),
         heat_map=is_mapped and drawn("heat-map", partial(figures.heat_maps, tables)),
         settings=settings,
         most_drawn=_MOST_CELLS_DRAWN,
-        has_scores=any(trial.summary.get("worst_tenth") is not None for trial in tables.study.trials),
+        has_scores=any(trial.summary.get("worst_tenth") is not None for trial in tables.manifest.trials),
         is_dry=tables.is_dry,
-        failures=[trial for trial in tables.study.trials if trial.error],
+        failures=[trial for trial in tables.manifest.trials if trial.error],
     )
     write_atomically(page := page or folder / run_format.REPORT, text)
     return page
+
+
+def _write_tables(comparison: Comparison, tables: Tables) -> None:
+    """Also empties the folder of figures, since an earlier suite there may have had more cells."""
+    folder, full = comparison.path, tables.full()
+    write_atomically(folder / "table.csv", exports.as_csv(comparison.rows))
+    write_atomically(folder / "runs.csv", exports.as_csv(comparison.runs))
+    write_atomically(folder / "table.md", exports.as_markdown(full))
+    write_atomically(folder / "table.tex", exports.as_latex(full))
+    (folder / _FIGURES).mkdir(exist_ok=True)
+    for pattern in ("setting-[0-9]*.svg", "setting-[0-9]*.pdf", "heat-map.svg", "heat-map.pdf"):
+        for earlier in (folder / _FIGURES).glob(pattern):
+            earlier.unlink()

@@ -1,4 +1,4 @@
-"""Reads the status of a running server from its run folder."""
+"""`fedplat.status`: a running server's status, read from its run folder."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from fedplat.core.errors import InputError, RunError, unreadable
 from fedplat.core.files import PathLike, user_path
 from fedplat.core.status import ServerStatus
 from fedplat.reports.run import load_run
-from fedplat.reports.tables import TextTable
 
 # A server writes twice a second. One in another container has a process number that means nothing here.
 _FRESH_S, _STALE_S = 2.0, 30.0
@@ -68,37 +67,3 @@ def _running(folder: Path) -> ServerStatus:
             "It has died or is frozen. Start it again with --resume."
         )
     return found
-
-
-def headline(server: ServerStatus) -> str:
-    here = sum(client.state != "gone" for client in server.clients)
-    doing = f"Training round {min(server.round + 1, server.rounds):,} of {server.rounds:,}"
-    if server.state == "waiting":
-        doing = f"Waiting for clients, after {server.round:,} of {server.rounds:,} rounds"
-    accuracy = "" if server.accuracy is None else f" Accuracy {units.percent(server.accuracy)}."
-    where = f" at {server.address}" if server.address else ""
-    return f"{doing}.{accuracy} {here:,} of {server.expected_clients:,} clients are connected{where}."
-
-
-def client_table(server: ServerStatus) -> TextTable | None:
-    def shown(value: float | None, form: str) -> str:
-        return "" if value is None else format(value, form)
-
-    rows = [
-        {
-            "client": str(client.client),
-            "device": client.device,
-            "state": client.state,
-            "samples": f"{client.samples:,}",
-            "samples/s": shown(client.samples_per_s, ",.0f" if (client.samples_per_s or 0) >= 100 else ".3g"),
-            "transfers": "" if client.transfer_s is None else units.duration(client.transfer_s),
-            "round": shown(client.round, ","),
-            "batch": shown(client.batch_size, ","),
-            "steps": shown(client.steps, ","),
-            "lr": shown(client.lr, ".3g"),
-            "budget": "" if client.budget_s is None else units.duration(client.budget_s),
-        }
-        for client in server.clients
-    ]
-    troubles = (f"Client {client.client}'s last task: {client.trouble}." for client in server.clients if client.trouble)
-    return TextTable.of(rows, "\n".join(troubles)) if rows else None
