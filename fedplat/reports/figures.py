@@ -60,7 +60,7 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
         for index, run in enumerate(runs.values()):
             _curve(axes, index, column(run, key), column(run, measure))
         axes.set(xlabel=labels[key], xlim=(0, None))
-        axes.grid()
+        axes.grid(True)
         for target in targets:
             lines["target"] = axes.axhline(target, **style.TARGET_LINE)
     panels[0].xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -139,7 +139,7 @@ def compression(runs: Mapping[str, Run], measure: str) -> Figure:
         else:
             axes.set_ylim(0, 1.1 * max(values, default=1))
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-    traffic.grid()
+    traffic.grid(True)
     traffic.set_xlabel("bytes both ways")
     _label_bytes(traffic, [run.summary["up_bytes"] + run.summary["down_bytes"] for run in runs.values()])
     _label_measure(traffic, measure)

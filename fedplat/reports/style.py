@@ -115,7 +115,7 @@ def by_round(axes: Axes, ylabel: str, ticks: int = 6, **settings: Any) -> None:
     """Label a panel that has the rounds across."""
     axes.set(xlabel="round", ylabel=ylabel, **{"xlim": (0, None)} | settings)
     axes.xaxis.set_major_locator(MaxNLocator(ticks, integer=True))
-    axes.grid()
+    axes.grid(True)
 
 
 def spreads(axes: Axes, columns: Sequence[Sequence[float]]) -> None:
@@ -125,4 +125,4 @@ def spreads(axes: Axes, columns: Sequence[Sequence[float]]) -> None:
         axes.hlines([row, row], [low, lower], [high, upper], color=colour_of(row), linewidth=[1, 7])
         axes.plot(median, row, "o", color="white", markeredgecolor=colour_of(row), markeredgewidth=1.5)
     axes.set(ylim=(len(columns) - 0.5, -0.5), xlim=(0, 1.1 * axes.get_xlim()[1]))
-    axes.grid(axis="x")
+    axes.grid(True, axis="x")

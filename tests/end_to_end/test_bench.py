@@ -1,5 +1,8 @@
 """Suites as a user runs them: in processes, on Ray, and read in a browser."""
 
+import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +63,31 @@ def test_a_crashed_run_is_marked_and_a_killed_suite_resumes(start, monkeypatch):
     parent.kill()
     until(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers))
     assert_as_in_one_process("out", monkeypatch)
+
+
+def test_ctrl_c_ends_the_workers_with_no_traceback():
+    write_suite("(HERE / 'stuck').touch(), time.sleep(600)")
+    command = [*FEDPLAT, "bench", "suite.toml", "--out", "out", "--jobs", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            until(lambda: Path("stuck").exists() or process.poll() is not None)
+            os.killpg(process.pid, signal.SIGINT)
+            # The workers share this pipe, so it closes only when they have ended.
+            errors = process.communicate(timeout=120)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, "Traceback" in errors) == (130, False)
+    assert errors.endswith("Interrupted. To go on, run the same command.\n")
+
+
+def test_a_script_needs_no_main_guard_and_a_crash_costs_one_run():
+    write_suite("context.seed == 0 and os.kill(os.getpid(), 9)")
+    Path("script.py").write_text(
+        "import json, fedplat\nprint(json.dumps(fedplat.bench('suite.toml', out='out', jobs=1).runs))"
+    )
+    runs = json.loads(subprocess.check_output([sys.executable, "script.py"]))
+    assert [run["status"] for run in runs] == ["finished", "finished", "failed", "finished"]
+    assert runs[2]["error"].startswith("its process ended with signal 9, as when memory runs out.")
 
 
 def test_ray_gives_the_same_numbers_though_a_node_is_killed(monkeypatch):

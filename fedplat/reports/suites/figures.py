@@ -112,7 +112,7 @@ def cell_figure(tables: Tables, cell: Cell) -> Figure:
     for axes in (gains, wasted, *fairness):
         axes.set_yticks(range(rows), [short(name) * (axes is gains) for name in results])
         axes.set_ylim(rows - 0.5, -0.5)
-        axes.grid(axis="x")
+        axes.grid(True, axis="x")
     legend(figure, line_keys(results), 6)
     return figure
 
@@ -152,7 +152,7 @@ def _curves(axes: Axes, results: Mapping[str, Result], x: str, y: str) -> None:
         in_percent(axes.yaxis)
         for target in {result.target for result in results.values() if result.target}:
             axes.axhline(target, **TARGET_LINE)
-    axes.grid()
+    axes.grid(True)
 
 
 def frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -179,7 +179,7 @@ def _frontier(axes: Axes, results: Mapping[str, Result], to_target: bool) -> Non
         axes.step(*zip(*frontier(points), strict=True), where="post", color="#888888", linewidth=0.8, zorder=1)
         _log_scale(axes, "x")
         _log_scale(axes, "y", "B")
-        axes.grid()
+        axes.grid(True)
     else:
         axes.set(xticks=[], yticks=[])
     end = "to the target" if to_target else "in all"
