@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from own_data import COLUMNS
+from suite_runs import print_row
 from torch import nn
 
 import fedplat
@@ -107,10 +108,6 @@ def hospitals(folder: Path, strategy: str, seed: int) -> list[float]:
     data = {"kind": "table", "path": folder, "columns": COLUMNS, "label": "num", "classes": classes}
     run = simulate({"seed": seed, "rounds": 100, "data": data, "model": "mlp", "fleet": "mixed", "strategy": strategy})
     return [run.rounds[round - 1]["loss"] for round in (20, 50, 100)]
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main() -> None:
