@@ -22,7 +22,7 @@ from flwr.common.constant import (
     ErrorCode,
     Status,
 )
-from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.common.serde import message_to_proto
 from flwr.proto import fleet_pb2, heartbeat_pb2, message_pb2, node_pb2
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.constant import (
@@ -33,12 +33,7 @@ from flwr.supercore.constant import (
 )
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
-from flwr.supercore.primitives.asymmetric import (
-    bytes_to_public_key,
-    public_key_to_bytes,
-    sign_message,
-    verify_signature,
-)
+from flwr.supercore.primitives.asymmetric import bytes_to_public_key, sign_message, verify_signature
 from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
@@ -49,22 +44,17 @@ if TYPE_CHECKING:
     from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 
 __all__ = [
-    "FLEET_HTTP_PUBLIC_KEY_HEADER",
-    "FLEET_HTTP_SIGNATURE_HEADER",
     "HEARTBEAT_MIN_INTERVAL",
     "PROTOBUF_MEDIA_TYPE",
     "SUPERLINK_NODE_ID",
-    "TIMESTAMP_HEADER",
     "ErrorCode",
     "ObjectTree",
     "Run",
     "bytes_to_public_key",
     "fleet_pb2",
     "heartbeat_pb2",
-    "message_from_proto",
     "message_pb2",
     "node_pb2",
-    "public_key_to_bytes",
     "sign_message",
     "verify_signature",
 ]
@@ -72,6 +62,8 @@ __all__ = [
 #: The most bytes of an array that one object holds.
 CHUNK_BYTES: int = FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
 FLEET_PREFIX = "/v1/fleet/"
+#: The headers of a node's request that hold its public key, its signature, and the time that it signed.
+SIGNATURE_HEADERS = (FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER, TIMESTAMP_HEADER)
 
 
 def speak_as_server(run_id: int) -> None:
@@ -79,10 +71,8 @@ def speak_as_server(run_id: int) -> None:
     TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run_id, SUPERLINK_NODE_ID, 1
 
 
-def stamp(message: Message, message_id: str, run_id: int | None = None) -> None:
+def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
-    if run_id is not None:
-        message.metadata.__dict__["_run_id"] = run_id
 
 
 @contextmanager
@@ -103,7 +93,7 @@ def before_waiting_for_nodes(check: Callable[[int], None]) -> Iterator[None]:
         SimpleClientManager.wait_for = wait_for  # type: ignore[method-assign]
 
 
-def envelope(message: Message) -> message_pb2.Message:
+def without_content(message: Message) -> message_pb2.Message:
     """A message without its content, which travels as objects."""
     return message_to_proto(remove_content_from_message(message))
 
@@ -111,7 +101,7 @@ def envelope(message: Message) -> message_pb2.Message:
 def deflate(message: Message) -> tuple[ObjectTree, dict[str, objects.InflatableObject]]:
     """Give a message its id, which is its hash, and list its objects with the children first."""
     with objects.no_object_id_recompute():
-        stamp(message, message.object_id)
+        set_message_id(message, message.object_id)
         return objects.get_object_tree(message), objects.get_all_nested_objects(message)
 
 
@@ -186,6 +176,7 @@ class SuperLinkCore:
         return self._handlers.pull_messages(request, self._state, self._store)
 
     def pull_object(self, request: message_pb2.PullObjectRequest) -> message_pb2.PullObjectResponse:
+        request.run_id = self.run.run_id
         return self._handlers.pull_object(request, self._state)
 
     def push_messages(self, request: fleet_pb2.PushMessagesRequest) -> fleet_pb2.PushMessagesResponse:
@@ -194,6 +185,7 @@ class SuperLinkCore:
         return response
 
     def push_object(self, request: message_pb2.PushObjectRequest) -> message_pb2.PushObjectResponse:
+        request.run_id = self.run.run_id
         with self._state._lock_object_push_sessions:
             response = self._handlers.push_object(request, self._state)
             self._keep_open(request.session_id)
@@ -219,7 +211,7 @@ class SuperLinkCore:
 
     def store_objects(self, message: Message) -> Message:
         """Store a message's content. Returns the rest of it, for `dispatch`."""
-        stamp(message, "", self.run.run_id)
+        message.metadata.__dict__.update(_message_id="", _run_id=self.run.run_id)
         tree, nested = deflate(message)
         for object_id in self._store.preregister(self.run.run_id, tree):
             self._store.put(object_id, nested[object_id].deflate())
@@ -242,8 +234,3 @@ class SuperLinkCore:
             self._state._cleanup_push_session(session, cleanup_messages=False)
         for object_id in (message_id, *reply_objects):
             self._store.delete(object_id)
-
-    def held(self) -> int:
-        """How many messages, objects and uploads are in memory."""
-        state = self._state
-        return state.num_message_ins() + state.num_message_res() + len(self._store) + len(state._object_push_sessions)

@@ -1,4 +1,4 @@
-"""What fedplat/flower/internals.py relies on in Flower. tests/flower/test_gate.py covers the Fleet routes."""
+"""What fedplat/flower/internals.py relies on in Flower. tests/flower/server/test_gateway.py covers the Fleet routes."""
 
 import ast
 import os
@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 from flwr.app import Message
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 import fedplat
 from fedplat.deployment.keys import new_key, public_pem
 from fedplat.flower import internals
 from fedplat.flower.protocol import messages
+from tests.fleet_api import held_by
 
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp"}
 
@@ -46,7 +48,7 @@ def core(monkeypatch):
 
 def test_a_key_is_one_node_that_is_online_for_as_long_as_we_say(core):
     key = new_key()
-    assert public_pem(key) == internals.public_key_to_bytes(key.public_key())
+    assert public_pem(key) == public_key_to_bytes(key.public_key())
     node = core.register(public_pem(key))
     assert (core.register(public_pem(key)), core.online()) == (node, set())
     core.keep_online(node, 600)
@@ -63,7 +65,7 @@ def test_a_cohort_shares_one_copy_of_a_large_model_and_none_is_left(core):
         sent.append(core.store_objects(Message(messages.pack(messages.Hello(classes=classes), payload), node, "train")))
         core.dispatch(sent[-1])
     own, shared = 1 + 3, 2 + 2
-    assert core.held() == 3 * own + shared
+    assert held_by(core) == 3 * own + shared
     for message in sent:
         core.forget(message.metadata.message_id, [], [])
-    assert core.held() == 0
+    assert held_by(core) == 0

@@ -29,15 +29,13 @@ FIRST_NODE = 2
 
 
 @dataclass
-class Flight:
+class HostedTask:
     """A message that was sent, and all that will come of it."""
 
     answer: Message
     sent_s: float
     at_s: float
     is_training: bool
-    down_bytes: int
-    up_bytes: int
     record: TaskRecord
     accuracy: float | None
     collected: bool = False
@@ -80,16 +78,17 @@ class HostedClients:
         # A node handles one message at a time, and Flower cannot cancel one.
         self._free_at_s: dict[int, float] = defaultdict(float)
 
-    def play(self, message: Message, round: int, sent_s: float) -> Flight:
+    def run(self, message: Message, round: int, sent_s: float) -> HostedTask:
         client = message.metadata.dst_node_id - FIRST_NODE
-        is_training, down_bytes = message.metadata.message_type.startswith("train"), _size(message)
-        answer, usage = self._run(copy.deepcopy(message), client, round)
+        is_training = message.metadata.message_type.startswith("train")
+        answer, usage = self._call_app(copy.deepcopy(message), client, round)
         samples = max(int(_metric(answer, "num.examples") or 0), 0)
         if samples and not (usage.steps or usage.passes):
-            usage = self._assumed(samples, is_training)
+            usage = self._assumed_usage(samples, is_training)
         cost = ModelCost(usage.parameters, 0, usage.flops / max(usage.charged_samples, 1), 1)
         population = SimulatedPopulation(self._fleet, np.ones(0, np.int64), cost, False, self._seed)
-        (device,), overhead_s = population.conditions([client], round), self._fleet.overhead_ms / 2e3
+        (device,) = population.conditions([client], round)
+        overhead_s = self._fleet.overhead_ms / 2e3
         record = TaskRecord(
             round=round,
             client=client,
@@ -102,28 +101,30 @@ class HostedClients:
             lr=None,
             budget_s=None,
             busy_s=0.0,
-            down_bytes=down_bytes,
+            down_bytes=_size(message),
             up_bytes=_size(answer),
             loss=_metric(answer, "loss"),
         )
         phases = (
-            device.download_s(down_bytes) + overhead_s,
+            device.download_s(record.down_bytes) + overhead_s,
             device.cost.fixed_s * usage.charged_steps + device.cost.sample_s * usage.charged_samples,
-            device.upload_s(_size(answer)) + overhead_s,
+            device.upload_s(record.up_bytes) + overhead_s,
         )
         done_s = max(sent_s, self._free_at_s[client]) + sum(phases) * (device.drops_at or 1.0)
-        self._free_at_s[client], record.busy_s = done_s, done_s - sent_s
+        self._free_at_s[client] = done_s
+        record.busy_s = done_s - sent_s
         if device.drops_at is not None:
             answer = Message(Error(ErrorCode.NODE_UNAVAILABLE, "the simulated device dropped out"), reply_to=message)
             done_s += self._fleet.detect_s
         if answer.has_error():
             record.outcome, record.cause, record.loss = Outcome.DROPPED, answer.error.reason or "", None
         else:
-            record.probe_s, (record.download_s, record.compute_s, record.upload_s) = 0.0, phases
+            record.probe_s = 0.0
+            record.download_s, record.compute_s, record.upload_s = phases
         accuracy = _metric(answer, "acc|accuracy")
-        return Flight(answer, sent_s, done_s, is_training, down_bytes, _size(answer), record, accuracy)
+        return HostedTask(answer, sent_s, done_s, is_training, record, accuracy)
 
-    def _run(self, message: Message, client: int, round: int) -> tuple[Message, Usage]:
+    def _call_app(self, message: Message, client: int, round: int) -> tuple[Message, Usage]:
         place = {"partition-id": client, "num-partitions": self.count}
         context = Context(
             message.metadata.run_id, client + FIRST_NODE, dict(place), self._states[client], dict(self.run_config)
@@ -140,7 +141,7 @@ class HostedClients:
                 answer = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, describe(error)), reply_to=message)
         return answer, usage
 
-    def _assumed(self, samples: int, is_training: bool) -> Usage:
+    def _assumed_usage(self, samples: int, is_training: bool) -> Usage:
         log.warning("The ClientApp called no torch module, so its work is taken from num-examples and [train].")
         batch = min(self._train.batch_size, samples)
         steps = steps_for(self._train.epochs if is_training else 1, samples, batch)

@@ -16,11 +16,11 @@ from flwr.app import Message
 from fedplat.core.errors import InputError
 from fedplat.core.run_format import Outcome, RoundRecord, TaskRecord
 from fedplat.flower import internals
-from fedplat.flower.hosting.client_apps import FIRST_NODE, Flight, HostedClients
-from fedplat.flower.server.grid import OwnGrid
+from fedplat.flower.hosting.client_apps import FIRST_NODE, HostedClients, HostedTask
+from fedplat.flower.server.grid import SingleRunGrid
 
 #: A strategy that asks for the nodes this often, a second apart and with nothing sent, is waiting for more.
-_PATIENCE = 3
+_MOST_NODE_QUERIES = 3
 
 
 def _mean(pairs: list[tuple[float | None, int]]) -> float | None:
@@ -45,7 +45,7 @@ def no_endless_wait(nodes: int) -> AbstractContextManager[None]:
     return internals.before_waiting_for_nodes(check)
 
 
-class VirtualGrid(OwnGrid):
+class VirtualGrid(SingleRunGrid):
     """A round is one batch of training messages, and whatever follows until the next."""
 
     def __init__(self, clients: HostedClients, on_round: Callable[[RoundRecord, list[TaskRecord]], None]) -> None:
@@ -54,22 +54,28 @@ class VirtualGrid(OwnGrid):
         #: Seconds on the simulated clock so far.
         self.clock_s = 0.0
         self._clients, self._on_round = clients, on_round
-        self._round, self._began_s = 0, time.perf_counter()
+        self._round = 0
+        self._began_s = time.perf_counter()
         self._up_bytes = self._down_bytes = 0
         self._busy_s = self._wasted_s = 0.0
-        self._flights: dict[str, Flight] = {}
-        self._this_round: list[Flight] = []
+        self._uncollected: dict[str, HostedTask] = {}
+        self._this_round: list[HostedTask] = []
         self._trained_s = 0.0
         self._ids = itertools.count()
-        self._owner, self._lock = threading.current_thread(), threading.RLock()
-        self._batch: tuple[object, float] = (None, 0.0)
-        self._asked: list[float] = []
+        self._owner = threading.current_thread()
+        self._lock = threading.RLock()
+        #: The group and type of the latest messages, and when they left.
+        self._batch: tuple[str, str] | None = None
+        self._sent_s = 0.0
+        self._node_queries_s: list[float] = []
 
     def get_node_ids(self) -> Iterable[int]:
         if threading.current_thread() is self._owner:
             now = time.monotonic()
-            self._asked = [*self._asked, now] if self._asked and now - self._asked[-1] > 0.9 else [now]
-            if len(self._asked) > _PATIENCE:
+            if self._node_queries_s and now - self._node_queries_s[-1] <= 0.9:
+                self._node_queries_s.clear()
+            self._node_queries_s.append(now)
+            if len(self._node_queries_s) > _MOST_NODE_QUERIES:
                 raise _too_few(self._clients.count)
         return list(range(FIRST_NODE, FIRST_NODE + self._clients.count))
 
@@ -82,53 +88,55 @@ class VirtualGrid(OwnGrid):
             return [], self.clock_s
         # Flower's older strategies send a round's messages from many threads. They all leave at the same moment.
         batch = (messages[0].metadata.group_id, messages[0].metadata.message_type)
-        if threading.current_thread() is self._owner or batch != self._batch[0]:
+        if threading.current_thread() is self._owner or batch != self._batch:
             if any(message.metadata.message_type.startswith("train") for message in messages):
                 self.close_round()
                 self._round += 1
-            self._batch = batch, self.clock_s
-        self._asked, ids = [], []
+            self._batch, self._sent_s = batch, self.clock_s
+        self._node_queries_s = []
+        ids = []
         for message in messages:
-            if not 0 <= message.metadata.dst_node_id - FIRST_NODE < self._clients.count:
-                raise InputError(
-                    f"the ServerApp sent a message to node {message.metadata.dst_node_id}, which does not exist."
-                )
+            node = message.metadata.dst_node_id
+            if not 0 <= node - FIRST_NODE < self._clients.count:
+                raise InputError(f"the ServerApp sent a message to node {node}, which does not exist.")
             ids.append(str(next(self._ids)))
-            internals.stamp(message, ids[-1])
-            flight = self._flights[ids[-1]] = self._clients.play(message, max(self._round, 1), self._batch[1])
-            self._down_bytes += flight.down_bytes
-            self._this_round.append(flight)
-        return ids, self._batch[1]
+            internals.set_message_id(message, ids[-1])
+            task = self._uncollected[ids[-1]] = self._clients.run(message, max(self._round, 1), self._sent_s)
+            self._down_bytes += task.record.down_bytes
+            self._this_round.append(task)
+        return ids, self._sent_s
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         """The answers that have arrived. If none has, the clock moves on to the first."""
         with self._lock:
-            ids = [name for name in message_ids if name in self._flights]
-            return self._collect(ids, min((self._flights[name].at_s for name in ids), default=0.0))
+            ids = [name for name in message_ids if name in self._uncollected]
+            return self._collect(ids, min((self._uncollected[name].at_s for name in ids), default=0.0))
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         with self._lock:
             ids, sent_s = self._push(list(messages))
-            last_s = max((self._flights[name].at_s for name in ids), default=0.0)
+            last_s = max((self._uncollected[name].at_s for name in ids), default=0.0)
             until_s = min(last_s, math.inf if timeout is None else sent_s + timeout)
             answers = self._collect(ids, until_s, by_s=until_s)
             for name in ids:
-                self._flights.pop(name, None)
+                self._uncollected.pop(name, None)
             return answers
 
     def _collect(self, ids: list[str], until_s: float, by_s: float = math.inf) -> list[Message]:
         self.clock_s = max(self.clock_s, until_s)
-        if any(self._flights[name].is_training for name in ids):
+        if any(self._uncollected[name].is_training for name in ids):
             self._trained_s = self.clock_s
-        arrived = [self._flights.pop(name) for name in ids if self._flights[name].at_s <= min(self.clock_s, by_s)]
-        for flight in arrived:
-            flight.collected = True
-            self._up_bytes += flight.up_bytes
-        return [flight.answer for flight in sorted(arrived, key=lambda flight: flight.at_s)]
+        latest_s = min(self.clock_s, by_s)
+        arrived = [self._uncollected.pop(name) for name in ids if self._uncollected[name].at_s <= latest_s]
+        for task in arrived:
+            task.collected = True
+            if not task.answer.has_error():
+                self._up_bytes += task.record.up_bytes
+        return [task.answer for task in sorted(arrived, key=lambda task: task.at_s)]
 
     def close_round(self) -> None:
-        flights, self._this_round = self._this_round, []
-        training = sorted((flight for flight in flights if flight.is_training), key=lambda flight: flight.record.client)
+        sent, self._this_round = self._this_round, []
+        training = sorted((task for task in sent if task.is_training), key=lambda task: task.record.client)
         if not training:
             return
         length_s = max(self._trained_s - training[0].sent_s, 0.0)
@@ -138,7 +146,7 @@ class VirtualGrid(OwnGrid):
         outcomes = Counter(task.outcome for task in tasks)
         self._busy_s += sum(task.busy_s for task in tasks)
         self._wasted_s += sum(task.busy_s for task in tasks if task.outcome is not Outcome.AGGREGATED)
-        scores = [f for f in flights if f.collected and f.answer.metadata.message_type.startswith("evaluate")]
+        scores = [f for f in sent if f.collected and f.answer.metadata.message_type.startswith("evaluate")]
         record = RoundRecord(
             round=self._round,
             clock_s=self.clock_s,
@@ -155,7 +163,7 @@ class VirtualGrid(OwnGrid):
             wasted_s=self._wasted_s,
             lr=None,
             train_loss=_mean([(task.loss, task.samples) for task in tasks]),
-            accuracy=_mean([(flight.accuracy, flight.record.samples) for flight in scores]),
-            loss=_mean([(flight.record.loss, flight.record.samples) for flight in scores]),
+            accuracy=_mean([(task.accuracy, task.record.samples) for task in scores]),
+            loss=_mean([(task.record.loss, task.record.samples) for task in scores]),
         )
         self._on_round(record, tasks)

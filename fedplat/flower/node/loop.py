@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TypeVar
 
 from flwr.app import Message
@@ -16,9 +15,8 @@ from fedplat.deployment.keys import Credentials
 from fedplat.flower import internals
 from fedplat.flower.internals import fleet_pb2, message_pb2
 from fedplat.flower.node.handler import Handler
-from fedplat.flower.node.http import Connection, Declined, Forgotten, Unreachable
-from fedplat.flower.node.poller import Arrival, BackOff, Poller
-from fedplat.flower.protocol import messages
+from fedplat.flower.node.http import Connection, Declined, UnknownNode, Unreachable, retrying
+from fedplat.flower.node.poller import Incoming, Poller
 
 events = logging.getLogger("fedplat.events")
 R = TypeVar("R", bound=Proto)
@@ -32,19 +30,19 @@ def run_node(site: Handler, credentials: Credentials, wait_s: float) -> None:
         Poller(connection, credentials.authority is None, wait_s) as poller,
     ):
         while site.ending is None:
-            arrival = poller.take()
-            transfer = Transfer(connection, arrival, confirms=not poller.attentive)
+            incoming = poller.take()
+            transfer = Transfer(connection, incoming, confirms=poller.is_stock_server)
             try:
-                transfer.send(site.answer(transfer.fetch(), arrival.at_s, arrival.withdrawn))
-            except (Withdrawn, Forgotten):
-                if arrival.envelope.metadata.message_type == messages.TRAIN:
+                transfer.send(site.answer(transfer.fetch(), incoming.at_s, incoming.withdrawn))
+            except (Withdrawn, UnknownNode):
+                if incoming.is_training:
                     events.info("Abandoned a task that the server no longer wants.")
             except (Declined, MessageError) as error:
                 events.warning("Abandoned a task: %s.", error)
                 # The server sends again what it still wants, and this must not become a tight loop.
-                arrival.withdrawn.wait(1.0)
+                incoming.withdrawn.wait(1.0)
             finally:
-                poller.release(arrival)
+                poller.release(incoming)
     if isinstance(site.ending, Exception):
         raise site.ending
 
@@ -52,44 +50,44 @@ def run_node(site: Handler, credentials: Credentials, wait_s: float) -> None:
 class Transfer:
     """Fetches one message and sends its answer, an object at a time, for as long as it is wanted."""
 
-    def __init__(self, connection: Connection, arrival: Arrival, confirms: bool) -> None:
-        self._connection, self._arrival, self._confirms = connection, arrival, confirms
-        self._node, self._run_id = arrival.node, arrival.envelope.metadata.run_id
+    def __init__(self, connection: Connection, incoming: Incoming, confirms: bool) -> None:
+        self._connection, self._incoming, self._confirms = connection, incoming, confirms
+        self._node, self._run_id = incoming.node, incoming.metadata.run_id
+        self._retry = retrying(incoming.withdrawn, Unreachable)
 
-    def _call(self, route: str, request: Proto, kind: type[R], is_done: Callable[[R], bool] = lambda _: True) -> R:
-        back_off, withdrawn = BackOff(), self._arrival.withdrawn
-        while not withdrawn.is_set():
-            with suppress(Unreachable):
-                if is_done(response := self._connection.upload(route, request, kind, withdrawn)):
-                    return response
-            back_off.pause(withdrawn)
-        raise Withdrawn
+    def _call(self, route: str, request: Proto, kind: type[R]) -> R:
+        return self._retry(lambda: self._call_once(route, request, kind))
+
+    def _call_once(self, route: str, request: Proto, kind: type[R]) -> R:
+        if self._incoming.withdrawn.is_set():
+            raise Withdrawn
+        return self._connection.upload(route, request, kind, self._incoming.withdrawn)
 
     def fetch(self) -> Message:
-        arrival = self._arrival
-        contents = {name: self._pull(name) for name in internals.object_ids(arrival.tree)}
+        incoming = self._incoming
+        contents = {name: self._retry(self._pull, name) for name in internals.object_ids(incoming.tree)}
         if self._confirms:
             request = message_pb2.ConfirmMessageReceivedRequest(
-                node=self._node, run_id=self._run_id, message_object_id=arrival.id
+                node=self._node, run_id=self._run_id, message_object_id=incoming.id
             )
             self._call("confirm-message-received", request, message_pb2.ConfirmMessageReceivedResponse)
-        message = internals.inflate(arrival.tree.object_id, contents, _MOST_BYTES)
-        internals.stamp(message, arrival.id)
+        message = internals.inflate(incoming.tree.object_id, contents, _MOST_BYTES)
+        internals.set_message_id(message, incoming.id)
         return message
 
     def _pull(self, object_id: str) -> bytes:
         request = message_pb2.PullObjectRequest(node=self._node, run_id=self._run_id, object_id=object_id)
-        response = self._call(
-            "pull-object", request, message_pb2.PullObjectResponse, lambda r: r.object_available or not r.object_found
-        )
+        response = self._call_once("pull-object", request, message_pb2.PullObjectResponse)
         if not response.object_found:
             raise Withdrawn
+        if not response.object_available:
+            raise Unreachable("the object has yet to be uploaded")
         return response.object_content
 
     def send(self, answer: Message) -> None:
         tree, objects = internals.deflate(answer)
         request = fleet_pb2.PushMessagesRequest(
-            node=self._node, messages_list=[internals.envelope(answer)], message_object_trees=[tree]
+            node=self._node, messages_list=[internals.without_content(answer)], message_object_trees=[tree]
         )
         accepted = self._call("push-messages", request, fleet_pb2.PushMessagesResponse)
         for object_id in accepted.objects_to_push:

@@ -13,10 +13,10 @@ from fedplat.flower import internals
 from fedplat.flower.internals import Run
 from fedplat.flower.server.pending import PendingMessages
 
-_LOOK_S = 0.2
+_LONGEST_WAIT_S = 0.2
 
 
-class OwnGrid(Grid):
+class SingleRunGrid(Grid):
     """What fedplat's grids have in common: they belong to one run."""
 
     def __init__(self, run: Run) -> None:
@@ -38,7 +38,7 @@ class OwnGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
 
-class LinkGrid(OwnGrid):
+class SuperLinkGrid(SingleRunGrid):
     def __init__(self, pending: PendingMessages) -> None:
         super().__init__(pending.core.run)
         self.pending = pending
@@ -53,9 +53,9 @@ class LinkGrid(OwnGrid):
         return self.pending.collect(message_ids)
 
     def wait(self, most_s: float) -> None:
-        """Return once there may be news. A node that falls silent makes none, so this also returns regularly."""
-        self.pending.news.wait(min(most_s, _LOOK_S))
-        self.pending.news.clear()
+        """Return once a reply or a node may have come. Nothing signals a node's silence, so the wait is short."""
+        self.pending.changed.wait(min(most_s, _LONGEST_WAIT_S))
+        self.pending.changed.clear()
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
         unanswered, replies = set(self.push_messages(messages)), list[Message]()

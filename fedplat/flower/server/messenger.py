@@ -12,9 +12,9 @@ from flwr.serverapp import Grid
 
 from fedplat.core.errors import RunError
 from fedplat.flower.internals import ErrorCode
-from fedplat.flower.server.grid import LinkGrid
+from fedplat.flower.server.grid import SuperLinkGrid
 
-_STOCK_LOOK_S = 0.1
+_STOCK_POLL_S = 0.1
 #: How much longer than it is waited for a message is kept.
 SPARE_TTL_S = 3600.0
 #: Flower's own SuperLink counts a node as online for two heartbeats of 30 s.
@@ -34,7 +34,7 @@ class Messenger:
 
     def __init__(self, grid: Grid, silence_s: float) -> None:
         self._grid = grid
-        self._pending = grid.pending if isinstance(grid, LinkGrid) else None
+        self._pending = grid.pending if isinstance(grid, SuperLinkGrid) else None
         self._waiting: dict[str, Callable[[Message], None]] = {}
         #: The longest that a dead node stays listed.
         self.silence_s = silence_s if self._pending else _STOCK_SILENCE_S
@@ -71,7 +71,8 @@ class Messenger:
         envelopes = [
             Envelope(node, kind, content, partial(answers.__setitem__, node)) for node, content in contents.items()
         ]
-        ids, until_s = self.send(envelopes, most_s + SPARE_TTL_S), time.monotonic() + most_s
+        ids = self.send(envelopes, most_s + SPARE_TTL_S)
+        until_s = time.monotonic() + most_s
         try:
             self.deliver()
             while len(answers) < len(envelopes) and time.monotonic() < until_s:
@@ -96,7 +97,7 @@ class Messenger:
                 on_answer(answer)
 
     def wait(self, most_s: float) -> None:
-        if isinstance(self._grid, LinkGrid):
+        if isinstance(self._grid, SuperLinkGrid):
             self._grid.wait(max(most_s, 0.0))
         else:
-            time.sleep(min(max(most_s, 0.0), _STOCK_LOOK_S))
+            time.sleep(min(max(most_s, 0.0), _STOCK_POLL_S))

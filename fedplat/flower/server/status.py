@@ -38,7 +38,7 @@ class StatusFile:
 
     def status(self) -> ServerStatus:
         clients = [_client(*entry) for entry in sorted(self.roster.members.copy().items())] if self.roster else []
-        clients += [_surveyed(*entry) for entry in sorted(self.summed_up.copy().items())]
+        clients += [_summed_up_client(*entry) for entry in sorted(self.summed_up.copy().items())]
         return ServerStatus(
             pid=os.getpid(),
             written_at=time.time(),
@@ -74,7 +74,7 @@ class StatusFile:
             path.unlink(missing_ok=True)
 
 
-def _surveyed(client: int, rows: int) -> ClientStatus:
+def _summed_up_client(client: int, rows: int) -> ClientStatus:
     unknown = dict.fromkeys(ClientStatus.model_fields)
     known = {"client": client, "device": "", "state": "idle", "samples": rows, "trouble": ""}
     return ClientStatus.model_validate(unknown | known)

@@ -1,4 +1,4 @@
-"""Runs Flower's SuperLink in this process, behind the gate, so that it cannot outlive the server."""
+"""Runs Flower's SuperLink in this process, behind the gateway, so that it cannot outlive the server."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from fedplat.deployment.address import Address
 from fedplat.deployment.listener import Listening
 from fedplat.flower.internals import SuperLinkCore
 from fedplat.flower.server.gateway import Gateway
-from fedplat.flower.server.grid import LinkGrid
+from fedplat.flower.server.grid import SuperLinkGrid
 from fedplat.flower.server.health import Health, health_service
 from fedplat.flower.server.pending import PendingMessages
 
 
 @dataclass(frozen=True)
 class SuperLink:
-    grid: LinkGrid
+    grid: SuperLinkGrid
     address: Address
     health: Health
 
 
 @contextmanager
-def quiet(*loggers: str) -> Iterator[None]:
+def _quiet(*loggers: str) -> Iterator[None]:
     levels = {logger: logger.level for logger in map(logging.getLogger, loggers)}
     for logger in levels:
         logger.setLevel(logging.CRITICAL)
@@ -42,12 +42,11 @@ def quiet(*loggers: str) -> Iterator[None]:
 @contextmanager
 def super_link(listening: Listening, bound: socket.socket, silence_s: float) -> Iterator[SuperLink]:
     # These log every request, or what any stranger sends. What concerns a client is logged with its number.
-    with health_service(listening.health) as health, quiet("flwr", "uvicorn.error", "asyncio"):
+    with health_service(listening.health) as health, _quiet("flwr", "uvicorn.error", "asyncio"):
         pending = PendingMessages(SuperLinkCore(keyed=listening.keys is not None))
         gateway = Gateway(pending, listening.keys, silence_s)
         config = uvicorn.Config(
-            gateway,
-            interface="asgi3",
+            gateway.app,
             http="h11",
             lifespan="off",
             ws="none",
@@ -60,11 +59,12 @@ def super_link(listening: Listening, bound: socket.socket, silence_s: float) -> 
         )
         config.load()
         config.ssl = listening.tls()
-        server, address = uvicorn.Server(config), Address(listening.address.host, bound.getsockname()[1])
+        server = uvicorn.Server(config)
+        address = Address(listening.address.host, bound.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([bound],), name="superlink", daemon=True)
         thread.start()
         try:
-            yield SuperLink(LinkGrid(pending), address, health)
+            yield SuperLink(SuperLinkGrid(pending), address, health)
         finally:
             gateway.close()
             server.should_exit = True

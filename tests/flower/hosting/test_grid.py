@@ -115,7 +115,7 @@ def test_a_timeout_is_on_the_virtual_clock():
 
 
 def test_a_strategy_that_waits_for_more_nodes_is_stopped(monkeypatch):
-    monkeypatch.setattr(grid, "_PATIENCE", 1)
+    monkeypatch.setattr(grid, "_MOST_NODE_QUERIES", 1)
     with pytest.raises(fedplat.InputError, match="waiting for more than the 6 nodes"):
         host(FedAvg(min_available_nodes=7))
 

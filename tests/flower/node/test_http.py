@@ -1,6 +1,7 @@
-"""Real links and clocks."""
+"""A node's requests over real links, with real clocks."""
 
 import contextlib
+import random
 import socket
 import threading
 import time
@@ -32,8 +33,30 @@ def test_sites_whose_clocks_are_far_out(start):
         start(f"site-{n}", "client", *settings, "--server", address, "--number", n, prelude=SKEWED.format(hours=hours))
         for n, hours in enumerate((15, -30))
     ]
-    run = fedplat.serve(SMALL, listen=address)
+    run = fedplat.serve(SMALL, listen=address, health="0")
     assert (run.summary["aggregated"], [site.status() for site in sites]) == (6, [0, 0])
+
+
+def test_a_stop_cuts_a_pause_short(monkeypatch):
+    monkeypatch.setattr(http, "_BACK_OFF", lambda state: 1e6)
+    stop, outcomes = threading.Event(), [http.Unreachable(), http.Declined()]
+
+    def attempt():
+        stop.set()
+        raise outcomes.pop(0)
+
+    with pytest.raises(http.Declined):
+        http.retrying(stop, http.Unreachable)(attempt)
+
+
+def test_pauses_double_up_to_a_limit_and_leave_the_global_generator_alone():
+    before = random.getstate()
+    pauses_s = []
+    retry = http.retrying(threading.Event(), ZeroDivisionError).copy(sleep=pauses_s.append)
+    retry(lambda: 1 / (len(pauses_s) // 9))
+    for pause_s, most_s in zip(pauses_s, [0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 4, 4], strict=True):
+        assert most_s / 2 <= pause_s <= most_s
+    assert random.getstate() == before
 
 
 def through_a_slow_link(bytes_per_s):
