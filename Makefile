@@ -1,12 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := tests/core
 
-.PHONY: demo test lint pytest cuda install
+# The theme otherwise prints a notice about its successor on every build.
+export NO_MKDOCS_2_WARNING := 1
+
+.PHONY: demo test quick lint pytest docs serve-docs cuda install
 
 demo: install
 	$(BIN)/fedplat bench demo
 
-test: lint pytest
+test: lint docs pytest
+
+quick: install
+	$(BIN)/pytest -n 2 $(QUICK)
 
 lint: install
 	$(BIN)/ruff check
@@ -16,6 +23,12 @@ lint: install
 
 pytest: install
 	$(BIN)/pytest -n 2
+
+docs: install
+	$(BIN)/mkdocs build
+
+serve-docs: install
+	$(BIN)/mkdocs serve
 
 cuda: install
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no GPU.")'

@@ -1,4 +1,4 @@
-"""The one format of models and updates on the wire. docs/compression.md describes it."""
+"""The one format of models and updates on the wire. docs/reference/wire-format.md describes it."""
 
 from __future__ import annotations
 
