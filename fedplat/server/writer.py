@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+import csv
 import itertools
 import json
 import operator
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 
 from fedplat.core import run_format
 from fedplat.core.errors import InputError
@@ -18,6 +19,7 @@ from fedplat.core.text import as_cell
 from fedplat.server.tensorboard import TensorBoardWriter
 
 _task_values = operator.attrgetter(*run_format.TASK_COLUMNS)
+_FLOAT = "%.7g"
 
 
 def read_until(folder: Path, round: int, tasks_bytes: int) -> list[RoundRecord]:
@@ -40,49 +42,39 @@ def _line(record: RoundRecord) -> str:
     return json.dumps(record.as_dict()) + "\n"
 
 
-@functools.lru_cache(4096)
-def _quoted(text: str) -> str:
-    text = as_cell(text)
-    return '"' + text.replace('"', '""') + '"' if any(sign in text for sign in ',"\r\n') else text
-
-
-@functools.lru_cache(256)
-def _form(kinds: tuple[type, ...]) -> str:
-    """The format of a row with values of these types. It spares a call for each cell."""
-    cells = ("%.0s" if kind is type(None) else "%.7g" if issubclass(kind, float) else "%s" for kind in kinds)
-    return ",".join(cells) + "\n"
-
-
-def _row(task: TaskRecord) -> str:
-    round, client, device, *rest, cause = values = _task_values(task)
-    return _form(tuple(map(type, values))) % (round, client, _quoted(device), *rest, _quoted(cause))
+def _cells(task: TaskRecord) -> list[object]:
+    round, client, device, *rest, cause = _task_values(task)
+    numbers = [_FLOAT % value if isinstance(value, float) else value for value in rest]
+    return [round, client, as_cell(device), *numbers, as_cell(cause)]
 
 
 class RecordWriter:
     """rounds.jsonl and tasks.csv, open for more. The latter is first cut back to `tasks_bytes`."""
 
     def __init__(self, folder: Path, tasks_bytes: int, tensorboard: bool = False) -> None:
-        self._events = folder / run_format.TENSORBOARD if tensorboard else None
-        self._tracker: TensorBoardWriter | None = None
+        self._tensorboard_folder = folder / run_format.TENSORBOARD if tensorboard else None
+        self._tensorboard: TensorBoardWriter | None = None
         self._rounds_path = folder / run_format.ROUNDS
         self._tasks = (folder / run_format.TASKS).open("a", encoding="utf-8", newline="")
         self._tasks.truncate(tasks_bytes)
+        # With lineterminator="\n", csv would leave a carriage return in a cell unquoted.
+        self._rows = csv.writer(SimpleNamespace(write=lambda row: self._tasks.write(row.removesuffix("\r\n") + "\n")))
         if not tasks_bytes:
-            self._tasks.write(",".join(run_format.TASK_COLUMNS) + "\n")
+            self._rows.writerow(run_format.TASK_COLUMNS)
 
     def rewrite(self, rounds: Sequence[RoundRecord]) -> None:
         write_atomically(self._rounds_path, "".join(map(_line, rounds)))
-        if self._events:
-            self._close_tracker()
-            self._tracker = TensorBoardWriter(self._events, rounds)
+        if self._tensorboard_folder:
+            self._close_tensorboard()
+            self._tensorboard = TensorBoardWriter(self._tensorboard_folder, rounds)
 
     def append(self, record: RoundRecord, tasks: Sequence[TaskRecord]) -> None:
-        self._tasks.write("".join(map(_row, tasks)))
+        self._rows.writerows(map(_cells, tasks))
         self._tasks.flush()
         with self._rounds_path.open("ab") as rounds:
             rounds.write(_line(record).encode())
-        if self._tracker:
-            self._tracker.add(record)
+        if self._tensorboard:
+            self._tensorboard.add(record)
 
     def sync(self) -> int:
         """Put the records on the disk, as a checkpoint that follows will count on. Returns the length of tasks.csv."""
@@ -93,8 +85,8 @@ class RecordWriter:
 
     def close(self) -> None:
         self._tasks.close()
-        self._close_tracker()
+        self._close_tensorboard()
 
-    def _close_tracker(self) -> None:
-        if self._tracker:
-            self._tracker.close()
+    def _close_tensorboard(self) -> None:
+        if self._tensorboard:
+            self._tensorboard.close()
