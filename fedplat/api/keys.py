@@ -10,7 +10,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from pydantic import Field
 
 from fedplat.config.toml_files import Document, validate
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, UnknownFormat, UnreadableFile
 from fedplat.core.files import PathLike, user_path
 from fedplat.core.run_format import check_format
 from fedplat.core.settings import Settings
@@ -45,9 +45,11 @@ def make_keys(
         clients: Give a bundle to each client below this number that has never had one.
         renew: Give these clients new bundles, and revoke any that they have.
     """
-    path, address = user_path(folder), None if server is None else Address.parse(server, "--server")
-    for key, number in (("--clients", clients), *(("--renew", client) for client in renew)):
-        _check_number(key, number)
+    path = user_path(folder)
+    address = None if server is None else Address.parse(server, "--server")
+    _check_number("--clients", clients)
+    for client in renew:
+        _check_number("--renew", client)
     if not (clients or renew):
         raise InputError("--clients: say how many clients need a bundle.")
     if Keys.exist_in(path):
@@ -88,20 +90,19 @@ def _tidy_pem(text: str) -> str:
 
 
 def _from_bundle(path: Path, address: Address | None, number: int | None) -> Credentials:
-    # Messages about a file quote its lines, and these hold a private key.
     try:
         document = Document.read(path)
         check_format(document.table.get("format"), path, KEYS_FORMAT)
         bundle = validate(_Bundle, document.table, document.place)
-        authority, key = (_tidy_pem(text) for text in (bundle.authority, bundle.key))
+        authority = _tidy_pem(bundle.authority)
         ssl.create_default_context(cadata=authority)
-        credentials = Credentials(
-            address or Address.parse(bundle.server, str(path)), bundle.client, load_key(key.encode()), authority
-        )
-    except (ValueError, TypeError, ssl.SSLError, UnsupportedAlgorithm) as error:
-        if str(error).startswith("cannot read") or "Upgrade fedplat" in str(error):
-            raise
+        key = load_key(_tidy_pem(bundle.key).encode())
+        server = address or Address.parse(bundle.server, str(path))
+    except (UnreadableFile, UnknownFormat):
+        raise
+    except (ValueError, TypeError, ssl.SSLError, UnsupportedAlgorithm):
+        # Other messages about a file quote its lines, and these hold a private key.
         raise InputError(f"{path} is damaged, or is not a bundle from `fedplat keys`. Copy it again.") from None
     if number not in (None, bundle.client):
         raise InputError(f"--number: found {number}, but {path} is the bundle of client {bundle.client}.")
-    return credentials
+    return Credentials(server, bundle.client, key, authority)

@@ -23,6 +23,14 @@ class Disagreement(InputError):
     """A site's settings do not go with its server's. The text says nothing of the site's data, so both are told it."""
 
 
+class UnreadableFile(InputError):
+    """The system could not open or read a file. The text quotes nothing of its content."""
+
+
+class UnknownFormat(InputError):
+    """A file states a format that this release does not read."""
+
+
 class RunError(FedplatError, RuntimeError):
     """A run started and could not go on. Exit status 1."""
 
@@ -83,5 +91,5 @@ def is_out_of_memory(error: Exception) -> bool:
     return is_named or any(sign in str(error) for sign in signs)
 
 
-def unreadable(path: object, error: OSError) -> InputError:
-    return InputError(f"cannot read {path}: {error.strerror or error}.")
+def unreadable(path: object, error: OSError) -> UnreadableFile:
+    return UnreadableFile(f"cannot read {path}: {error.strerror or error}.")

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, UnknownFormat
 
 #: The version of the run folder: every file named below.
 RUN_FORMAT = 1
@@ -182,7 +182,7 @@ def check_format(found: object, path: Path, known: int = RUN_FORMAT) -> None:
     if not isinstance(found, int):
         raise InputError(f"{path} is damaged: it states no format.")
     if found != known:
-        raise InputError(f"{path} has format {found!r}, and this release reads format {known}. Upgrade fedplat.")
+        raise UnknownFormat(f"{path} has format {found!r}, and this release reads format {known}. Upgrade fedplat.")
 
 
 def read_rounds(path: Path) -> Iterator[RoundRecord]:

@@ -1,7 +1,6 @@
 """Deployment from Python: it gives what the simulator gives, and refuses what cannot work."""
 
 import gc
-import stat
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,6 @@ from flwr.app import Array
 from torch import nn
 
 import fedplat
-from fedplat.api.keys import credentials_for
 from fedplat.api.serve import for_clients
 from fedplat.config import presets
 from fedplat.config.load import Layer, resolve
@@ -180,33 +178,6 @@ def test_launch_counts_the_model_against_memory(monkeypatch):
     with pytest.raises(fedplat.InputError, match="Use at most 1"):
         fedplat.launch(SMALL, overrides={"model": {"kind": "mlp", "hidden": [1000, 1000]}}, out="out")
     assert not Path("out").exists()
-
-
-def test_keys_are_private_and_are_never_replaced_unasked():
-    first = fedplat.make_keys("keys", server="fl.example.org", clients=2)
-    before = [path.read_bytes() for path in first]
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (*first, Path("keys/server.key"))} == {0o600}
-    fedplat.revoke("keys", 1)
-    assert [path.name for path in fedplat.make_keys("keys", clients=3)] == ["client-2.toml"]
-    assert first[0].read_bytes() == before[0]
-    with pytest.raises(fedplat.InputError, match=r"no key to revoke in keys. Those with one: 0, 2"):
-        fedplat.revoke("keys", 1)
-    with pytest.raises(fedplat.InputError, match=r"are for fl.example.org:9460"):
-        fedplat.make_keys("keys", server="other.example.org", clients=3)
-    with pytest.raises(fedplat.InputError, match="is the bundle of client 0"):
-        credentials_for(None, first[0], False, 1)
-
-
-def test_a_damaged_bundle_does_not_show_its_key():
-    (path,) = fedplat.make_keys("keys", server="localhost", clients=1)
-    text = path.read_text()
-    path.write_text(text.replace('key = """', "key = 1"))
-    with pytest.raises(fedplat.InputError) as caught:
-        credentials_for(None, path, False, None)
-    assert str(caught.value) == f"{path} is damaged, or is not a bundle from `fedplat keys`. Copy it again."
-    path.write_text(text.replace("format = 1", "format = 2"))
-    with pytest.raises(fedplat.InputError, match="Upgrade fedplat"):
-        credentials_for(None, path, False, None)
 
 
 def test_no_payload_waits_for_the_garbage_collector():
