@@ -86,7 +86,8 @@ def _grid(
         raise InputError(
             "a Flower app trains and aggregates by itself, so [privacy], [attack] and a baseline do not apply."
         )
-    count, seed, tally = experiment.data.clients, experiment.seed, Tally(experiment.evaluate.target_accuracy)
+    count, seed = experiment.data.clients, experiment.seed
+    tally = Tally(experiment.evaluate.target_accuracy)
     clients = HostedClients(client_app, count, experiment.fleet, experiment.train, seed, run_config)
     with folders.claimed(folder, resume=False), disk_errors(folder):
         folders.store_experiment(folder, experiment)

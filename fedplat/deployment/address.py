@@ -10,9 +10,10 @@ from fedplat.core.errors import InputError
 
 DEFAULT_PORT = 9460
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
-_FORM = re.compile(
-    r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*))(?::(?P<port>\d{1,5}))?"
-)
+_LABEL = r"[a-z0-9_-]{1,63}"
+# urllib's urlsplit would let through user@host, tabs, an empty port, and text around the brackets.
+_FORM = re.compile(rf"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>{_LABEL}(?:\.{_LABEL})*))(?::(?P<port>[0-9]{{1,5}}))?")
+_LOOKS_LIKE_IP = re.compile(r"[\d.]+|.*:.*")
 
 
 class Address(NamedTuple):
@@ -23,10 +24,9 @@ class Address(NamedTuple):
     def parse(cls, text: str, key: str) -> Address:
         """HOST:PORT, HOST alone, or a port alone, which is on loopback. `key` names the setting in errors."""
         bare = str(text).strip().lower()
-        match = _FORM.fullmatch(f"127.0.0.1:{bare}" if bare.isdecimal() else bare) if bare.isascii() else None
-        if match:
-            address = cls(match["six"] or match["name"], int(match["port"] or DEFAULT_PORT))
-            if address.port < 2**16 and (address.ip or not re.fullmatch(r"[\d.]+|.*:.*", address.host)):
+        if match := _FORM.fullmatch(f"127.0.0.1:{bare}" if bare.isdecimal() else bare):
+            address = cls(match["ipv6"] or match["name"], int(match["port"] or DEFAULT_PORT))
+            if address.port < 2**16 and (address.ip or not _LOOKS_LIKE_IP.fullmatch(address.host)):
                 return address
         raise InputError(f"{key}: found {text!r}. Write HOST:PORT, as in {DEFAULT_ADDRESS} or [::1]:{DEFAULT_PORT}.")
 

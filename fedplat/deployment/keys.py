@@ -35,6 +35,7 @@ from fedplat.deployment.address import Address
 KEYS_FORMAT = 1
 CERTIFICATE, PRIVATE_KEY = "server.pem", "server.key"
 _MANIFEST = "keys.toml"
+_BUNDLE_NOTE = "# A fedplat client's bundle. It holds a private key.\n"
 _YEARS = 10
 _RESCAN_S = 0.5
 _PEM = serialization.Encoding.PEM
@@ -82,13 +83,14 @@ def _certificate(
     def name(owner: ec.EllipticCurvePrivateKey) -> x509.Name:
         return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"fedplat {fingerprint(public_pem(owner))}")])
 
-    now, authority = datetime.datetime.now(datetime.UTC), host is None
+    authority = host is None
+    # The server's key signs handshakes. The authority's signs certificates and revocation lists.
     usage = x509.KeyUsage(not authority, False, False, False, False, authority, authority, False, False)
     builder = (
         x509.CertificateBuilder(name(signer), name(key), key.public_key(), x509.random_serial_number())
         # A small device that has lost its clock starts again in some past year.
         .not_valid_before(datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC))
-        .not_valid_after(now + datetime.timedelta(days=365 * _YEARS))
+        .not_valid_after(datetime.datetime.now(datetime.UTC) + datetime.timedelta(days=365 * _YEARS))
         .add_extension(x509.BasicConstraints(authority, 0 if authority else None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
@@ -153,9 +155,7 @@ class Keys:
                 self._retire(client)
                 bundle = {"format": KEYS_FORMAT, "server": str(self.server), "client": client}
                 bundle |= {"authority": authority, "key": _private_pem(key).decode()}
-                text = "# A fedplat client's bundle. It holds a private key.\n" + tomli_w.dumps(
-                    bundle, multiline_strings=True
-                )
+                text = _BUNDLE_NOTE + tomli_w.dumps(bundle, multiline_strings=True)
                 write_atomically(self.bundle_path(client), text, secret=True)
                 write_atomically(self.folder / "allowed" / f"{client}.pub", public_pem(key))
         return fresh

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -57,23 +59,41 @@ def exit_with_launcher() -> None:
     threading.Thread(target=watch, name="launcher", daemon=True).start()
 
 
+@dataclass(frozen=True)
+class _Child:
+    role: str
+    number: int
+    process: subprocess.Popen[bytes]
+    log: Path
+    #: Where this launch's lines begin in the log.
+    log_start: int
+
+    def ending(self) -> str:
+        """How it ended, with its last error or else its last line."""
+        lines = self.log.read_bytes()[self.log_start :].decode(errors="replace").strip().splitlines()
+        errors = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
+        said = printable((errors or lines or [""])[-1], 1000)
+        status = self.process.returncode
+        how = f"was ended by signal {-status}." if status < 0 else f"ended with status {status}."
+        return f"{self.role} {self.number} {how}" + (f" It said: {said}" if said else "")
+
+
 class Clients:
-    """The processes of a launch: clients by their numbers, and any edges as `edge-N`."""
+    """The processes of a launch. Each has a folder: N for a client, and edge-N for an edge."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._log_starts: dict[str, int] = {}
+        self._children: list[_Child] = []
 
     def start(self, role: str, number: int, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-        name = str(number) if role == "client" else f"{role}-{number}"
-        (own := self._folder / name).mkdir(parents=True, exist_ok=True)
+        own = self._folder / (str(number) if role == "client" else f"{role}-{number}")
+        own.mkdir(parents=True, exist_ok=True)
         (own / STATUS).unlink(missing_ok=True)
         command = [sys.executable, "-P", "-m", "fedplat", role, *arguments, "--launched"]
         with (own / SITE_LOG).open("ab") as log:
-            self._log_starts[name] = log.tell()
+            log_start = log.tell()
             # In a session of its own, so that Ctrl-C lets the round end before the clients do.
-            self._processes[name] = subprocess.Popen(
+            process = subprocess.Popen(
                 [*command, "--number", str(number), "--state", str(own)],
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -81,6 +101,7 @@ class Clients:
                 env={**os.environ, **environment},
                 start_new_session=True,
             )
+            self._children.append(_Child(role, number, process, own / SITE_LOG, log_start))
 
     def address_of(self, edge: int, wait_s: float) -> str:
         """Wait for an edge to listen."""
@@ -94,31 +115,23 @@ class Clients:
 
     def check(self, needed: int) -> None:
         """Do not wait for clients that have died. A dead edge matters unless any one client will do."""
-        ended = {name: process.returncode for name, process in self._processes.items() if process.poll() is not None}
-        living = [name for name in self._processes if name not in ended]
-        clients, edges = (sum(name.isdecimal() == wanted for name in living) for wanted in (True, False))
-        has_lost_edge = any(not name.isdecimal() for name in ended) and (needed != 1 or not edges)
-        if ended and (clients < needed or has_lost_edge):
-            name, status = next(iter(ended.items()))
-            log = (self._folder / name / SITE_LOG).read_bytes()[self._log_starts[name] :]
-            lines = log.decode(errors="replace").strip().splitlines()
-            errors = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
-            said = printable((errors or lines or [""])[-1], 1000)
-            who = f"client {name}" if name.isdecimal() else name.replace("-", " ")
-            how = f"was ended by signal {-status}." if status < 0 else f"ended with status {status}."
-            raise RunError(f"{who} {how}" + (f" It said: {said}" if said else ""))
+        ended = [child for child in self._children if child.process.poll() is not None]
+        living = Counter(child.role for child in self._children if child.process.returncode is None)
+        has_lost_edge = any(child.role == "edge" for child in ended) and (needed != 1 or not living["edge"])
+        if ended and (living["client"] < needed or has_lost_edge):
+            raise RunError(ended[0].ending())
 
     def wait(self) -> None:
         """Give the clients a moment to end by themselves."""
         until_s = time.monotonic() + _END_S
-        for process in self._processes.values():
+        for child in self._children:
             with suppress(subprocess.TimeoutExpired):
-                process.wait(max(until_s - time.monotonic(), 0))
+                child.process.wait(max(until_s - time.monotonic(), 0))
 
     def kill(self) -> None:
-        for process in self._processes.values():
-            with process:
-                process.kill()
+        for child in self._children:
+            with child.process:
+                child.process.kill()
 
 
 @contextmanager

@@ -29,12 +29,10 @@ class Listening:
                 f"--listen: {address} can be reached from other machines, so it needs TLS and node keys. Make them "
                 "with `fedplat keys` and add --keys, or add --insecure on a network that you trust."
             )
-        beside = Address("127.0.0.1", (address.port + 1) % 2**16 if address.port else 0)
-        listening = cls(
-            address,
-            beside if health is None else Address.parse(health, "--health"),
-            None if keys is None else Keys(keys),
-        )
+        next_port = Address("127.0.0.1", (address.port + 1) % 2**16 if address.port else 0)
+        health_address = next_port if health is None else Address.parse(health, "--health")
+        listening = cls(address, health_address, None if keys is None else Keys(keys))
+        # A damaged certificate is refused now.
         listening.tls()
         return listening
 

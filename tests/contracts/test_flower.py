@@ -1,4 +1,4 @@
-"""What fedplat/flower/internals.py relies on in Flower. tests/flower/server/test_gateway.py covers the Fleet routes."""
+"""What fedplat/flower/internals.py relies on in Flower. The gateway's tests cover the Fleet routes."""
 
 import ast
 import os

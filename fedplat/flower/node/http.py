@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import datetime
+import functools
 import random
 import ssl
 import threading
@@ -72,7 +73,7 @@ class Connection:
             scheme, tls = "http", ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         else:
             scheme, tls = "https", ssl.create_default_context(cadata=credentials.authority)
-        self._base_url = f"{scheme}://{self.server}{internals.FLEET_PREFIX}"
+        self._url_of = functools.cache(httpx.URL(f"{scheme}://{self.server}{internals.FLEET_PREFIX}").join)
         # A proxy named in the environment could not reach this machine's loopback.
         self._http = httpx.Client(verify=tls, trust_env=not self.server.is_loopback)
         self._skew_s = 0.0
@@ -114,7 +115,7 @@ class Connection:
     ) -> tuple[R, httpx.Headers]:
         try:
             response = self._http.post(
-                self._base_url + route,
+                self._url_of(route),
                 content=body,
                 headers={"content-type": internals.PROTOBUF_MEDIA_TYPE, **self._signature(), **headers},
                 timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, 10.0)),
