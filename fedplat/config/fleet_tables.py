@@ -13,7 +13,8 @@ from fedplat.core.errors import InputError, suggest
 from fedplat.core.names import folded
 from fedplat.simulation.fleet import DeviceClass
 
-_WORDS, _WHOLE = ("name", "profile", "description", "source"), ("threads", "client")
+_TEXT_KEYS = ("name", "profile", "description", "source")
+_INTEGER_KEYS = ("threads", "client")
 _KEYS = (*(key for key in DeviceClass.model_fields if key not in ("format", "clients")), "profile", "client")
 _SUMS = ("total", "totals", "grand total", "sum")
 _MOST_ROWS = 100_000
@@ -32,7 +33,8 @@ def read_fleet(path: Path) -> Document:
     from fedplat.data.tables.cells import Cells
     from fedplat.data.tables.read import ReadOptions, read_sheet
 
-    cells = Cells(sheet := read_sheet(path, ReadOptions(["step_ms", *_KEYS])), None)
+    sheet = read_sheet(path, ReadOptions(["step_ms", *_KEYS]))
+    cells = Cells(sheet, None)
     places = {}
     for place, name in enumerate(sheet.names):
         if (key := folded(name).replace(" ", "_")) in _KEYS:
@@ -41,13 +43,13 @@ def read_fleet(path: Path) -> Document:
             raise InputError(f"{path}: the column {name!r} is no key of a device. {suggest(key, _KEYS)}")
     if not 0 < len(sheet.lines) <= _MOST_ROWS:
         raise InputError(f"{path} has {len(sheet.lines):,} rows, and a fleet has 1 to {_MOST_ROWS:,}.")
-    cells.choose_decimal([place for key, place in places.items() if key not in _WORDS], None)
+    cells.choose_decimal([place for key, place in places.items() if key not in _TEXT_KEYS], None)
     devices: list[dict[str, Any]] = [{} for _ in sheet.lines]
     for key, place in places.items():
-        values = sheet.strings(place) if key in _WORDS else cells.numbers(place, "Write it with no unit.").tolist()
+        values = sheet.strings(place) if key in _TEXT_KEYS else cells.numbers(place, "Write it with no unit.").tolist()
         for device, value in zip(devices, values, strict=True):
             if value != "" and not (isinstance(value, float) and math.isnan(value)):
-                device[key] = int(value) if key in _WHOLE and float(value).is_integer() else value
+                device[key] = int(value) if key in _INTEGER_KEYS and float(value).is_integer() else value
     taken: set[str] = set()
     for row, device in enumerate(devices):
         if row and folded(device.get("name", "")).rstrip(":") in _SUMS:

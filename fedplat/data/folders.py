@@ -11,12 +11,12 @@ from fedplat.core.names import natural
 
 log = logging.getLogger("fedplat")
 #: What systems and office programs leave behind.
-_LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+_IGNORED = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 def entries(folder: Path) -> list[Path]:
     try:
-        return sorted((path for path in folder.iterdir() if not path.name.startswith(_LITTER)), key=natural)
+        return sorted((path for path in folder.iterdir() if not path.name.startswith(_IGNORED)), key=natural)
     except OSError as error:
         raise unreadable(folder, error) from error
 

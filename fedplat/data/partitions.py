@@ -145,7 +145,10 @@ class FeatureShift(Partition):
 
 
 def _leading_component(values: NDArray[Any], rng: np.random.Generator) -> NDArray[np.float64]:
-    """Each sample's place along it, found by power iteration on some of them."""
+    """Each sample's place along it, found by power iteration on some of them.
+
+    An exact PCA would give samples to other clients, and a stored run resumes only on the partition that it began with.
+    """
     values = values.reshape(len(values), -1)
     some = values[np.sort(rng.permutation(len(values))[:_ROWS_AT_ONCE])].astype(float)
     some, direction = np.nan_to_num(some - some.mean(0)), np.ones(values.shape[1])

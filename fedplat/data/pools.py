@@ -85,25 +85,29 @@ class _Gathered:
     inputs: Array
     #: Each block, with no inputs left in it.
     blocks: list[Block]
+    #: Where the first samples came from, and their type and shape.
+    first: tuple[str, str]
 
 
-def _gathered(
-    blocks: Iterable[Block], memory_mb: float | None, forms: dict[str, str], finite: bool
+def _gather(
+    blocks: Iterable[Block], memory_mb: float | None, finite: bool, like: _Gathered | None = None
 ) -> _Gathered | None:
+    """None if there are no samples. All inputs must have the type and shape of the first, or of those in `like`."""
     store, kept = Store(memory_mb), list[Block]()
+    first = like.first if like else None
     for block in map(_checked, blocks):
         if len(block.inputs):
             form = f"{block.inputs.dtype} of shape {block.inputs.shape[1:]}"
-            if form != (first := forms.setdefault("form", form)):
-                raise InputError(f"{block.place}: its inputs are {form}, but those of {forms['place']} are {first}.")
-            forms.setdefault("place", block.place)
+            first = first or (block.place, form)
+            if form != first[1]:
+                raise InputError(f"{block.place}: its inputs are {form}, but those of {first[0]} are {first[1]}.")
             if finite and not np.isfinite(block.inputs).all():
                 before = sum(len(earlier.inputs) for earlier in kept if earlier.place == block.place)
                 row = before + int(np.isfinite(block.inputs).reshape(len(block.inputs), -1).all(1).argmin())
                 raise InputError(f"{block.place}: sample {row} has a value that is not finite.")
             store.add(block.inputs)
         kept.append(block._replace(inputs=np.empty((len(block.inputs), 0))))
-    return _Gathered(store.finish(), kept) if any(len(block.inputs) for block in kept) else None
+    return _Gathered(store.finish(), kept, first) if first and any(len(block.inputs) for block in kept) else None
 
 
 def _labelled(gathered: _Gathered) -> list[tuple[str, Array]]:
@@ -135,7 +139,6 @@ def pool_blocks(
 
     With `finite`, training samples that are not finite are refused. Otherwise their client's updates are.
     """
-    forms: dict[str, str] = {}
     columns: list[Names] = [None, None]
 
     def matched(block: Block) -> Block:
@@ -143,10 +146,10 @@ def pool_blocks(
         columns[:] = (known or own for known, own in zip(columns, block.names, strict=True))
         return block.ordered(*columns)
 
-    train = _gathered(map(matched, blocks), memory_mb, forms, finite)
+    train = _gather(map(matched, blocks), memory_mb, finite)
     if train is None:
         raise InputError("data: no client has any samples.")
-    held = None if test is None else _gathered(map(matched, test), memory_mb, forms, finite=True)
+    held = None if test is None else _gather(map(matched, test), memory_mb, finite=True, like=train)
     if test is not None and held is None:
         raise InputError("test_data: it should hold at least one sample, and only finite values.")
     everything = [labels for part in (train, held) if part for _, labels in _labelled(part)]
@@ -162,7 +165,8 @@ def pool_blocks(
     if task == "regression":
         classes = []
     elif classes is None:
-        tensors = [t for s in (pool, held_out) if s for t in (s.labels, s.inputs)[: 1 + (task == "next-token")]]
+        parts = [samples for samples in (pool, held_out) if samples]
+        tensors = [part.labels for part in parts] + [part.inputs for part in parts if task == "next-token"]
         classes = [str(number) for number in range(1 + max(int(tensor.max()) for tensor in tensors))]
     owners, names = _owners(train.blocks)
     known = preprocessing_of(pool, classes).with_names(*columns)
@@ -184,8 +188,10 @@ def prepare_samples(
     """New samples, as a model with this preprocessing takes them. Without `labelled` their labels are zeros."""
 
     def fitted(block: Block) -> Block:
-        place, inputs, *_ = block = _checked(block.ordered(known.input_names, known.label_names, spare=True))
-        shape, labels, largest = tuple(known.input_shape), block.labels, np.abs(inputs).max(initial=0)
+        block = _checked(block.ordered(known.input_names, known.label_names, spare=True))
+        place, inputs, labels, *_ = block
+        shape = tuple(known.input_shape)
+        largest = np.abs(inputs).max(initial=0)
         if (1, *inputs.shape[1:]) == shape:
             inputs = inputs[:, None]
         elif inputs.ndim == 4 and inputs.shape[1:] != shape == (inputs.shape[3], *inputs.shape[1:3]):
@@ -197,20 +203,17 @@ def prepare_samples(
                 f"{place}: its values reach {largest:g}, and the model takes pixels from 0 to 1. Divide them by "
                 f"{known.full_scale:g}, or give them as uint8."
             )
-        if (
-            labels is not None
-            and labels.dtype.kind in "iu"
-            and set(np.unique(labels).astype(str)) <= set(known.classes)
-        ):
-            # Classes that are named by numbers go by their names.
-            block = block._replace(labels=labels.astype(str) if known.task == "classification" else labels)
+        # Classes that are named by numbers go by their names.
+        if labels is not None and labels.dtype.kind in "iu" and known.task == "classification":
+            is_named = set(np.unique(labels).astype(str)) <= set(known.classes)
+            block = block._replace(labels=labels.astype(str) if is_named else labels)
         if len(inputs) and inputs.shape[1:] != shape:
             raise InputError(f"{place}: its samples have the shape {inputs.shape[1:]}, and the model takes {shape}.")
         if len(inputs) and inputs.dtype.kind == "f" and known.input_type != "float32":
             raise InputError(f"{place}: its inputs are fractions, and the model takes whole numbers.")
         return block._replace(inputs=inputs if is_bytes else inputs.astype(known.input_type, copy=False))
 
-    if (found := _gathered(map(fitted, blocks), memory_mb, {}, finite=True)) is None:
+    if (found := _gather(map(fitted, blocks), memory_mb, finite=True)) is None:
         raise InputError("data: it holds no samples.")
     full_scale = known.full_scale if found.inputs.dtype == np.uint8 else None
     if not labelled:

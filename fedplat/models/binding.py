@@ -39,10 +39,10 @@ def bound_to(function: T, module: nn.Module, original: nn.Module | None, device:
     It is `function` itself if there is nothing to change. The user's objects are never changed.
     """
     own = _parts(module)
-    stand_ins = (
+    replacements = (
         {} if original is None else {id(part): own[name] for name, part in _parts(original).items() if name in own}
     )
-    bound: T = _Binder(stand_ins, device).bind(function)
+    bound: T = _Binder(replacements, device).bind(function)
     return bound
 
 
@@ -58,10 +58,13 @@ def _is_users(owner: object) -> bool:
 
 
 class _Binder:
-    """Copies only what leads to a stand-in. All else stays shared, such as a dict that the module's hooks fill."""
+    """Copies only what leads to a replacement. All else stays shared, such as a dict that the module's hooks fill."""
 
-    def __init__(self, stand_ins: Mapping[int, object], device: torch.device | None) -> None:
-        self._stand_ins, self._done, self._device, self._seen = stand_ins, dict(stand_ins), device, list[object]()
+    def __init__(self, replacements: Mapping[int, object], device: torch.device | None) -> None:
+        self._replacements = replacements
+        self._device = device
+        self._done = dict(replacements)
+        self._seen: list[object] = []
 
     def bind(self, value: Any) -> Any:
         if id(value) not in self._done:
@@ -77,9 +80,9 @@ class _Binder:
     def _bound(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return value if self._device is None else value.to(self._device)
-        if type(value) is int and value in self._stand_ins:
+        if type(value) is int and value in self._replacements:
             # As in `id(parameter) not in skipped`.
-            return id(self._stand_ins[value])
+            return id(self._replacements[value])
         if isinstance(value, FunctionType):
             return self._function(value) if _is_users(value) or hasattr(value, "__wrapped__") else value
         if isinstance(value, MethodType):

@@ -63,14 +63,14 @@ def _check_scores(scores: object, inputs: Tensor, criterion: Criterion) -> None:
     if isinstance(scores, Tensor):
         shape = (*scores.shape, 1) if scores.ndim == len(wanted) - 1 else tuple(scores.shape)
         # A loss of the user's may take a single score for two classes, or more outputs than there are values.
-        is_lone = (
+        is_single = (
             criterion.own_loss is not None
             and criterion.outputs == 2
             and criterion.kind != "regression"
             and shape[-1:] == (1,)
         )
         may_be_wider = criterion.kind != "regression" or criterion.own_loss is not None
-        if shape[:-1] == wanted[:-1] and (shape == wanted or is_lone or (may_be_wider and shape > wanted)):
+        if shape[:-1] == wanted[:-1] and (shape == wanted or is_single or (may_be_wider and shape > wanted)):
             return
     found = f"the shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
     need = "the labels need outputs" if criterion.kind == "regression" else f"{criterion.outputs} classes need scores"

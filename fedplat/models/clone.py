@@ -16,7 +16,7 @@ from fedplat.core.weights import FROZEN
 #: Marks a layer that the user put in eval() while the rest of the module trains.
 _STAYS_IN_EVAL = "_fedplat_stays_in_eval"
 #: What every module has for PyTorch's own books.
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _DEEPEST, _MOST_ITEMS, _MOST_VALUES = 4, 1000, 10**5
 
@@ -42,19 +42,19 @@ def copy_of(module: nn.Module, device: torch.device | str = "cpu", *, training: 
 def _deep_copy(module: nn.Module) -> nn.Module:
     # deepcopy alone refuses a tensor with a history, as pruning, weight_norm or an earlier forward pass
     # leave behind, and a lazy layer's buffers.
-    stand_ins: dict[int, Any] = {}
+    replacements: dict[int, Any] = {}
     for layer in module.modules():
         for value in (*vars(layer).values(), *layer.buffers(recurse=False)):
             if isinstance(value, nn.UninitializedBuffer):
-                stand_ins[id(value)] = nn.UninitializedBuffer()
+                replacements[id(value)] = nn.UninitializedBuffer()
             elif isinstance(value, Tensor) and not value.is_leaf:
-                stand_ins[id(value)] = value.detach().clone()
+                replacements[id(value)] = value.detach().clone()
     for name, parameter in module.named_parameters():
         if not nn.parameter.is_lazy(parameter) and parameter._backward_hooks:
             raise InputError(
                 f"model: {name} has a gradient hook, which copies of the module would lose. Apply it in forward."
             )
-    return copy.deepcopy(module, stand_ins)
+    return copy.deepcopy(module, replacements)
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:
@@ -81,7 +81,7 @@ def is_stock(module: nn.Module) -> bool:
     )
 
 
-def _stamp(tensor: Tensor) -> object:
+def _tensor_state(tensor: Tensor) -> object:
     """A change through `.data` leaves the version as it was, so a small tensor's values count too."""
     is_small = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.numel() <= _MOST_VALUES
     return id(tensor), tensor._version, repr(tensor.detach().sum().item()) if is_small else None
@@ -94,7 +94,7 @@ def attributes(module: nn.Module, *, tensors: bool = True) -> list[object]:
         if isinstance(value, _PLAIN):
             return repr(value) if isinstance(value, float) else value
         if isinstance(value, Tensor):
-            return _stamp(value) if tensors and not isinstance(value, nn.Parameter) else Tensor
+            return _tensor_state(value) if tensors and not isinstance(value, nn.Parameter) else Tensor
         if isinstance(value, nn.Module | type | FunctionType | MethodType) or depth > _DEEPEST:
             return type(value)
         items = value if isinstance(value, list | tuple | set | dict) else getattr(value, "__dict__", None)
@@ -109,7 +109,7 @@ def attributes(module: nn.Module, *, tensors: bool = True) -> list[object]:
         (name, state(value, 0))
         for layer in module.modules()
         for name, value in vars(layer).items()
-        if name not in _BOOKKEEPING
+        if name not in _TORCH_ATTRIBUTES
     ]
 
 

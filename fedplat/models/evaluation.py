@@ -26,7 +26,7 @@ def run(module: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def batches(rows: Tensor, most: int) -> tuple[Tensor, ...]:
-    """Even ones, so that the last is never a lone sample."""
+    """Even ones, so that the last is never a single sample."""
     return rows.tensor_split(-(-len(rows) // most))
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 #: Nearer to 0 or 1 than this, a probability in float32 says no more.
-_SUREST = 1e-7
+_EPSILON = 1e-7
 
 
 class OutputKind(StrEnum):
@@ -76,7 +76,7 @@ class Criterion:
         return self.losses(outputs, labels).mean()
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """Of shaped outputs: a logit for each class, or the predicted values. A lone output is the second class's."""
+        """Of shaped outputs: a logit for each class, or the predicted values. A single output is the second class's."""
         if self.kind != "regression" and self.outputs == 2 and outputs.shape[-1] == 1:
             return torch.cat([torch.zeros_like(outputs), self._log_odds(outputs)], -1)
         outputs = outputs[..., : self.outputs]
@@ -89,7 +89,7 @@ class Criterion:
             return outputs
         chances = outputs.exp() if self.output_kind is OutputKind.LOG_PROBABILITY else outputs
         # What lies beyond the limits keeps its order, as AUC needs.
-        within = chances.clamp(_SUREST, 1 - _SUREST)
+        within = chances.clamp(_EPSILON, 1 - _EPSILON)
         return within.logit() + (chances - within)
 
     def correct(self, outputs: Tensor, labels: Tensor) -> Tensor:

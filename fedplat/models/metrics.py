@@ -18,7 +18,7 @@ from fedplat.models.losses import LabelForm
 
 Tally = NDArray[np.float64]
 #: A client's share of the AUC is a histogram over log-odds, with this many bins within this distance of 0.
-_BINS, _REACH = 2048, 1000.0
+_BINS, _MOST_LOG_ODDS = 2048, 1000.0
 
 
 class SampleResults(NamedTuple):
@@ -84,17 +84,18 @@ class Auc(Metric):
 
     @property
     def size(self) -> int:
-        return 2 * _BINS * len(self._judged)
+        return 2 * _BINS * len(self._scored_classes)
 
     @property
-    def _judged(self) -> range:
+    def _scored_classes(self) -> range:
         return range(int(self.classes == 2), self.classes)
 
     def _each_class(self, results: SampleResults) -> list[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
         """Log-odds, which unlike chances do not saturate, and which samples are of the class."""
         scores = results.scores.double()
         rests = (
-            (c, scores[:, [other for other in range(self.classes) if other != c]].logsumexp(1)) for c in self._judged
+            (c, scores[:, [other for other in range(self.classes) if other != c]].logsumexp(1))
+            for c in self._scored_classes
         )
         return [((scores[:, c] - rest).nan_to_num().numpy(), (results.labels == c).numpy()) for c, rest in rests]
 
@@ -102,7 +103,7 @@ class Auc(Metric):
         histograms = []
         for odds, is_it in self._each_class(results):
             # Bins are finest near even odds, where a young model has all its scores.
-            places = np.arcsinh(10 * odds.clip(-_REACH, _REACH)) / np.arcsinh(10 * _REACH)
+            places = np.arcsinh(10 * odds.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS)) / np.arcsinh(10 * _MOST_LOG_ODDS)
             bins = ((places + 1) / 2 * (_BINS - 1)).round().astype(int)
             histograms += [np.bincount(bins[own], minlength=_BINS) for own in (is_it, ~is_it)]
         return np.concatenate(histograms).astype(float)

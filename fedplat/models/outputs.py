@@ -13,7 +13,7 @@ from fedplat.models.losses import Criterion, OutputKind
 #: Of the random weights that the module is tried with.
 _DEVIATIONS = (0.3, 1.0, 3.0, 3.0, 10.0, 10.0)
 #: A module may add a little to its probabilities, to keep their logarithm finite.
-_LEEWAY = 1e-2
+_TOLERANCE = 1e-2
 
 
 def output_kind(module: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criterion) -> OutputKind:
@@ -23,17 +23,17 @@ def output_kind(module: nn.Module, inputs: Tensor, labels: Tensor, criterion: Cr
     scorer = copy_of(module, training=False)
     with torch.no_grad():
         outputs = scorer(inputs.clone())
-    is_lone = criterion.shaped(outputs, labels).shape[-1] == 1
+    is_single = criterion.shaped(outputs, labels).shape[-1] == 1
     if criterion.own_loss is not None and _needs_positive_outputs(criterion, outputs, labels):
         return OutputKind.PROBABILITIES
-    if is_lone and _is_aimed_at_zero_and_one(criterion, outputs, labels):
+    if is_single and _is_aimed_at_zero_and_one(criterion, outputs, labels):
         return OutputKind.PROBABILITIES if _range(scorer, inputs, labels, criterion)[1] > 0 else OutputKind.SCORES
-    if not (is_lone or (outputs >= 0).any()):
+    if not (is_single or (outputs >= 0).any()):
         return OutputKind.SCORES
     lowest, highest = _range(scorer, inputs, labels, criterion)
-    if 0 <= lowest < highest <= 1 + _LEEWAY:
+    if 0 <= lowest < highest <= 1 + _TOLERANCE:
         return OutputKind.PROBABILITIES
-    return OutputKind.LOG_PROBABILITY if is_lone and lowest < highest <= 0 else OutputKind.SCORES
+    return OutputKind.LOG_PROBABILITY if is_single and lowest < highest <= 0 else OutputKind.SCORES
 
 
 def _is_finite(function: Callable[..., Tensor], *arguments: Tensor) -> bool:
@@ -76,7 +76,7 @@ def _range(scorer: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criteri
 
 @torch.enable_grad()
 def _is_aimed_at_zero_and_one(criterion: Criterion, outputs: Tensor, labels: Tensor) -> bool:
-    """Whether the loss, like a squared error against the label, pulls the first class's lone output up to 0."""
+    """Whether the loss, like a squared error against the label, pulls the first class's single output up to 0."""
     below = torch.full_like(outputs, -0.25, requires_grad=True)
     try:
         (gradient,) = torch.autograd.grad(criterion.loss(below, torch.zeros_like(labels)), below)

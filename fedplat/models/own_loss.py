@@ -15,13 +15,13 @@ from fedplat.core import seeding
 from fedplat.core.dispatch_mode import Watcher
 from fedplat.core.errors import InputError, describe
 from fedplat.models.checks import foreign_parameter
-from fedplat.models.label_forms import odd_rows
+from fedplat.models.label_forms import probe_rows
 from fedplat.models.losses import Criterion
 
 _LATER_CALLS = (2, 3, 10, 100, 10**4, 10**7)
 
 
-class _Operands(Watcher):
+class _ReadWatcher(Watcher):
     """Notes the memory that operations read."""
 
     def __init__(self) -> None:
@@ -66,10 +66,10 @@ def _changes_with_use(loss: Any, call: Callable[[], Tensor]) -> bool:
 def check_own_loss(
     module: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criterion, original: nn.Module
 ) -> None:
-    """`module` is a copy of the user's `original`, and the goal's loss is bound to that copy."""
+    """`module` is a copy of the user's `original`, and the criterion's loss is bound to that copy."""
     loss = criterion.own_loss
     assert loss is not None
-    rows = odd_rows(module, inputs)
+    rows = probe_rows(module, inputs)
     outputs, labels = module(inputs[rows]), criterion.users_labels(labels[rows])
 
     def call() -> Tensor:
@@ -77,7 +77,7 @@ def check_own_loss(
             return loss(outputs.clone(), labels.clone())
 
     try:
-        with _Operands() as operands:
+        with _ReadWatcher() as operands:
             found = call()
         is_stateful = isinstance(found, Tensor) and _changes_with_use(loss, call)
     except Exception as error:

@@ -32,7 +32,7 @@ class SingleSampleMode(TorchFunctionMode):
         if func is functional.batch_norm and args[0].numel() == self._copies * args[0].shape[1]:
             values, mean, variance = args
             if mean is None:
-                # With no running statistics, a lone value is its own mean.
+                # With no running statistics, a single value is its own mean.
                 values, mean, variance = values * 0, values.new_zeros(values.shape[1]), values.new_ones(values.shape[1])
             return func(values, mean.clone(), variance.clone(), **kwargs | {"training": False})
         return func(*args, **kwargs)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -84,3 +86,17 @@ def test_the_users_objects_and_generators_are_left_alone(simulate):
     )
     assert not module.training
     assert not torch.equal(run.state_dict()["2.weight"], module[2].weight)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("1 / 0", r"ZeroDivisionError.*mine\.py, line 1"),
+        ("[3]", r"data\[0\]: found a int"),
+        ("{'clients': [], 'x': 1}", "'x'"),
+    ],
+)
+def test_a_loaders_mistake_is_named(body, message, simulate):
+    Path("mine.py").write_text(f"def load(): return {body}")
+    with pytest.raises(fedplat.InputError, match=message):
+        simulate({"data": "mine.py:load"})

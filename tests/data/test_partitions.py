@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from fedplat import InputError
 from fedplat.data.builtin import Digits
-from fedplat.data.partitions import Dirichlet, Iid, Labels, Skewed
+from fedplat.data.federated import label_counts, shard_of
+from fedplat.data.partitions import Dirichlet, FeatureShift, Iid, Labels, Skewed, divide
 
 LABELS = np.arange(60_000) % 10
 
@@ -77,3 +78,18 @@ def test_labels_refuses_what_cannot_be_done(per_client, clients):
 def test_skewed_sizes_are_lognormal_and_never_zero():
     assert np.log(table(Skewed(sigma=1.0), 500).sum(1)).std() == pytest.approx(1, abs=0.1)
     assert table(Skewed(sigma=10.0), 5000).sum(1).min() == 1
+
+
+def test_feature_shift_keeps_labels_even_and_parts_the_inputs():
+    def gap(strength):
+        data = Digits(clients=3, partition=FeatureShift(strength=strength)).load(0)
+        assert np.ptp(label_counts(data, [0, 1, 2]), axis=0).max() <= 1
+        return (shard_of(data, 0).inputs.float().mean(0) - shard_of(data, 2).inputs.float().mean(0)).norm()
+
+    assert gap(1.0) > 1.5 * gap(0.5) > 2 * gap(0.0)
+
+
+def test_feature_shift_gives_the_owners_that_stored_runs_have():
+    values = np.random.default_rng(0).normal(size=(12, 4))
+    owners = divide(FeatureShift(), np.arange(12) % 2, lambda column: values, 3, 0, "values")
+    assert owners.tolist() == [1, 2, 0, 0, 2, 1, 0, 0, 1, 1, 2, 2]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,10 +40,11 @@ class Words:
 
     def counts(self, rows: NDArray[np.int64]) -> dict[str, int]:
         """Each word that these rows hold, and how many hold it."""
-        codes, counts = np.unique(self.codes[rows], return_counts=True)
-        return {
-            self.names[code]: count for code, count in zip(codes.tolist(), counts.tolist(), strict=True) if code >= 0
-        }
+        found = Counter[str]()
+        for code, count in zip(*np.unique(self.codes[rows], return_counts=True), strict=True):
+            if code >= 0:
+                found[self.names[code]] += int(count)
+        return found
 
     def ranks(self) -> NDArray[np.int64]:
         """Each row's place among the different names, in their natural order."""

@@ -54,14 +54,14 @@ def disclosed(whole: Summary, rows: Rows, own: Ints, training: Ints, table: Tabl
         return Summary(0, blank=[*rows.numbers, *rows.words, *rows.blank], label=whole.label and NO_VALUES)
     summary = Summary(whole.rows, blank=whole.blank, label=whole.label)
     listed = listed_categories(table)
-    vouched = {*listed, *(folded(str(name)) for name in table.not_identifiers)}
+    not_identifiers = {*listed, *(folded(str(name)) for name in table.not_identifiers)}
     for name, values in rows.numbers.items():
-        if name not in vouched and identifiers.are_identifying_numbers(name, values[own]):
+        if name not in not_identifiers and identifiers.are_identifying_numbers(name, values[own]):
             summary.withheld.append(name)
         else:
             summary.numbers[name] = _safe_moments(whole.numbers[name], values[training], min_rows)
     for name, words in rows.words.items():
-        if name not in vouched and identifiers.are_identifying_words(name, words.counts(own)):
+        if name not in not_identifiers and identifiers.are_identifying_words(name, words.counts(own)):
             summary.withheld.append(name)
         else:
             summary.categories[name] = listed.get(name) or _common(words, training, min_rows)
@@ -70,7 +70,7 @@ def disclosed(whole: Summary, rows: Rows, own: Ints, training: Ints, table: Tabl
     return summary
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     shown = ", ".join(repr(printable(name, 40)) for name in names[:3])
     return shown + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
@@ -81,7 +81,7 @@ def warn_of_withheld(summary: Summary) -> None:
         log.warning(
             "These columns look like identifiers, so nothing of them is sent: %s. If one is not, list it in "
             "data.not_identifiers.",
-            _some(summary.withheld),
+            _first_few(summary.withheld),
         )
 
 
@@ -97,18 +97,18 @@ def warn_of_other_features(known: Preprocessing, sent: CombinedSummary, table: T
     found = []
     if withheld := [column.name for column in known.columns or () if column.name not in columns]:
         found.append(
-            f"They would leave out {_some(withheld)} as identifiers (see data.ignore and data.not_identifiers)."
+            f"They would leave out {_first_few(withheld)} as identifiers (see data.ignore and data.not_identifiers)."
         )
     for column in (column for column in known.columns or () if column.name in columns):
         theirs = columns[column.name]
         if lost := [name for name in column.categories if name not in theirs.categories]:
-            found.append(f"In {column.name!r} they would count {_some(lost)} as missing (see data.categories).")
+            found.append(f"In {column.name!r} they would count {_first_few(lost)} as missing (see data.categories).")
         elif column.scale and not small_clients and (column.scale, column.width) != (theirs.scale, theirs.width):
             found.append(
                 f"They would {'rescale' if theirs.scale else 'leave out'} {column.name!r}, for its few values."
             )
     if lost := [name for name in known.classes if name not in real.classes]:
-        found.append(f"A site with the class {_some(lost)} would be refused (see data.classes).")
+        found.append(f"A site with the class {_first_few(lost)} would be refused (see data.classes).")
     if small_clients:
         found.append(f"{small_clients:,} of the clients have too few rows, and would not train.")
     if found:

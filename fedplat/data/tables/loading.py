@@ -33,7 +33,7 @@ Ints = NDArray[np.int64]
 _BLOCK_VALUES = 4_000_000
 #: Larger folders are read twice, so that one file is in memory at a time.
 _KEPT_BYTES = 2e8
-_FURTHEST = 1e6
+_MOST_DEVIATIONS = 1e6
 
 
 def _features(rows: Rows, known: Preprocessing, own: Ints) -> Iterator[Array]:
@@ -49,7 +49,7 @@ def _features(rows: Rows, known: Preprocessing, own: Ints) -> Iterator[Array]:
             if column.scale:
                 values = rows.numbers[column.name][part] if column.name in rows.numbers else np.full(len(part), np.nan)
                 scaled = (values - column.scale.mean) / column.scale.deviation
-                block[:, first] = np.nan_to_num(scaled.clip(-_FURTHEST, _FURTHEST))
+                block[:, first] = np.nan_to_num(scaled.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS))
                 block[:, first + 1 : first + column.width] = np.isnan(values)[:, None]
             elif column.name in places:
                 found = places[column.name][rows.words[column.name].codes[part]]
@@ -67,7 +67,7 @@ def _labels(rows: Rows, known: Preprocessing) -> Array:
     if rows.label is None or known.label_scale is None:
         return np.zeros(len(rows), np.int64)
     scaled = (rows.label - known.label_scale.mean) / known.label_scale.deviation
-    return scaled.clip(-_FURTHEST, _FURTHEST).astype(np.float32)[:, None]
+    return scaled.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32)[:, None]
 
 
 def _samples(table: Table, known: Preprocessing, files: Iterable[Rows], own: Ints | None = None) -> Samples:
@@ -106,7 +106,7 @@ def new_samples(table: Table, path: Path, known: Preprocessing, labelled: bool) 
     return samples, places
 
 
-def _divided(table: Table, rows: Rows, seed: int) -> tuple[Ints, list[str]]:
+def _row_owners(table: Table, rows: Rows, seed: int) -> tuple[Ints, list[str]]:
     """The owner of each row of a single file, and the clients' names."""
     if table.client_column is not None:
         if rows.clients is None:
@@ -151,7 +151,7 @@ def load(table: Table, seed: int, options: LoadOptions) -> PartitionedData:
     for number, file in enumerate(files):
         rows = read_rows(file, table, known.task if known else options.task, known, keeps_clients=True)
         if not path.is_dir():
-            owners, names = _divided(table, rows, seed)
+            owners, names = _row_owners(table, rows, seed)
         elif rows.clients and len(rows.clients.names) > 1:
             raise InputError(f"{file} has the rows of several clients, but in a folder each file is one client.")
         else:
@@ -195,7 +195,7 @@ class SiteTable:
                 raise InputError(f"--number: found {client}, but {table.path} has only {len(files)} files.")
             file = files[0 if is_shared else client]
         rows = read_rows(file, table, options.task, keeps_clients=is_shared)
-        own = np.flatnonzero(_divided(table, rows, seed)[0] == client) if is_shared else np.arange(len(rows))
+        own = np.flatnonzero(_row_owners(table, rows, seed)[0] == client) if is_shared else np.arange(len(rows))
         if not len(own) and not is_shared:
             log.warning("%s has no rows.", file)
         disclosure.check_header(file, rows, table)

@@ -1,58 +1,12 @@
-"""Data from Python gives the items that a DataLoader would get, and frames are matched by their columns' names."""
+"""The columns of pandas frames are matched by their names."""
 
-import datasets
 import pandas as pd
 import pytest
-import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset
 
 import fedplat
-from fedplat.data.from_python import gather
 from tests.helpers import clients_of, weight_gap
 from tests.threads import deploy
-
-
-def table():
-    ((inputs, labels),) = clients_of([12])
-    return datasets.Dataset.from_dict({"inputs": inputs.numpy(), "label": labels.numpy()})
-
-
-def doubled(batch):
-    return {"inputs": 2 * torch.tensor(batch["inputs"]), "label": [2 - label for label in batch["label"]]}
-
-
-class Bulk(Dataset):
-    def __len__(self):
-        return 300
-
-    def __getitems__(self, rows):
-        return [{"inputs": torch.full([4], float(row)), "label": row % 3} for row in rows]
-
-
-@pytest.mark.parametrize(
-    ("build", "key"),
-    [
-        (lambda: table().with_transform(doubled), "inputs"),
-        (lambda: Subset(table().with_transform(doubled), [5, 1, 7]), "inputs"),
-        (lambda: table().with_transform(lambda batch: batch | {"scaled": torch.tensor(batch["inputs"]) / 9}), "scaled"),
-        (lambda: table().select([3, 1]).with_format("torch"), "inputs"),
-        (lambda: table().to_iterable_dataset().map(doubled, batched=True).with_format("torch"), "inputs"),
-        (lambda: Subset(table().with_transform(lambda batch: batch | {"x": torch.tensor(batch["inputs"])}), [2]), "x"),
-        (lambda: table().with_format("torch", dtype=torch.int64), "inputs"),
-        (lambda: list(table().with_format("torch")), "inputs"),
-        (Bulk, "inputs"),
-    ],
-)
-def test_the_items_are_a_data_loaders(build, key):
-    pool, batch = gather([build()], None, 0).pool, next(iter(DataLoader(build(), 1000)))
-    torch.testing.assert_close((pool.inputs, pool.labels), (batch[key], batch["label"]))
-
-
-def test_items_with_two_tensors_that_could_be_the_input_are_refused():
-    masked = table().with_transform(lambda batch: doubled(batch) | {"mask": torch.ones(len(batch["label"]), 4)})
-    with pytest.raises(fedplat.InputError, match="a module takes one input"):
-        gather([masked], None, 0)
 
 
 def frames(sizes=(30, 40, 50)):

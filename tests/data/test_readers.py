@@ -12,9 +12,8 @@ from PIL import Image
 
 import fedplat
 from fedplat import InputError
-from fedplat.data.builtin import Cifar10, Cifar100, Digits
+from fedplat.data.builtin import Cifar10, Cifar100
 from fedplat.data.federated import label_counts
-from fedplat.data.partitions import FeatureShift
 from fedplat.data.readers import npz
 from fedplat.data.readers.images import Images
 from fedplat.data.readers.leaf import Leaf
@@ -141,44 +140,3 @@ def test_cifar_from_its_archive(kind):
     inputs, labels = own(data, 0)
     assert (inputs.mean((0, 2, 3)).tolist(), labels.tolist()) == ([1, 0, 0], [1] * 2 * len(contents.train))
     assert data.class_names == ["a", "b"]
-
-
-def test_feature_shift_keeps_labels_even_and_parts_the_inputs():
-    def gap(strength):
-        data = Digits(clients=3, partition=FeatureShift(strength=strength)).load(0)
-        assert np.ptp(label_counts(data, [0, 1, 2]), axis=0).max() <= 1
-        return (own(data, 0)[0].mean(0) - own(data, 2)[0].mean(0)).norm()
-
-    assert gap(1.0) > 1.5 * gap(0.5) > 2 * gap(0.0)
-
-
-def test_flwr_datasets_as_a_partition_and_as_data(simulate, monkeypatch):
-    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    import datasets
-    from flwr_datasets.partitioner import NaturalIdPartitioner
-
-    partition = {"kind": "flwr-datasets", "partitioner": "PathologicalPartitioner", "num_classes_per_partition": 2}
-    data = Digits(clients=12, partition=partition).load(0)
-    assert (np.count_nonzero(label_counts(data, range(12)), axis=1) == 2).all()
-    partitioner = NaturalIdPartitioner("user")
-    table = {"x": RNG.normal(size=(12, 3)), "label": [0, 1] * 6, "user": list("aabc") * 3}
-    partitioner.dataset = datasets.Dataset.from_dict(table).cast_column(
-        "label", datasets.ClassLabel(names=["no", "yes"])
-    )
-    setup = fedplat.simulate({"rounds": 1, "output.report": False}, data=partitioner).setup
-    assert (setup["class_names"], sorted(map(sum, setup["label_counts"].values()))) == (["no", "yes"], [3, 3, 6])
-
-
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("1 / 0", r"ZeroDivisionError.*mine\.py, line 1"),
-        ("[3]", r"data\[0\]: found a int"),
-        ("{'clients': [], 'x': 1}", "'x'"),
-    ],
-)
-def test_a_loaders_mistake_is_named(body, message, simulate):
-    Path("mine.py").write_text(f"def load(): return {body}")
-    with pytest.raises(InputError, match=message):
-        simulate({"data": "mine.py:load"})
