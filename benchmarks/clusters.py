@@ -65,8 +65,9 @@ def drift(arguments: argparse.Namespace) -> None:
             back = next((place + 1 for place, accuracy in enumerate(after) if accuracy >= before - 0.02), "no")
             noticed, moved = (sum(line[key] for line in run.rounds) for key in ("drifted", "moved"))
             print(
-                f"{name}, rate {rate(runs)}: {before:.1%} before, {min(after):.1%} at worst, {after[-1]:.1%} after 20 rounds; "
-                f"back in {back} rounds; {noticed} noticed, {moved} moved; Rand index {rand_index(run, 0.25):.2f}"
+                f"{name}, rate {rate(runs)}: {before:.1%} before, {min(after):.1%} at worst, "
+                f"{after[-1]:.1%} after 20 rounds; back in {back} rounds; {noticed} noticed, {moved} moved; "
+                f"Rand index {rand_index(run, 0.25):.2f}"
             )
 
 

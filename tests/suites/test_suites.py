@@ -164,6 +164,7 @@ def test_names_stay_text_and_inside_the_folder(tmp_path):
         ({"seeds": [1, 1]}, "each seed"),
         ({"baseline": "fedav"}, "Did you mean 'fedavg'"),
         ({"base": "missing.toml"}, "cannot read missing.toml"),
+        ({"best_by": "client_accuracy"}, "Set evaluate.holdout"),
         ({"base": {}, "best_by": "time_to_target_s"}, "needs a target"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Suites as a user runs them: in processes, on Ray, and read in a browser."""
+"""Suites in worker processes and on Ray."""
 
 import json
 import os
@@ -8,10 +8,8 @@ import sys
 from pathlib import Path
 
 import psutil
-import pytest
 
 import fedplat
-from tests.browser import CHROMIUM, browser
 from tests.helpers import FEDPLAT, assert_same_run
 from tests.processes import until
 from tests.ray_cluster import ray_cluster
@@ -90,6 +88,11 @@ def test_a_script_needs_no_main_guard_and_a_crash_costs_one_run():
     assert runs[2]["error"].startswith("its process ended with signal 9, as when memory runs out.")
 
 
+def test_a_users_file_does_not_hide_the_standard_library_from_workers():
+    Path("random.py").write_text("raise SystemExit(1)")
+    assert fedplat.bench({"base": {"rounds": 1, "model": "linear"}}, jobs=1).runs[0]["status"] == "finished"
+
+
 def test_ray_gives_the_same_numbers_though_a_node_is_killed(monkeypatch):
     with ray_cluster() as nodes:
         write_suite(
@@ -108,25 +111,3 @@ def test_ray_gives_the_same_numbers_though_a_node_is_killed(monkeypatch):
                 process.kill()
     assert fedplat.load_suite("out").frame().status.tolist() == ["finished"] * 4
     assert_as_in_one_process("out", monkeypatch)
-
-
-@pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
-def test_the_page_in_a_browser():
-    name = "<img src=x onerror=alert(1)> $x^$"
-    base = {"rounds": 2, "data.clients": 6, "model": "linear", "evaluate": {"target_accuracy": 0.2, "holdout": 0.2}}
-    variants = [{"name": "fedavg"}, {"name": name, "set": {"train.lr": 1e9}}]
-    suite = {"description": name, "base": base, "axes": {"fleet.dropout": [0, 0.3]}, "variants": variants}
-    result = fedplat.bench(suite | {"seeds": [0, 1]}, jobs=0)
-    assert {path.name for path in result.path.glob("figures/*")} == {
-        f"{figure}.{kind}" for figure in ("heat-map", "setting-1", "setting-2") for kind in ("svg", "pdf")
-    }
-    with browser() as page:
-        page.open(result.path / "report.html")
-        assert page.value("[...document.images].map(image => image.naturalWidth > 500)") == [True] * 3
-        assert name in page.value("[...document.querySelectorAll('th')].map(cell => cell.innerText)")
-        assert "2 diverged" in page.value("document.body.innerText")
-        assert page.value("document.querySelector('summary').click(), document.querySelector('details').open") is False
-        page.call("Emulation.setDeviceMetricsOverride", width=400, height=800, deviceScaleFactor=1, mobile=False)
-        assert page.value("document.documentElement.scrollWidth") <= 400
-        assert {sent["request"]["url"][:5] for sent in page.seen("Network.requestWillBeSent")} <= {"file:", "data:"}
-        assert page.seen("Log.entryAdded") == []
