@@ -114,9 +114,10 @@ def bench():
 
 def copy_manual(checkout):
     shutil.copytree(checkout / "examples", "manual/examples")
-    for page in [checkout / "README.md", *checkout.glob("docs/*.md"), *checkout.glob("[cs]*/README.md")]:
+    block = r"(?s)```(python|toml|sh|console)\b[^\n]*\n(.*?)```"
+    for page in [checkout / "README.md", *checkout.glob("docs/**/*.md"), *checkout.glob("[cs]*/README.md")]:
         name = page.parent.name if page.stem == "README" and page.parent != checkout else page.stem
-        for number, (language, code) in enumerate(re.findall(r"(?s)```(python|toml|sh)\n(.*?)```", page.read_text())):
+        for number, (language, code) in enumerate(re.findall(block, page.read_text())):
             Path("manual", f"{name}-{number}.{language.replace('python', 'py')}").write_text(code)
 
 
