@@ -7,6 +7,7 @@ import functools
 import re
 import runpy
 import shlex
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -152,7 +153,15 @@ def no_reports_from_python(monkeypatch):
     monkeypatch.setattr(fedplat, "simulate", without_report)
 
 
-@pytest.mark.usefixtures("no_reports_from_python")
+@pytest.fixture
+def saved_files_importable(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
+@pytest.mark.usefixtures("no_reports_from_python", "saved_files_importable")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))])
 def test_a_pages_examples_work_in_order(page, start):
     names, terminal = {"__name__": "__main__"}, Terminal(start)
@@ -182,7 +191,7 @@ def test_the_pages_with_claims_exist():
 
 def test_the_compression_example_learns():
     save("docs/guides/compression.md", "experiment.toml")
-    run = fedplat.simulate("experiment.toml", overrides={"data.clients": 5, "output.report": False})
+    run = fedplat.simulate("experiment.toml", overrides={"rounds": 12, "data.clients": 3, "output.report": False})
     assert run.summary["accuracy"] > 0.5
 
 
