@@ -224,7 +224,7 @@ def test_clients_that_do_not_match_are_refused_with_the_cause(start):
         assert client.status() == 2
         assert f"the server refused client 1: {cause}" in client.log
         assert f"Refused client 1: {cause}" in server.log
-    newer = join(start, address, 1, prelude="from fedplat.flower import protocol; protocol.PROTOCOL = 3")
+    newer = join(start, address, 1, prelude="from fedplat.flower.protocol import messages; messages.PROTOCOL = 3")
     assert newer.status() == 2
     assert "client 1 cannot work with this server: it speaks protocol 2, and this side 3" in newer.log
     server.says("Refused client 1: it speaks protocol 3, and this side 2")
