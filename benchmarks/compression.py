@@ -21,7 +21,7 @@ from peaks import own_peak_mb
 
 import fedplat
 from fedplat import parts
-from fedplat.compression.base import Job
+from fedplat.compression.base import CodecContext, Cohort
 from fedplat.compression.registry import CODECS
 
 HERE = Path(__file__).parent
@@ -43,11 +43,11 @@ def selection(folder: Path) -> None:
         codec, state, memory, rounds = CODECS.parse({"kind": kind, "density": 0.01}), {}, {}, itertools.count(1)
 
         def select(update: np.ndarray) -> float:
-            receiver = codec.receiver(0, next(rounds), sizes, range(WORKERS), state)
+            decoder = codec.decoder(Cohort(0, next(rounds), sizes, range(WORKERS), state))
             clients = range(WORKERS if codec.asks_again else 1)
-            jobs = {c: Job(receiver.place(c), sizes, receiver.briefs()[c], None, memory) for c in clients}
-            encoded = {client: codec.encode(update, job) for client, job in jobs.items()}
-            receiver.requests({client: memoryview(one.message) for client, one in encoded.items()})
+            jobs = {c: CodecContext(decoder.place(c), sizes, decoder.briefs()[c], None, memory) for c in clients}
+            encoded = {client: codec.compress(update, context) for client, context in jobs.items()}
+            decoder.requests(0, {client: memoryview(one.message) for client, one in encoded.items()})
             return statistics.fmean(one.select_s for one in encoded.values())
 
         return select

@@ -5,7 +5,7 @@ import functools
 import torch
 from hypothesis import strategies as st
 
-from fedplat.clients.algorithms.base import Proximal
+from fedplat.clients.algorithms.fedprox import Proximal
 from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.engine import BatchedEngine
 from fedplat.clients.engines.batched.tuning import Tuning

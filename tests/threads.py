@@ -10,6 +10,8 @@ from fedplat.api.join import emulated_fleet
 from fedplat.api.keys import credentials_for
 from fedplat.api.simulate import passed_layers
 from fedplat.config.load import Layer, resolve
+from fedplat.deployment.site import SiteConfig
+from fedplat.flower.node.client import ClientHandler
 from fedplat.flower.node.loop import run_node
 from fedplat.runner.site import open_site
 from tests.processes import status_of, until
@@ -28,7 +30,8 @@ SMALL = {
 def site_of(stack, number, overrides=None, model=None, data=None, emulate=None, state=None):
     experiment = resolve([Layer.of(SMALL), *passed_layers(overrides, model)[0]])
     fleet, state = emulated_fleet(experiment, emulate), Path(state or f"state-{number}")
-    return stack.enter_context(open_site(experiment, number, model, data, None, fleet, state, long_lived=True))
+    config = SiteConfig(number=number, state=state, data=data, model=model, emulated=fleet)
+    return ClientHandler(stack.enter_context(open_site(experiment, config)))
 
 
 def deploy(overrides=None, *, own=None, alter=None, emulate=None, run_node=run_node, **arguments):

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 
 from fedplat.api.join import check_number, emulated_fleet, state_folder
 from fedplat.api.simulate import passed_layers
+from fedplat.config import compatibility
 from fedplat.config.load import Layer, Source, resolve
 from fedplat.core import units
-from fedplat.core.errors import Disagreement
+from fedplat.core.errors import JobRefused
+from fedplat.deployment.site import Site, SiteConfig
 from fedplat.flower.apps import ClientApp, Config, Grid, ServerApp, client_app, flower_log, server_app
-from fedplat.flower.node.client import Site
 from fedplat.flower.server.status import StatusFile
 from fedplat.runner import folder as folders
 from fedplat.runner.deployed import Deployment
@@ -38,7 +39,7 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
     def serve(grid: Grid, config: Config) -> None:
         resume = config.get("resume") is True
         resolved, folder = folders.choose(experiment, layers, text(config, "out"), resume)
-        resolved.check_real()
+        compatibility.check_server(resolved)
         status_file = StatusFile(resolved.rounds, resolved.data.clients)
         resolved, load = without_partitions(resolved, text(config, "test-data"), Asking(grid, status_file), folder)
         with flower_log():
@@ -52,7 +53,7 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
                 on_round=lambda info: log.info(
                     "Round %d of %d: accuracy %s.", info.round, resolved.rounds, units.percent(info.accuracy)
                 ),
-                venue=Deployment(grid, status_file, has_partitions=load is None),
+                backend=Deployment(grid, status_file, has_partitions=load is None),
                 starting=status_file.posted,
             )
 
@@ -60,11 +61,19 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
     def site(config: Config) -> Iterator[Site]:
         client, data = config.get("partition-id"), text(config, "data")
         if not isinstance(client, int) or client < 0:
-            raise Disagreement("the node needs its client's number, as in --node-config partition-id=0")
+            raise JobRefused("the node needs its client's number, as in --node-config partition-id=0")
         resolved = resolve([*([] if experiment is None else [Layer.of(experiment)]), *layers])
         check_number(resolved, client, own_data=data is not None)
-        fleet, state = emulated_fleet(resolved, text(config, "emulate")), state_folder(text(config, "state"), client)
-        with open_site(resolved, client, model, data, text(config, "device"), fleet, state, long_lived=False) as opened:
+        own = SiteConfig(
+            number=client,
+            state=state_folder(text(config, "state"), client),
+            data=data,
+            model=model,
+            device=text(config, "device"),
+            emulated=emulated_fleet(resolved, text(config, "emulate")),
+            is_long_lived=False,
+        )
+        with open_site(resolved, own) as opened:
             yield opened
 
     return server_app(serve), client_app(site)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.config.load import Layer, Source
 from fedplat.config.merge import flattened
@@ -81,11 +82,7 @@ def _component(document: Document, settings: Mapping[str, Any], kind: type) -> A
 def _grid(
     client_app: ClientApp, experiment: Experiment, folder: Path, run_config: dict[str, Any]
 ) -> Iterator[VirtualGrid]:
-    experiment.fleet.check_steady("a Flower app")
-    if experiment.privacy.noise is not None or experiment.attack.is_on or experiment.baseline != "none":
-        raise InputError(
-            "a Flower app trains and aggregates by itself, so [privacy], [attack] and a baseline do not apply."
-        )
+    compatibility.check_flower_app(experiment)
     count, seed = experiment.data.clients, experiment.seed
     tally = Tally(experiment.evaluate.target_accuracy)
     clients = HostedClients(client_app, count, experiment.fleet, experiment.train, seed, run_config)

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedplat.api.keys import credentials_for
-from fedplat.config import presets
+from fedplat.config import compatibility, presets
 from fedplat.config.experiment import Experiment
 from fedplat.config.load import Layer, Source, resolve
 from fedplat.config.toml_files import validate
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, locked, user_path
+from fedplat.deployment.site import SiteConfig
 from fedplat.simulation.fleet import Fleet
 
 if TYPE_CHECKING:
@@ -79,12 +80,14 @@ def run_client(
     fleet, folder = emulated_fleet(experiment, emulate), state_folder(state, client)
     check_number(experiment, client, own_data=data is not None)
     with locked(folder, "state"):
+        from fedplat.flower.node.client import ClientHandler
         from fedplat.flower.node.loop import run_node
         from fedplat.runner.site import open_site
 
-        with open_site(experiment, client, model, data, device, fleet, folder, long_lived=True) as site:
-            run_node(site, credentials, experiment.deploy.wait_s)
-        return site.tasks
+        config = SiteConfig(number=client, state=folder, data=data, model=model, device=device, emulated=fleet)
+        with open_site(experiment, config) as site:
+            run_node(handler := ClientHandler(site), credentials, experiment.deploy.wait_s)
+        return handler.tasks
 
 
 def state_folder(state: PathLike | None, client: int) -> Path:
@@ -101,7 +104,7 @@ def check_number(experiment: Experiment, client: int, own_data: bool) -> None:
 def emulated_fleet(experiment: Experiment, emulate: str | None) -> Fleet | None:
     if emulate is None or emulate == OWN_PLACE:
         if emulate:
-            experiment.fleet.check_steady("an emulating client")
+            compatibility.check_steady(experiment, "an emulating client")
         return None if emulate is None else experiment.fleet
     presets.DEVICES.open(emulate, "--emulate")
     return validate(Fleet, presets.with_fleet({"devices": [{"profile": emulate}]}, lambda key: ""), lambda key: "")

@@ -82,7 +82,7 @@ def profile(
 
 def _timed(prepared: Prepared, seconds: float) -> line_fit.Line:
     from fedplat.clients.engines.sequential import SequentialEngine
-    from fedplat.clients.pacing import Pace
+    from fedplat.clients.timer import Pace
     from fedplat.data.federated import example, single_client_data
 
     local, base = prepared.local, min(prepared.experiment.train.batch_size, int(prepared.local.data.sizes.sum()))
@@ -92,8 +92,8 @@ def _timed(prepared: Prepared, seconds: float) -> line_fit.Line:
     weights = local.layout.first(engine.module, local.device)
 
     def trial(batch: int, steps: int) -> tuple[int, int, float]:
-        pace = Pace(local.device, threading.Event(), None)
-        engine.train_one(work := Work(1, 0, batches[-1], batch, steps, 0.0), weights, pace)
+        pace = engine.pace = Pace(local.device, threading.Event(), None)
+        engine.train_one(work := Work(1, 0, batches[-1], batch, steps, 0.0), weights)
         return steps, work.seen, pace.elapsed_s
 
     # A size's first steps are slow, and are left out.

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.config.load import Source
 from fedplat.core import provenance, run_format
@@ -26,16 +27,16 @@ from fedplat.deployment.address import DEFAULT_ADDRESS
 from fedplat.deployment.listener import Listening, bind
 from fedplat.runner import folder as folders
 from fedplat.server.strategy import Strategy
-from fedplat.strategies.clustering.base import Edges
+from fedplat.strategies.clustering.tiers import Edges
 
 if TYPE_CHECKING:
     from fedplat.data.from_python import ClientData
     from fedplat.flower.apps import Config, Grid
     from fedplat.flower.server.superlink import SuperLink
     from fedplat.reports.run import Run
+    from fedplat.runner.backend import RunStart
     from fedplat.runner.deployed import Check, StartClients
     from fedplat.runner.prepare import LoadData, PassedModel
-    from fedplat.runner.simulated import Opening
     from fedplat.server.run import Round
 
 events = logging.getLogger("fedplat.events")
@@ -122,7 +123,7 @@ def run_server(
     test_data: ClientData | PathLike | None = None,
     start_clients: StartClients | None = None,
 ) -> Run:
-    experiment.check_real()
+    compatibility.check_server(experiment)
     with bind(listening.address, "--listen") as bound:
         from fedplat.flower.apps import server_app
         from fedplat.flower.server.status import StatusFile
@@ -141,7 +142,7 @@ def run_server(
             if asked and isinstance(experiment.data, Table):
                 events.info("Listening on %s.", link.address)
             served, own_data = without_partitions(experiment, test_data, asked, folder)
-            venue = Deployment(grid, status_file, link, own_data is None, start_clients)
+            backend = Deployment(grid, status_file, link, own_data is None, start_clients)
             runs.append(
                 run_experiment(
                     served,
@@ -150,7 +151,7 @@ def run_server(
                     model=model,
                     load_data=own_data or load_data,
                     on_round=on_round,
-                    venue=venue,
+                    backend=backend,
                     starting=status_file.posted,
                 )
             )
@@ -165,7 +166,7 @@ def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnR
     if experiment.knows_its_clients:
         launcher.check_room(data.clients)
     if emulate:
-        experiment.fleet.check_steady("an emulating client")
+        compatibility.check_steady(experiment, "an emulating client")
     if data.kind == "own":
         data.load(experiment.seed)
     if isinstance(data, Files):
@@ -197,8 +198,8 @@ def for_clients(experiment: Experiment) -> Experiment:
 
 
 @contextmanager
-def _clients(emulate: bool, opening: Opening, link: SuperLink) -> Iterator[Check]:
-    experiment, prepared, home = opening.experiment, opening.prepared, opening.folder / run_format.CLIENTS
+def _clients(emulate: bool, start: RunStart, link: SuperLink) -> Iterator[Check]:
+    experiment, prepared, home = start.experiment, start.prepared, start.folder / run_format.CLIENTS
     count, cost = experiment.data.clients, prepared.cost
     pool, _ = prepared.local.data.shards([0])
     # Each client reads the whole data set before it keeps its share.
@@ -211,7 +212,7 @@ def _clients(emulate: bool, opening: Opening, link: SuperLink) -> Iterator[Check
     threads = experiment.engine.threads or max(1, provenance.cores() // count)
     # The clients must find what this process imported, fedplat included.
     environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
-    with _discreet(opening), launcher.launched(home) as clients:
+    with _discreet(start), launcher.launched(home) as clients:
         servers = [str(link.address)] * count
         if experiment.deploy.edges and isinstance(tiers, Edges):
             edges = range(min(tiers.clusters, count))
@@ -227,10 +228,10 @@ def _clients(emulate: bool, opening: Opening, link: SuperLink) -> Iterator[Check
 
 
 @contextmanager
-def _discreet(opening: Opening) -> Iterator[None]:
+def _discreet(start: RunStart) -> Iterator[None]:
     """Clients' logs say who trained in which round, which a private run's folder must not."""
     try:
         yield
     finally:
-        if opening.experiment.privacy.noise is not None:
-            shutil.rmtree(opening.folder / run_format.CLIENTS, ignore_errors=True)
+        if start.experiment.privacy.is_on:
+            shutil.rmtree(start.folder / run_format.CLIENTS, ignore_errors=True)

@@ -53,8 +53,10 @@ def simulate(
         raise InputError("test_data goes with data=...; the built-in data sets bring their own test set.")
     layers, load = passed_layers(overrides, model, data, test_data, on_round)
     resolved, path = folder.choose(experiment, layers, out, resume)
-    venue = DryRun() if dry_run else None
-    return run_experiment(resolved, path, resume=resume, model=model, load_data=load, on_round=on_round, venue=venue)
+    backend = DryRun() if dry_run else None
+    return run_experiment(
+        resolved, path, resume=resume, model=model, load_data=load, on_round=on_round, backend=backend
+    )
 
 
 def passed_layers(

@@ -24,6 +24,7 @@ from fedplat.cli.common import (
     show_result,
     shown_run,
 )
+from fedplat.config import compatibility
 from fedplat.core import run_format
 from fedplat.core.errors import InputError
 from fedplat.core.version import __version__
@@ -78,12 +79,12 @@ def simulate(
     again = "simulate --dry-run" if dry_run else "simulate"
     with shown_run(experiment, set_layers(sets), out, resume, as_json, again) as (resolved, folder, show):
         if dry_run:
-            resolved.check_dry()
+            compatibility.check_dry(resolved)
 
         from fedplat.runner import run, simulated
 
-        venue = simulated.DryRun() if dry_run else None
-        run.run_experiment(resolved, folder, resume=resume, on_round=show, venue=venue)
+        backend = simulated.DryRun() if dry_run else None
+        run.run_experiment(resolved, folder, resume=resume, on_round=show, backend=backend)
 
 
 def _simulate_flower_app(

@@ -13,6 +13,7 @@ import torch
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.replica import Scorer
 from fedplat.core import seeding
+from fedplat.core.errors import RunError
 from fedplat.core.messages import Score
 from fedplat.core.weights import Weights
 from fedplat.data.federated import label_counts
@@ -23,15 +24,22 @@ _CLIENTS_AT_ONCE, _BATCH = 200, 256
 
 
 class Reporter:
-    def __init__(self, local: LocalTraining, noise: float, noise_seed: int, min_rows: int = 1) -> None:
-        """No count or score is reported that fewer than `min_rows` samples stand behind."""
-        self._min_rows = min_rows
-        self._local, self._noise, self._noise_seed = local, noise, noise_seed
+    def __init__(self, local: LocalTraining, noise: float | None, noise_seed: int, min_rows: int = 1) -> None:
+        """No count or score is reported that fewer than `min_rows` samples stand behind.
+
+        `noise` is the scale of the noise on label counts; None if the strategy does not ask for those.
+        """
+        self._min_rows, self.reports_labels = min_rows, noise is not None
+        self._local, self._noise, self._noise_seed = local, noise or 0.0, noise_seed
 
     def label_counts(self, clients: Sequence[int], round: int) -> list[list[float]]:
         """The same counts get the same noise, so that it cannot be averaged away. Changed counts get other noise."""
         if not clients:
             return []
+        if not self.reports_labels:
+            raise RunError(
+                "strategy.clustering asks for label counts, which clients report only if it has label_noise."
+            )
         counts = np.array(label_counts(in_round(self._local.data, round), clients), float)
         changes = counts - label_counts(self._local.data, clients) if self._noise else ()
         # What is left out joins the largest class, since it would otherwise follow from the number of samples.

@@ -1,42 +1,50 @@
-"""What a codec is: a client's side that encodes, and a server's side that receives a round's messages."""
+"""What a codec is: a client's side that turns an update into bytes, and a server's side that turns them back."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedplat.compression import wire
-from fedplat.compression.bits import Ints
-from fedplat.compression.quantisers import Floats, Form, Place, quantise, restore
-from fedplat.compression.wire import Packet
-from fedplat.core.errors import MessageError
-from fedplat.core.settings import Part
+from fedplat.compression import bits, wire
+from fedplat.compression.quantisers import Floats, Place
+from fedplat.compression.wire import Indexing, Packet
+from fedplat.core import seeding
+from fedplat.core.errors import NOT_FINITE, MessageError, RunError, describe
+from fedplat.core.traits import StrategyPart
+from fedplat.core.weights import Layout
 
-if TYPE_CHECKING:
-    from fedplat.core.weights import Layout
-
-#: What one client keeps between tasks.
-State = dict[str, NDArray[Any]]
-_VALUE_BITS = {Form.FLOAT32: 32, Form.FP16: 16, Form.BF16: 16, Form.SIGN: 1}
+Message = bytes | memoryview
 
 
 @dataclass(frozen=True)
-class Job:
-    """One message to encode."""
+class CodecContext:
+    """What a codec is told about one message."""
 
     place: Place
-    #: The size of each tensor in the flat vector.
+    #: The size of each of the model's tensors, in their order in the flat vector.
     sizes: Sequence[int]
-    #: What the server's side sent with the task.
+    #: What the codec's `Decoder` sent with the task.
     brief: bytes = b""
-    most_bytes: int | None = None
-    #: The codec's own values for this client. It may change them.
-    memory: State = field(default_factory=dict)
+    #: When encoding, the longest message that the planner wants. Only a codec that `is_adjustable` is given one.
+    budget_bytes: int | None = None
+    #: When encoding, the arrays that the codec keeps for this client from task to task. It may change them.
+    memory: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """The length of the flat vector."""
+        return sum(self.sizes)
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A generator that gives the same numbers to `encode` and `decode`, and others for every other message."""
+        seed, round, client, direction = self.place
+        return seeding.generator(seed, f"{purpose}-{direction}", round, client)
 
 
 @dataclass(frozen=True)
@@ -47,128 +55,120 @@ class Encoded:
     select_s: float | None = None
 
 
-class Codec(Part):
-    #: Whether it can meet a byte budget.
-    is_adjustable: ClassVar[bool] = False
-
-    @property
-    def keeps_state(self) -> bool:
-        """Whether clients remember anything from one task to the next."""
-        return False
-
-    @abstractmethod
-    def expected_bytes(self, size: int) -> int:
-        """About how long a task's first message is, for a vector of `size`."""
-
-    def upload_bytes(self, layout: Layout) -> int:
-        """About how long a task's first upload is, with the buffers that travel beside it."""
-        return self.expected_bytes(layout.size) + layout.buffer_bytes
-
-    def most_bytes(self, size: int) -> int:
-        """No message is longer. An entry has at most an index, a value, a scale and a checksum."""
-        return 64 + 16 * size
-
-
-class Dense(Codec):
-    """Every value as float32."""
-
-    kind: str = "dense"
-
-    def expected_bytes(self, size: int) -> int:
-        return len(wire.dense_header(size)) + 4 * size
-
-    def most_bytes(self, size: int) -> int:
-        return self.expected_bytes(size)
-
-
-class Compressor(Codec):
-    """A codec of three stages: it chooses entries, quantises their values, and codes the result."""
+class Codec(StrategyPart):
+    """Turns an update into bytes, and back. Define `encode` and `decode`. Error feedback is added for you."""
 
     feedback: bool = Field(True, description="keep what was not sent, and add it to the next update")
     decay: float = Field(0.0, ge=0, le=1, description="share of the residual that is forgotten before each use")
-    #: Whether the server may ask for a second message about the same update.
+
+    #: Whether it can meet `context.budget_bytes`.
+    is_adjustable: ClassVar[bool] = False
+    #: Whether it may keep anything in `context.memory`.
+    has_memory: ClassVar[bool] = True
+    #: Whether its `Decoder` may ask for further messages about the same update.
     asks_again: ClassVar[bool] = False
+    #: Whether it sends every value as it is, so that nothing need be encoded to know the length.
+    is_plain: ClassVar[bool] = False
 
-    @property
-    def keeps_state(self) -> bool:
-        return self.feedback
-
-    @property
     @abstractmethod
-    def stages(self) -> Stages: ...
+    def encode(self, update: Floats, context: CodecContext) -> bytes:
+        """The message for `update`, a flat NumPy array of finite float32 values."""
+
+    @abstractmethod
+    def decode(self, message: bytes, context: CodecContext) -> Floats:
+        """An array of `context.size` values. If it raises, the server refuses the message and goes on."""
+
+    @property
+    def keeps_state(self) -> bool:  # type: ignore[override]
+        return self.feedback or self.has_memory
+
+    @property
+    def needs_cohort(self) -> bool:  # type: ignore[override]
+        return self.asks_again
+
+    @property
+    def needs_training(self) -> bool:  # type: ignore[override]
+        return self.asks_again
+
+    @property
+    def dp_safe(self) -> bool:  # type: ignore[override]
+        return not (self.keeps_state or self.asks_again)
+
+    def compress(self, update: Floats, context: CodecContext) -> Encoded:
+        """`encode`, in the wire format and with what it will decode to. Built-in codecs have a quicker way."""
+        body = self.encode(update.copy(), context)
+        if not isinstance(body, bytes):
+            raise RunError(f"the codec {self.kind} returned a {type(body).__name__} from encode, and not bytes.")
+        message = wire.start(Indexing.OWN) + body
+        try:
+            return Encoded(message, self.read(message, CodecContext(context.place, context.sizes)))
+        except MessageError as error:
+            raise RunError(f"the codec {self.kind} made a message that a server would refuse: {error}.") from error
+
+    def compress_again(self, update: Floats, context: CodecContext) -> Encoded:
+        """Answer the decoder's request, which is `context.brief`."""
+        raise MessageError("it asks for a further message, which this codec does not have")
+
+    def read(self, message: Message, context: CodecContext) -> Packet:
+        """`decode`, for a message that may hold anything. Raises MessageError if it cannot be used."""
+        kind, _ = wire.read_start(reader := bits.Reader(message))
+        if kind is not Indexing.OWN:
+            raise MessageError(NOT_FINITE if kind is Indexing.VOID else "it is not a message of this codec")
+        body = bytes(reader.take(len(message) - len(wire.start(kind))))
+        try:
+            with np.errstate(all="ignore"):
+                values = np.asarray(self.decode(body, context)).astype(np.float32)
+        except Exception as error:
+            raise MessageError(f"decode raised {describe(error)}") from error
+        if values.shape != (context.size,):
+            raise MessageError(f"it decodes to the shape {values.shape}, and the model has {context.size:,} values")
+        if not wire.is_tame(values):
+            raise MessageError("it decodes to values that are not finite, or are too large to add up")
+        return Packet(None, values)
+
+    def decoder(self, cohort: Cohort) -> Decoder:
+        return Decoder(self, cohort)
 
     def k(self, size: int) -> int | None:
         """How many entries it aims to send; None if it sends all."""
         return None
 
     def expected_bytes(self, size: int) -> int:
-        return 8 + round(size * self.stages.value_bits / 8)
+        """About how long a task's first message is, for a vector of `size`. By default it encodes a random one."""
+        update = seeding.generator(0, "codec").standard_normal(size, np.float32) * np.float32(0.01)
+        return len(self.compress(update, CodecContext(Place(0, 0, 0), [size])).message)
 
-    def encode(self, update: Floats, job: Job) -> Encoded:
-        return self.stages.pack(update, None, job.place)
+    def upload_bytes(self, layout: Layout) -> int:
+        """About how long a task's first upload is, with the buffers that travel beside it."""
+        return self.expected_bytes(layout.size) + layout.buffer_bytes
 
-    def encode_again(self, update: Floats, job: Job) -> Encoded:
-        """Answer the server's request, which is `job.brief`."""
-        raise MessageError("it asks for a second message, which this codec does not have")
-
-    def receiver(
-        self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Receiver:
-        return Receiver(seed, round, sizes, cohort, state)
+    def most_bytes(self, size: int) -> int:
+        """A real server refuses a longer message. An entry has at most an index, a value, a scale and a checksum."""
+        return 64 + 16 * size
 
 
-class Whole(Compressor):
-    """The bytes of `dense`, by way of a compressor's draft."""
-
-    kind: str = "dense"
-    feedback: bool = False
-
-    @property
-    def stages(self) -> Stages:
-        return Stages(Form.FLOAT32)
-
-    def expected_bytes(self, size: int) -> int:
-        return Dense().expected_bytes(size)
-
-
-@dataclass(frozen=True)
-class Stages:
-    """What follows the choice of entries."""
-
-    form: Form
-    levels: int = 1
-    bucket: int = 1
-    entropy: bool = True
-
-    @property
-    def value_bits(self) -> float:
-        scale = 32 / self.bucket if self.form >= Form.SIGN else 0
-        return scale + _VALUE_BITS.get(self.form, (2 * self.levels).bit_length())
-
-    def pack(self, update: Floats, indices: Ints | None, place: Place, *, seeded: bool = False) -> Encoded:
-        coded = quantise(update if indices is None else update[indices], self.form, self.levels, self.bucket, place)
-        message = wire.write(len(update), indices, coded, entropy=self.entropy, seeded=seeded)
-        return Encoded(message, Packet(indices, restore(coded, place)))
-
-
-@dataclass
-class Receiver:
-    """The server's side of one round. This one takes a single message from each client."""
+class Cohort(NamedTuple):
+    """The clients whose messages one decoder takes."""
 
     seed: int
     round: int
     sizes: Sequence[int]
-    cohort: Sequence[int]
+    clients: Sequence[int]
     #: The codec's memory on the server, which lasts across rounds.
     state: dict[str, Any]
-    #: Why a client's message cannot be used.
-    refused: dict[int, str] = field(default_factory=dict)
-    #: What stands for the round in each client's random numbers. It differs in an inner round, or for a stale task.
-    sent_in: dict[int, int] = field(default_factory=dict)
 
-    @property
-    def size(self) -> int:
-        return sum(self.sizes)
+
+class Decoder:
+    """A codec's side on the server, for one round. This one takes a single message from each client."""
+
+    def __init__(self, codec: Codec, cohort: Cohort) -> None:
+        self.codec = codec
+        self.seed, self.round, self.sizes, self.cohort, self.state = cohort
+        self.size = sum(self.sizes)
+        #: Why a client's message cannot be used.
+        self.refused: dict[int, str] = {}
+        #: What stands for the round in each client's random numbers. It differs in an inner round, or for a stale task.
+        self.sent_in: dict[int, int] = {}
 
     def place(self, client: int) -> Place:
         return Place(self.seed, self.sent_in.get(client, self.round), client)
@@ -177,13 +177,13 @@ class Receiver:
         """What each client of the cohort is told with its task."""
         return [b""] * len(self.cohort)
 
-    def requests(self, messages: Mapping[int, memoryview]) -> dict[int, bytes]:
-        """Given the first messages in the cohort's order, what to ask of whom in a second exchange."""
+    def requests(self, exchange: int, messages: Mapping[int, Message]) -> dict[int, bytes]:
+        """Given the messages of exchange 0, 1, 2... in the cohort's order, what to ask of whom in the next."""
         return {}
 
-    def packet(self, client: int, first: memoryview, second: bytes | None) -> Packet:
-        """A client's update. Raises MessageError if it cannot be used."""
-        return wire.read(first, self.size, self.place(client))
+    def packet(self, client: int, messages: Sequence[Message]) -> Packet:
+        """A client's update, from all of its messages. Raises MessageError if it cannot be used."""
+        return self.codec.read(messages[0], CodecContext(self.place(client), self.sizes))
 
     def observe(self, delta: Floats) -> None:
         """Learn from the round's combined update."""

@@ -9,14 +9,13 @@ import heapq
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from fedplat.compression import selection, wire
-from fedplat.compression.base import Job, Receiver
+from fedplat.compression.base import CodecContext, Cohort, Decoder
 from fedplat.compression.bits import Ints
-from fedplat.compression.partitioned import Partitioned, PartitionedReceiver, Spans
+from fedplat.compression.partitioned import Partitioned, PartitionedDecoder, Spans
 from fedplat.compression.quantisers import Floats
 from fedplat.core.errors import MessageError
 
@@ -69,24 +68,22 @@ class Deft(Partitioned):
 
     kind: str = "deft"
 
-    def nominate(self, update: Floats, k: int, job: Job) -> Ints:
-        (workers, *own), _ = wire.read_brief(job.brief, 1)
-        spans = fragments(job.sizes, max(workers, 1))
+    def nominate(self, update: Floats, k: int, context: CodecContext) -> Ints:
+        (workers, *own), _ = wire.read_brief(context.brief, 1)
+        spans = fragments(context.sizes, max(workers, 1))
         if any(fragment >= len(spans) for fragment in own):
             raise MessageError("its brief names a fragment that the model does not have")
         shares = budgets(norms_of(update, spans), spans, k)
         chosen = (spans[f][0] + selection.top_k(np.abs(update[slice(*spans[f])]), shares[f]) for f in own)
         return np.concatenate([np.zeros(0, np.int64), *chosen])
 
-    def receiver(
-        self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Receiver:
-        return _DeftReceiver(self, seed, round, sizes, cohort, state)
+    def decoder(self, cohort: Cohort) -> Decoder:
+        return _DeftDecoder(self, cohort)
 
 
-class _DeftReceiver(PartitionedReceiver):
-    def __init__(self, codec: Deft, *arguments: Any) -> None:
-        super().__init__(codec, *arguments)
+class _DeftDecoder(PartitionedDecoder):
+    def __init__(self, codec: Deft, cohort: Cohort) -> None:
+        super().__init__(codec, cohort)
         workers = len(self.cohort)
         self._spans = fragments(self.sizes, workers)
         # With nothing to go by, every entry is taken to be alike.

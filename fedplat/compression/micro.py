@@ -10,16 +10,16 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
 from fedplat.compression import selection, wire
-from fedplat.compression.base import Job, Receiver
+from fedplat.compression.base import CodecContext, Cohort, Decoder
 from fedplat.compression.bits import Ints
-from fedplat.compression.partitioned import Partitioned, PartitionedReceiver, Spans
+from fedplat.compression.partitioned import Partitioned, PartitionedDecoder, Spans
 from fedplat.compression.quantisers import Floats
 from fedplat.compression.wire import Packet
 
@@ -33,18 +33,16 @@ class Micro(Partitioned):
     rule: Literal["ours", "published"] = Field("ours", description="how the threshold starts, and follows the union")
     surplus: float = Field(2.0, ge=1, le=100, description="our rule aims at this many times k nominations")
 
-    def nominate(self, update: Floats, k: int, job: Job) -> Ints:
-        (start, stop, *_), threshold = wire.read_brief(job.brief, 2)
+    def nominate(self, update: Floats, k: int, context: CodecContext) -> Ints:
+        (start, stop, *_), threshold = wire.read_brief(context.brief, 2)
         magnitudes = np.abs(update[start:stop])
         if not threshold > 0:
             return start + selection.top_k(magnitudes, k)
         chosen = selection.at_least(magnitudes, threshold, 2 * k if self.rule == "ours" else len(update))
         return start + (chosen if len(chosen) else selection.top_k(magnitudes, 1))
 
-    def receiver(
-        self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Receiver:
-        return _MicroReceiver(self, seed, round, sizes, cohort, state)
+    def decoder(self, cohort: Cohort) -> Decoder:
+        return _MicroDecoder(self, cohort)
 
 
 class ExDyna(Micro):
@@ -52,15 +50,13 @@ class ExDyna(Micro):
 
     kind: str = "exdyna"
 
-    def receiver(
-        self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Receiver:
-        return _ExDynaReceiver(self, seed, round, sizes, cohort, state)
+    def decoder(self, cohort: Cohort) -> Decoder:
+        return _ExDynaDecoder(self, cohort)
 
 
-class _MicroReceiver(PartitionedReceiver):
-    def __init__(self, codec: Micro, *arguments: Any) -> None:
-        super().__init__(codec, *arguments)
+class _MicroDecoder(PartitionedDecoder):
+    def __init__(self, codec: Micro, cohort: Cohort) -> None:
+        super().__init__(codec, cohort)
         self._published, self._aim = codec.rule == "published", int(codec.surplus * self.k)
         self.state.setdefault("threshold", 1 / (2 * math.sqrt(self.k)) if self._published else 0.0)
         self._bounds = self.bounds()
@@ -92,7 +88,7 @@ class _MicroReceiver(PartitionedReceiver):
             state["threshold"] = min(start, state["threshold"] or start)
 
 
-class _ExDynaReceiver(_MicroReceiver):
+class _ExDynaDecoder(_MicroDecoder):
     def bounds(self) -> list[int]:
         """Blocks are a multiple of 32 entries, so a small model has fewer than 1,024. The last takes what is left."""
         count, parts = min(max(self.size // _ALIGNMENT, 1), _BLOCKS), len(self.cohort)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
 from fedplat.compression import wire
-from fedplat.compression.base import Encoded, Job, Receiver
+from fedplat.compression.base import CodecContext, Cohort, Decoder, Encoded, Message
 from fedplat.compression.bits import Ints
 from fedplat.compression.quantised import Dithered
 from fedplat.compression.quantisers import Coded, Floats, Form, Place, by_bucket, quantise, restore, spread
@@ -56,33 +56,31 @@ class NestedDithered(Dithered):
     def _plain(self, update: Floats, place: Place) -> Coded:
         return quantise(update, Form.DITHERED, self.levels, self.bucket, place)
 
-    def encode(self, update: Floats, job: Job) -> Encoded:
-        if not wire.read_brief(job.brief, 1)[0][0]:
-            return super().encode(update, job)
-        plain = self._plain(update, job.place)
-        integers, checks = plain.integers(), checksums(plain.integers(), self.bucket, job.place)
+    def compress(self, update: Floats, context: CodecContext) -> Encoded:
+        if not wire.read_brief(context.brief, 1)[0][0]:
+            return super().compress(update, context)
+        plain = self._plain(update, context.place)
+        integers, checks = plain.integers(), checksums(plain.integers(), self.bucket, context.place)
         remainders = ((integers + self.ratio // 2) % self.ratio).astype(np.uint8)
         nested = replace(plain, form=Form.NESTED, data=remainders, alphabet=self.ratio, checks=checks)
         return Encoded(
-            wire.write(len(update), None, nested, entropy=self.entropy), Packet(None, restore(plain, job.place))
+            wire.write(len(update), None, nested, entropy=self.entropy), Packet(None, restore(plain, context.place))
         )
 
-    def encode_again(self, update: Floats, job: Job) -> Encoded:
-        plain, buckets = self._plain(update, job.place), -(-len(update) // self.bucket)
-        failed = wire.read_indices(job.brief, buckets, job.place)
+    def compress_again(self, update: Floats, context: CodecContext) -> Encoded:
+        plain, buckets = self._plain(update, context.place), -(-len(update) // self.bucket)
+        failed = wire.read_indices(context.brief, buckets, context.place)
         assert plain.scales is not None
         part = replace(plain, data=plain.data[_within(failed, self.bucket, len(update))], scales=plain.scales[failed])
         return Encoded(wire.write(len(part.data), None, part, entropy=self.entropy), None)
 
-    def receiver(
-        self, seed: int, round: int, sizes: Sequence[int], cohort: Sequence[int], state: dict[str, Any]
-    ) -> Receiver:
-        return _NestedReceiver(self, seed, round, sizes, cohort, state)
+    def decoder(self, cohort: Cohort) -> Decoder:
+        return _NestedDecoder(self, cohort)
 
 
-class _NestedReceiver(Receiver):
-    def __init__(self, codec: NestedDithered, *arguments: Any) -> None:
-        super().__init__(*arguments)
+class _NestedDecoder(Decoder):
+    def __init__(self, codec: NestedDithered, cohort: Cohort) -> None:
+        super().__init__(codec, cohort)
         self._codec, self._nested = codec, set(self.cohort[math.ceil(codec.plain_share * len(self.cohort)) :])
         #: Each nested client's integers as far as they are known, and the buckets where they are not.
         self._resolved: dict[int, tuple[Coded, Ints]] = {}
@@ -90,7 +88,9 @@ class _NestedReceiver(Receiver):
     def briefs(self) -> list[bytes]:
         return [wire.write_brief([client in self._nested]) for client in self.cohort]
 
-    def requests(self, messages: Mapping[int, memoryview]) -> dict[int, bytes]:
+    def requests(self, exchange: int, messages: Mapping[int, Message]) -> dict[int, bytes]:
+        if exchange:
+            return {}
         bucket, requests = self._codec.bucket, {}
         total, counts = np.zeros(self.size, np.float32), np.zeros(self.size, np.float32)
         for client, message in messages.items():
@@ -111,7 +111,7 @@ class _NestedReceiver(Receiver):
                 requests[client] = wire.write(-(-self.size // bucket), failed, None, entropy=True)
         return requests
 
-    def _resolve(self, message: memoryview, mean: Floats, place: Place) -> tuple[Coded, Ints]:
+    def _resolve(self, message: Message, mean: Floats, place: Place) -> tuple[Coded, Ints]:
         codec = self._codec
         indices, nested = wire.parse(message, self.size, place)
         if indices is not None or (nested.form, nested.alphabet, nested.bucket) != (
@@ -131,13 +131,13 @@ class _NestedReceiver(Receiver):
         )
         return plain, np.flatnonzero(checksums(integers, codec.bucket, place) != nested.checks)
 
-    def packet(self, client: int, first: memoryview, second: bytes | None) -> Packet:
+    def packet(self, client: int, messages: Sequence[Message]) -> Packet:
         if client not in self._nested:
-            return super().packet(client, first, second)
+            return super().packet(client, messages)
         (coded, failed), place = self._resolved.pop(client), self.place(client)
-        if second is not None:
+        if len(messages) > 1:
             missing = _within(failed, coded.bucket, self.size)
-            indices, resent = wire.parse(second, int(missing.sum()), place)
+            indices, resent = wire.parse(messages[1], int(missing.sum()), place)
             if indices is not None or (resent.form, resent.alphabet) != (Form.DITHERED, coded.alphabet):
                 raise MessageError("its resend is not of the buckets that were asked for")
             coded.data[missing] = resent.data

@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from fedplat.compression import selection, wire
-from fedplat.compression.base import Encoded, Job, Receiver, Stages
+from fedplat.compression.base import CodecContext, Cohort, Decoder, Encoded, Message
 from fedplat.compression.bits import Ints
 from fedplat.compression.quantisers import Floats, Form
 from fedplat.compression.sparsifiers import Sparse
 from fedplat.compression.wire import Packet
+from fedplat.compression.wire_codec import Packing
 from fedplat.core.errors import MessageError
 
 #: Stretches of the flat vector, each as (start, stop).
@@ -33,28 +34,30 @@ class Partitioned(Sparse):
     asks_again: ClassVar[bool] = True
 
     @abstractmethod
-    def nominate(self, update: Floats, k: int, job: Job) -> Ints:
-        """Ascending indices within the partition that the job's brief gives."""
+    def nominate(self, update: Floats, k: int, context: CodecContext) -> Ints:
+        """Ascending indices within the partition that the context's brief gives."""
 
     def expected_bytes(self, size: int) -> int:
         return 16 + self.k(size) // 4
 
-    def encode(self, update: Floats, job: Job) -> Encoded:
+    def compress(self, update: Floats, context: CodecContext) -> Encoded:
         began = time.perf_counter()
-        indices = self.nominate(update, self.k(len(update)), job)
+        indices = self.nominate(update, self.k(len(update)), context)
         select_s = time.perf_counter() - began
-        return Encoded(Stages(Form.BF16, entropy=self.entropy).pack(update, indices, job.place).message, None, select_s)
+        return Encoded(
+            Packing(Form.BF16, entropy=self.entropy).pack(update, indices, context.place).message, None, select_s
+        )
 
-    def encode_again(self, update: Floats, job: Job) -> Encoded:
-        union = wire.read_indices(job.brief, len(update), job.place)
-        encoded = self.stages.pack(update[union], None, job.place)
+    def compress_again(self, update: Floats, context: CodecContext) -> Encoded:
+        union = wire.read_indices(context.brief, len(update), context.place)
+        encoded = self.packing.pack(update[union], None, context.place)
         assert encoded.packet is not None
         return replace(encoded, packet=Packet(union, encoded.packet.values))
 
 
-class PartitionedReceiver(Receiver):
-    def __init__(self, codec: Partitioned, *arguments: Any) -> None:
-        super().__init__(*arguments)
+class PartitionedDecoder(Decoder):
+    def __init__(self, codec: Partitioned, cohort: Cohort) -> None:
+        super().__init__(codec, cohort)
         self._codec, self.k = codec, codec.k(self.size)
         self._union = np.zeros(0, np.int64)
 
@@ -74,7 +77,9 @@ class PartitionedReceiver(Receiver):
     def learn(self, nominations: Mapping[int, Packet]) -> None:
         """Learn from each partition's nomination."""
 
-    def requests(self, messages: Mapping[int, memoryview]) -> dict[int, bytes]:
+    def requests(self, exchange: int, messages: Mapping[int, Message]) -> dict[int, bytes]:
+        if exchange:
+            return {}
         nominations = {}
         for slot, client in enumerate(self.cohort):
             if client in messages:
@@ -93,7 +98,7 @@ class PartitionedReceiver(Receiver):
         request = wire.write(self.size, self._union, None, entropy=self._codec.entropy)
         return {client: request for client in messages if client not in self.refused}
 
-    def _read(self, client: int, slot: int, message: memoryview) -> Packet:
+    def _read(self, client: int, slot: int, message: Message) -> Packet:
         packet = wire.read(message, self.size, self.place(client))
         indices = np.arange(self.size) if packet.indices is None else packet.indices
         inside = np.diff(np.searchsorted(indices, np.reshape(self.spans(self.partition_of(slot)), (-1, 2)))).sum()
@@ -103,8 +108,8 @@ class PartitionedReceiver(Receiver):
             raise MessageError(f"it nominates {len(indices):,} indices, where {most:,} are allowed")
         return Packet(indices, packet.values)
 
-    def packet(self, client: int, first: memoryview, second: bytes | None) -> Packet:
-        packet = wire.read(second or b"", len(self._union), self.place(client))
+    def packet(self, client: int, messages: Sequence[Message]) -> Packet:
+        packet = wire.read(messages[-1], len(self._union), self.place(client))
         if packet.indices is not None:
             raise MessageError("it does not give a value for each index of the union")
         return Packet(self._union, packet.values)

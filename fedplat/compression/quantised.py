@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedplat.compression.base import Compressor, Stages
 from fedplat.compression.quantisers import Form
+from fedplat.compression.wire_codec import Packing, WireCodec
 
 Levels = Annotated[int, Field(ge=1, le=127, description="integers run from -levels to levels")]
 Bucket = Annotated[int, Field(ge=1, le=10**9, description="consecutive values that share a scale")]
@@ -15,29 +15,29 @@ Entropy = Annotated[bool, Field(description="entropy-code indices and integers, 
 Feedback = Annotated[bool, Field(description="keep what was not sent, and add it to the next update")]
 
 
-class Fp16(Compressor):
+class Fp16(WireCodec):
     """Every value as a half-precision float. One beyond 65,504 is sent as that."""
 
     kind: str = "fp16"
     feedback: Feedback = False
 
     @property
-    def stages(self) -> Stages:
-        return Stages(Form.FP16)
+    def packing(self) -> Packing:
+        return Packing(Form.FP16)
 
 
-class Bf16(Compressor):
+class Bf16(WireCodec):
     """Every value as bfloat16, which has float32's range and 8 bits of precision."""
 
     kind: str = "bf16"
     feedback: Feedback = False
 
     @property
-    def stages(self) -> Stages:
-        return Stages(Form.BF16)
+    def packing(self) -> Packing:
+        return Packing(Form.BF16)
 
 
-class Sign(Compressor):
+class Sign(WireCodec):
     """One bit for each value, and each bucket's mean magnitude."""
 
     kind: str = "sign"
@@ -45,11 +45,11 @@ class Sign(Compressor):
     entropy: Entropy = True
 
     @property
-    def stages(self) -> Stages:
-        return Stages(Form.SIGN, 1, self.bucket, self.entropy)
+    def packing(self) -> Packing:
+        return Packing(Form.SIGN, 1, self.bucket, self.entropy)
 
 
-class Qsgd(Compressor):
+class Qsgd(WireCodec):
     """QSGD: each value is rounded at random to a multiple of its bucket's norm / levels, without bias."""
 
     kind: str = "qsgd"
@@ -59,11 +59,11 @@ class Qsgd(Compressor):
     entropy: Entropy = True
 
     @property
-    def stages(self) -> Stages:
-        return Stages(Form.QSGD, self.levels, self.bucket, self.entropy)
+    def packing(self) -> Packing:
+        return Packing(Form.QSGD, self.levels, self.bucket, self.entropy)
 
 
-class Dithered(Compressor):
+class Dithered(WireCodec):
     """Sends q = round(x / D + u), with D = max|x| / levels and a shared random u. D (q - u) has an unbiased error."""
 
     kind: str = "dithered"
@@ -73,5 +73,5 @@ class Dithered(Compressor):
     entropy: Entropy = True
 
     @property
-    def stages(self) -> Stages:
-        return Stages(Form.DITHERED, self.levels, self.bucket, self.entropy)
+    def packing(self) -> Packing:
+        return Packing(Form.DITHERED, self.levels, self.bucket, self.entropy)

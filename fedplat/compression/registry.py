@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from fedplat.compression.base import Codec, Dense
+from fedplat.compression.base import Codec
 from fedplat.compression.deft import Deft
 from fedplat.compression.micro import ExDyna, Micro
 from fedplat.compression.nested import NestedDithered
 from fedplat.compression.quantised import Bf16, Dithered, Fp16, Qsgd, Sign
 from fedplat.compression.sparsifiers import Changes, RandK, Sage, TopK
+from fedplat.compression.wire_codec import Dense
 from fedplat.core.settings import Slot
 
-CODECS: Slot[Codec] = Slot(
-    "strategy.codec", Dense, Fp16, Bf16, TopK, RandK, Qsgd, Sign, Dithered, NestedDithered, Sage, Deft, Micro, ExDyna
-)
-DOWNLINKS: Slot[Codec] = Slot("strategy.downlink", Dense, Changes, TopK, Qsgd, Sign, Dithered)
+_UPLINK_KINDS = Dense, Fp16, Bf16, TopK, RandK, Qsgd, Sign, Dithered, NestedDithered, Sage, Deft, Micro, ExDyna
+
+CODECS: Slot[Codec] = Slot("strategy.codec", *_UPLINK_KINDS, base=Codec)
+DOWNLINKS: Slot[Codec] = Slot("strategy.downlink", Dense, Changes, TopK, Qsgd, Sign, Dithered, base=Codec)

@@ -12,15 +12,16 @@ import numpy as np
 from pydantic import Field
 
 from fedplat.compression import selection
-from fedplat.compression.base import Compressor, Encoded, Job, Stages
+from fedplat.compression.base import CodecContext, Encoded
 from fedplat.compression.bits import Ints
 from fedplat.compression.quantised import Bucket, Entropy, Feedback, Levels
 from fedplat.compression.quantisers import Floats, Form
+from fedplat.compression.wire_codec import Packing, WireCodec
 
 _HEADER_BYTES = 10
 
 
-class Sparse(Compressor):
+class Sparse(WireCodec):
     """The settings of every sparsifier."""
 
     density: float = Field(0.01, gt=0, le=1, description="share of the entries to send; at least one is")
@@ -32,8 +33,8 @@ class Sparse(Compressor):
     entropy: Entropy = True
 
     @property
-    def stages(self) -> Stages:
-        return Stages(Form[self.values.upper()], self.levels, self.bucket, self.entropy)
+    def packing(self) -> Packing:
+        return Packing(Form[self.values.upper()], self.levels, self.bucket, self.entropy)
 
     def k(self, size: int) -> int:
         return selection.count_for(self.density, size)
@@ -44,34 +45,34 @@ class Sparsifier(Sparse):
     is_seeded: ClassVar[bool] = False
 
     @abstractmethod
-    def select(self, update: Floats, k: int, job: Job) -> Ints: ...
+    def select(self, update: Floats, k: int, context: CodecContext) -> Ints: ...
 
-    def thin(self, update: Floats, indices: Ints, count: int, job: Job) -> Ints:
+    def thin(self, update: Floats, indices: Ints, count: int, context: CodecContext) -> Ints:
         """`count` of the chosen entries, for a byte budget."""
         return indices[selection.top_k(np.abs(update[indices]), count)]
 
-    def pack(self, update: Floats, indices: Ints, job: Job) -> Encoded:
-        return self.stages.pack(update, indices, job.place, seeded=self.is_seeded)
+    def pack(self, update: Floats, indices: Ints, context: CodecContext) -> Encoded:
+        return self.packing.pack(update, indices, context.place, seeded=self.is_seeded)
 
     def expected_bytes(self, size: int) -> int:
         k = self.k(size)
         index_bits = 0 if self.is_seeded else math.log2(size / k) + 1.5 if self.entropy else math.log2(size)
-        return _HEADER_BYTES + round(k * (index_bits + self.stages.value_bits) / 8)
+        return _HEADER_BYTES + round(k * (index_bits + self.packing.value_bits) / 8)
 
-    def encode(self, update: Floats, job: Job) -> Encoded:
+    def compress(self, update: Floats, context: CodecContext) -> Encoded:
         began = time.perf_counter()
-        indices = self.select(update, self.k(len(update)), job)
+        indices = self.select(update, self.k(len(update)), context)
         select_s = time.perf_counter() - began
-        return replace(self.fit(update, indices, job), select_s=select_s)
+        return replace(self.fit(update, indices, context), select_s=select_s)
 
-    def fit(self, update: Floats, indices: Ints, job: Job) -> Encoded:
+    def fit(self, update: Floats, indices: Ints, context: CodecContext) -> Encoded:
         """The chosen entries, or as many of them as the byte budget takes."""
-        encoded = self.pack(update, indices, job)
+        encoded = self.pack(update, indices, context)
         # The length is known only once it is coded. Fewer entries cost more each, so this may take a second pass.
-        while job.most_bytes is not None and len(encoded.message) > job.most_bytes and len(indices) > 1:
-            share = (job.most_bytes - _HEADER_BYTES) / max(len(encoded.message) - _HEADER_BYTES, 1)
-            indices = self.thin(update, indices, max(int(0.98 * min(share, 1) * len(indices)), 1), job)
-            encoded = self.pack(update, indices, job)
+        while context.budget_bytes is not None and len(encoded.message) > context.budget_bytes and len(indices) > 1:
+            share = (context.budget_bytes - _HEADER_BYTES) / max(len(encoded.message) - _HEADER_BYTES, 1)
+            indices = self.thin(update, indices, max(int(0.98 * min(share, 1) * len(indices)), 1), context)
+            encoded = self.pack(update, indices, context)
         return encoded
 
 
@@ -80,7 +81,7 @@ class TopK(Sparsifier):
 
     kind: str = "topk"
 
-    def select(self, update: Floats, k: int, job: Job) -> Ints:
+    def select(self, update: Floats, k: int, context: CodecContext) -> Ints:
         return selection.top_k(np.abs(update), k)
 
 
@@ -92,15 +93,15 @@ class RandK(Sparsifier):
     feedback: Feedback = False
     is_seeded: ClassVar[bool] = True
 
-    def select(self, update: Floats, k: int, job: Job) -> Ints:
-        return selection.random_k(len(update), k, job.place)
+    def select(self, update: Floats, k: int, context: CodecContext) -> Ints:
+        return selection.random_k(len(update), k, context.place)
 
-    def thin(self, update: Floats, indices: Ints, count: int, job: Job) -> Ints:
-        return self.select(update, count, job)
+    def thin(self, update: Floats, indices: Ints, count: int, context: CodecContext) -> Ints:
+        return self.select(update, count, context)
 
-    def pack(self, update: Floats, indices: Ints, job: Job) -> Encoded:
+    def pack(self, update: Floats, indices: Ints, context: CodecContext) -> Encoded:
         scaled = update if self.feedback else update * np.float32(len(update) / max(len(indices), 1))
-        return super().pack(scaled, indices, job)
+        return super().pack(scaled, indices, context)
 
 
 class Sage(Sparsifier):
@@ -111,14 +112,12 @@ class Sage(Sparsifier):
         "ours", description="adjust the threshold until within 10% of the density, or once a task as published"
     )
 
-    @property
-    def keeps_state(self) -> bool:
-        return True
+    has_memory: ClassVar[bool] = True
 
-    def select(self, update: Floats, k: int, job: Job) -> Ints:
+    def select(self, update: Floats, k: int, context: CodecContext) -> Ints:
         magnitudes = np.abs(update)
         mean = float(magnitudes[:: len(update) // 400 | 1].mean()) if len(update) else 0.0
-        threshold, last_mean = job.memory["sage"].tolist() if "sage" in job.memory else (0.0, 0.0)
+        threshold, last_mean = context.memory["sage"].tolist() if "sage" in context.memory else (0.0, 0.0)
         threshold *= mean / last_mean if mean and last_mean else 1.0
         chosen = None
         if k == len(update):
@@ -134,7 +133,7 @@ class Sage(Sparsifier):
             chosen = selection.top_k(magnitudes, k)
         if self.rule == "ours" or not threshold:
             threshold = float(magnitudes[chosen].min()) if len(chosen) else 0.0
-        job.memory["sage"] = np.array([threshold, mean])
+        context.memory["sage"] = np.array([threshold, mean])
         return chosen
 
 
@@ -157,15 +156,15 @@ def _near(magnitudes: Floats, threshold: float, k: int) -> Ints | None:
     return None
 
 
-class Changes(Compressor):
+class Changes(WireCodec):
     """Every entry that changed, exactly. It pays after a codec whose clients all send the same few entries."""
 
     kind: str = "changes"
     feedback: Feedback = False
 
     @property
-    def stages(self) -> Stages:
-        return Stages(Form.FLOAT32)
+    def packing(self) -> Packing:
+        return Packing(Form.FLOAT32)
 
-    def encode(self, update: Floats, job: Job) -> Encoded:
-        return self.stages.pack(update, np.flatnonzero(update), job.place)
+    def compress(self, update: Floats, context: CodecContext) -> Encoded:
+        return self.packing.pack(update, np.flatnonzero(update), context.place)

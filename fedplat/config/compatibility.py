@@ -1,59 +1,150 @@
-"""What may stand beside differential privacy, and the strategy that a private run really takes."""
+"""Every refusal of settings that are each valid, but do not go together. They follow from the parts' traits."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Callable, Iterable, Iterator
 
-from fedplat.compression.base import Compressor
-from fedplat.core import extras
+from fedplat.config.experiment import Experiment
+from fedplat.config.toml_files import located
 from fedplat.core.errors import InputError
+from fedplat.core.traits import StrategyPart
 from fedplat.data.tables.settings import Table
-from fedplat.server.strategy import Strategy
-from fedplat.strategies.aggregators import Mean
-from fedplat.strategies.clustering.base import NoClustering
-from fedplat.strategies.planners import Fixed
-from fedplat.strategies.privacy import Coins, NoisySum
-from fedplat.strategies.schedules import Barrier, Deadline
-from fedplat.strategies.selectors import Uniform
+from fedplat.strategies.privacy import Privacy
 
-if TYPE_CHECKING:
-    from fedplat.config.experiment import Experiment
-    from fedplat.core.weights import Layout
+#: The key of a setting, and what is wrong with it.
+Clashes = Iterator[tuple[str, str]]
+
+_NOT_PRIVATE = {
+    "planner": "may let one client change the others' work. Use fixed",
+    "objective": "may keep or send more than the update, with no noise. Use plain or proximal",
+    "codec": "may carry one round or client into another. Use dense, or a codec of one exchange with feedback = false",
+    "clustering": "groups clients, by raw label counts or updates, or in tiers. Use none",
+    "schedule": "may select by speed. Use barrier or deadline, with no extra and no grace",
+}
+#: A private run puts parts of its own in these places, so they must hold what those stand in for.
+_REPLACED = {
+    "selector": ("uniform", "does not give each client its own secret coin"),
+    "aggregator": ("mean", "has no known sensitivity"),
+}
 
 
-def clashes(experiment: Experiment) -> Iterator[tuple[str, str]]:
-    """Each setting that would void the guarantee, and why."""
-    strategy, data = experiment.strategy, experiment.data
-    schedule, codec = strategy.schedule, strategy.codec
-    waits_alike = (
-        isinstance(schedule, Barrier)
-        and type(schedule) in (Barrier, Deadline)
-        and not (schedule.extra or schedule.grace)
-    )
-    reasons = {
-        "selector": type(strategy.selector) is not Uniform
-        and "does not give each client its own secret coin. Use uniform",
-        "planner": type(strategy.planner) is not Fixed and "lets one client change the others' work. Use fixed",
-        "objective": strategy.objective.is_controlled and "sends variates with no noise. Use plain or proximal",
-        "aggregator": type(strategy.aggregator) is not Mean and "has no known sensitivity. Use mean",
-        "clustering": type(strategy.clustering) is not NoClustering
-        and "groups clients, by raw label counts or updates, or in tiers. Use none",
-        "schedule": not waits_alike and "selects by speed here. Use barrier or deadline, with no extra and no grace",
-        "codec": isinstance(codec, Compressor)
-        and (codec.asks_again or codec.keeps_state)
-        and "carries one round or client into another. Use dense, or a codec of one exchange with feedback = false",
-    }
-    for name, reason in reasons.items():
-        if reason:
-            yield f"strategy.{name}", f"{getattr(strategy, name).kind} {reason}"
-    if isinstance(schedule, Deadline) and experiment.fleet.root_mbps:
+def check(experiment: Experiment, place: Callable[[str], str]) -> None:
+    """For any run. `place` says where a key was set."""
+    for key, problem in (*_among_parts(experiment), *_with_settings(experiment)):
+        raise InputError(located(place(key), key, problem))
+
+
+def check_dry(experiment: Experiment) -> None:
+    if experiment.baseline != "none":
+        raise InputError("baseline: it has no selection, planning or links for a dry run to size.")
+    for key, part in _parts(experiment, lambda part: part.needs_training, downlink=True):
+        raise InputError(
+            f"{key}: {part.kind} depends on what training gives, and a dry run trains nothing. "
+            "Choose another, or run it in full."
+        )
+
+
+def check_real(experiment: Experiment) -> None:
+    """Refuse what only the simulator can do."""
+    if experiment.baseline != "none":
+        raise InputError(f"baseline: {experiment.baseline!r} has no server and no clients. Use `fedplat simulate`.")
+    if experiment.attack.is_on:
+        raise InputError("attack: attacks are simulated, and real clients make none. Use `fedplat simulate`.")
+
+
+def check_server(experiment: Experiment) -> None:
+    check_real(experiment)
+    if experiment.strategy.clients_keep_state and (every := experiment.output.checkpoint_every or 1) > 1:
+        raise InputError(
+            f"output.checkpoint_every: found {every}, but real clients keep this strategy's state for one round "
+            "back only, so each round must be saved. Use 1."
+        )
+
+
+def check_edge(experiment: Experiment) -> None:
+    check_real(experiment)
+    if not (clustering := experiment.strategy.clustering).is_fixed_tree:
+        raise InputError(
+            f"strategy.clustering: found {clustering.kind!r}, but an edge's cluster is its own clients. Use edges."
+        )
+
+
+def check_steady(experiment: Experiment, who: str) -> None:
+    """Refuse clients that come and go, where the simulator does not choose the cohorts."""
+    if not experiment.fleet.is_steady:
+        raise InputError(f"fleet: its clients come and go, which {who} cannot follow. Use `fedplat simulate`.")
+
+
+def check_flower_app(experiment: Experiment) -> None:
+    check_steady(experiment, "a Flower app")
+    if experiment.privacy.is_on or experiment.attack.is_on or experiment.baseline != "none":
+        raise InputError(
+            "a Flower app trains and aggregates by itself, so [privacy], [attack] and a baseline do not apply."
+        )
+
+
+def _parts(
+    experiment: Experiment, has_trait: Callable[[StrategyPart], bool], downlink: bool = False
+) -> Iterable[tuple[str, StrategyPart]]:
+    """The parts with a trait. A codec's traits are of the uplink, so `downlink` says if a compressed one has it."""
+    strategy = experiment.strategy
+    for name, part in strategy.parts.items():
+        if (downlink and not strategy.downlink.is_plain) if name == "downlink" else has_trait(part):
+            yield f"strategy.{name}", part
+
+
+def _among_parts(experiment: Experiment) -> Clashes:
+    schedule, clustering = experiment.strategy.schedule, experiment.strategy.clustering
+    if schedule.is_asynchronous:
+        why = f"and the schedule {schedule.kind!r} sends tasks one at a time. Choose another, or use a barrier."
+        for key, part in _parts(experiment, lambda part: part.needs_cohort):
+            yield key, f"{part.kind} needs a cohort that trains together, {why}"
+    if clustering.has_own_models:
+        why = f"and under the clustering {clustering.kind!r} each cluster trains its own."
+        for key, part in _parts(experiment, lambda part: part.needs_one_model, downlink=True):
+            yield key, f"{part.kind} works on one model, {why}"
+    if clustering.has_edges:
+        why = f"and under the clustering {clustering.kind!r} each cluster trains on an edge of its own."
+        for key, part in _parts(experiment, lambda part: part.needs_one_server, downlink=True):
+            yield key, f"{part.kind} needs every client to talk to the one server, {why}"
+
+
+def _with_settings(experiment: Experiment) -> Clashes:
+    clustering, privacy = experiment.strategy.clustering, experiment.privacy
+    if experiment.deploy.edges and not clustering.is_fixed_tree:
+        yield (
+            "deploy.edges",
+            f"an edge's cluster is the clients that are connected to it, and the clustering {clustering.kind!r} "
+            "does not keep to that. Set strategy.clustering to edges, or run with no edges.",
+        )
+    if (optimizer := experiment.train.optimizer) != "sgd":
+        for _, part in _parts(experiment, lambda part: part.needs_sgd):
+            yield "train.optimizer", f"{part.kind} relies on SGD's steps, which {optimizer}'s are not."
+    if experiment.baseline != "none" and experiment.attack.is_on:
+        yield "baseline", "a baseline has no server to attack. Set attack.kind to none."
+    if privacy.is_on:
+        for key, reason in _with_privacy(experiment):
+            yield key, f"it would void the privacy guarantee: {reason}."
+    elif privacy != Privacy(keep_records=privacy.keep_records):
+        yield "privacy.noise", "it is not set, so the run would not be private."
+
+
+def _with_privacy(experiment: Experiment) -> Clashes:
+    for key, part in _parts(experiment, lambda part: True):
+        if (name := key.removeprefix("strategy.")) in _REPLACED:
+            kind, reason = _REPLACED[name]
+            if part.kind != kind:
+                yield key, f"{part.kind} {reason}. Use {kind}"
+        elif not part.dp_safe or part.keeps_state:
+            yield key, f"{part.kind} {_NOT_PRIVATE.get(name, 'does not declare that it is dp_safe')}"
+    if experiment.strategy.schedule.longest_s < math.inf and experiment.fleet.root_mbps:
         yield "fleet.root_mbps", "under a deadline, a shared link lets one client make the others late. Use a barrier"
     if experiment.fleet.availability.varies:
         yield "fleet.availability", "one client moves the clock, and with it who else is online. Leave it out"
     if experiment.evaluate.holdout:
         yield "evaluate.holdout", "clients' own scores have no noise, and name them. Use a test set that is public"
-    if isinstance(data, Table) and data.preprocessing is None:
+    if isinstance(experiment.data, Table) and experiment.data.preprocessing is None:
         yield (
             "data.preprocessing",
             "a table's scaling and categories would come from clients' rows with no noise. Make them from public "
@@ -61,28 +152,3 @@ def clashes(experiment: Experiment) -> Iterator[tuple[str, str]]:
         )
     if experiment.baseline != "none":
         yield "baseline", "it trains with no server"
-
-
-def chance(experiment: Experiment) -> float:
-    return experiment.wanted / experiment.data.clients
-
-
-def check(experiment: Experiment, layout: Layout) -> None:
-    privacy = experiment.privacy
-    extras.require("privacy", "privacy", "dp_accounting")
-    if layout.buffer_names:
-        raise InputError(
-            f"privacy: the model's buffer {layout.buffer_names[0]} would be averaged with no noise. Use GroupNorm in "
-            "place of BatchNorm, or register a constant buffer with persistent=False."
-        )
-    if privacy.max_epsilon and (spent := privacy.epsilon(chance(experiment), experiment.rounds)) > privacy.max_epsilon:
-        raise InputError(
-            f"privacy.max_epsilon: {experiment.rounds:,} rounds would spend an epsilon of {spent:.3g}. "
-            "Raise privacy.noise, or lower rounds or clients_per_round."
-        )
-
-
-def privatised(strategy: Strategy, experiment: Experiment, layout: Layout) -> Strategy:
-    selector = Coins(chance=chance(experiment), clients=experiment.data.clients)
-    aggregator = NoisySum(settings=experiment.privacy, expected=experiment.wanted, size=layout.size)
-    return strategy.model_copy(update={"selector": selector, "aggregator": aggregator})

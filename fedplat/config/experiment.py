@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from fedplat.clients.engines.settings import EngineSettings
-from fedplat.config import compatibility
 from fedplat.core.errors import InputError
 from fedplat.core.settings import FILE_FORMAT, NONE, Format, Settings, Slot, bad_key
 from fedplat.core.work import Training
@@ -27,7 +26,6 @@ from fedplat.server.output import Output
 from fedplat.server.stopping import Evaluation
 from fedplat.server.strategy import Strategy
 from fedplat.simulation.fleet import Fleet
-from fedplat.strategies.clustering.base import Edges, Similar
 from fedplat.strategies.privacy import Privacy
 
 _HOLDOUT = 0.2
@@ -64,29 +62,9 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Experiment:
-        for key, problem in self._problems():
+        for key, problem in self._miscounts() if self.knows_its_clients else ():
             raise bad_key(key, problem)
         return self
-
-    def _problems(self) -> Iterator[tuple[str, str]]:
-        clustering = self.strategy.clustering
-        if self.knows_its_clients:
-            yield from self._miscounts()
-        if self.deploy.edges and not isinstance(clustering, Edges):
-            yield (
-                "deploy.edges",
-                f"an edge's cluster is the clients that are connected to it, and the clustering {clustering.kind!r} "
-                "does not keep to that. Set strategy.clustering to edges, or run with no edges.",
-            )
-        if self.train.optimizer == "adam" and self.strategy.objective.is_controlled:
-            yield "train.optimizer", "scaffold works out a mean gradient from SGD's steps, which adam's do not give."
-        if self.baseline != "none" and self.attack.is_on:
-            yield "baseline", "a baseline has no server to attack. Set attack.kind to none."
-        if self.privacy.noise is not None:
-            for key, reason in compatibility.clashes(self):
-                yield key, f"it would void the privacy guarantee: {reason}."
-        elif self.privacy != Privacy(keep_records=self.privacy.keep_records):
-            yield "privacy.noise", "it is not set, so the run would not be private."
 
     def _miscounts(self) -> Iterator[tuple[str, str]]:
         clients, clustering = self.data.clients, self.strategy.clustering
@@ -98,8 +76,7 @@ class Experiment(Settings):
         named = {f"fleet.{key}.clients": change.clients for key, change in self.fleet.changes.items()}
         named |= {f"labels.drift[{n}].clients": drift.clients for n, drift in enumerate(self.labels.drift)}
         named["attack.clients"] = self.attack.clients
-        if isinstance(clustering, Similar):
-            named["strategy.clustering.known"] = [client for members in clustering.known or () for client in members]
+        named |= {f"strategy.clustering.{key}": numbers for key, numbers in clustering.named_clients.items()}
         for key, numbers in named.items():
             for client in (client for client in numbers or () if not 0 <= client < clients):
                 yield key, f"found {client}, but clients run from 0 to {clients - 1}."
@@ -114,14 +91,14 @@ class Experiment(Settings):
             return self
         counted = self.model_copy(update={"data": self.data.model_copy(update={"clients": clients})})
         counted._is_counted = True
-        for key, problem in counted._problems():
+        for key, problem in counted._miscounts():
             raise InputError(f"{key}: {problem}")
         return counted
 
     def with_defaults(self) -> Experiment:
         """With the defaults that follow from other settings."""
-        strategy, evaluate = self.strategy.lasting(self.rounds), self.evaluate
-        wants_own_scores = self.baseline == "local" or (self.privacy.noise is None and not self.data.has_test)
+        strategy, evaluate = self.strategy.for_run(self.rounds), self.evaluate
+        wants_own_scores = self.baseline == "local" or not (self.privacy.is_on or self.data.has_test)
         if wants_own_scores and "holdout" not in evaluate.model_fields_set:
             evaluate = evaluate.model_copy(update={"holdout": _HOLDOUT})
         if self.baseline == "local" and not evaluate.holdout:
@@ -130,17 +107,10 @@ class Experiment(Settings):
             )
         return self.model_copy(update={"strategy": strategy, "evaluate": evaluate})
 
-    def check_dry(self) -> None:
-        if self.baseline != "none":
-            raise InputError("baseline: it has no selection, planning or links for a dry run to size.")
-        self.strategy.check_dry()
-
-    def check_real(self) -> None:
-        """Refuse what only the simulator can do."""
-        if self.baseline != "none":
-            raise InputError(f"baseline: {self.baseline!r} has no server and no clients. Use `fedplat simulate`.")
-        if self.attack.is_on:
-            raise InputError("attack: attacks are simulated, and real clients make none. Use `fedplat simulate`.")
+    @property
+    def strategy_at_work(self) -> Strategy:
+        """A baseline takes the place of the strategy."""
+        return self.strategy if self.baseline == "none" else Strategy(preset=None)
 
     @property
     def reading(self) -> LoadOptions:

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedplat.config import presets
+from fedplat.config import compatibility, presets
 from fedplat.config.experiment import Experiment, spelt_out
 from fedplat.config.merge import flattened, overlay, tidy, with_fleet_keys_pushed_down
 from fedplat.config.toml_files import Document, Table, is_within, validate
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike
-from fedplat.core.settings import NONE
 from fedplat.server.strategy import Strategy
 from fedplat.simulation.fleet import FLEET_WIDE
 
@@ -69,7 +68,8 @@ def resolve(layers: Sequence[Layer]) -> Experiment:
     for section, expand in (("strategy", presets.with_recipe), ("fleet", presets.with_fleet)):
         if isinstance(given := table.get(section, {}), dict):
             table[section] = expand(given, place)
-    return validate(Experiment, table, place).with_defaults()
+    compatibility.check(experiment := validate(Experiment, table, place), place)
+    return experiment.with_defaults()
 
 
 def _without_former_presets(base: Table, layer: Table) -> Table:
@@ -90,10 +90,16 @@ def _without_former_presets(base: Table, layer: Table) -> Table:
         former: Table = {}
         with suppress(InputError):
             recipe = presets.with_recipe({"preset": base["strategy"]["preset"]}, lambda key: "")
-            former = spelt_out(validate(Strategy, recipe, lambda key: "").model_dump(mode="json"))
-            if former["transform"].get("warmup") == NONE and isinstance(
-                stored := base["strategy"].get("transform"), dict
-            ):
-                former["transform"]["warmup"] = stored.get("warmup")
+            former = _as_stored(validate(Strategy, recipe, lambda key: ""), base["strategy"])
         base["strategy"] = {key: value for key, value in base["strategy"].items() if former.get(key) != value}
     return base
+
+
+def _as_stored(strategy: Strategy, stored: Table) -> Table:
+    """A strategy's table, with the values of `stored` for the settings that a run fills in."""
+    table: Table = spelt_out(strategy.model_dump(mode="json"))
+    for name, part in strategy.for_run(1).parts.items():
+        filled = [key for key, value in part if value != getattr(strategy.parts[name], key)]
+        if isinstance(own := stored.get(name), dict):
+            table[name] |= {key: own.get(key) for key in filled}
+    return table

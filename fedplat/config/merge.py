@@ -110,7 +110,8 @@ def _kept_across_kinds(base: Table, key: str, kind: object) -> Table:
     """The settings that both kinds inherit from one class, such as `clients`. A path is of one data set only."""
     old, new = (SLOTS[key].kinds.get(str(name), object) for name in (base["kind"], kind))
     shared = getattr(next(parent for parent in old.__mro__ if issubclass(new, parent)), "model_fields", ())
-    return {name: value for name, value in base.items() if name in shared and name not in ("kind", "path", "test_path")}
+    kept = (set(shared) & set(getattr(new, "model_fields", ()))) - {"kind", "path", "test_path"}
+    return {name: value for name, value in base.items() if name in kept}
 
 
 def with_fleet_keys_pushed_down(fleet: Any) -> Any:

@@ -19,8 +19,8 @@ class InputError(FedplatError, ValueError):
     """A setting, file or argument cannot be used. Nothing was trained. Exit status 2."""
 
 
-class Disagreement(InputError):
-    """A site's settings do not go with its server's. The text says nothing of the site's data, so both are told it."""
+class JobRefused(InputError):
+    """A site does not accept a server's job. The text says nothing of the site's data, so both are told it."""
 
 
 class UnreadableFile(InputError):
@@ -72,7 +72,7 @@ def describe(error: BaseException) -> str:
 
 def for_the_server(error: BaseException) -> str:
     """What a site tells of an error. Its text may hold a cell or a path, so only its kind leaves."""
-    if isinstance(error, MessageError | Disagreement):
+    if isinstance(error, MessageError | JobRefused):
         return str(error)
     kind = "its data or model cannot be used" if isinstance(error, InputError) else f"it raised {type(error).__name__}"
     return f"{kind}. Its own log has the cause"

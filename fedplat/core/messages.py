@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedplat.core.run_format import Outcome, TaskRecord
+from fedplat.core.weights import Weights
 from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for, stream_of
-
-#: The `model` of a task whose update will be compared with others. It is sent whole, since a codec would blur it.
-ANCHOR = 1
 
 
 @dataclass(slots=True, kw_only=True)
@@ -59,18 +58,21 @@ class Task:
     version: int
     plan: Plan
     down_bytes: int
-    #: What the codec's server side tells this client.
+    #: What a stage of the update pipeline tells this client, or asks of it.
     brief: bytes = field(default=b"", repr=False)
     #: What is sent in place of the whole model, to a client that has an earlier version.
     catch_up: bytes | None = field(default=None, repr=False)
-    #: Whether it asks for no training, but for a second message about this round's update.
-    second: bool = False
     #: When it was sent, on the run's clock.
     sent_s: float = 0.0
     #: Which of a cluster's inner rounds it belongs to, from 0.
     inner: int = 0
     #: Which model it trains, where clusters have their own. A client's residual is of one model only.
     model: int = 0
+    #: Whether the update is to be sent whole, whatever the codec.
+    is_lossless: bool = False
+    #: 0 asks for training. A later exchange asks the pipeline's `stage` for another message about the same update.
+    exchange: int = 0
+    stage: str = ""
 
     @property
     def stream(self) -> int:
@@ -79,8 +81,33 @@ class Task:
     def work(self, samples: int, batch_size: int, steps: int) -> Work:
         return Work(self.round, self.client, samples, batch_size, steps, self.plan.lr, self.inner)
 
-    def follow_up(self, request: bytes, now_s: float) -> Task:
-        return replace(self, down_bytes=len(request), brief=request, catch_up=None, second=True, sent_s=now_s)
+    def follow_up(self, exchange: int, stage: str, request: bytes, now_s: float) -> Task:
+        return replace(
+            self, down_bytes=len(request), brief=request, catch_up=None, exchange=exchange, stage=stage, sent_s=now_s
+        )
+
+
+@dataclass(slots=True, kw_only=True)
+class EdgeTask(Task):
+    """A task whose `client` is the number of an edge. The edge has its own clients train by `plans`."""
+
+    plans: dict[int, Plan]
+    #: How many of their replies it waits for.
+    wanted: int
+
+    @classmethod
+    def of(cls, round: int, edge: int, model: Weights, plans: dict[int, Plan], wanted: int, sent_s: float) -> EdgeTask:
+        """Its own `plan` is only a stand-in, and its `down_bytes` are for the sender to fill in."""
+        return cls(
+            round,
+            edge,
+            model.version,
+            Plan(batch_size=1, steps=1, lr=0.0),
+            0,
+            sent_s=sent_s,
+            plans=plans,
+            wanted=wanted,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +148,38 @@ class Failure:
 
 
 Event = Reply | Failure
+
+
+@dataclass
+class Account:
+    """What became of some tasks: their records, and what the selector and the planner may learn from."""
+
+    records: list[TaskRecord] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+    #: Tasks that were still unanswered when their exchange closed, and how long that took.
+    late: list[tuple[list[Task], float]] = field(default_factory=list)
+    #: What the update pipeline measured, for each time that updates were combined.
+    measures: list[dict[str, Any]] = field(default_factory=list)
+    #: The bytes to and from the root, for each edge that has a link to it.
+    root_bytes: list[tuple[int, int]] = field(default_factory=list)
+
+    def extend(self, other: Account) -> None:
+        for name, entries in vars(other).items():
+            getattr(self, name).extend(entries)
+
+
+@dataclass(slots=True, kw_only=True)
+class EdgeReply(Reply):
+    """An edge's answer to an `EdgeTask`. Its update counts as one client's, with all the samples that went into it."""
+
+    account: Account
+
+    @classmethod
+    def of(cls, task: EdgeTask, at_s: float, account: Account) -> EdgeReply:
+        used = {record.client: record.samples for record in account.records if record.outcome is Outcome.AGGREGATED}
+        work = Work(task.round, task.client, sum(used.values()), batch_size=1, steps=1, lr=0.0)
+        untimed = dict.fromkeys(("download_s", "probe_s", "compute_s", "upload_s"), 0.0)
+        return cls(task=task, at_s=at_s, work=work, up_bytes=0, upload=None, account=account, **untimed)
 
 
 class Score(NamedTuple):

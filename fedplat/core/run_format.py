@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from pathlib import Path
@@ -176,6 +177,11 @@ CLIENT_SCORES = ("client_accuracy", "worst_tenth", "client_spread")
 SCORE_COLUMNS = ("client", "device", "cluster", "samples", "accuracy", "loss")
 _ROUND, _LINE = TypeAdapter(RoundRecord), TypeAdapter(dict[str, Any])
 TASK_COLUMNS = tuple(field.name for field in fields(TaskRecord))
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
 
 
 def check_format(found: object, path: Path, known: int = RUN_FORMAT) -> None:

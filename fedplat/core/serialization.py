@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from fedplat.core.errors import InputError, RunError
 from fedplat.core.files import write_atomically
 from fedplat.core.run_format import check_format
 
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
 _INDEX = "index"
 
 
@@ -34,11 +35,21 @@ def save_values(
     write_atomically(path, content, durable=durable, secret=secret)
 
 
-def load_values(path: Path, format: int, noun: str, device: torch.device) -> dict[str, Any]:
-    """What `save_values` wrote. `noun` says in errors what the file should be."""
+def load_values(
+    path: Path,
+    format: int,
+    noun: str,
+    device: torch.device,
+    migrations: Sequence[Migration] = (),
+    remedy: str = "delete it",
+) -> dict[str, Any]:
+    """What `save_values` wrote. The first of `migrations` leads from format 1 to 2, the next from 2 to 3, and so on.
+
+    An error calls the file a `noun`, and gives `remedy` as the way to start over.
+    """
 
     def damaged(cause: object) -> InputError:
-        return InputError(f"{path} is damaged or is no {noun} ({cause}). Restore it, or delete it to start over.")
+        return InputError(f"{path} is damaged or is no {noun} ({cause}). Restore it, or {remedy} to start over.")
 
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -47,11 +58,15 @@ def load_values(path: Path, format: int, noun: str, device: torch.device) -> dic
         found = int(metadata["format"])
     except (OSError, safetensors.SafetensorError, KeyError, ValueError) as error:
         raise damaged(error) from error
-    check_format(found, path, format)
+    if not 1 <= found <= len(migrations):
+        check_format(found, path, format)
     if metadata.get("crc32") != _checksum(tensors):
         raise damaged("its checksum is wrong")
     index = json.loads(tensors[_INDEX].numpy().tobytes())
-    return {key: _unpack(value, tensors, device) for key, value in index.items()}
+    values = {key: _unpack(value, tensors, device) for key, value in index.items()}
+    for migrate in migrations[found - 1 :]:
+        values = migrate(values)
+    return values
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:

@@ -56,8 +56,8 @@ class Transport(Protocol):
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
         """The dense updates behind replies to tasks that started from `weights`, a chunk of clients at a time."""
 
-    def relay_s(self, size: int, sharing: int) -> float | None:
-        """A message's time between the root and one of `sharing` edges; None if the server is its own edges."""
+    def edge_of(self, client: int) -> int | None:
+        """The edge process that a real client is connected to; None if there are no such processes."""
 
     def label_counts(self, clients: Sequence[int], round: int) -> list[list[float]]:
         """What clients reported with their replies in `round`, which has just been; for 0, when they joined."""
@@ -65,8 +65,11 @@ class Transport(Protocol):
     def evaluate(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> dict[int, Score]:
         """Have each group of clients score a model. It is a measurement, so the clock and the bytes leave it out."""
 
-    def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
-        """End a round, and these tasks with it. Clients with error feedback take back what was not `used`."""
+    def commit(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
+        """End these tasks. Each client learns whether its update was `used`, and keeps or undoes its pending state."""
+
+    def switch(self, variant: str) -> None:
+        """Have the clients go on with another variant of the model. They forget what they kept for the last."""
 
     def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
         """Gives what a checkpoint must keep about the clients. The checkpoint is written within the block."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 
 if TYPE_CHECKING:
@@ -52,6 +53,15 @@ class Updates:
     losses: Tensor
     buffers: dict[str, Tensor]
     _deltas: Deltas
+
+    @classmethod
+    def of_one(cls, work: Work, loss: float, delta: Weights) -> Updates:
+        buffers = {name: buffer[None] for name, buffer in delta.buffers.items()}
+        return cls([work], delta.vector.new_tensor([loss]), buffers, DenseDeltas(delta.vector[None]))
+
+    def with_deltas(self, rows: Tensor) -> Updates:
+        """The same clients' updates, with `rows` as their deltas."""
+        return Updates(self.work, self.losses, self.buffers, DenseDeltas(rows))
 
     def weighted_sum(self, weights: Sequence[float] | Tensor) -> Tensor:
         """The sum of weight x delta. Much cheaper than `deltas`, since it need not form them."""

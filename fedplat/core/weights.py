@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor, nn
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
 
-#: SCAFFOLD's control variate travels as a buffer does. No module's buffer can have this name.
-CONTROL = ".control"
+#: A client algorithm's extras travel as buffers do, with this before their names. No module's buffer can have it.
+EXTRA = "."
 #: Marks a normalisation layer that keeps its running statistics as they are.
 FROZEN = "_fedplat_frozen"
+#: The name of the model as the user built it. A transform may make other variants of it.
+WHOLE = "whole"
+
+
+def extras_in(buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(EXTRA): tensor for name, tensor in buffers.items() if name.startswith(EXTRA)}
+
+
+def as_buffers(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {EXTRA + name: tensor for name, tensor in extras.items()}
 
 
 @dataclass(frozen=True)
@@ -31,10 +44,11 @@ class Layout:
     shapes: dict[str, tuple[int, ...]]
     buffer_names: tuple[str, ...]
     module_buffer_bytes: int
-    is_controlled: bool = False
+    #: The first values of what the client algorithm has travel beside the model.
+    extras: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, module: nn.Module, is_controlled: bool = False) -> Layout:
+    def of(cls, module: nn.Module) -> Layout:
         saved = module.state_dict().keys()
         still = {id(buffer) for layer in module.modules() if hasattr(layer, FROZEN) for buffer in layer.buffers()}
         buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved and id(buffer) not in still}
@@ -42,7 +56,6 @@ class Layout:
             shapes={name: tuple(p.shape) for name, p in module.named_parameters() if p.requires_grad},
             buffer_names=tuple(buffers),
             module_buffer_bytes=sum(buffer.nbytes for buffer in buffers.values()),
-            is_controlled=is_controlled,
         )
 
     @cached_property
@@ -55,12 +68,12 @@ class Layout:
 
     @property
     def buffer_bytes(self) -> int:
-        return self.module_buffer_bytes + 4 * self.size * self.is_controlled
+        return self.module_buffer_bytes + sum(extra.nbytes for extra in self.extras.values())
 
     def first(self, module: nn.Module, device: torch.device, version: int = 0) -> Weights:
         """The module's weights, with all that travels beside them."""
         built = self.read(module)
-        buffers = built.buffers | ({CONTROL: torch.zeros_like(built.vector)} if self.is_controlled else {})
+        buffers = built.buffers | as_buffers({name: extra.clone() for name, extra in self.extras.items()})
         return Weights(built.vector.to(device), {name: buffer.to(device) for name, buffer in buffers.items()}, version)
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
@@ -69,17 +82,18 @@ class Layout:
 
     def read(self, module: nn.Module) -> Weights:
         """A copy of the module's weights."""
-        parameters, buffers = (dict(module.named_parameters()), dict(module.named_buffers(remove_duplicate=False)))
+        import torch
+
+        parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers(remove_duplicate=False))
         return Weights(
             torch.cat([parameters[name].detach().reshape(-1) for name in self.shapes]),
             {name: buffers[name].detach().clone() for name in self.buffer_names},
         )
 
-    @torch.no_grad()
     def write(self, module: nn.Module, weights: Weights) -> None:
         parameters = dict(module.named_parameters())
         for name, value in self.views(weights.vector).items():
-            parameters[name].copy_(value)
+            parameters[name].detach().copy_(value)
         for name, value in weights.buffers.items():
-            if name != CONTROL:
-                module.get_buffer(name).copy_(value)
+            if not name.startswith(EXTRA):
+                module.get_buffer(name).detach().copy_(value)

@@ -14,8 +14,9 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedplat.core.errors import FedplatError, describe, for_the_server
 from fedplat.core.logs import logging_to
+from fedplat.deployment.site import Site
 from fedplat.flower.internals import ErrorCode
-from fedplat.flower.node.client import Site
+from fedplat.flower.node.client import ClientHandler
 from fedplat.flower.node.handler import reply_to
 from fedplat.flower.protocol import messages
 
@@ -55,7 +56,7 @@ def client_app(open_site: Callable[[Config], AbstractContextManager[Site]]) -> C
         began_s = time.monotonic()
         try:
             with flower_log(), open_site(context.node_config) as site:
-                return site.answer(message, began_s, threading.Event())
+                return ClientHandler(site).answer(message, began_s, threading.Event())
         except Exception as error:
             # Flower would send the error's text to the server.
             cause = str(error) if isinstance(error, FedplatError) else describe(error)
@@ -64,7 +65,7 @@ def client_app(open_site: Callable[[Config], AbstractContextManager[Site]]) -> C
 
     app.train()(answer)
     app.evaluate()(answer)
-    app.train(messages.AGAIN.partition(".")[2])(answer)
+    app.train(messages.FOLLOW_UP.partition(".")[2])(answer)
     for kind in (messages.HELLO, messages.SURVEY, messages.FAREWELL):
         app.query(kind.partition(".")[2])(answer)
     return app

@@ -8,32 +8,24 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.base import LocalTraining
-from fedplat.clients.uploads import Uploader
-from fedplat.compression import dense, wire
-from fedplat.compression.base import Compressor, Job, State
-from fedplat.compression.quantisers import Place
+from fedplat.compression import wire
+from fedplat.compression.base import Codec, CodecContext
 from fedplat.compression.sparsifiers import TopK
-from fedplat.core.messages import ANCHOR, Task, Upload
-from fedplat.core.updates import Updates
-from fedplat.core.weights import Weights
-from fedplat.pipeline.error_feedback import INDICES, RESIDUAL, UPDATE, VALUES, VOID, Sender
+from fedplat.core.messages import Upload
+from fedplat.pipeline.base import Outgoing
+from fedplat.pipeline.encode import Encode
+from fedplat.pipeline.error_feedback import INDICES, RESIDUAL, UPDATE, VALUES, VOID
 
 _DEVICES = ("cuda",)
 
 
-def uploader_for(codec: Compressor, local: LocalTraining) -> Uploader:
-    is_resident = local.device.type in _DEVICES and type(codec) is TopK and not local.layout.is_controlled
-    kind = _ResidentUploader if is_resident else Uploader
-    return kind(Sender(codec, local.layout.sizes), local.seed, local.settings.momentum)
+def suits(codec: Codec, device: torch.device) -> bool:
+    return device.type in _DEVICES and type(codec) is TopK
 
 
 def _largest(updates: Tensor, k: int) -> Tensor:
@@ -42,47 +34,51 @@ def _largest(updates: Tensor, k: int) -> Tensor:
     return keys.topk(k, sorted=False).indices.sort().values
 
 
-@dataclass(frozen=True)
-class _ResidentUploader(Uploader):
-    """Its drafts and states hold tensors, where others hold arrays."""
+class DeviceTopK(Encode):
+    """Its states hold tensors, where other codecs' hold arrays."""
+
+    codec: TopK
 
     @torch.no_grad()
-    def firsts(
-        self, tasks: Sequence[Task], chunk: Updates, kept: Sequence[State], weights: Weights
-    ) -> Iterator[tuple[Upload, State | None]]:
-        codec = self.sender.codec
-        assert isinstance(codec, TopK)
-        if tasks[0].model == ANCHOR:
-            yield from super().firsts(tasks, chunk, kept, weights)
+    def send(self, chunk: Outgoing) -> None:
+        if chunk.tasks[0].is_lossless:
+            super().send(chunk)
             return
-        updates, states = chunk.deltas().clone(), list(map(self._for_model, tasks, kept))
+        codec, tasks, updates = self.codec, chunk.tasks, chunk.updates.deltas().clone()
+        states = [self.for_model(task, state or {}) for task, state in zip(tasks, chunk.pending, strict=True)]
         for update, state in zip(updates, states, strict=True):
             if RESIDUAL in state:
                 update += torch.as_tensor(state[RESIDUAL], device=update.device) * float(np.float32(1 - codec.decay))
-        began, chosen = time.perf_counter(), _largest(updates, codec.k(updates.shape[1]))
-        found = chosen, updates.gather(1, chosen), updates.scatter(1, chosen, 0).square_().sum(1), chunk.losses
-        indices, values, unsent, losses = (tensor.cpu().numpy() for tensor in found)
-        select_s, buffers = (time.perf_counter() - began) / len(tasks), {n: b.cpu() for n, b in chunk.buffers.items()}
 
-        uploads, sent, sparse = list[Upload](), np.zeros_like(values), np.zeros(updates.shape[1], np.float32)
-        for row, (task, loss, squares) in enumerate(zip(tasks, losses.tolist(), unsent.tolist(), strict=True)):
-            beside = dense.write_buffers({name: rows[row] for name, rows in buffers.items()})
+        began = time.perf_counter()
+        chosen = _largest(updates, codec.k(updates.shape[1]))
+        indices, values = chosen.cpu().numpy(), updates.gather(1, chosen).cpu().numpy()
+        unsent_squares = updates.scatter(1, chosen, 0).square_().sum(1).tolist()
+        select_s = (time.perf_counter() - began) / len(tasks)
+
+        sent, sparse = np.zeros_like(values), np.zeros(updates.shape[1], np.float32)
+        rows = zip(tasks, chunk.updates.losses.tolist(), unsent_squares, self.buffer_bytes(chunk), strict=True)
+        for row, (task, loss, squares, beside) in enumerate(rows):
             if not (math.isfinite(loss) and math.isfinite(squares) and wire.is_tame(values[row])):
-                uploads.append(Upload(VOID.message + beside, loss, None, None))
+                chunk.uploads.append(Upload(VOID.message + beside, loss))
+                chunk.pending[row] = None
                 continue
-            job = Job(Place(self.seed, task.stream, task.client), self.sender.sizes, b"", self._room(task, beside))
             # The codec reads only the chosen entries, so an earlier client's may stay.
             sparse[indices[row]] = values[row]
-            encoded = codec.fit(sparse, indices[row][values[row] != 0], job)
+            context = CodecContext(self.place(task), self.sizes, budget_bytes=self.room(task, beside))
+            encoded = codec.fit(sparse, indices[row][values[row] != 0], context)
             assert encoded.packet is not None and encoded.packet.indices is not None  # noqa: PT018
             sent[row, indices[row].searchsorted(encoded.packet.indices)] = encoded.packet.values
             norm = math.sqrt(squares + wire.squared_norm(values[row] - sent[row])) if codec.feedback else None
-            uploads.append(Upload(encoded.message + beside, loss, select_s, norm))
+            chunk.uploads.append(Upload(encoded.message + beside, loss, select_s, norm))
+            chunk.pending[row] = {name: array for name, array in states[row].items() if name != RESIDUAL}
 
-        rows = zip(updates, chosen, torch.from_numpy(sent).to(updates.device), strict=True)
-        for upload, state, own in zip(uploads, states, rows, strict=True):
-            draft: dict[str, Any] = {name: array for name, array in state.items() if name != RESIDUAL}
-            if codec.feedback:
+        sent_values = torch.from_numpy(sent).to(updates.device)
+        for row, pending in enumerate(chunk.pending):
+            if pending is not None and codec.feedback:
                 # Copies, since a view would keep the whole chunk in memory.
-                draft |= {name: tensor.clone() for name, tensor in zip((UPDATE, INDICES, VALUES), own, strict=True)}
-            yield upload, draft if draft and upload.select_s is not None else None
+                pending |= {
+                    UPDATE: updates[row].clone(),
+                    INDICES: chosen[row].clone(),
+                    VALUES: sent_values[row].clone(),
+                }

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 
 from fedplat.compression import bits, dense, wire
-from fedplat.compression.base import Codec, Compressor, Dense
+from fedplat.compression.base import Codec, CodecContext
 from fedplat.compression.quantisers import Place
 from fedplat.compression.wire import Indexing
+from fedplat.compression.wire_codec import Dense
 from fedplat.core.errors import MessageError
 from fedplat.core.weights import Weights
-from fedplat.pipeline.error_feedback import Sender
+from fedplat.pipeline.error_feedback import ErrorFeedback
 
 
 def _place(seed: int, version: int) -> Place:
@@ -31,11 +32,11 @@ def _checksum(vector: Tensor) -> bytes:
     return zlib.crc32(vector.cpu().numpy().data).to_bytes(4, "little")
 
 
-def _stepped(vector: Tensor, messages: Iterable[tuple[int, bytes | memoryview]], seed: int) -> Tensor:
+def _stepped(codec: Codec, vector: Tensor, messages: Iterable[tuple[int, bytes | memoryview]], seed: int) -> Tensor:
     """`vector` after the steps that lead to some versions."""
     values = vector.cpu().numpy().copy()
     for version, message in messages:
-        wire.read(message, len(values), _place(seed, version)).add_to(values)
+        codec.read(message, CodecContext(_place(seed, version), [len(values)])).add_to(values)
     return torch.from_numpy(values).to(vector.device)
 
 
@@ -77,34 +78,34 @@ class Downlink:
 
     def note_received(self, versions: Mapping[int, int]) -> None:
         """A reply shows that a client has its task's version. One that did not reply is sent its steps again."""
-        if isinstance(self._codec, Compressor):
+        if not self._codec.is_plain:
             held, oldest = self._state.setdefault("held", {}), self._weights.version - len(self._state.get("steps", ()))
             held.update({client: version for client, version in versions.items() if version >= oldest})
 
     def publish(self, vector: Tensor) -> Tensor:
         """The next version of the model, as near to `vector` as the codec takes it."""
-        if not isinstance(self._codec, Compressor):
+        if self._codec.is_plain:
             return vector
         state, before, version = self._state, self._weights.vector, self._weights.version + 1
-        sender = Sender(self._codec, [len(vector)])
-        draft = sender.first((vector - before).cpu().numpy(), state.get("kept", {}), _place(self._seed, version))
-        if draft.state is None:
+        feedback = ErrorFeedback(self._codec, [len(vector)])
+        draft = feedback.compress((vector - before).cpu().numpy(), state.get("kept", {}), _place(self._seed, version))
+        if draft.pending is None:
             return torch.full_like(vector, np.nan)
-        state["kept"], steps = sender.settled(draft.state, used=True), state.setdefault("steps", [])
+        state["kept"], steps = feedback.commit(draft.pending, used=True), state.setdefault("steps", [])
         steps.append(bits.sized(draft.message))
         # Steps that add up to more than the model would never be sent.
         if (total := sum(map(len, steps))) > self._message_bytes:
             while total > self._message_bytes:
                 total -= len(steps.pop(0))
             state["held"] = {c: held for c, held in state.get("held", {}).items() if held >= version - len(steps)}
-        return _stepped(before, [(version, draft.message)], self._seed)
+        return _stepped(self._codec, before, [(version, draft.message)], self._seed)
 
 
 class Stale(MessageError):
     """The client's copy of the model is not one that the steps start from, so it needs the whole model."""
 
 
-def receive(payload: bytes, version: int, copy: Weights | None, like: Weights, seed: int) -> Weights:
+def receive(codec: Codec, payload: bytes, version: int, copy: Weights | None, like: Weights, seed: int) -> Weights:
     """A client's side: the model of `version`, from a whole one or from its `copy` and the steps since."""
     message, buffers = dense.split(payload, like)
     reader = bits.Reader(message)
@@ -115,7 +116,7 @@ def receive(payload: bytes, version: int, copy: Weights | None, like: Weights, s
     if copy is None or not since <= copy.version <= since + count == version:
         raise Stale("it has no copy of the model that the steps start from")
     steps = [(since + 1 + number, reader.sized()) for number in range(count)]
-    vector = _stepped(copy.vector, steps[copy.version - since :], seed)
+    vector = _stepped(codec, copy.vector, steps[copy.version - since :], seed)
     if reader.take(4) != _checksum(vector):
         raise Stale("its copy of the model is not the server's")
     reader.end()

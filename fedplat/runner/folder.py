@@ -20,6 +20,8 @@ from fedplat.core.files import LOCK, PathLike, is_vacant, locked, numbered_folde
 from fedplat.reports.run import load_run
 from fedplat.runner import migrations
 
+#: The entry of a run's identity that stands for its data.
+DATA_HASH = "the data"
 _HEADING = "# Written by fedplat: every setting of this run."
 # These keys may differ on a resume. The data's own hash stands in for its path.
 _FREE = re.compile(

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedplat.clients.engines.base import LocalTraining
-from fedplat.config import compatibility
+from fedplat.compression.base import Codec
 from fedplat.config.experiment import Experiment
 from fedplat.core import provenance, seeding
-from fedplat.core.errors import InputError, describe
+from fedplat.core.errors import InputError, RunError, describe
 from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT
-from fedplat.core.weights import Layout
+from fedplat.core.weights import WHOLE, Layout
 from fedplat.data.attacks import Attackers
 from fedplat.data.federated import FederatedData, Samples, example, label_counts
 from fedplat.data.preprocessing import LoadOptions, Preprocessing
@@ -29,13 +29,12 @@ from fedplat.data.views import viewed
 from fedplat.models import cost, pretrained
 from fedplat.models.checks import check_fit, smallest_batch
 from fedplat.models.clone import first_copy, structure
+from fedplat.models.cost import ModelCost
 from fedplat.models.registry import call_builder
-from fedplat.runner import task
-from fedplat.runner.factorising import LowRank, low_rank_of
-from fedplat.runner.folder import identity_of
-from fedplat.server.sealing import DATA_HASH
+from fedplat.runner import privacy, task
+from fedplat.runner.folder import DATA_HASH, identity_of
+from fedplat.runner.variants import Variant, variants_of
 from fedplat.simulation.population import SimulatedPopulation
-from fedplat.strategies.clustering.base import Tiers
 
 log = logging.getLogger("fedplat")
 
@@ -50,38 +49,45 @@ _CLIENTS_SHOWN, _CLIENTS_NAMED = 100, 100_000
 class Prepared:
     #: With the number of clients that the data has.
     experiment: Experiment
-    local: LocalTraining
-    cost: cost.ModelCost
+    variants: dict[str, Variant]
     input_shape: tuple[int, ...]
     identity: dict[str, Any]
-    low_rank: LowRank | None = None
+
+    @property
+    def local(self) -> LocalTraining:
+        return self.variants[WHOLE].local
+
+    @property
+    def cost(self) -> ModelCost:
+        return self.variants[WHOLE].cost
 
     def description(self) -> dict[str, Any]:
         """What setup.json says of the model, the data and the software."""
         data, sizes, device = self.local.data, self.local.data.sizes, self.local.device
         shown = np.unique(np.linspace(0, len(sizes) - 1, _CLIENTS_SHOWN).astype(int))
-        is_private = self.experiment.privacy.noise is not None
-        shown = shown[: 0 if is_private or not data.class_names else None]
-        # A hash of the data would tell whether a guess at it is right.
-        identity = {key: value for key, value in self.identity.items() if not (is_private and key == DATA_HASH)}
+        shown = shown if data.class_names else shown[:0]
+        others = {
+            v.name: v.reshaped.facts | {"parameters": v.cost.trainable} for v in self.variants.values() if v.reshaped
+        }
         return {
             "format": RUN_FORMAT,
             **provenance.provenance(torch.cuda.get_device_name(device) if device.type == "cuda" else None),
-            "data_hash": identity.get(DATA_HASH),
+            "data_hash": self.identity[DATA_HASH],
             "device": str(device),
             "threads": torch.get_num_threads(),
             "parameters": self.cost.trainable,
-            "factorised": self.low_rank and {"ranks": self.low_rank.ranks, "parameters": self.low_rank.cost.trainable},
+            "factorised": None,
+            **others,
             "output_kind": self.local.evaluator.criterion.output_kind,
             "sample_flops": self.cost.sample_flops,
             "clients": len(sizes),
-            "samples": None if is_private else int(sizes.sum()),
-            "client_names": [] if is_private else list(data.names[:_CLIENTS_NAMED]),
+            "samples": int(sizes.sum()),
+            "client_names": list(data.names[:_CLIENTS_NAMED]),
             "class_names": list(data.class_names),
             "label_counts": dict(
                 zip(map(str, shown), label_counts(data, shown.tolist()) if len(shown) else [], strict=True)
             ),
-            "identity": identity,
+            "identity": self.identity,
         }
 
 
@@ -97,13 +103,13 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
         log.warning("There is no test_data, so the model is not evaluated.")
     inputs = (examples := example(data, 4)).inputs
     local, model_cost = local_training(experiment, model, data, examples, device)
-    if experiment.privacy.noise is not None:
-        compatibility.check(experiment, local.layout)
+    if experiment.privacy.is_on:
+        privacy.check(experiment, local.layout)
     identity = identity_of(experiment) | {DATA_HASH: data.fingerprint(), "the model": structure(local.module)}
     if (trace := experiment.fleet.availability.trace) and Path(trace).is_file():
         identity["the availability trace"] = hashlib.sha256(Path(trace).read_bytes()).hexdigest()
-    low_rank = low_rank_of(experiment.strategy.transform, local, inputs) if experiment.baseline == "none" else None
-    return Prepared(experiment, local, model_cost, tuple(inputs.shape[1:]), identity, low_rank)
+    variants = variants_of(Variant(local, model_cost), experiment.strategy_at_work.transform, inputs)
+    return Prepared(experiment, variants, tuple(inputs.shape[1:]), identity)
 
 
 def local_training(
@@ -113,7 +119,7 @@ def local_training(
     examples: Samples,
     device: torch.device,
     is_client: bool = False,
-) -> tuple[LocalTraining, cost.ModelCost]:
+) -> tuple[LocalTraining, ModelCost]:
     """Build the model, and try it on four `examples`. A client needs the first weights only for what is never sent."""
     seed, train, inputs, known = experiment.seed, experiment.train, examples.inputs, data.preprocessing
     criterion = task.criterion_of(experiment, known)
@@ -132,9 +138,26 @@ def local_training(
             check_fit(module, inputs[:3], criterion)
         evaluator = task.evaluator_of(experiment, known, criterion, module, original, examples)
         model_cost, smallest = cost.measure(module, inputs), smallest_batch(module, inputs)
-    objective = experiment.strategy.objective
-    layout, view = Layout.of(module, objective.is_controlled), client_view(experiment, data).to(device)
-    return LocalTraining(module, layout, view, train, objective, seed, device, smallest, evaluator), model_cost
+    algorithm = experiment.strategy_at_work.objective
+    layout, view = algorithm.with_extras(Layout.of(module)), client_view(experiment, data).to(device)
+    _try_codecs(experiment, layout)
+    return LocalTraining(module, layout, view, train, algorithm, seed, device, smallest, evaluator), model_cost
+
+
+def _try_codecs(experiment: Experiment, layout: Layout) -> None:
+    """A user's codec finds its length by encoding and decoding, so a fault in it shows here."""
+    for key in ("codec", "downlink"):
+        codec: Codec = getattr(experiment.strategy_at_work, key)
+        try:
+            length = codec.expected_bytes(layout.size)
+        except Exception as error:
+            cause = str(error) if isinstance(error, RunError) else f"{codec.kind} raised {describe(error)}"
+            raise InputError(f"strategy.{key}: on a trial update, {cause}") from error
+        if length > (most := codec.most_bytes(layout.size)):
+            raise InputError(
+                f"strategy.{key}: {codec.kind} makes messages of {length:,} bytes, and a server would refuse more "
+                f"than {most:,}. Give it a most_bytes that allows them."
+            )
 
 
 def _check_columns(earlier: Path, known: Preprocessing) -> None:
@@ -147,9 +170,9 @@ def _check_columns(earlier: Path, known: Preprocessing) -> None:
         )
 
 
-def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], model_cost: cost.ModelCost) -> SimulatedPopulation:
+def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], model_cost: ModelCost) -> SimulatedPopulation:
     strategy = experiment.strategy
-    sharing = 0 if isinstance(strategy.clustering, Tiers) else strategy.schedule.cohort_size(experiment.wanted)
+    sharing = 0 if strategy.clustering.has_edges else strategy.schedule.cohort_size(experiment.wanted)
     return SimulatedPopulation(experiment.fleet, sizes, model_cost, experiment.train.moments, experiment.seed, sharing)
 
 

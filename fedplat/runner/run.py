@@ -6,11 +6,8 @@ import errno
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
-from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.core import run_format
 from fedplat.core.errors import DivergedError, RunError
@@ -23,15 +20,18 @@ from fedplat.reports.html import check_replaceable
 from fedplat.reports.page import write_report
 from fedplat.reports.run import Run, load_run
 from fedplat.runner import folder as folders
-from fedplat.runner import migrations
+from fedplat.runner import migrations, variants
+from fedplat.runner.backend import Backend, Connected, RunStart
 from fedplat.runner.baselines import Baseline
 from fedplat.runner.prepare import LoadData, PassedModel, Prepared, prepare
-from fedplat.runner.simulated import Opening, Simulator, Stage, Venue
-from fedplat.runner.variants import Phases, fill
+from fedplat.runner.privacy import PrivateRecords
+from fedplat.runner.simulated import Simulator
 from fedplat.server import writer
 from fedplat.server.checkpoint import Checkpoint
-from fedplat.server.record_filters import Anonymous
-from fedplat.server.run import Course, Round
+from fedplat.server.evaluation import GlobalModel
+from fedplat.server.record_filters import RecordFilter
+from fedplat.server.run import Round, RoundRunner
+from fedplat.server.state import Server, ServerState
 from fedplat.server.stopping import Evaluation
 
 log = logging.getLogger("fedplat")
@@ -47,11 +47,11 @@ def run_experiment(
     model: PassedModel | None = None,
     load_data: LoadData | None = None,
     on_round: Callable[[Round], object] | None = None,
-    venue: Venue | None = None,
+    backend: Backend | None = None,
     starting: Callable[[Path], AbstractContextManager[object]] = nullcontext,
 ) -> Run:
     """`starting` is entered as soon as the folder is the run's, before any data is read."""
-    venue = venue or (Simulator() if experiment.baseline == "none" else Baseline())
+    backend = backend or (Simulator() if experiment.baseline == "none" else Baseline())
     with folders.claimed(folder, resume), disk_errors(folder), starting(folder):
         path = folder / run_format.CHECKPOINT
         checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
@@ -62,79 +62,89 @@ def run_experiment(
         with torch_threads(experiment.engine.threads or (checkpoint.threads if checkpoint else None)):
             prepared = prepare(experiment, model, load_data)
             experiment = prepared.experiment
-            prepared.identity["mode"] = str(venue.mode)
-            past = _restore(experiment, prepared, checkpoint, folder)
+            prepared.identity["mode"] = str(backend.mode)
+            start = RunStart(prepared, checkpoint, _restore(prepared, checkpoint, folder), folder)
             try:
-                with venue.open(opening := Opening(experiment, prepared, checkpoint, past, folder)) as stage:
-                    course = _course(opening, venue.mode, stage, on_round)
-                    folders.store_experiment(folder, experiment)
-                    for outdated in (run_format.SUMMARY, run_format.REPORT, run_format.CLUSTERS):
-                        (folder / outdated).unlink(missing_ok=True)
-                    setup = prepared.description() | {"mode": venue.mode} | asdict(stage.choice) | stage.facts
-                    setup["first_release"] = migrations.first_release(folder)
-                    if experiment.privacy.noise is not None:
-                        # It is chosen by the clients' sizes.
-                        setup["tuning"] = {}
-                    write_atomically(folder / run_format.PREPROCESSING, prepared.local.data.preprocessing.as_json())
-                    write_json(folder / run_format.SETUP, setup)
-                    course.run(past, checkpoint.tasks_bytes if checkpoint else 0)
+                with backend.open(start) as connected:
+                    runner = _runner(start, backend.mode, connected, on_round)
+                    _write_setup(start, backend.mode, connected, runner.filters)
+                    runner.run(start.past, checkpoint.tasks_bytes if checkpoint else 0)
             except DivergedError:
                 open_run(folder, experiment)
                 raise
         return open_run(folder, experiment)
 
 
-def _restore(
-    experiment: Experiment, prepared: Prepared, checkpoint: Checkpoint | None, folder: Path
-) -> list[RoundRecord]:
-    """Put the checkpoint's weights into the prepared module, and return the rounds that led to them."""
+def _restore(prepared: Prepared, checkpoint: Checkpoint | None, folder: Path) -> list[RoundRecord]:
+    """Put the checkpoint's weights into the prepared modules, and return the rounds that led to them."""
+    rounds = prepared.experiment.rounds
     if checkpoint is None:
-        folders.check_start_over(folder, prepared.identity, experiment.rounds)
+        folders.check_start_over(folder, prepared.identity, rounds)
         return []
     folders.check_same(checkpoint.identity, prepared.identity, folder / run_format.CHECKPOINT)
-    folders.check_not_shorter(folder, checkpoint.round, experiment.rounds)
-    fill(prepared.local.module, checkpoint.model)
-    if prepared.low_rank:
-        fill(prepared.low_rank.local.module, checkpoint.model)
+    folders.check_not_shorter(folder, checkpoint.round, rounds)
+    for variant in prepared.variants.values():
+        variants.fill(variant.local.module, checkpoint.model)
     return writer.read_until(folder, checkpoint.round, checkpoint.tasks_bytes)
 
 
-def _course(opening: Opening, mode: Mode, stage: Stage, on_round: Callable[[Round], object] | None) -> Course:
-    experiment, prepared, phases = opening.experiment, opening.prepared, Phases(opening, stage)
-    state, server, model = phases.begin()
+def _write_setup(start: RunStart, mode: Mode, connected: Connected, filters: Sequence[RecordFilter]) -> None:
+    folder, prepared, choice = start.folder, start.prepared, connected.choice
+    folders.store_experiment(folder, start.experiment)
+    for outdated in (run_format.SUMMARY, run_format.REPORT, run_format.CLUSTERS):
+        (folder / outdated).unlink(missing_ok=True)
+    engine = {"mode": mode, "engine": choice.engine, "fallback": choice.fallback, "tuning": choice.tuning}
+    setup = prepared.description() | engine | connected.facts | {"first_release": migrations.first_release(folder)}
+    for record_filter in filters:
+        setup = record_filter.setup(setup)
+    write_atomically(folder / run_format.PREPROCESSING, prepared.local.data.preprocessing.as_json())
+    write_json(folder / run_format.SETUP, setup)
+
+
+def _runner(
+    start: RunStart, mode: Mode, connected: Connected, on_round: Callable[[Round], object] | None
+) -> RoundRunner:
+    experiment, prepared, checkpoint, local = start.experiment, start.prepared, start.checkpoint, start.variant.local
+    state = ServerState(local.layout.first(local.module, local.device, checkpoint.version if checkpoint else 0))
+    if checkpoint:
+        state.restore(checkpoint)
+
+    def reshape(server: Server) -> tuple[Server, GlobalModel] | None:
+        for variant in prepared.variants.values():
+            if variant.reshaped and variant.reshaped.after_round == state.round:
+                variants.switch(server, state, variant.local, variant.reshaped)
+                return connected.server(variant.local, state), variant.global_model(connected.choice)
+        return None
 
     def pooled_labels(clients: Sequence[int], round: int) -> list[int]:
         counts = label_counts(in_round(prepared.local.data, round), clients[:: len(clients) // _POOLED_CLIENTS + 1])
         return [sum(column) for column in zip(*counts, strict=True)]
 
     def after_round(info: Round) -> None:
-        stage.on_round(info)
+        connected.on_round(info)
         if on_round is not None:
             on_round(info)
 
-    is_dry, is_private = mode is Mode.DRY_RUN, experiment.privacy.noise is not None
-    anonymous = [Anonymous(partial(experiment.privacy.epsilon, compatibility.chance(experiment)))] if is_private else []
-    return Course(
-        server=server,
+    is_dry = mode is Mode.DRY_RUN
+    return RoundRunner(
+        server=connected.server(local, state),
         state=state,
-        model=model,
+        model=start.variant.global_model(connected.choice),
         test=None if is_dry else prepared.local.data.test,
         rounds=experiment.rounds,
         evaluation=Evaluation(every=0) if is_dry else experiment.evaluate,
-        output=stage.output,
-        folder=opening.folder,
+        output=experiment.output,
+        folder=start.folder,
         identity=prepared.identity,
         mode=mode,
-        choice=stage.choice,
+        choice=connected.choice,
         on_round=after_round,
-        labels=pooled_labels if stage.has_labels and prepared.local.data.class_names else None,
-        estimated=stage.facts.get("up_bytes_estimated", False),
-        redactions=[*stage.redactions, *anonymous],
-        has_key=is_private,
-        withholds_records=experiment.privacy.withholds_records and not is_dry,
-        check_replies=stage.check_replies,
-        gather=stage.gather,
-        reshape=phases.reshape,
+        labels=pooled_labels if connected.has_labels and prepared.local.data.class_names else None,
+        estimated=connected.facts.get("up_bytes_estimated", False),
+        filters=[*connected.filters, *([PrivateRecords(experiment, is_dry)] if experiment.privacy.is_on else [])],
+        check_replies=connected.check_replies,
+        gather=connected.gather,
+        reshape=reshape,
     )
 
 

@@ -78,10 +78,9 @@ def _from_tables(
     seed: int,
     reading: LoadOptions,
 ) -> FederatedData:
-    from fedplat.flower.protocol.messages import Survey
     from fedplat.flower.server.messenger import Messenger
     from fedplat.flower.server.table_statistics import survey
-    from fedplat.runner.policy import offer_of
+    from fedplat.runner.job import offered_job
 
     if test is not None and not test.exists():
         raise InputError(f"test_data: there is no file {test}.")
@@ -94,8 +93,7 @@ def _from_tables(
                 "data.preprocessing: clients behind edges are not asked for statistics. Name a file from "
                 "`fedplat inspect --save` here, on the server and on each edge."
             )
-        question = Survey.of(offer_of(experiment), reading, seed)
         messenger, wanted = Messenger(asking.grid, deploy.silence_s), deploy.min_clients or clients
-        tally = survey(messenger, question, clients, wanted, deploy.wait_s, asking.status_file)
+        tally = survey(messenger, offered_job(experiment), clients, wanted, deploy.wait_s, asking.status_file)
         known = tally.preprocessing(reading.task == "regression", table)
     return _stand_in(known, table.new_samples(test, known, True, True)[0] if test else None)

@@ -1,184 +1,126 @@
-"""Where a run's clients are. The simulator is one venue, and a deployment another."""
+"""The backends of simulated clients: the simulator, and its dry run."""
 
 from __future__ import annotations
 
 import logging
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from fedplat.clients.engines import select
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.settings import Choice
 from fedplat.clients.reporting import Reporter
-from fedplat.clients.state.spilling import FeedbackStore
-from fedplat.compression.base import Compressor
+from fedplat.clients.runtime import ClientRuntime
+from fedplat.clients.state.spilling import SpillingStore
+from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
-from fedplat.core.run_format import FEEDBACK, Mode, RoundRecord
-from fedplat.core.transport import Transport
+from fedplat.core.run_format import FEEDBACK, Mode
 from fedplat.data.views import View
-from fedplat.models.cost import ModelCost
-from fedplat.pipeline.attack import Tampering
-from fedplat.pipeline.device_topk import uploader_for
-from fedplat.runner.factorising import LowRank
+from fedplat.pipeline.base import Pipeline
+from fedplat.runner.backend import Connected, RunStart
 from fedplat.runner.prepare import Prepared, fleet_of
-from fedplat.server import record_filters
-from fedplat.server.checkpoint import Checkpoint
-from fedplat.server.lanes import RealEdges
-from fedplat.server.output import Output
-from fedplat.server.strategy import Strategy
-from fedplat.simulation import dry_run, heterogeneity
-from fedplat.simulation.compressing import CompressingTransport
-from fedplat.simulation.transport import SimulatedTransport
+from fedplat.runner.strategy import pipeline_of, server_of, with_edges
+from fedplat.runner.variants import Variant
+from fedplat.server.record_filters import Untrained
+from fedplat.server.state import Server, ServerState
+from fedplat.simulation import heterogeneity
+from fedplat.simulation.dry_run import IdleEngine
+from fedplat.simulation.fleet import Fleet
+from fedplat.simulation.transport import SimulatedClients, SimulatedTransport
+from fedplat.strategies.aggregators import Mean
+from fedplat.strategies.optimizers import Sgd
 
 log = logging.getLogger("fedplat")
-
-
-@dataclass(frozen=True)
-class Opening:
-    """A run that is about to begin or go on."""
-
-    experiment: Experiment
-    prepared: Prepared
-    checkpoint: Checkpoint | None
-    past: list[RoundRecord]
-    folder: Path
-
-    @property
-    def clock_s(self) -> float:
-        return self.past[-1].clock_s if self.past else 0.0
-
-    @property
-    def clients(self) -> dict[str, Any]:
-        """What the transport had the checkpoint keep."""
-        return self.checkpoint.clients if self.checkpoint else {}
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Clients that are ready for rounds."""
-
-    transport: Transport
-    #: Has the clients go on with a factorised model, and gives the transport for that.
-    factorise: Callable[[LowRank], Transport]
-    choice: Choice
-    output: Output
-    #: What setup.json says of the clients.
-    facts: dict[str, Any]
-    gather: Callable[[threading.Event], None] | None = None
-    on_round: Callable[[RoundRecord], None] = lambda record: None
-    edges: RealEdges | None = None
-    #: Whether the prepared data is the clients' own, so that the run's files can show their labels.
-    has_labels: bool = True
-    #: What the loop runs in place of the experiment's strategy.
-    strategy: Strategy | None = None
-    wanted: int | None = None
-    redactions: Sequence[record_filters.Redact] = ()
-    check_replies: Callable[[bool], None] = lambda is_ending: None
-
-
-class Venue(Protocol):
-    @property
-    def mode(self) -> Mode: ...
-
-    def open(self, opening: Opening) -> AbstractContextManager[Stage]: ...
 
 
 class Simulator:
     mode = Mode.SIMULATION
 
     @contextmanager
-    def open(self, opening: Opening) -> Iterator[Stage]:
-        experiment, prepared, checkpoint = opening.experiment, opening.prepared, opening.checkpoint
-        strategy, settings = experiment.strategy, experiment.engine
+    def open(self, start: RunStart) -> Iterator[Connected]:
+        experiment, checkpoint, facts = start.experiment, start.checkpoint, _fleet_facts(start)
         earlier = Choice(checkpoint.engine, checkpoint.fallback, checkpoint.tuning) if checkpoint else None
-        facts = _fleet_facts(opening)
-        choice = engine_for(prepared, earlier)
-        # A run with no rounds left is only reopened, which it can be once its feedback has been deleted.
-        is_due = len(opening.past) < experiment.rounds
-        folder, budget_bytes = opening.folder / FEEDBACK, settings.feedback_mb * 1e6
-        store = FeedbackStore(folder, budget_bytes, len(opening.past), opening.clients) if is_due else None
+        choice = engine_for(start.prepared, earlier)
 
-        def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
-            codec, layout, population = strategy.uplink, local.layout, fleet_of(experiment, local.data.sizes, cost)
-            up_bytes = codec.upload_bytes(layout)
-            engine, reporter = select.build(choice, local, cost), _reporter(experiment, local)
-            if isinstance(local.data, View) and local.data.attackers and experiment.attack.changes_updates:
-                engine = Tampering(engine, local.data.attackers)
-            common = population, engine, up_bytes, experiment.fleet, clock_s, reporter
-            if store is None or not isinstance(codec, Compressor):
-                return SimulatedTransport(*common)
-            return CompressingTransport(*common, uploader_for(codec, local), store)
+        def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
+            local, up_bytes = variant.local, experiment.strategy.codec.upload_bytes(variant.local.layout)
+            engine, pipeline = select.build(choice, local, variant.cost), pipeline_of(experiment, local, True)
+            runtime = ClientRuntime(local, engine, pipeline, store, _reporter(experiment, local))
+            return SimulatedClients(fleet_of(experiment, local.data.sizes, variant.cost), runtime, lambda _: up_bytes)
 
-        def factorise(low_rank: LowRank) -> Transport:
-            if store is not None:
-                store.forget_until(low_rank.warmup)
-            return transport_for(low_rank.local, low_rank.cost, transport.now())
+        def server(local: LocalTraining, state: ServerState) -> Server:
+            return with_edges(server_of(experiment, local, transport), state, experiment.fleet.relay_s)
 
-        transport = transport_for(prepared.local, prepared.cost, opening.clock_s)
-        yield Stage(transport, factorise, choice, experiment.output, facts)
+        transport = simulated_transport(start, experiment.fleet, clients_of)
+        yield Connected(server, choice, facts)
 
 
 class DryRun:
-    """The simulator's fleet and clock, with clients that do not train."""
+    """The simulator's fleet and clock, with clients that neither train nor encode."""
 
     mode = Mode.DRY_RUN
 
     @contextmanager
-    def open(self, opening: Opening) -> Iterator[Stage]:
-        experiment, prepared = opening.experiment, opening.prepared
-        experiment.check_dry()
-        strategy = dry_run.stand_in(experiment.strategy)
+    def open(self, start: RunStart) -> Iterator[Connected]:
+        compatibility.check_dry(experiment := start.experiment)
+        codec = experiment.strategy.codec
 
-        def transport_for(local: LocalTraining, cost: ModelCost, clock_s: float) -> SimulatedTransport:
-            population, up_bytes = (
-                fleet_of(experiment, local.data.sizes, cost),
-                strategy.codec.upload_bytes(local.layout),
-            )
-            kind = dry_run.BudgetedTransport if strategy.codec.is_adjustable else SimulatedTransport
-            return kind(
-                population, dry_run.IdleEngine(), up_bytes, experiment.fleet, clock_s, _reporter(experiment, local)
+        def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
+            local, full = variant.local, codec.upload_bytes(variant.local.layout)
+            return SimulatedClients(
+                fleet_of(experiment, local.data.sizes, variant.cost),
+                ClientRuntime(local, IdleEngine(), Pipeline(), store, _reporter(experiment, local)),
+                lambda task: min(full, task.plan.budget_bytes or full) if codec.is_adjustable else full,
             )
 
-        def factorise(low_rank: LowRank) -> Transport:
-            return transport_for(low_rank.local, low_rank.cost, transport.now())
+        def server(local: LocalTraining, state: ServerState) -> Server:
+            real = server_of(experiment, local, transport)
+            # These only touch updates, and others could cost time or fail on zeros.
+            strategy = real.strategy.model_copy(update={"aggregator": Mean(), "optimizer": Sgd()})
+            return with_edges(replace(real, strategy=strategy, pipeline=Pipeline()), state, experiment.fleet.relay_s)
 
-        transport = transport_for(prepared.local, prepared.cost, opening.clock_s)
-        facts = _fleet_facts(opening) | {"up_bytes_estimated": dry_run.is_estimated(experiment.strategy)}
-        yield Stage(
-            transport,
-            factorise,
-            Choice("none"),
-            experiment.output,
-            facts,
-            strategy=strategy,
-            redactions=[record_filters.untrained],
-        )
+        transport = simulated_transport(start, experiment.fleet, clients_of)
+        facts = _fleet_facts(start) | {"up_bytes_estimated": not codec.is_plain}
+        yield Connected(server, Choice("none"), facts, [Untrained()])
+
+
+def simulated_transport(
+    start: RunStart, fleet: Fleet, clients_of: Callable[[Variant, SpillingStore], SimulatedClients]
+) -> SimulatedTransport:
+    done, budget_bytes = len(start.past), start.experiment.engine.feedback_mb * 1e6
+    store = SpillingStore(start.folder / FEEDBACK, budget_bytes, done, start.saved)
+    if done < start.experiment.rounds:
+        store.reopen()
+
+    def named(name: str) -> SimulatedClients:
+        if (variant := start.prepared.variants[name]).reshaped:
+            store.forget_until(variant.reshaped.after_round)
+        return clients_of(variant, store)
+
+    return SimulatedTransport(fleet, named, start.variant.name, store, start.clock_s)
 
 
 def engine_for(prepared: Prepared, earlier: Choice | None = None) -> Choice:
-    """One for both forms of a model that will be factorised, tuned for the later."""
+    """One for all variants of the model, tuned for the last."""
     experiment = prepared.experiment
-    choice = select.choose(experiment.engine, prepared.local, prepared.cost, experiment.wanted, earlier)
-    if (low_rank := prepared.low_rank) and choice.engine == "batched":
-        choice = select.choose(experiment.engine, low_rank.local, low_rank.cost, experiment.wanted, earlier)
+    for variant in prepared.variants.values():
+        choice = select.choose(experiment.engine, variant.local, variant.cost, experiment.wanted, earlier)
+        if choice.engine != "batched":
+            break
     return choice
 
 
 def _reporter(experiment: Experiment, local: LocalTraining) -> Reporter:
-    return Reporter(local, experiment.strategy.clustering.label_noise or 0.0, experiment.seed)
+    return Reporter(local, experiment.strategy.clustering.label_noise, experiment.seed)
 
 
-def _fleet_facts(opening: Opening) -> dict[str, Any]:
-    experiment, data = opening.experiment, opening.prepared.local.data
-    population = fleet_of(experiment, data.sizes, opening.prepared.cost)
+def _fleet_facts(start: RunStart) -> dict[str, Any]:
+    experiment, data = start.experiment, start.prepared.local.data
+    population = fleet_of(experiment, data.sizes, start.prepared.cost)
     if (asked := experiment.strategy.schedule.cohort_size(experiment.wanted)) > (able := len(population.able)):
         log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
-    if experiment.privacy.noise is not None:
-        return {"selectable_clients": experiment.data.clients}
     attackers = sorted(data.attackers.members) if isinstance(data, View) and data.attackers else []
     measured = heterogeneity.measure(data, population, experiment.train.batch_size)
     return {"selectable_clients": able, "heterogeneity": measured, "attackers": attackers}

@@ -19,7 +19,7 @@ from fedplat.data.file_sources import Files
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.site_data import SiteData, load_site_data
 from fedplat.data.tables.settings import Table
-from fedplat.flower.protocol import terms
+from fedplat.deployment.signature import partition_hash
 from fedplat.runner.prepare import client_view
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def held(experiment: Experiment, client: int, data: SiteData | None) -> Held:
         if client >= len(whole.sizes):
             raise InputError(f"--number: found {client}, but the data's clients run from 0 to {len(whole.sizes) - 1}.")
         own, experiment = shard_of(whole, client), experiment.counted(len(whole.sizes))
-        partition = terms.partition_hash(client_view(experiment, whole), client)
+        partition = partition_hash(client_view(experiment, whole), client)
         return Held(experiment, lambda known: own, whole.preprocessing, example(whole, 4), partition)
     if isinstance(source, Files) and path is not None:
         if not path.exists():

@@ -42,7 +42,8 @@ def criterion_of(experiment: Experiment, known: Preprocessing) -> Criterion:
     if known.task == "regression" and (evaluate.target_accuracy or evaluate.plateau_rounds):
         raise InputError("evaluate: a target or a plateau is of accuracy, which regression does not have.")
     if known.task == "regression" and experiment.strategy.clustering.label_noise is not None:
-        raise InputError("strategy.clustering: balanced needs classes, which regression does not have. Use random.")
+        kind = experiment.strategy.clustering.kind
+        raise InputError(f"strategy.clustering: {kind} needs classes, which regression does not have. Use random.")
     return Criterion(known.task, known.outputs, None if task.loss is None else _function("task.loss", task.loss))
 
 

@@ -1,82 +1,74 @@
-"""Gives the round loop its server and model: at the start, after a resume, and when Pufferfish's warm-up ends."""
+"""A run's model as the user built it, and any other variant that a transform makes of it."""
 
 from __future__ import annotations
 
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 
 from fedplat.clients.engines.base import LocalTraining
-from fedplat.config import compatibility
-from fedplat.core.transport import Transport
-from fedplat.core.weights import CONTROL
-from fedplat.models.cost import ModelCost
-from fedplat.models.transforms.low_rank import split_weights
-from fedplat.runner.simulated import Opening, Stage
+from fedplat.clients.engines.settings import Choice
+from fedplat.core import seeding
+from fedplat.core.weights import WHOLE, Layout
+from fedplat.models.cost import ModelCost, measure
+from fedplat.models.transforms.base import Reshaped, Transform
 from fedplat.server.evaluation import GlobalModel
-from fedplat.server.in_flight import InFlight
-from fedplat.server.lanes import Server
-from fedplat.server.state import ServerState
+from fedplat.server.state import Server, ServerState
 
 events = logging.getLogger("fedplat.events")
 
 
+@dataclass(frozen=True)
+class Variant:
+    local: LocalTraining
+    cost: ModelCost
+    #: None for the model as the user built it.
+    reshaped: Reshaped | None = None
+
+    @property
+    def name(self) -> str:
+        return self.reshaped.name if self.reshaped else WHOLE
+
+    def global_model(self, choice: Choice) -> GlobalModel:
+        to_whole = self.reshaped.to_whole if self.reshaped else lambda module: module.state_dict()
+        return GlobalModel(self.local, self.cost, choice, to_whole)
+
+
+def variants_of(whole: Variant, transform: Transform, inputs: Tensor) -> dict[str, Variant]:
+    """By name, in the order of their rounds. All are made now, so that what is wrong with one shows before the run."""
+    local = whole.local
+    with seeding.seeded_torch(local.seed, "factors"), torch.enable_grad():
+        if (reshaped := transform.reshaped(local.module, inputs, local.evaluator)) is None:
+            return {WHOLE: whole}
+        cost = measure(reshaped.module, inputs)
+    layout = local.algorithm.with_extras(Layout.of(reshaped.module))
+    variant = Variant(replace(local, module=reshaped.module, layout=layout), cost, reshaped)
+    return {WHOLE: whole, variant.name: variant}
+
+
+def variant_in(variants: Mapping[str, Variant], round: int) -> Variant:
+    return [v for v in variants.values() if v.reshaped is None or v.reshaped.after_round < round][-1]
+
+
 def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Copy in those of `tensors` that the module has. Its other form, whole or factorised, has the rest."""
+    """Copy in those of `tensors` that the module has. Another variant has the rest."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if name in tensors:
             tensor.detach().copy_(tensors[name])
 
 
-@dataclass
-class Phases:
-    opening: Opening
-    stage: Stage
-
-    def begin(self) -> tuple[ServerState, Server, GlobalModel]:
-        """The prepared modules hold the checkpoint's weights by now."""
-        prepared, checkpoint, low_rank = self.opening.prepared, self.opening.checkpoint, self.opening.prepared.low_rank
-        if low_rank and checkpoint and checkpoint.round > low_rank.warmup:
-            local, cost, transport = low_rank.local, low_rank.cost, self.stage.factorise(low_rank)
-        else:
-            local, cost, transport = prepared.local, prepared.cost, self.stage.transport
-        state = ServerState(local.layout.first(local.module, local.device, checkpoint.version if checkpoint else 0))
-        if checkpoint:
-            state.round, state.parts = checkpoint.round, defaultdict(dict, checkpoint.parts)
-            state.flights = InFlight.restored(checkpoint.flights)
-            if CONTROL in checkpoint.model:
-                state.weights.buffers[CONTROL] = checkpoint.model[CONTROL]
-        return state, *self._assemble(local, cost, transport)
-
-    def reshape(self, state: ServerState) -> tuple[Server, GlobalModel] | None:
-        whole, low_rank = self.opening.prepared.local, self.opening.prepared.low_rank
-        if low_rank is None or state.round != low_rank.warmup:
-            return None
-        state.flights.abandon(state.round, self.stage.transport)
-        tensors = whole.layout.views(state.weights.vector) | state.weights.buffers
-        fill(low_rank.local.module, split_weights(tensors, low_rank.ranks))
-        state.weights = low_rank.local.layout.first(low_rank.local.module, whole.device, state.weights.version + 1)
-        # Momentum, speeds, thresholds and missed steps were all of the other shape.
-        lasting = ("selector", "clustering", *["aggregator"] * (self.opening.experiment.privacy.noise is not None))
-        state.parts = defaultdict(dict, {name: state.parts[name] for name in lasting})
-        sizes = (f"{local.layout.size:,}" for local in (low_rank.local, whole))
-        events.info("From round %d the model is factorised, and has %s parameters of %s.", state.round + 1, *sizes)
-        return self._assemble(low_rank.local, low_rank.cost, self.stage.factorise(low_rank))
-
-    def _assemble(self, local: LocalTraining, cost: ModelCost, transport: Transport) -> tuple[Server, GlobalModel]:
-        experiment, stage = self.opening.experiment, self.stage
-        strategy, wanted, clients = (
-            stage.strategy or experiment.strategy,
-            stage.wanted or experiment.wanted,
-            experiment.data.clients,
-        )
-        if experiment.privacy.noise is not None:
-            # A round waits for everyone whose coin came up, however many that is.
-            strategy, wanted = compatibility.privatised(strategy, experiment, local.layout), clients
-        server = Server(
-            strategy, transport, local.layout, experiment.train, wanted, experiment.seed, clients, stage.edges
-        )
-        return server, GlobalModel(local, cost, stage.choice)
+def switch(server: Server, state: ServerState, local: LocalTraining, reshaped: Reshaped) -> None:
+    """Go on from the whole model to the variant that `local` trains."""
+    state.in_flight.abandon(state.round, server.transport)
+    fill(local.module, reshaped.from_whole(server.layout.views(state.weights.vector) | state.weights.buffers))
+    state.weights = local.layout.first(local.module, local.device, state.weights.version + 1)
+    # Momentum, speeds, thresholds and missed steps were all of the other shape.
+    lasting = ("selector", "clustering", *(stage.name for stage in server.pipeline.stages if stage.outlasts_shape))
+    state.parts = defaultdict(dict, {name: state.parts[name] for name in lasting})
+    server.transport.switch(reshaped.name)
+    sizes = f"{local.layout.size:,}", f"{server.layout.size:,}"
+    events.info("From round %d the model is %s, and has %s parameters of %s.", state.round + 1, reshaped.name, *sizes)

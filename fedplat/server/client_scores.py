@@ -6,20 +6,19 @@ import csv
 import io
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 
 from fedplat.core import run_format, seeding
 from fedplat.core.files import write_atomically, write_json
 from fedplat.core.text import as_cell
 from fedplat.models.evaluation import Evaluator
 from fedplat.server.evaluation import GlobalModel
-from fedplat.server.kinship import clusters_of, models_of
-from fedplat.server.lanes import Server
-from fedplat.server.state import ServerState
+from fedplat.server.round_context import RoundContext
+from fedplat.server.state import Server, ServerState
 from fedplat.server.stopping import Evaluation
 
 #: The labels that some clients hold between them in a round, where the run knows that.
@@ -30,19 +29,20 @@ def score_clients(
     server: Server, state: ServerState, settings: Evaluation, evaluator: Evaluator, folder: Path
 ) -> dict[str, Any]:
     """Write each client's score with the model that it would be given. Returns the figures for the round's record."""
-    clients, own = server.transport.enrolled(), state.parts["clustering"]
+    clients = server.transport.enrolled()
     if len(clients) > (most := settings.clients):
         clients = np.sort(clients[np.argpartition(seeding.uniform(server.seed, "scored", 0, clients), most)[:most]])
-    models, owners, groups = models_of(own), own.get("owners", {}), dict[int | None, list[int]]()
+    models, groups = state.clusters.models, dict[int | None, list[int]]()
     for client in clients.tolist():
-        groups.setdefault(owners.get(client), []).append(client)
+        groups.setdefault(state.clusters.owners.get(client) if models else None, []).append(client)
     asked = [(state.weights if cluster is None else models[cluster], members) for cluster, members in groups.items()]
     scores = dict(sorted(server.transport.evaluate(asked, state.round).items()))
     tallies = [score.tallies for score in scores.values() if score.tallies is not None]
     scores = {client: score for client, score in scores.items() if score.loss_sum <= settings.max_loss * score.samples}
     if not scores:
         return {}
-    text, cluster_of = io.StringIO(), server.fixed_cluster if not models else owners.get
+    text = io.StringIO()
+    cluster_of = partial(server.strategy.clustering.cluster_of, RoundContext(server, state).cluster_context())
     has_classes = evaluator.criterion.kind != "regression"
     rows = csv.writer(text, lineterminator="\n")
     rows.writerow(run_format.SCORE_COLUMNS)
@@ -73,15 +73,20 @@ def score_clients(
     }
 
 
-def write_clusters(state: ServerState, model: GlobalModel, labels: PooledLabels | None, folder: Path) -> None:
-    own = state.parts["clustering"]
-    if not (clusters := clusters_of(own)):
-        return
-    for cluster in clusters:
-        cluster["label_counts"] = labels(cluster["members"], state.round) if labels and cluster["members"] else None
-    for cluster, weights in zip(clusters, models_of(own), strict=False):
-        cluster["model"] = f"{run_format.CLUSTER_MODELS}/{cluster['cluster']}.safetensors"
-        (folder / run_format.CLUSTER_MODELS).mkdir(exist_ok=True)
-        write_atomically(folder / cluster["model"], safetensors.torch.save(model.state_dict(weights), {"format": "pt"}))
-    content: dict[str, Any] = {"format": run_format.RUN_FORMAT, "clusters": clusters, "drift": own.get("drift", [])}
-    write_json(folder / run_format.CLUSTERS, content | {"dendrogram": own.get("dendrogram")})
+def write_clusters(
+    server: Server, state: ServerState, model: GlobalModel, labels: PooledLabels | None, folder: Path
+) -> None:
+    members: dict[int, list[int]] = {cluster: [] for cluster in state.clusters.models}
+    for client, cluster in sorted(state.clusters.owners.items()):
+        members.setdefault(cluster, []).append(client)
+    entries = []
+    for cluster, clients in sorted(members.items()):
+        counts = labels(clients, state.round) if labels and clients else None
+        entries.append(entry := dict[str, Any](cluster=cluster, members=clients, label_counts=counts))
+        if cluster in state.clusters.models:
+            entry["model"] = f"{run_format.CLUSTER_MODELS}/{cluster}.safetensors"
+            (folder / run_format.CLUSTER_MODELS).mkdir(exist_ok=True)
+            model.save(state.clusters.models[cluster], folder / entry["model"])
+    if entries:
+        findings = server.strategy.clustering.findings(state.parts["clustering"])
+        write_json(folder / run_format.CLUSTERS, {"format": run_format.RUN_FORMAT, "clusters": entries} | findings)

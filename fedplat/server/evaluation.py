@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.batched import native
@@ -13,15 +16,19 @@ from fedplat.clients.engines.batched.scoring import with_native_kernels
 from fedplat.clients.engines.replica import Scorer
 from fedplat.clients.engines.settings import Choice
 from fedplat.core import seeding
+from fedplat.core.files import write_atomically
 from fedplat.core.weights import Weights
 from fedplat.data.federated import Samples
 from fedplat.models.clone import is_stock
 from fedplat.models.cost import ModelCost
-from fedplat.models.transforms.low_rank import whole_state
+
+#: Given the module that is trained, a state dict for the one that the user built.
+ToWhole = Callable[[nn.Module], Mapping[str, Any]]
 
 
 class GlobalModel:
-    def __init__(self, local: LocalTraining, cost: ModelCost, choice: Choice) -> None:
+    def __init__(self, local: LocalTraining, cost: ModelCost, choice: Choice, to_whole: ToWhole) -> None:
+        self._to_whole = to_whole
         self._scorer = Scorer(local)
         self._built: dict[str, Tensor] = dict((*local.module.named_parameters(), *local.module.named_buffers()))
         self._layout, self._device, self._seed, self.evaluator = local.layout, local.device, local.seed, local.evaluator
@@ -46,5 +53,8 @@ class GlobalModel:
 
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
         """Every entry that the user's module loads, frozen ones too. A tied tensor is copied under each name."""
-        entries = whole_state(self._scorer.loaded(weights)).items()
+        entries = self._to_whole(self._scorer.loaded(weights)).items()
         return {name: value.cpu().contiguous().clone() for name, value in entries if isinstance(value, Tensor)}
+
+    def save(self, weights: Weights, path: Path) -> None:
+        write_atomically(path, safetensors.torch.save(self.state_dict(weights), {"format": "pt"}))

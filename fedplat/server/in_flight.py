@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
-
 from fedplat.core.messages import Plan, Task
 from fedplat.core.transport import Transport
-from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
-from fedplat.strategies.asynchronous import Asynchronous
 
 
 @dataclass
@@ -35,6 +31,9 @@ class InFlight:
         transport.submit([task], weights)
 
     def resume(self, transport: Transport) -> None:
+        """Call it when a round begins."""
+        if not self.tasks:
+            self.benched = []
         if not self.are_out:
             self.are_out = True
             for task in list(self.tasks.values()):
@@ -46,20 +45,8 @@ class InFlight:
     def abandon(self, round: int, transport: Transport) -> None:
         if self.tasks and self.are_out:
             transport.cancel(tasks := list(self.tasks.values()))
-            transport.settle(round, tasks, (), {})
+            transport.commit(round, tasks, (), {})
         self.tasks, self.versions = {}, {}
-
-    def discounted(
-        self, chunks: Iterable[Updates], ended: Iterable[Task], schedule: Asynchronous, now: Weights
-    ) -> Iterator[Updates]:
-        versions = {task.client: task.version for task in ended}
-        for chunk in chunks:
-            starts = (self.versions[versions[work.client]] for work in chunk.work)
-            rows = [
-                schedule.discounted(delta, now.version - start.version, start.vector, now.vector)
-                for delta, start in zip(chunk.deltas(), starts, strict=True)
-            ]
-            yield Updates(chunk.work, chunk.losses, chunk.buffers, DenseDeltas(torch.stack(rows)))
 
     def saved(self) -> dict[str, Any]:
         return {

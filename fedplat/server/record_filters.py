@@ -1,32 +1,40 @@
-"""What a kind of run leaves out of its records."""
+"""What a kind of run leaves out of its folder."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from fedplat.core.run_format import RoundRecord, TaskRecord
+from fedplat.core.run_format import RoundRecord, Status, TaskRecord
 
 Records = tuple[RoundRecord, list[TaskRecord]]
-Redact = Callable[[RoundRecord, list[TaskRecord]], Records]
 
 
-def untrained(record: RoundRecord, tasks: list[TaskRecord]) -> Records:
+class RecordFilter:
+    """This one leaves nothing out."""
+
+    #: Whether the parts' state holds a secret. It is then saved at once, and for the owner's eyes alone.
+    has_secret = False
+
+    def setup(self, setup: dict[str, Any]) -> dict[str, Any]:
+        """What setup.json may have."""
+        return setup
+
+    def round(self, record: RoundRecord, tasks: list[TaskRecord]) -> Records:
+        """What is written while the run goes on."""
+        return record, tasks
+
+    def final(self, record: RoundRecord) -> RoundRecord:
+        """What is left of a round's record once the run has ended."""
+        return record
+
+    def conclude(self, checkpoint: Path, status: Status) -> None:
+        """Make the checkpoint of a run that has ended fit to share."""
+
+
+class Untrained(RecordFilter):
     """A dry run has no losses."""
-    return replace(record, train_loss=None), [replace(task, loss=None) for task in tasks]
 
-
-def unsent(record: RoundRecord, tasks: list[TaskRecord]) -> Records:
-    """A baseline sends nothing."""
-    return replace(record, up_bytes=0, down_bytes=0), [replace(task, up_bytes=0, down_bytes=0) for task in tasks]
-
-
-@dataclass(frozen=True)
-class Anonymous:
-    """A private run names no client, and records nothing that training gave without noise."""
-
-    epsilon_after: Callable[[int], float]
-
-    def __call__(self, record: RoundRecord, tasks: list[TaskRecord]) -> Records:
-        unnoised = dict.fromkeys(("train_loss", "density", "union", "residual_norm"))
-        return replace(record, epsilon=self.epsilon_after(record.round), **unnoised), []  # type: ignore[arg-type]
+    def round(self, record: RoundRecord, tasks: list[TaskRecord]) -> Records:
+        return replace(record, train_loss=None), [replace(task, loss=None) for task in tasks]

@@ -1,88 +1,69 @@
-"""The one round loop. It runs every strategy, over any transport."""
+"""The round loop. It runs every strategy, over any transport, on the root and on an edge.
+
+It is a generator that yields whenever it waits for clients, so that several groups or edges can share one clock.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fedplat.core.messages import Plan, Task
-from fedplat.core.run_format import Outcome
-from fedplat.server import exchange, guards
-from fedplat.server.kinship import SimilarOrganiser
-from fedplat.server.lanes import Lane, Lanes, Server
-from fedplat.server.organisers import Organiser, TierOrganiser
-from fedplat.server.round_records import RoundAccount
-from fedplat.server.state import ServerState
-from fedplat.strategies.asynchronous import Asynchronous
-from fedplat.strategies.clustering.base import Similar, Tiers
+from fedplat.core.errors import NOT_FINITE
+from fedplat.core.messages import Account, Plan, Task
+from fedplat.server import part_checks
+from fedplat.server.exchange import exchanges_for
+from fedplat.server.round_context import RoundContext
+from fedplat.server.round_records import RoundResult
+from fedplat.server.state import Server, ServerState
+from fedplat.server.validation import Validated
+from fedplat.server.waiting import Waiting, side_by_side
+from fedplat.strategies.clustering.base import Group
 
 
-def run_round(server: Server, state: ServerState) -> RoundAccount:
+def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
     """Advance `state` by one round."""
-    strategy, transport, flights, wanted = server.strategy, server.transport, state.flights, server.clients_per_round
-    transport.begin(state.round + 1, may_wait=not flights.tasks)
-    round = Lanes(server, state.round + 1, state.weights, state.parts)
-    organiser, out_before = _organiser(round, state), flights.down_bytes
+    strategy, transport, round = server.strategy, server.transport, RoundContext(server, state)
 
-    def plan(available: NDArray[np.int64], count: int, turn: int = 0) -> dict[int, Plan]:
-        selected = strategy.selector.select(round.context("selector", turn=turn), available, count)
-        cohort = organiser.cohort(guards.cohort(selected, available), available)
-        plans = strategy.planner.plan(round.context("planner", turn=turn), cohort) if cohort else []
-        return dict(zip(cohort, guards.plans(plans, cohort), strict=True))
+    def select_and_plan(ended: Sequence[Task] = ()) -> dict[int, Plan]:
+        free, count = round.vacancies(ended)
+        selected = strategy.selector.select(round.context("selector", turn=len(ended)), free, count) if count else []
+        cohort = strategy.clustering.extend(round.cluster_context(), part_checks.cohort(selected, free), free)
+        plans = strategy.planner.plan(round.context("planner", turn=len(ended)), cohort) if cohort else []
+        return part_checks.plans(plans, cohort)
 
-    def assign(available: NDArray[np.int64], count: int, turn: int) -> list[Task]:
-        return [round.task(client, own, state.weights) for client, own in plan(available, count, turn).items()]
+    def train(group: Group) -> Waiting[Account]:
+        model, context = round.model_of(group), partial(round.context, cluster=group.cluster)
+        uplink = server.pipeline.uplink(context, model)
+        exchanges = exchanges_for(round, group, model, uplink)
 
-    idle_s: float | None = None
-    if isinstance(strategy.schedule, Asynchronous):
-        gathered = exchange.one_at_a_time(transport, strategy.schedule, assign, state.weights, wanted, flights)
-        lanes = organiser.divide({})
-        exchange.side_by_side(transport, strategy.schedule, [round.play_gathered(lanes[0], gathered, flights)])
-        flights.forget_unused()
-        refused = [record.client for record in lanes[0].records if record.outcome is Outcome.REFUSED]
-        flights.benched, idle_s = refused + (flights.benched if lanes[0].delta is None else []), gathered.idle_s
-    else:
-        available = transport.available()
-        lanes = organiser.divide(plan(available, min(strategy.schedule.cohort_size(wanted), len(available))))
-        organiser.play(lanes)
-    end_s = transport.now()
-    _observe(round, lanes)
-    clustering = organiser.commit(lanes)
-    state.round = round.round
+        # Send the model, and wait. An asynchronous schedule replaces each client that answers.
+        exchanges.send({client: plans[client] for client in group.clients})
+        while (yield from exchanges.wait()):
+            exchanges.send(select_and_plan(exchanges.tasks))
+        # A stage of the pipeline may ask those who replied for more, as often as it needs to.
+        while requests := uplink.requests(exchanges.latest_replies):
+            yield from exchanges.follow_up(*requests)
 
-    relayed = [lane.root_bytes for lane in lanes if lane.root_bytes]
-    return RoundAccount(
-        round=round.round,
-        lr=server.train.lr_at(round.round),
-        start_s=round.start_s,
-        end_s=end_s,
-        idle_s=idle_s,
-        tasks=[record for lane in lanes for record in lane.records],
-        compression=[measures for lane in lanes for measures in lane.compression],
-        clustering=clustering,
-        root_bytes=(sum(up for up, _ in relayed), sum(down for _, down in relayed)) if relayed else None,
-        more_in_flight_bytes=flights.down_bytes - out_before,
-    )
+        # Decode the updates, refuse what is not finite, and combine the rest.
+        screen = partial(strategy.clustering.observe_updates, round.cluster_context(), group)
+        updates = Validated(uplink.updates(exchanges.dense_updates()), model, screen)
+        chunks = exchanges.discounted(updates)
+        combined = strategy.aggregator.combine(context("aggregator"), chunks) if exchanges.replies else None
+        used = {} if combined is None else updates.passed
 
+        # Step the model.
+        delta = uplink.finish(None if combined is None else part_checks.vector(combined, model, "aggregator"))
+        if delta is not None:
+            stepped = strategy.optimizer.step(context("optimizer"), model.vector, delta)
+            buffers = round.merge_extras(model, updates.mean_buffers(), used)
+            round.publish(group, part_checks.vector(stepped, model, "optimizer"), buffers)
 
-def _organiser(round: Lanes, state: ServerState) -> Organiser:
-    clustering = round.server.strategy.clustering
-    if isinstance(clustering, Tiers):
-        return TierOrganiser(round, state, clustering)
-    return SimilarOrganiser(round, state, clustering) if isinstance(clustering, Similar) else Organiser(round, state)
+        # Each client keeps its pending state, or undoes it.
+        refused = uplink.refused | dict.fromkeys(updates.refused, NOT_FINITE)
+        transport.commit(round.number, exchanges.tasks, used, refused)
+        return exchanges.close(updates.losses, used, refused)
 
-
-def _observe(round: Lanes, lanes: Sequence[Lane]) -> None:
-    """In the order of the lanes and their tasks, so that nothing depends on the order of arrival."""
-    strategy = round.server.strategy
-    for name, part in (("selector", strategy.selector), ("planner", strategy.planner)):
-        part.observe(round.context(name), [reply for lane in lanes for reply in lane.replies])
-        for tasks, waited_s in (late for lane in lanes for late in lane.late):
-            part.observe_late(round.context(name), tasks, waited_s)
-    losses = {record.client: record.loss for lane in lanes for record in lane.records if record.loss is not None}
-    strategy.selector.observe_losses(round.context("selector"), losses)
-    lost = (Outcome.DROPPED, Outcome.REFUSED)
-    failed = {record.client for lane in lanes for record in lane.records if record.outcome in lost}
-    strategy.selector.observe_failed(round.context("selector"), sorted(failed - losses.keys()))
+    plans = select_and_plan()
+    groups = strategy.clustering.groups(round.cluster_context(), list(plans))
+    accounts = yield from side_by_side([train(group) for group in groups])
+    return round.finish(accounts)

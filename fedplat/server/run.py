@@ -11,29 +11,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from fedplat.clients.engines.settings import Choice
 from fedplat.core import run_format, seeding
 from fedplat.core.errors import DivergedError
-from fedplat.core.files import write_atomically, write_json
+from fedplat.core.files import write_json
 from fedplat.core.run_format import Mode, RoundRecord, Status, Tally, TaskRecord
 from fedplat.data.federated import Samples
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.client_scores import PooledLabels, score_clients, write_clusters
 from fedplat.server.evaluation import GlobalModel
 from fedplat.server.interrupts import deferred_interrupt
-from fedplat.server.lanes import Server
 from fedplat.server.output import Output
-from fedplat.server.record_filters import Redact
+from fedplat.server.record_filters import RecordFilter
 from fedplat.server.round import run_round
-from fedplat.server.sealing import seal_checkpoint
-from fedplat.server.state import ServerState
+from fedplat.server.state import Server, ServerState
 from fedplat.server.stopping import Evaluation, Watch
+from fedplat.server.waiting import run_to_end
 from fedplat.server.writer import RecordWriter
-from fedplat.strategies.clustering.base import Similar
 
 log = logging.getLogger("fedplat")
 _CHECKPOINT_SHARE = 0.02
@@ -57,7 +54,7 @@ class Round(RoundRecord):
 
 
 @dataclass
-class Course:
+class RoundRunner:
     server: Server
     state: ServerState
     model: GlobalModel
@@ -71,11 +68,7 @@ class Course:
     choice: Choice
     on_round: Callable[[Round], object] | None
     labels: PooledLabels | None
-    redactions: Sequence[Redact] = ()
-    #: Whether the parts hold a secret key. It is then saved at once, and for the owner's eyes alone.
-    has_key: bool = False
-    #: Whether the records lose all but their public values when the run ends.
-    withholds_records: bool = False
+    filters: Sequence[RecordFilter] = ()
     #: Whether the uploads' lengths are estimates.
     estimated: bool = False
     #: Waits until a round has clients enough, or until the event is set.
@@ -83,10 +76,11 @@ class Course:
     #: Raises if no usable reply is coming, for a reason other than training. It is told if the run would now end.
     check_replies: Callable[[bool], None] = lambda is_ending: None
     #: Called before each round. If the model changes its shape there, it gives what goes on with the new one.
-    reshape: Callable[[ServerState], tuple[Server, GlobalModel] | None] = lambda state: None
+    reshape: Callable[[Server], tuple[Server, GlobalModel] | None] = lambda server: None
 
     def __post_init__(self) -> None:
         self._saved_round, self._next_save = self.state.round, 0.0
+        self._has_secret = any(record_filter.has_secret for record_filter in self.filters)
 
     def run(self, past: Sequence[RoundRecord], tasks_bytes: int) -> None:
         """Go on from the rounds in `past`. The folder gets its model and summary even if the run diverges."""
@@ -129,9 +123,9 @@ class Course:
                     self.check_replies(self._watch.has_only_refusals if sign else not self._watch.ever_aggregated)
                 if sign:
                     raise DivergedError(sign)
-                every = self.output.checkpoint_every
+                every = self.output.checkpoint_every or (1 if self.mode is Mode.DEPLOYMENT else None)
                 is_due = record.round % every == 0 if every else time.perf_counter() >= self._next_save
-                if is_due or (self.has_key and record.round == first_round):
+                if is_due or (self._has_secret and record.round == first_round):
                     self._save(writer)
                 stopped = self._call_back(record, writer)
             self._save(writer)
@@ -145,13 +139,14 @@ class Course:
         return Status.STOPPED
 
     def _run_round(self) -> tuple[RoundRecord, list[TaskRecord]]:
-        self.server, self.model = self.reshape(self.state) or (self.server, self.model)
+        self.server, self.model = self.reshape(self.server) or (self.server, self.model)
         # A deployment's round is mostly a wait for other processes, which may be this one's threads.
         with nullcontext() if self.mode is Mode.DEPLOYMENT else seeding.TURN:
-            account = run_round(self.server, self.state)
-        record, tasks = account.record(self._tally.last), account.tasks
-        for redact in self.redactions:
-            record, tasks = redact(record, tasks)
+            self.server.transport.begin(self.state.round + 1, may_wait=not self.state.in_flight.tasks)
+            result = run_to_end(self.server.transport, run_round(self.server, self.state))
+        record, tasks = result.record(self._tally.last), result.account.records
+        for record_filter in self.filters:
+            record, tasks = record_filter.round(record, tasks)
         return self._evaluated(record), tasks
 
     def _gathered(self, writer: RecordWriter, interrupted: threading.Event) -> bool:
@@ -187,7 +182,7 @@ class Course:
             if self.evaluation.holdout:
                 scores |= score_clients(self.server, self.state, self.evaluation, self.model.evaluator, self.folder)
             # One test set cannot be right for clusters whose labels conflict.
-            is_personal = self.evaluation.holdout and isinstance(self.server.strategy.clustering, Similar)
+            is_personal = self.evaluation.holdout and self.server.strategy.clustering.has_own_models
             if self.test is not None and not is_personal:
                 scores |= self.model.evaluate(self.state.weights, self.test, record.round)
         return replace(record, **scores)
@@ -222,22 +217,23 @@ class Course:
                 model=self.model.tensors(state.weights),
                 parts=dict(state.parts),
                 clients=clients,
-                flights=state.flights.saved(),
-            ).save(self.folder / run_format.CHECKPOINT, self.has_key)
+                clusters=state.saved_clusters(),
+                in_flight=state.in_flight.saved(),
+            ).save(self.folder / run_format.CHECKPOINT, self._has_secret)
         now = time.perf_counter()
         self._saved_round = state.round
         self._next_save = now + max((now - began) / _CHECKPOINT_SHARE, _CHECKPOINT_GAP_S)
 
     def _conclude(self, status: Status, writer: RecordWriter) -> None:
-        if self.withholds_records:
-            past = run_format.read_rounds(self.folder / run_format.ROUNDS)
-            self._replay([RoundRecord.withheld(record.as_dict()) for record in past], writer)
-        if self.has_key and (checkpoint := self.folder / run_format.CHECKPOINT).exists():
-            # Rounds after a diverged run's checkpoint have been shown, and must not be run again with other noise.
-            checkpoint.unlink() if status is Status.DIVERGED else seal_checkpoint(checkpoint)
+        past = final = list(run_format.read_rounds(self.folder / run_format.ROUNDS)) if self.filters else []
+        for record_filter in self.filters:
+            final = list(map(record_filter.final, final))
+        if final != past:
+            self._replay(final, writer)
+        for record_filter in self.filters:
+            record_filter.conclude(self.folder / run_format.CHECKPOINT, status)
         if self.mode is not Mode.DRY_RUN:
-            tensors = self.model.state_dict(self.state.weights)
-            write_atomically(self.folder / run_format.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
-        write_clusters(self.state, self.model, self.labels, self.folder)
+            self.model.save(self.state.weights, self.folder / run_format.MODEL)
+        write_clusters(self.server, self.state, self.model, self.labels, self.folder)
         summary = self._tally.summary(status, self.mode, self.choice.engine, self.choice.fallback, self.estimated)
         write_json(self.folder / run_format.SUMMARY, summary)

@@ -1,18 +1,60 @@
-"""All that changes from round to round. Random streams have no state: they derive from the round."""
+"""A server: what stays the same from round to round, and what changes. Random streams derive from the round."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedplat.core.weights import Weights
+from fedplat.core.transport import Transport
+from fedplat.core.weights import Layout, Weights, as_buffers, extras_in
+from fedplat.core.work import Training
+from fedplat.pipeline.base import Pipeline
+from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.in_flight import InFlight
+from fedplat.server.strategy import Strategy
+from fedplat.strategies.clustering.base import Clusters
+
+
+@dataclass(frozen=True)
+class Server:
+    strategy: Strategy
+    pipeline: Pipeline
+    transport: Transport
+    layout: Layout
+    train: Training
+    seed: int
+    clients: int
+    clients_per_round: int
+    #: About how long an upload is.
+    up_bytes: int
+    #: On an edge: the clients that the root chose for it, and which of the round's inner rounds this is.
+    assigned: Sequence[int] | None = None
+    inner: int = 0
 
 
 @dataclass
 class ServerState:
     weights: Weights
+    #: The rounds that are done.
     round: int = 0
+    #: The `context.state` of each part and stage. One that works for a cluster has the cluster's number in its name.
     parts: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-    flights: InFlight = field(default_factory=InFlight)
+    clusters: Clusters = field(default_factory=Clusters)
+    in_flight: InFlight = field(default_factory=InFlight)
+
+    def saved_clusters(self) -> dict[str, Any]:
+        return {"owners": self.clusters.owners, "models": {n: vars(m) for n, m in self.clusters.models.items()}}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """All but the model, whose tensors go through its module."""
+        saved = checkpoint.clusters
+        self.round, self.parts = checkpoint.round, defaultdict(dict, checkpoint.parts)
+        self.clusters = Clusters(saved.get("owners", {}), {n: Weights(**m) for n, m in saved.get("models", {}).items()})
+        self.in_flight = InFlight.restored(checkpoint.in_flight)
+        self.weights.buffers.update(as_buffers(extras_in(checkpoint.model)))
+
+
+def state_name(part: str, cluster: int | None) -> str:
+    return part if cluster is None else f"{part}-{cluster}"

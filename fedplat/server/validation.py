@@ -7,15 +7,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fedplat.core.errors import RunError
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 
 
 class Validated:
-    """Iterate over it once for the finite updates. Afterwards it knows each client's loss, and who was refused."""
+    """Iterate over it once for the finite updates. Afterwards it knows each client's loss, and who was refused.
+
+    `screen` sees each chunk of finite updates, and may say which of them are to be used.
+    """
 
     def __init__(
-        self, chunks: Iterable[Updates], weights: Weights, screen: Callable[[Updates], Sequence[bool]] | None = None
+        self, chunks: Iterable[Updates], weights: Weights, screen: Callable[[Updates], Sequence[bool] | None]
     ) -> None:
         self._chunks, self._screen = chunks, screen
         self._buffers = {name: _BufferMean(start) for name, start in weights.buffers.items()}
@@ -35,7 +39,9 @@ class Validated:
                     continue
                 chunk = chunk.only(finite)
             self.losses.update(zip((work.client for work in chunk.work), chunk.losses.tolist(), strict=True))
-            if self._screen is not None and not all(keep := self._screen(chunk)):
+            if (keep := self._screen(chunk)) is not None and len(keep) != len(chunk.work):
+                raise RunError(f"strategy.clustering gave {len(keep)} verdicts on {len(chunk.work)} updates.")
+            if keep is not None and not all(keep):
                 if not any(keep):
                     continue
                 chunk = chunk.only(finite.new_tensor(keep))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from pydantic import Field, model_validator
 
 from fedplat.clients.devices import Device
-from fedplat.core.errors import InputError, suggest
+from fedplat.core.errors import suggest
 from fedplat.core.settings import FILE_FORMAT, Format, Settings, bad_key
 
 #: Keys of a device that, set directly in [fleet], apply to every class of device in it.
@@ -83,10 +85,14 @@ class Fleet(Settings):
         lists = (("slowdowns", self.slowdowns), ("joins", self.joins), ("leaves", self.leaves))
         return {f"{key}[{place}]": change for key, own in lists for place, change in enumerate(own)}
 
-    def check_steady(self, venue: str) -> None:
-        """Refuse clients that come and go, where the simulator does not choose the cohorts."""
-        if self.joins or self.leaves or self.availability.varies:
-            raise InputError(f"fleet: its clients come and go, which {venue} cannot follow. Use `fedplat simulate`.")
+    @property
+    def is_steady(self) -> bool:
+        """Whether every client is there all the time."""
+        return not (self.joins or self.leaves or self.availability.varies)
+
+    def relay_s(self, size: int, edges: int) -> float:
+        """A message's time between the root and one of so many edges."""
+        return self.edge_latency_ms / 1e3 + size * 8e-6 / min(self.edge_mbps, (self.root_mbps or math.inf) / edges)
 
     @classmethod
     def _unknown_key(cls, key: str) -> str:

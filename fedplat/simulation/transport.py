@@ -1,8 +1,8 @@
 """The transport of the simulator: a heap of future events, and a clock that jumps from one to the next.
 
-A task's timing follows from its plan and its device, so it is known on submission. With a dense codec,
-training waits until the server asks for the updates.
-A client that drops out, or replies too late, is never trained.
+A task's timing follows from its plan and its device, so it is known on submission. If no stage encodes the updates,
+training waits until the server asks for them, and a client that drops out or replies too late is never trained.
+Otherwise an upload's time follows from its real length, so clients train on submission. Only dropouts are spared then.
 """
 
 from __future__ import annotations
@@ -11,19 +11,20 @@ import heapq
 import itertools
 import logging
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedplat.clients.devices import Conditions
-from fedplat.clients.engines.base import Engine
-from fedplat.clients.reporting import Reporter
-from fedplat.core.messages import Event, Failure, Reply, Score, Task
+from fedplat.clients.runtime import ClientRuntime
+from fedplat.clients.state.spilling import SpillingStore
+from fedplat.core.messages import Event, Failure, Reply, Score, Task, Upload
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
+from fedplat.pipeline.base import Outgoing
 from fedplat.simulation.availability import SLACK_S
 from fedplat.simulation.fleet import Fleet
 from fedplat.simulation.population import SimulatedPopulation
@@ -31,21 +32,35 @@ from fedplat.simulation.population import SimulatedPopulation
 log = logging.getLogger("fedplat")
 
 
+class SimulatedClients(NamedTuple):
+    """The clients of one variant of the model."""
+
+    population: SimulatedPopulation
+    runtime: ClientRuntime
+    #: An upload's length. Where updates are encoded it is an estimate, and decides only when a dropout happens.
+    upload_bytes: Callable[[Task], int]
+
+
 class SimulatedTransport:
     def __init__(
         self,
-        population: SimulatedPopulation,
-        engine: Engine,
-        up_bytes: int,
         fleet: Fleet,
+        clients_of: Callable[[str], SimulatedClients],
+        variant: str,
+        store: SpillingStore,
         clock_s: float,
-        reporter: Reporter,
     ) -> None:
-        self.population, self._reporter = population, reporter
-        self._engine, self._up_bytes, self._fleet, self._clock_s = engine, up_bytes, fleet, clock_s
+        self._fleet, self._clients_of, self._clock_s = fleet, clients_of, clock_s
+        self.checkpointing = store.checkpointing
         # Simultaneous events come in the order of their submission.
         self._events: list[tuple[float, int, Event]] = []
         self._order, self._round = itertools.count(), 1
+        #: The first reply of each client that has encoded an update, until its task is committed.
+        self._encoded: dict[int, Reply] = {}
+        self.switch(variant)
+
+    def switch(self, variant: str) -> None:
+        self.population, self._runtime, self._upload_bytes = self._clients_of(variant)
 
     def now(self) -> float:
         return self._clock_s
@@ -66,23 +81,21 @@ class SimulatedTransport:
         return self.population.online(self._round, self._clock_s)
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
-        if tasks:
-            devices = self.population.conditions([task.client for task in tasks], tasks[0].stream)
-            for event in self._cut_off(self._outcomes(tasks, devices, weights)):
-                heapq.heappush(self._events, (event.at_s, next(self._order), event))
-
-    def _cut_off(self, events: list[Event]) -> list[Event]:
-        """A client that goes offline before its task ends is lost, as one that drops out is."""
-        sent_s = events[0].task.sent_s
-        if (window := self.population.window(np.array([event.task.client for event in events]), sent_s)) is None:
-            return events
-        ends = np.where(window[0] <= sent_s + SLACK_S, window[1], sent_s).tolist()
-        return [
-            event
-            if (event.at_s if isinstance(event, Reply) else event.left_s) <= end_s
-            else Failure(event.task, end_s + self._fleet.detect_s, end_s, "it went offline")
-            for event, end_s in zip(events, ends, strict=True)
-        ]
+        if not tasks:
+            return
+        clients = [task.client for task in tasks]
+        devices = self.population.conditions(clients, tasks[0].stream)
+        if tasks[0].exchange:
+            events = list(map(self._answer, tasks, devices))
+        else:
+            samples, max_batch = self.population.samples(clients), self.population.max_batch(clients)
+            events = list(map(self._play, tasks, samples, max_batch, devices))
+            if self._runtime.pipeline.encodes:
+                self._encode(events, devices, weights)
+        for event in self._cut_off(events):
+            heapq.heappush(self._events, (event.at_s, next(self._order), event))
+            if isinstance(event, Failure):
+                self._stop(event.task.client, event.left_s)
 
     def next_event(self, until_s: float) -> Event | None:
         # A reply that is due exactly at the deadline is in time, whatever rounding did to either.
@@ -97,33 +110,31 @@ class SimulatedTransport:
         cancelled = set(map(id, tasks))
         self._events = [entry for entry in self._events if id(entry[2].task) not in cancelled]
         heapq.heapify(self._events)
+        for task in tasks:
+            self._stop(task.client, self._clock_s)
 
     def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
-        return self._engine.train([reply.work for reply in replies], weights)
+        return (chunk.updates for chunk in self._run(replies, weights))
 
-    def relay_s(self, size: int, sharing: int) -> float | None:
-        fleet = self._fleet
-        return fleet.edge_latency_ms / 1e3 + size * 8e-6 / min(fleet.edge_mbps, (fleet.root_mbps or math.inf) / sharing)
+    def edge_of(self, client: int) -> int | None:
+        return None
 
     def label_counts(self, clients: Sequence[int], round: int) -> list[list[float]]:
-        return self._reporter.label_counts(clients, round)
+        return self._runtime.reporter.label_counts(clients, round)
 
     def evaluate(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> dict[int, Score]:
-        return {
-            c: score
-            for weights, clients in groups
-            for c, score in self._reporter.scores(clients, weights, round).items()
-        }
+        scores: dict[int, Score] = {}
+        for weights, clients in groups:
+            scores |= self._runtime.reporter.scores(clients, weights, round)
+        return scores
 
-    def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
-        """These clients keep no state."""
+    def commit(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
+        for task in tasks if self._encoded else ():
+            if self._encoded.pop(task.client, None):
+                self._runtime.commit(task.client, round, task.client in used)
 
-    def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
-        return nullcontext({})
-
-    def _outcomes(self, tasks: Sequence[Task], devices: Sequence[Conditions], weights: Weights) -> list[Event]:
-        population, clients = self.population, [task.client for task in tasks]
-        return list(map(self._play, tasks, population.samples(clients), population.max_batch(clients), devices))
+    def _run(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Outgoing]:
+        return self._runtime.run([reply.task for reply in replies], [reply.work for reply in replies], weights)
 
     def _play(self, task: Task, samples: int, max_batch: int, device: Conditions) -> Event:
         """What a client does with its task, and when the server hears of it."""
@@ -143,5 +154,40 @@ class SimulatedTransport:
             up_bytes=up_bytes,
         )
 
-    def _upload_bytes(self, task: Task) -> int:
-        return self._up_bytes
+    def _encode(self, events: Sequence[Event], devices: Sequence[Conditions], weights: Weights) -> None:
+        device_of = {event.task.client: device for event, device in zip(events, devices, strict=True)}
+        replies = {event.task.client: event for event in events if isinstance(event, Reply)}
+        for chunk in self._run(list(replies.values()), weights):
+            for task, upload in zip(chunk.tasks, chunk.uploads, strict=True):
+                self._attach(replies[task.client], upload, device_of[task.client])
+        self._encoded |= replies
+
+    def _answer(self, task: Task, device: Conditions) -> Event:
+        download_s = device.download_s(task.down_bytes) + self._fleet.overhead_ms / 2e3
+        reply = replace(self._encoded[task.client], task=task, download_s=download_s, probe_s=0.0, compute_s=0.0)
+        self._attach(reply, self._runtime.answer(task), device)
+        return reply
+
+    def _attach(self, reply: Reply, upload: Upload, device: Conditions) -> None:
+        reply.upload, reply.up_bytes = upload, len(upload.payload)
+        reply.upload_s = device.upload_s(reply.up_bytes) + self._fleet.overhead_ms / 2e3
+        reply.at_s = reply.task.sent_s + (reply.download_s + reply.probe_s + reply.compute_s + reply.upload_s)
+
+    def _cut_off(self, events: list[Event]) -> list[Event]:
+        """A client that goes offline before its task ends is lost, as one that drops out is."""
+        sent_s = events[0].task.sent_s
+        if (window := self.population.window(np.array([event.task.client for event in events]), sent_s)) is None:
+            return events
+        ends = np.where(window[0] <= sent_s + SLACK_S, window[1], sent_s).tolist()
+        return [
+            event
+            if (event.at_s if isinstance(event, Reply) else event.left_s) <= end_s
+            else Failure(event.task, end_s + self._fleet.detect_s, end_s, "it went offline")
+            for event, end_s in zip(events, ends, strict=True)
+        ]
+
+    def _stop(self, client: int, at_s: float) -> None:
+        """A client that had finished training by then keeps its whole update as its residual, as a real one does."""
+        if (reply := self._encoded.get(client)) and reply.at_s - reply.upload_s > at_s:
+            del self._encoded[client]
+            self._runtime.discard(client)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
 from fedplat.core.context import Context
-from fedplat.core.settings import Part
+from fedplat.core.traits import StrategyPart
 from fedplat.core.updates import Updates
 from fedplat.core.work import Work, effective_steps, fitting_batch, steps_for
 
@@ -18,11 +18,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Aggregator(Part):
+class Aggregator(StrategyPart):
     """Combines a round's updates into one delta."""
-
-    #: Whether it is asked in a round with no replies too.
-    always_steps: ClassVar[bool] = False
 
     @abstractmethod
     def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor | None:

@@ -71,6 +71,7 @@ class Amble(Planner):
 
     kind: str = "amble"
     aggregator: ClassVar[str] = "fair"
+    needs_cohort: ClassVar[bool] = True
     adapt: Literal["both", "steps", "batch"] = Field("both", description="what differs between clients")
     quantile: float = Field(
         0.25, ge=0, le=1, description="the round's target, as a quantile of the cohort's base times"

@@ -6,8 +6,7 @@ A round is one step of the server. An update's staleness is the number of steps 
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
@@ -20,9 +19,7 @@ if TYPE_CHECKING:
 class Asynchronous(Schedule):
     exponent: float = Field(0.5, ge=0, le=100, description="an update counts (1 + staleness) ^ -this")
 
-    @abstractmethod
-    def discounted(self, delta: Tensor, staleness: int, start: Tensor, now: Tensor) -> Tensor:
-        """What the aggregator is given for a `delta` from the model `start`, when the model is `now`."""
+    is_asynchronous: ClassVar[bool] = True
 
     def discount(self, staleness: int) -> float:
         return math.pow(1 + staleness, -self.exponent)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
 from fedplat.core.context import Context
-from fedplat.core.settings import Part, Slot
+from fedplat.core.traits import StrategyPart
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Optimizer(Part):
+class Optimizer(StrategyPart):
     """Applies the combined delta to the global model."""
+
+    # It sees only the combined delta, which has its noise by then.
+    dp_safe: ClassVar[bool] = True
 
     @abstractmethod
     def step(self, context: Context, vector: Tensor, delta: Tensor) -> Tensor:
@@ -78,6 +81,3 @@ class Yogi(Adam):
 
     def second_moment(self, before: Tensor, square: Tensor) -> Tensor:
         return before - (1 - self.beta_2) * square * (before - square).sign()
-
-
-OPTIMIZERS: Slot[Optimizer] = Slot("strategy.optimizer", Sgd, Adam, Yogi, base=Optimizer)

@@ -8,11 +8,11 @@ from typing import ClassVar
 
 from fedplat.core.context import Context
 from fedplat.core.messages import Plan, Reply, Task
-from fedplat.core.settings import Part
+from fedplat.core.traits import StrategyPart
 from fedplat.core.work import steps_for
 
 
-class Planner(Part):
+class Planner(StrategyPart):
     """Plans each client's training."""
 
     #: The kind of aggregator that goes with it, where the strategy names none.
@@ -33,6 +33,7 @@ class Fixed(Planner):
     """Every client trains with the batch size, epochs and rate of [train]."""
 
     kind: str = "fixed"
+    dp_safe: ClassVar[bool] = True
 
     def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:
         train, lr = context.train, context.lr

@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 import logging
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,8 @@ from pydantic import Field
 from fedplat.core.context import Context
 from fedplat.core.settings import Settings
 from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
+from fedplat.pipeline.base import Receiver, Stage
 from fedplat.strategies.aggregators import Aggregator
 from fedplat.strategies.robust import clipping_factors
 from fedplat.strategies.selectors import Selector
@@ -39,8 +42,12 @@ class Privacy(Settings):
     )
 
     @property
+    def is_on(self) -> bool:
+        return self.noise is not None
+
+    @property
     def withholds_records(self) -> bool:
-        return self.noise is not None and not self.keep_records
+        return self.is_on and not self.keep_records
 
     def epsilon(self, chance: float, rounds: int) -> float:
         """By Rényi accounting of the Poisson-sampled Gaussian, for adding or removing one client."""
@@ -71,7 +78,9 @@ def secret_uniform(context: Context, count: int) -> NDArray[np.float64]:
     return np.asarray((bits + 0.5) * 2.0**-52)
 
 
-class Coins(Selector):
+class PoissonSelector(Selector):
+    """Each client joins by its own secret coin."""
+
     chance: float
     clients: int
 
@@ -80,18 +89,48 @@ class Coins(Selector):
         return cohort
 
 
-class NoisySum(Aggregator):
+class FixedCountMean(Aggregator):
+    """The sum of the deltas over a number that no client can change."""
+
+    count: int
+
+    def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor | None:
+        sums = (chunk.weighted_sum([1 / self.count] * len(chunk.work)).double() for chunk in chunks)
+        first = next(sums, None)
+        return None if first is None else sum(sums, first)
+
+
+@dataclass(frozen=True)
+class ClipAndNoise(Stage):
+    """All of it is done on the server, which so need not trust a client to clip."""
+
     settings: Privacy
-    expected: int
-    size: int
-    always_steps: ClassVar[bool] = True
+    #: What the aggregator divides by.
+    count: int
 
-    def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor:
-        import torch
+    name: ClassVar[str] = "privacy"
+    # Its state is the key.
+    outlasts_shape: ClassVar[bool] = True
 
-        clip, noise = self.settings.clip, self.settings.noise or 0.0
-        total: Tensor = torch.special.ndtri(torch.from_numpy(secret_uniform(context, self.size))) * (noise * clip)
+    def receiver(self, context: Context, model: Weights) -> Receiver:
+        return _ClipAndNoiseReceiver(self, context, model)
+
+
+class _ClipAndNoiseReceiver(Receiver):
+    def __init__(self, stage: ClipAndNoise, context: Context, model: Weights) -> None:
+        super().__init__()
+        self._clip, self._context, self._model = stage.settings.clip, context, model
+        self._deviation = (stage.settings.noise or 0.0) * self._clip / stage.count
+
+    def updates(self, chunks: Iterable[Updates]) -> Iterator[Updates]:
         for chunk in chunks:
             deltas = chunk.deltas()
-            total += (clipping_factors(deltas, clip) @ deltas).cpu()
-        return total / self.expected
+            yield chunk.with_deltas(deltas * clipping_factors(deltas, self._clip)[:, None])
+
+    def finish(self, delta: Tensor | None) -> Tensor:
+        """A round with no updates gets its noise too, or the model would show that it had none."""
+        import torch
+
+        draws = secret_uniform(self._context, len(self._model.vector))
+        noise: Tensor = torch.special.ndtri(torch.from_numpy(draws)) * self._deviation
+        return (noise if delta is None else noise + delta.cpu()).to(self._model.vector)

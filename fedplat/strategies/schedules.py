@@ -7,11 +7,15 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
 from fedplat.core.messages import Event, Failure, Reply, Task
-from fedplat.core.settings import Part
+from fedplat.core.traits import StrategyPart
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass
@@ -27,8 +31,6 @@ class Exchange:
     end_s: float = math.inf
     #: Whether it waits for every answer, whatever the schedule.
     is_patient: bool = False
-    #: Under an asynchronous schedule, the mean time that a place at work stood empty.
-    idle_s: float = 0.0
 
     def __post_init__(self) -> None:
         self.unanswered = {task.client: task for task in self.tasks}
@@ -54,8 +56,11 @@ class Exchange:
         return max((task.plan.wait_s for task in self.tasks), default=0.0)
 
 
-class Schedule(Part):
-    """Times a round, or each exchange of a round that has two. One also ends once no task is left to wait for."""
+class Schedule(StrategyPart):
+    """Times a round, or each exchange of a round that has several. One also ends once no task is left to wait for."""
+
+    #: Whether each client that answers is replaced at once, and unanswered tasks go on into later rounds.
+    is_asynchronous: ClassVar[bool] = False
 
     @property
     def longest_s(self) -> float:
@@ -70,6 +75,10 @@ class Schedule(Part):
     def closes_at(self, exchange: Exchange) -> float | None:
         """The clock time to wait until, which may be math.inf, or None to close now. Asked after every answer."""
 
+    def discounted(self, delta: Tensor, staleness: int, start: Tensor, now: Tensor) -> Tensor:
+        """If asynchronous: what the aggregator is given for a `delta` from the model `start`, when it is `now`."""
+        return delta
+
 
 class Barrier(Schedule):
     """Waits for clients_per_round replies."""
@@ -79,6 +88,11 @@ class Barrier(Schedule):
     grace: float | None = Field(
         None, ge=1, description="wait at most this many times the budget, or without one a majority's time to reply"
     )
+
+    @property
+    def dp_safe(self) -> bool:  # type: ignore[override]
+        # With either, whether one client's update counts depends on how soon the others reply.
+        return not (self.extra or self.grace)
 
     def cohort_size(self, wanted: int) -> int:
         return math.ceil(wanted * (1 + self.extra) - 1e-9)

@@ -12,11 +12,15 @@ from pydantic import Field
 
 from fedplat.core.context import Context
 from fedplat.core.messages import Reply, Task
-from fedplat.core.settings import Part
+from fedplat.core.traits import StrategyPart
 
 
-class Selector(Part):
+class Selector(StrategyPart):
     """Chooses a round's cohort."""
+
+    @property
+    def needs_training(self) -> bool:  # type: ignore[override]
+        return type(self).observe_losses is not Selector.observe_losses
 
     @abstractmethod
     def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:

@@ -63,10 +63,10 @@ class InProcessExecutor:
                 self._kept = key, job.experiment.data.load(seed, reading)
             return self._kept[1]
 
-        problem, venue = None, DryRun() if job.is_dry else None
+        problem, backend = None, DryRun() if job.is_dry else None
         with collected(logging.WARNING, alone=True) as notices:
             try:
-                run_experiment(job.experiment, job.folder, resume=job.folder.exists(), load_data=load, venue=venue)
+                run_experiment(job.experiment, job.folder, resume=job.folder.exists(), load_data=load, backend=backend)
             except DivergedError:
                 pass
             except (Exception, SystemExit) as error:

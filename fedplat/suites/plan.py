@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.config.load import Layer, Source, resolve
 from fedplat.config.merge import flattened, tidy
@@ -103,7 +104,7 @@ def plan(source: Source, overrides: Sequence[Layer], is_dry: bool = False) -> Pl
             try:
                 experiment = resolve([*under, own, *levels, *tuned])
                 if is_dry:
-                    experiment.check_dry()
+                    compatibility.check_dry(experiment)
             except InputError as error:
                 where = "".join(f", {axis} = {level}" for axis, level in zip(suite.axes, cell, strict=True))
                 raise InputError(f"{error}\nThis is for the variant {variant.name!r}{where}.") from None

@@ -14,10 +14,8 @@ from fedplat.api.serve import for_clients
 from fedplat.config import presets
 from fedplat.config.load import Layer, resolve
 from fedplat.deployment import launcher
-from fedplat.flower.protocol.messages import Hello
-from fedplat.flower.protocol.terms import terms_of
-from fedplat.runner.folder import identity_of
-from fedplat.runner.prepare import prepare
+from fedplat.deployment.job import JobSpec
+from fedplat.runner.job import offered_job
 from tests.helpers import clients_of, fitting, weight_gap, write_idx_folder
 from tests.processes import status_of, until
 from tests.threads import SMALL, deploy
@@ -91,8 +89,7 @@ def test_other_frozen_weights_are_refused():
     own = clients_of([30, 30])
 
     def alter(sites):
-        equipment = sites[1]._equip(Hello(classes=3), b"")
-        equipment.terms.frozen[0] += 1
+        sites[1]._site.open(JobSpec(classes=3)).signature.frozen[0] += 1
 
     with pytest.raises(fedplat.RunError, match="Refused client 1: its frozen parameters differ"):
         deploy({"deploy.wait_s": 2}, own=own, model=net(), test_data=own[0], alter=alter)
@@ -104,7 +101,7 @@ def test_a_client_that_comes_back_as_another_is_greeted_again(caplog):
 
         def train(*arguments):
             reply = honest(*arguments)
-            sites[1]._partition = None
+            vars(sites[1]._site.open(arguments[1].job))["partition"] = None
             return reply
 
         sites[1]._train = train
@@ -198,8 +195,7 @@ def test_no_payload_waits_for_the_garbage_collector():
 @pytest.mark.parametrize("recipe", presets.RECIPES.names())
 def test_launched_clients_are_given_every_setting_that_they_must_agree_on(recipe):
     experiment = resolve([Layer.of({"strategy": recipe})])
-    local = prepare(experiment).local
-    ours, theirs = (terms_of(local, identity_of(one), ()) for one in (experiment, for_clients(experiment)))
+    ours, theirs = (offered_job(one) for one in (experiment, for_clients(experiment)))
     assert ours == theirs
 
 

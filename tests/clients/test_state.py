@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedplat.clients.state.spilling import FeedbackStore
+from fedplat.clients.state.spilling import SpillingStore
 from fedplat.core.errors import RunError
 
 
@@ -26,7 +26,7 @@ def files(folder):
 )
 def test_a_resume_finds_what_the_last_checkpoint_saw(tmp_path_factory, budget, script):
     folder = tmp_path_factory.mktemp("store") / "feedback"
-    store, round, truth, saved = FeedbackStore(folder, budget, 0, {}), 0, {}, (0, {}, {})
+    store, round, truth, saved = SpillingStore(folder, budget, 0, {}), 0, {}, (0, {}, {})
     for step in script:
         if step == "save":
             with store.checkpointing() as kept:
@@ -41,18 +41,19 @@ def test_a_resume_finds_what_the_last_checkpoint_saw(tmp_path_factory, budget, s
         elif step != "crash":
             round += 1
             for client in step:
-                store.put_draft(client, state(round + client))
+                store.put_pending(client, state(round + client))
             for client in step:
-                store.keep(client, round, store.take_draft(client))
+                store.keep(client, round, store.take_pending(client))
                 truth[client] = round + client
         if step in ("crash", "torn"):
-            store, round, truth = FeedbackStore(folder, budget, *saved[:2]), saved[0], dict(saved[2])
+            store, round, truth = SpillingStore(folder, budget, *saved[:2]), saved[0], dict(saved[2])
+            store.reopen()
         assert {c: store.kept(c)["residual"][0] for c in (0, 1, 2, 5000) if store.kept(c)} == truth
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def test_memory_follows_the_budget_and_a_checkpoint_the_cohort(tmp_path):
-    store = FeedbackStore(tmp_path / "feedback", 500_000, 0, {})
+    store = SpillingStore(tmp_path / "feedback", 500_000, 0, {})
     store.keep(0, 1, state(0, 200_000))
     tracemalloc.start()
     for client in range(100):
@@ -69,7 +70,7 @@ def test_memory_follows_the_budget_and_a_checkpoint_the_cohort(tmp_path):
 
 
 def test_a_damaged_file_is_named(tmp_path):
-    store = FeedbackStore(tmp_path / "feedback", 0, 0, {})
+    store = SpillingStore(tmp_path / "feedback", 0, 0, {})
     store.keep(3, 1, state(1))
     (path,) = files(tmp_path / "feedback")
     path.write_bytes(path.read_bytes()[:-1] + b"?")

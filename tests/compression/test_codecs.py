@@ -8,14 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedplat.compression import deft, selection, wire
-from fedplat.compression.base import Compressor, Job, Stages
+from fedplat.compression import base, deft, selection, wire
+from fedplat.compression.base import CodecContext
 from fedplat.compression.quantisers import Form, Place
 from fedplat.compression.registry import CODECS
+from fedplat.compression.wire_codec import Packing
 from fedplat.core.errors import MessageError
-from fedplat.pipeline.error_feedback import RESIDUAL, Sender
+from fedplat.pipeline.error_feedback import RESIDUAL, ErrorFeedback
 
-KINDS = [kind for kind, codec in CODECS.kinds.items() if issubclass(codec, Compressor)]
+KINDS = [kind for kind, codec in CODECS.kinds.items() if not codec.is_plain]
 PARTITIONED = ["deft", "micro", "exdyna"]
 
 
@@ -31,41 +32,41 @@ class Cohort:
     """Clients and a server that speak through a codec, with no training and no clock."""
 
     def __init__(self, codec, sizes):
-        self.codec, self.sizes, self.sender = codec, sizes, Sender(codec, sizes)
+        self.codec, self.sizes, self.feedback = codec, sizes, ErrorFeedback(codec, sizes)
         self.round, self.state, self.kept = 0, {}, {}
 
     def exchange(self, deltas, used=True, alter=lambda client, message: message):
         """What the server decodes, with a row of zeros for a client that it refuses."""
         self.round += 1
         clients = list(range(len(deltas)))
-        receiver = self.receiver = self.codec.receiver(0, self.round, self.sizes, clients, self.state)
+        decoder = self.decoder = self.codec.decoder(base.Cohort(0, self.round, self.sizes, clients, self.state))
         drafts = [
-            self.sender.first(delta, self.kept.get(client, {}), receiver.place(client), brief)
-            for client, delta, brief in zip(clients, deltas, receiver.briefs(), strict=True)
+            self.feedback.compress(delta, self.kept.get(client, {}), decoder.place(client), brief)
+            for client, delta, brief in zip(clients, deltas, decoder.briefs(), strict=True)
         ]
         self.firsts = {client: memoryview(alter(client, drafts[client].message)) for client in clients}
-        self.requests = receiver.requests(self.firsts)
+        self.requests = decoder.requests(0, self.firsts)
         decoded = np.zeros_like(deltas)
         for client, draft in enumerate(drafts):
             second = None
             if client in self.requests:
-                draft = self.sender.second(draft.state, receiver.place(client), self.requests[client])
+                draft = self.feedback.compress_again(draft.pending, decoder.place(client), self.requests[client])
                 second = alter(client, draft.message)
             try:
-                if client not in receiver.refused:
-                    receiver.packet(client, self.firsts[client], second).add_to(decoded[client])
+                if client not in decoder.refused:
+                    decoder.packet(client, [self.firsts[client], *filter(None, [second])]).add_to(decoded[client])
             except MessageError as error:
-                receiver.refused[client] = str(error)
-            if draft.state is not None:
-                self.kept[client] = self.sender.settled(draft.state, used)
-        receiver.observe(decoded.mean(0))
+                decoder.refused[client] = str(error)
+            if draft.pending is not None:
+                self.kept[client] = self.feedback.commit(draft.pending, used)
+        decoder.observe(decoded.mean(0))
         return decoded
 
     def residuals(self):
         return np.stack([state[RESIDUAL] for state in self.kept.values()])
 
     def nominations(self):
-        packets = (wire.read(first, sum(self.sizes), self.receiver.place(c)) for c, first in self.firsts.items())
+        packets = (wire.read(first, sum(self.sizes), self.decoder.place(c)) for c, first in self.firsts.items())
         return [packet.indices for packet in packets]
 
 
@@ -90,7 +91,7 @@ def test_zero_constant_tiny_and_empty_tensors_with_more_workers_than_entries(kin
     cohort = Cohort(codec_of(kind), sizes)
     for _ in range(3):
         found = cohort.exchange(np.full((4, sum(sizes)), value, np.float32))
-        assert cohort.receiver.refused == {}
+        assert cohort.decoder.refused == {}
         assert np.isfinite(found).all()
         assert value or not found.any()
         assert abs(value) < 1 or (found.sum(1) * np.sign(value) > 0).all()
@@ -103,7 +104,7 @@ def test_an_update_that_is_not_finite_is_refused_and_leaves_the_residual(kind, v
     cohort.exchange(deltas)
     before, deltas[2, 7] = cohort.kept[2][RESIDUAL].copy(), value
     assert cohort.exchange(deltas)[:2].any()
-    assert cohort.receiver.refused == {2: "its update is not finite"}
+    assert cohort.decoder.refused == {2: "its update is not finite"}
     assert np.array_equal(cohort.kept[2][RESIDUAL], before)
 
 
@@ -118,8 +119,8 @@ def test_a_client_that_sends_garbled_messages_costs_only_its_own_update(kind):
 
     for seed in range(60):
         assert np.isfinite(cohort.exchange(normal(3, 600, seed=seed), alter=garble)).all()
-        assert set(cohort.receiver.refused) <= {2}
-        refusals += len(cohort.receiver.refused)
+        assert set(cohort.decoder.refused) <= {2}
+        refusals += len(cohort.decoder.refused)
     assert refusals > 20
 
 
@@ -182,7 +183,11 @@ def test_nested_decoding_equals_plain_and_resends_only_the_buckets_that_fail():
 @given(most=st.integers(30, 3000))
 def test_a_byte_budget_is_met_and_mostly_used(kind, values, most):
     codec, update = codec_of(kind, density=0.5, values=values), normal(50_000)
-    assert 0.8 * most - 10 <= len(codec.encode(update, Job(Place(0, 1, 0), [50_000], most_bytes=most)).message) <= most
+    assert (
+        0.8 * most - 10
+        <= len(codec.compress(update, CodecContext(Place(0, 1, 0), [50_000], budget_bytes=most)).message)
+        <= most
+    )
 
 
 def test_sage_holds_its_density_as_updates_change_their_scale():
@@ -193,7 +198,7 @@ def test_sage_holds_its_density_as_updates_change_their_scale():
 
 def test_sages_published_rule_worked_by_hand():
     memory, update = {"sage": np.array([3.0, 2.75])}, np.arange(1, 11, dtype=np.float32)
-    codec_of("sage", density=0.1, rule="published").encode(update, Job(Place(0, 1, 0), [10], memory=memory))
+    codec_of("sage", density=0.1, rule="published").compress(update, CodecContext(Place(0, 1, 0), [10], memory=memory))
     # The mean has doubled, so the threshold is tried at 6, which lets half through.
     assert memory["sage"].tolist() == pytest.approx([6 * 2 / (1 + math.exp(0.1 - 0.5)), 5.5])
 
@@ -238,7 +243,7 @@ def test_deft_worked_by_hand():
 def test_a_nomination_outside_the_partition_is_refused():
     cohort, firsts = Cohort(codec_of("micro"), [1000]), []
     cohort.exchange(normal(2, 1000), alter=lambda c, m: (firsts.append(m), firsts[0] if len(firsts) == 2 else m)[1])
-    assert cohort.receiver.refused == {1: "it nominates indices outside its partition"}
+    assert cohort.decoder.refused == {1: "it nominates indices outside its partition"}
 
 
 def test_one_clients_huge_nominations_do_not_set_everyones_threshold():
@@ -247,10 +252,10 @@ def test_one_clients_huge_nominations_do_not_set_everyones_threshold():
     assert cohort.exchange(deltas).any(0).sum() == 90
     cohort.state["threshold"] = 1e20
     assert [cohort.exchange(normal(3, 9000, seed=n)).any(0).sum() for n in range(8)][-1] == 90
-    whole = Stages(Form.BF16).pack(deltas[0], np.arange(9000 // 3), Place(0, 12, 0)).message
+    whole = Packing(Form.BF16).pack(deltas[0], np.arange(9000 // 3), Place(0, 12, 0)).message
     cohort.round = 11
     cohort.exchange(deltas, alter=lambda client, message: message if client else whole)
-    assert cohort.receiver.refused == {0: "it nominates 3,000 indices, where 180 are allowed"}
+    assert cohort.decoder.refused == {0: "it nominates 3,000 indices, where 180 are allowed"}
 
 
 def test_defts_tiny_fragments_do_not_crowd_out_the_rest():

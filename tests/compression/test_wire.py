@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedplat.compression import bits, wire
-from fedplat.compression.base import Stages
 from fedplat.compression.bits import Reader, varint
 from fedplat.compression.quantisers import Form, Place
 from fedplat.compression.selection import random_k
+from fedplat.compression.wire_codec import Packing
 from fedplat.core.errors import MessageError
 
 PLACE = Place(0, 1, 2)
 FORMS = [Form.FLOAT32, Form.FP16, Form.BF16, Form.SIGN, Form.QSGD, Form.DITHERED]
-stages = st.builds(Stages, st.sampled_from(FORMS), st.integers(1, 127), st.integers(1, 600), st.booleans())
+packing = st.builds(Packing, st.sampled_from(FORMS), st.integers(1, 127), st.integers(1, 600), st.booleans())
 
 
 @st.composite
@@ -31,7 +31,7 @@ def messages(draw):
         "clustered": np.flatnonzero(np.arange(size) % 500 < count // 20),
         "seeded": random_k(size, count, PLACE),
     }[kind]
-    return size, draw(stages).pack(update, indices, PLACE, seeded=kind == "seeded")
+    return size, draw(packing).pack(update, indices, PLACE, seeded=kind == "seeded")
 
 
 def as_vector(packet, size):
@@ -59,11 +59,11 @@ def test_format_1_byte_for_byte():
     update[[2, 3, 200]] = 1, -2, 3
     chosen = np.flatnonzero(update)
     # Nine bits an index: 000000010 000000011 011001000.
-    assert Stages(Form.BF16, entropy=False).pack(update, chosen, PLACE).message.hex(" ") == (
+    assert Packing(Form.BF16, entropy=False).pack(update, chosen, PLACE).message.hex(" ") == (
         "01 12 ac 02 03 01 00 d9 00 80 3f 00 c0 40 40"
     )
     # Gaps of 2, 0 and 196 in exp-Golomb of order 2 are 1 1 000001, 10 00 1001000. Then a scale and three signs.
-    assert Stages(Form.SIGN, bucket=512).pack(update, chosen, PLACE).message.hex(" ") == (
+    assert Packing(Form.SIGN, bucket=512).pack(update, chosen, PLACE).message.hex(" ") == (
         "01 23 ac 02 03 82 03 c1 89 00 02 80 04 00 00 00 40 00 05"
     )
 

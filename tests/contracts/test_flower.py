@@ -11,6 +11,7 @@ from flwr.app import Message
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 import fedplat
+from fedplat.deployment.job import JobSpec
 from fedplat.deployment.keys import new_key, public_pem
 from fedplat.flower import internals
 from fedplat.flower.protocol import messages
@@ -62,7 +63,7 @@ def test_a_cohort_shares_one_copy_of_a_large_model_and_none_is_left(core):
     for classes in (1, 2, 3):
         node = core.register(public_pem(new_key()))
         core.keep_online(node, 600)
-        sent.append(core.store_objects(Message(messages.pack(messages.Hello(classes=classes), payload), node, "train")))
+        sent.append(core.store_objects(Message(messages.pack(JobSpec(classes=classes), payload), node, "train")))
         core.dispatch(sent[-1])
     own, shared = 1 + 3, 2 + 2
     assert held_by(core) == 3 * own + shared

@@ -45,7 +45,7 @@ def test_sites_that_the_server_cannot_read_give_the_simulators_model(start):
         return start("server", "server", "experiment.toml", "--listen", address, "--out", "out", *sets, *more)
 
     first = server(2)
-    client("stranger", 1, files[1], "--set", "seed=5").says("seed is not the server's")
+    client("stranger", 1, files[1], "--set", "seed=5").says("seed = 5 where the server has 0")
     for rounds in (2, 4):
         clients = [client(f"site-{number}", number, file) for number, file in enumerate(files)]
         (first if rounds == 2 else server(rounds, "--resume")).says(f"Finished after round {rounds}")

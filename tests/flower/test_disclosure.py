@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 import fedplat
 from fedplat.config.load import Layer, resolve
-from fedplat.core.errors import Disagreement
+from fedplat.core.errors import JobRefused
 from fedplat.core.names import folded
 from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.tables.loading import SiteTable
 from fedplat.data.tables.settings import Table
-from fedplat.flower.protocol.messages import Hello
-from fedplat.runner.policy import check_offer, offer_of
+from fedplat.deployment.job import JobSpec
+from fedplat.runner.job import offered_job, policy_of
 from tests.helpers import clients_of, weight_gap
 from tests.processes import free_port, status_of, until
 from tests.threads import deploy, site_of
@@ -146,7 +146,7 @@ def test_small_scores_and_label_counts_stay():
     labels[:], labels[0], labels[1] = 0, 1, 2
     with ExitStack() as stack:
         site = site_of(stack, 0, {"strategy.clustering": "balanced"}, data=(inputs, labels))
-        assert site._introduce(Hello(classes=3), b"").label_counts == [20, 0, 0]
+        assert site._introduce(JobSpec(classes=3), b"").label_counts == [20, 0, 0]
 
 
 def test_a_large_site_counts_in_full_unless_it_is_capped(simulate):
@@ -162,7 +162,10 @@ GROUPED = TABLE | {"data.classes": {"well": [0], "ill": [1, 2]}}
 
 
 def agree(site, server, preprocessing=""):
-    check_offer(resolve([Layer.of(site)]), offer_of(resolve([Layer.of(server)])), preprocessing)
+    """A `preprocessing` of None is for a server that asks for statistics."""
+    from_data = {} if preprocessing is None else {"classes": 2, "preprocessing": preprocessing}
+    job = offered_job(resolve([Layer.of(server)])).model_copy(update=from_data)
+    policy_of(resolve([Layer.of(site)]), has_own_data=True).check(job)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +186,7 @@ def agree(site, server, preprocessing=""):
     ],
 )
 def test_a_site_refuses_a_server(site, server, words):
-    with pytest.raises(Disagreement, match=words):
+    with pytest.raises(JobRefused, match=words):
         agree(site, server)
 
 
@@ -191,7 +194,7 @@ def test_it_accepts_more_privacy_and_another_spelling():
     agree(PRIVATE, PRIVATE | {"privacy.noise": 3.0, "rounds": 2})
     agree(PRIVATE | {"privacy.max_epsilon": 8.0}, PRIVATE | {"rounds": 6})
     agree(GROUPED, GROUPED | {"data.label": "OUTCOME", "data.classes": {"ill": ["2", 1.0], "well": [0]}})
-    with pytest.raises(Disagreement, match="send none"):
+    with pytest.raises(JobRefused, match="send none"):
         agree(TABLE | {"data.preprocessing": "public.json"}, TABLE, None)
 
 

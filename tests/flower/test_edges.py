@@ -11,8 +11,8 @@ import torch
 
 import fedplat
 from fedplat.api.keys import credentials_for
+from fedplat.flower.node import edge
 from fedplat.flower.node.loop import run_node
-from fedplat.flower.protocol import edges
 from tests.helpers import clients_of, weight_gap
 from tests.processes import status_of, until
 from tests.threads import SMALL, deploy, site_of
@@ -105,17 +105,17 @@ def test_a_bad_report_costs_only_that_edges_share(monkeypatch, caplog):
         (lines(lambda lines: [line | {"compute_s": None} for line in lines]), "a client that did not reply"),
         (lines(lambda lines: [line | {"busy_s": -1.0} for line in lines]), "its header is malformed"),
     ]
-    honest = edges.report_of
+    honest = edge.pack_report
 
-    def report_of(lane, round):
-        content = honest(lane, round)
-        if lane.cluster == 1:
+    def pack_report(task, *rest):
+        content = honest(task, *rest)
+        if task.client == 1:
             record = content["fedplat"]
-            header, record["payload"] = bad[round - 1][0](json.loads(record["header"]), record["payload"])
+            header, record["payload"] = bad[task.round - 1][0](json.loads(record["header"]), record["payload"])
             record["header"] = json.dumps(header)
         return content
 
-    monkeypatch.setattr(edges, "report_of", report_of)
+    monkeypatch.setattr(edge, "pack_report", pack_report)
     run = deploy_tree({"rounds": len(bad), "clients_per_round": 4})
     for task in run.tasks():
         assert task["outcome"] == ("refused" if task["cluster"] else "aggregated")

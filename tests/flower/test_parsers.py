@@ -1,16 +1,18 @@
 import json
 import time
 
+import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Message, RecordDict
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fedplat.compression import dense
 from fedplat.core.errors import InputError, MessageError, printable
 from fedplat.core.weights import Weights
 from fedplat.deployment.address import Address
+from fedplat.deployment.job import JobSpec
 from fedplat.deployment.keys import Keys
 from fedplat.flower import internals
 from fedplat.flower.protocol import messages
@@ -55,27 +57,33 @@ def test_what_is_loopback(text, loopback):
     assert Address.parse(text, "").is_loopback == loopback
 
 
+VALID_RESULT = dict.fromkeys(messages.Result.model_fields, 1) | {"label_counts": [1, 0]}
+
+
 @given(st.sampled_from(list(messages.Result.model_fields)), JSON)
+@example("steps", 2)
 def test_any_value_in_a_header_is_read_or_refused(key, value):
-    fields = dict.fromkeys(messages.Result.model_fields, 1) | {key: value}
+    fields = VALID_RESULT | {key: value}
     record = ConfigRecord({"protocol": messages.PROTOCOL, "header": json.dumps(fields), "payload": b""})
     try:
         result, _ = messages.unpack(message_of(RecordDict({"fedplat": record})), messages.Result)
     except MessageError as error:
-        assert "malformed" in str(error)  # noqa: PT017
+        assert f"malformed ({key}" in str(error)  # noqa: PT017
     else:
-        assert getattr(result, key) is None or 0 <= getattr(result, key) <= 1e308
+        # A loss may be negative, and label counts are a list.
+        assert getattr(result, key) == value
+        assert key == "loss" or all(0 <= number <= 1e40 for number in np.ravel(value or 0))
 
 
 @pytest.mark.parametrize("size", [0, 5, 2**20, 2**20 + 1, internals.CHUNK_BYTES * 2 + 3])
 def test_a_payload_survives_flowers_objects(size):
     data = torch.randint(256, (size,), dtype=torch.uint8).numpy().tobytes()
-    tree, objects = internals.deflate(message_of(messages.pack(messages.Hello(classes=3), messages.Payload(data))))
+    tree, objects = internals.deflate(message_of(messages.pack(JobSpec(classes=3), messages.Payload(data))))
     contents = {name: item.deflate() for name, item in objects.items()}
     assert list(contents) == internals.object_ids(tree)
     assert sum(map(len, contents.values())) < size + 1500
     received = internals.inflate(tree.object_id, contents, size + 1000)
-    assert messages.unpack(received, messages.Hello) == (messages.Hello(classes=3), data)
+    assert messages.unpack(received, JobSpec) == (JobSpec(classes=3), data)
 
 
 @given(st.binary(max_size=50) | st.sampled_from([b"Array  2\0{}", b"Message  0\0", b"RecordDict  2\0{}"]))

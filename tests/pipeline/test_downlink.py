@@ -20,21 +20,21 @@ def history(codec, steps=3):
 
 @pytest.mark.parametrize("kind", [kind for kind in DOWNLINKS.kinds if kind != "dense"])
 def test_every_copy_is_the_servers_bit_for_bit(kind):
-    versions, catch_up = history(DOWNLINKS.parse({"kind": kind}))
+    versions, catch_up = history(codec := DOWNLINKS.parse({"kind": kind}))
     # The server cannot know whether a client that never replied took in the steps that it was sent.
     for copy in versions:
-        torch.testing.assert_close(vars(receive(catch_up, 3, copy, copy, 7)), vars(versions[-1]), rtol=0, atol=0)
+        torch.testing.assert_close(vars(receive(codec, catch_up, 3, copy, copy, 7)), vars(versions[-1]), rtol=0, atol=0)
 
 
 def test_a_missing_or_wrong_copy_asks_for_the_whole_model():
-    (first, *_, last), catch_up = history(DOWNLINKS.parse({"kind": "topk"}))
+    (first, *_, last), catch_up = history(codec := DOWNLINKS.parse({"kind": "topk"}))
     for copy in (None, Weights(first.vector + 1e-3, {}, 0), Weights(last.vector, {}, 4)):
         with pytest.raises(Stale):
-            receive(catch_up, 3, copy, first, 7)
-    assert torch.equal(receive(dense.encode(last), 3, None, first, 7).vector, last.vector)
+            receive(codec, catch_up, 3, copy, first, 7)
+    assert torch.equal(receive(codec, dense.encode(last), 3, None, first, 7).vector, last.vector)
     for length in range(len(catch_up)):
         with pytest.raises(MessageError):
-            receive(catch_up[:length], 3, first, first, 7)
+            receive(codec, catch_up[:length], 3, first, first, 7)
 
 
 def test_steps_that_would_never_be_sent_are_forgotten():

@@ -27,7 +27,7 @@ def timed(simulate):
 
 def residuals(run):
     files = {int(path.name.partition("-")[0]): path for path in run.path.glob("feedback/*/*")}
-    return {client: load_values(path, 1, "", torch.device("cpu"))["residual"] for client, path in files.items()}
+    return {client: load_values(path, 2, "", torch.device("cpu"))["residual"] for client, path in files.items()}
 
 
 def delta_of(client, sizes):
@@ -67,7 +67,7 @@ def test_the_clock_charges_both_exchanges(timed):
 def test_weights_are_renormalised_over_those_who_answer_twice(timed):
     class FirstOnly(parts.Schedule):
         def closes_at(self, exchange):
-            return None if exchange.replies and exchange.tasks[0].second else np.inf
+            return None if exchange.replies and exchange.tasks[0].exchange else np.inf
 
     sizes = [10, 30]
     run = timed(sizes, {"kind": "deft", "density": 1.0}, {"strategy.schedule": FirstOnly()})
@@ -126,7 +126,7 @@ def test_lost_feedback_is_refused_unless_the_run_is_over(simulate):
     run = simulate({"strategy": "topk"})
     next(run.path.glob("feedback/*/*")).unlink()
     assert fedplat.simulate(out=run.path, resume=True).rounds == run.rounds
-    with pytest.raises(fedplat.InputError, match="lacks some of the error feedback"):
+    with pytest.raises(fedplat.InputError, match="lacks some of the clients' state"):
         fedplat.simulate(overrides={"rounds": 4}, out=run.path, resume=True)
 
 

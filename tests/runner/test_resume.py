@@ -204,7 +204,7 @@ def test_a_flipped_bit_and_a_newer_format_are_refused(simulate):
     whole = path.read_bytes()
     for content, message in (
         (whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:], "checksum"),
-        (whole.replace(b'"format":"1"', b'"format":"2"'), "Upgrade fedplat"),
+        (whole.replace(b'"format":"2"', b'"format":"3"'), "Upgrade fedplat"),
     ):
         path.write_bytes(content)
         with pytest.raises(fedplat.InputError, match=message):

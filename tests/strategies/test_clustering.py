@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedplat.strategies.clustering import balanced, similar
-from fedplat.strategies.clustering.base import Similar
+from fedplat.strategies.clustering import balanced, dendrogram
 
 
 def objective(counts, owners, clusters):
@@ -35,7 +34,7 @@ def test_sizes_are_even_and_no_swap_is_left_that_helps(clients, clusters, seed):
 def test_a_sketch_keeps_angles():
     rng = np.random.default_rng(0)
     base, other = rng.standard_normal((2, 50_000)).astype(np.float32)
-    rows = similar.sketches(np.stack([base, 5 * (base + other), other]), 0)
+    rows = dendrogram.sketches(np.stack([base, 5 * (base + other), other]), 0)
     assert (rows[1:] @ rows[0]).tolist() == pytest.approx([0.5**0.5, 0], abs=0.12)
 
 
@@ -43,8 +42,8 @@ def test_a_sketch_keeps_angles():
 def test_the_dendrogram_gives_the_number_of_clusters(groups):
     rng, owners = np.random.default_rng(0), np.arange(60) % groups
     deltas = (rng.standard_normal((groups, 2000))[owners] + rng.standard_normal((60, 2000))).astype(np.float32)
-    found = similar.cluster(rows := similar.sketches(deltas, 0), Similar())
-    assert found.owners.tolist() == owners.tolist() == [similar.nearest(row, found.centres) for row in rows]
+    found = dendrogram.cluster(rows := dendrogram.sketches(deltas, 0), None, 12, 1.5)
+    assert found.owners.tolist() == owners.tolist() == [dendrogram.nearest(row, found.centres) for row in rows]
     assert sum(found.dendrogram["sizes"]) == 60
 
 
@@ -52,11 +51,11 @@ def test_the_dendrogram_gives_the_number_of_clusters(groups):
 @pytest.mark.parametrize("clients", [1, 2, 9])
 @pytest.mark.parametrize("clusters", [None, 20])
 def test_identical_and_zero_updates_make_one_cluster(value, clients, clusters):
-    rows = similar.sketches(np.full((clients, 30), value, np.float32), 0)
-    assert similar.cluster(rows, Similar(clusters=clusters)).owners.tolist() == [0] * clients
+    rows = dendrogram.sketches(np.full((clients, 30), value, np.float32), 0)
+    assert dendrogram.cluster(rows, clusters, 12, 1.5).owners.tolist() == [0] * clients
 
 
 def test_one_pair_of_twins_makes_no_clusters():
     deltas = np.random.default_rng(0).standard_normal((8, 2000)).astype(np.float32)
     deltas[1] = deltas[0]
-    assert not similar.cluster(similar.sketches(deltas, 0), Similar()).owners.any()
+    assert not dendrogram.cluster(dendrogram.sketches(deltas, 0), None, 12, 1.5).owners.any()

@@ -106,7 +106,7 @@ def test_the_key_is_only_in_an_unfinished_checkpoint_and_no_record_names_a_clien
     run = simulate(PRIVATE | {"output.report": True}, out="run", on_round=keep)
     parts = Checkpoint.load(path, torch.device("cpu")).parts
     others = b"".join(file.read_bytes() for file in run.path.iterdir())
-    for key in (parts[name]["key"] for name in ("selector", "aggregator")):
+    for key in (parts[name]["key"] for name in ("selector", "privacy")):
         assert (len(key), key in others, key.hex().encode() in others) == (32, False, False)
     assert (list(run.tasks()), run.setup["label_counts"], run.setup["data_hash"]) == ([], {}, None)
     assert ({line["train_loss"] for line in run.rounds}, stat.S_IMODE(path.stat().st_mode)) == ({None}, 0o600)

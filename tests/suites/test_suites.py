@@ -218,7 +218,7 @@ def test_a_dry_suite_compares_clocks_and_marks_estimates():
     assert [(row["accuracy"], row["up_bytes_estimated"]) for row in result.rows] == [(None, False), (None, True)]
     assert result.rows[1]["speedup"] == pytest.approx(result.rows[0]["clock_s"] / result.rows[1]["clock_s"])
     assert r"\~" in Path("out/table.md").read_text().splitlines()[3]
-    with pytest.raises(fedplat.InputError, match="oort chooses by losses"):
+    with pytest.raises(fedplat.InputError, match="oort depends on what training gives"):
         bench({"base": BASE, "variants": ["oort"]}, dry_run=True)
 
 

@@ -1,23 +1,55 @@
-"""Objectives decide the local gradient: the task's loss, plus whatever holds a client near the global model."""
+"""What a client algorithm is.
+
+The engines take each local step themselves, for many clients at once. An algorithm fills in what they add to the
+gradient: `pull` x (w - w_global), a constant `offset`, and the gradient of a `penalty`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import Field
-
-from fedplat.core.settings import Part, Slot
+from fedplat.core.traits import StrategyPart
+from fedplat.core.weights import Layout
+from fedplat.core.work import Training, Work
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Objective(Part):
-    """Adds to a client's loss."""
+@dataclass(frozen=True)
+class Start:
+    """What one client begins a task with. Its tensors are not to be changed in place."""
 
-    #: Whether clients and the server keep SCAFFOLD's control variates.
-    is_controlled: ClassVar[bool] = False
+    #: The global model's trainable parameters, as one flat vector.
+    vector: Tensor
+    #: What the server sent beside the model.
+    extras: Mapping[str, Tensor]
+    #: What this client kept from its last task whose update was used. It is empty at first.
+    kept: Mapping[str, Tensor]
+    #: The experiment's [train] settings.
+    train: Training
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What one client ends a task with."""
+
+    #: The update that it sends.
+    delta: Tensor
+    #: What it keeps for its next task, in place of `Start.kept`. It is kept only if the server uses the update.
+    keep: Mapping[str, Tensor] = field(default_factory=dict)
+    #: What it sends beside the update: a tensor for each of the server's extras, of the same shape.
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class Algorithm(StrategyPart):
+    """How a client trains, and what it keeps from one task to the next. Every method is optional."""
+
+    keeps_state: ClassVar[bool] = True
+    needs_one_model: ClassVar[bool] = True
+    needs_one_server: ClassVar[bool] = True
 
     @property
     def pull(self) -> float:
@@ -28,29 +60,44 @@ class Objective(Part):
         """A scalar to add to one client's loss. `start` is the global model that its task began from."""
         return None
 
+    def offset(self, start: Start) -> Tensor | None:
+        """A flat vector to add to the gradient in every step of this task."""
+        return None
+
+    def finish(self, start: Start, delta: Tensor, work: Work) -> Finish:
+        """Called after a task's last step. `delta` is the trained flat vector less `start.vector`."""
+        return Finish(delta)
+
+    def extras(self, size: int) -> Mapping[str, Tensor]:
+        """The first values of what the server keeps and sends beside a model of `size` parameters."""
+        return {}
+
+    def merge(self, extras: Mapping[str, Tensor], mean: Mapping[str, Tensor], share: float) -> Mapping[str, Tensor]:
+        """The server's next extras. `mean` is of those that clients sent, and they hold `share` of all samples."""
+        return mean
+
+    def with_extras(self, layout: Layout) -> Layout:
+        return replace(layout, extras=dict(self.extras(layout.size)))
+
+    def defines(self, method: str) -> bool:
+        """Whether a subclass has its own. What it does not have costs nothing."""
+        return getattr(type(self), method) is not getattr(Algorithm, method)
+
+    @property
+    def changes_gradient(self) -> bool:
+        return bool(self.pull) or self.defines("penalty") or self.defines("offset")
+
+
+class Objective(Algorithm):
+    """An algorithm that only adds to a client's loss, and keeps nothing. Define `penalty`."""
+
+    keeps_state: ClassVar[bool] = False
+    needs_one_model: ClassVar[bool] = False
+    needs_one_server: ClassVar[bool] = False
+    dp_safe: ClassVar[bool] = True
+
 
 class Plain(Objective):
     """The task's loss alone."""
 
     kind: str = "plain"
-
-
-class Proximal(Objective):
-    """FedProx: adds mu (w - w_global) to the gradient."""
-
-    kind: str = "proximal"
-    mu: float = Field(0.01, ge=0, description="strength of the pull toward the global model")
-
-    @property
-    def pull(self) -> float:
-        return self.mu
-
-
-class Scaffold(Objective):
-    """SCAFFOLD: adds c - c_i to the gradient, where c_i is the client's last mean gradient and c everyone's mean."""
-
-    kind: str = "scaffold"
-    is_controlled: ClassVar[bool] = True
-
-
-OBJECTIVES: Slot[Objective] = Slot("strategy.objective", Plain, Proximal, Scaffold, base=Objective)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedplat.clients.algorithms.base import Objective
+from fedplat.clients.algorithms.base import Algorithm
 from fedplat.core import seeding
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Layout, Weights
@@ -29,7 +29,7 @@ class LocalTraining:
     layout: Layout
     data: FederatedData
     settings: Training
-    objective: Objective
+    algorithm: Algorithm
     seed: int
     device: torch.device
     #: 2 if a lone sample must be given to the module twice.
@@ -41,17 +41,15 @@ class LocalTraining:
 
 
 #: Gives the flat vector, if any, that is added to each of a client's gradients.
-Corrections = Callable[[int], Tensor | None]
+Offsets = Callable[[int], Tensor | None]
 
 
-def uncorrected(client: int) -> None:
+def no_offsets(client: int) -> None:
     return None
 
 
 class Engine(Protocol):
-    def train(
-        self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
-    ) -> Iterator[Updates]:
+    def train(self, work: Sequence[Work], weights: Weights, offsets: Offsets = no_offsets) -> Iterator[Updates]:
         """Train one round's clients from `weights`. The chunks may come in any order."""
 
 

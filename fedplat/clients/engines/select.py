@@ -17,7 +17,7 @@ from fedplat.clients.engines.batched.chunks import Chunker, has_convolutions
 from fedplat.clients.engines.batched.engine import BatchedEngine
 from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.sequential import SequentialEngine
-from fedplat.clients.engines.settings import MEASURED, Choice, EngineSettings
+from fedplat.clients.engines.settings import Choice, EngineSettings
 from fedplat.core.errors import InputError
 from fedplat.core.work import Work, steps_for
 from fedplat.models.cost import ModelCost
@@ -72,7 +72,7 @@ def choose(
     if settings.kind == "auto" or any(options.values()):
         tuning, is_sequential = autotune.tuned(local, cost, cohort, tuning, options)
         if is_sequential and settings.kind == "auto":
-            return Choice("sequential", MEASURED)
+            return Choice("sequential", "it was measured to be the quicker for this model", is_measured=True)
         if _path(tuning) != _path(first) and self_check.compare_engines(local, tuning)[0] is not None:
             tuning = replace(tuning, kernels=first.kernels, layout=first.layout)
     return Choice("batched", tuning=asdict(tuning))

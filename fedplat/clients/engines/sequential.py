@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedplat.clients.engines.base import Corrections, LocalTraining, draw_batches, uncorrected
+from fedplat.clients.engines.base import LocalTraining, Offsets, draw_batches, no_offsets
 from fedplat.clients.engines.replica import Replica
 from fedplat.core import seeding
 from fedplat.core.updates import DenseDeltas, Updates
@@ -24,48 +24,47 @@ class SequentialEngine:
     def __init__(self, local: LocalTraining) -> None:
         self._local = local
         self._replica = Replica(local)
+        #: It is given each step's batch size, and passes on those of the steps to take. A real client sets it.
+        self.pace: Pacing = iter
         self._first_buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
 
     @property
     def module(self) -> nn.Module:
         return self._replica.module
 
-    def train(
-        self, work: Sequence[Work], weights: Weights, corrections: Corrections = uncorrected
-    ) -> Iterator[Updates]:
+    def train(self, work: Sequence[Work], weights: Weights, offsets: Offsets = no_offsets) -> Iterator[Updates]:
         for one in work:
-            yield self.train_one(one, weights, iter, corrections(one.client))
+            yield self.train_one(one, weights, offsets(one.client))
 
-    def train_one(self, work: Work, weights: Weights, pace: Pacing = iter, correction: Tensor | None = None) -> Updates:
-        """`pace` is given each step's batch size, and passes on those of the steps to take."""
+    def train_one(self, work: Work, weights: Weights, offset: Tensor | None = None) -> Updates:
         with seeding.seeded_module(self._local.seed, "layers", work.stream, work.client, self._local.device):
             try:
-                return self._train(work, weights, pace, correction)
+                return self._train(work, weights, offset)
             except BaseException:
                 self.module.zero_grad()
                 raise
 
     @torch.enable_grad()
-    def _train(self, work: Work, weights: Weights, pace: Pacing, correction: Tensor | None) -> Updates:
+    def _train(self, work: Work, weights: Weights, offset: Tensor | None) -> Updates:
         local, replica = self._local, self._replica
         replica.renew()
         # Buffers that are not saved do not travel, so each task finds them as the module was built.
         local.layout.write(self.module, Weights(weights.vector, self._first_buffers | weights.buffers))
         start = local.layout.views(weights.vector)
-        corrected = {} if correction is None else local.layout.views(correction)
+        offset_of = {} if offset is None else local.layout.views(offset)
         pool, shards = local.shards([work])
         batches = draw_batches(local.seed, [work], shards)
         kept: dict[str, Any] = {}
         loss_sum = weights.vector.new_zeros(1)
         rows, steps = torch.from_numpy(batches.rows[:, 0]), 0
-        for count in pace(batches.counts[:, 0].tolist()):
+        for count in self.pace(batches.counts[:, 0].tolist()):
             inputs, labels = pool.take(rows[steps, :count])
             scores = self.module(inputs) if count > 1 else forward_single(self.module, inputs, local.smallest_batch)
             loss = replica.criterion.loss(scores, labels)
             loss_sum += loss.detach() * count
-            penalty = local.objective.penalty(replica.parameters, start)
+            penalty = local.algorithm.penalty(replica.parameters, start)
             (loss if penalty is None else loss + penalty).backward()
-            self._step(work.lr, start, corrected, kept)
+            self._step(work.lr, start, offset_of, kept)
             steps += 1
         work, trained = replace(work, steps=steps), local.layout.read(self.module)
         return Updates(
@@ -76,17 +75,17 @@ class SequentialEngine:
         )
 
     @torch.no_grad()
-    def _step(self, lr: float, start: dict[str, Tensor], corrected: dict[str, Tensor], kept: dict[str, Any]) -> None:
-        """The rule of torch.optim's SGD or Adam, with the objective's pull added to the gradient."""
-        settings, pull = self._local.settings, self._local.objective.pull
+    def _step(self, lr: float, start: dict[str, Tensor], offset_of: dict[str, Tensor], kept: dict[str, Any]) -> None:
+        """The rule of torch.optim's SGD or Adam, with the algorithm's pull and offset added to the gradient."""
+        settings, pull = self._local.settings, self._local.algorithm.pull
         # A rate past float32's range must diverge like any other, where torch would refuse to convert it.
         lr = min(lr, torch.finfo(torch.float32).max)
         for name, parameter in self._replica.parameters.items():
             if parameter.grad is None:
                 continue
             gradient, parameter.grad = parameter.grad.to_dense(), None
-            if corrected:
-                gradient = gradient + corrected[name]
+            if offset_of:
+                gradient = gradient + offset_of[name]
             if settings.weight_decay:
                 gradient = gradient + settings.weight_decay * parameter
             if pull:

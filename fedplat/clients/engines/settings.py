@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     import torch
 
 
-MEASURED = "it was measured to be the quicker for this model"
 _DEVICES = r"auto|cpu|cuda(:(0|[1-9]\d?))?"
 
 
@@ -68,7 +67,7 @@ class EngineSettings(Settings):
     def pinned(self, choice: Choice) -> EngineSettings:
         """With nothing left to measure. What needs no timing, such as the self-check, is still done."""
         measured = {key: value for key, value in choice.tuning.items() if (key, value) != ("kernels", "native")}
-        kind = "sequential" if choice.fallback == MEASURED else self.kind
+        kind = "sequential" if choice.is_measured else self.kind
         return self.model_copy(update=measured | {"kind": kind, "tune": False})
 
 
@@ -80,3 +79,5 @@ class Choice:
     fallback: str | None = None
     #: What was chosen for this machine. It can change the last bits of the weights, so a resume keeps it.
     tuning: dict[str, Any] = field(default_factory=dict)
+    #: Whether the sequential engine won by being timed, where otherwise the batched one cannot take the model.
+    is_measured: bool = field(default=False, compare=False)

@@ -1,4 +1,4 @@
-"""Simulated clients' codec state: in memory as far as a budget allows, and beyond that on disk.
+"""Simulated clients' state: in memory as far as a budget allows, and beyond that on disk.
 
 A client's state after round R is the file `CLIENT-R`, which is never changed. A checkpoint writes those that are not
 yet on the disk, so its cost follows the clients that trained since the last one. A resume takes each client's newest
@@ -19,15 +19,16 @@ from typing import Any
 
 import torch
 
-from fedplat.compression.base import State
+from fedplat.clients.state.base import STATE_FORMAT, from_format_1
 from fedplat.core.errors import InputError, RunError
-from fedplat.core.run_format import CHECKPOINT, RUN_FORMAT
+from fedplat.core.run_format import CHECKPOINT
 from fedplat.core.serialization import load_values, save_values
+from fedplat.pipeline.base import State
 
 #: A client and a round.
 Key = tuple[int, int]
-#: The round in the key of a draft, which lasts only until its task is settled.
-_DRAFT = 0
+#: The round in the key of a pending state, which lasts only until its task is committed.
+_PENDING = 0
 _NAME = re.compile(r"(\d+)-(\d+)\.safetensors")
 _CLIENTS_A_FOLDER = 1000
 
@@ -40,7 +41,7 @@ def _hash(key: Key) -> int:
     return zlib.crc32(repr(key).encode())
 
 
-class FeedbackStore:
+class SpillingStore:
     def __init__(self, folder: Path, budget_bytes: float, round: int, saved: Mapping[str, Any]) -> None:
         """Go on from the checkpoint of `round`, which holds `saved`. With none, whatever is in `folder` is deleted."""
         self._folder, self._budget_bytes = folder, budget_bytes
@@ -55,19 +56,21 @@ class FeedbackStore:
         #: Files that no checkpoint relies on yet, and files that only the last checkpoint still relies on.
         self._fresh: set[Key] = set()
         self._superseded: list[Key] = []
-        self._reopen(round, saved.get("digest", 0))
+        self._round, self._saved_digest = round, saved.get("digest", 0)
 
     def _path(self, key: Key) -> Path:
         return self._folder / str(key[0] // _CLIENTS_A_FOLDER) / f"{key[0]}-{key[1]}.safetensors"
 
-    def _reopen(self, round: int, digest: int) -> None:
+    def reopen(self) -> None:
+        """Find the checkpoint's states on the disk. A run that has no rounds left does without."""
+        round, digest = self._round, self._saved_digest
         names = (_NAME.fullmatch(path.name) for path in self._folder.glob("*/*"))
         keys = sorted((int(name[1]), int(name[2])) for name in names if name)
         self._rounds = {client: when for client, when in keys if self._floor < when <= round}
         self._digest = sum(map(_hash, self._rounds.items()))
         if self._digest != digest:
             raise InputError(
-                f"{self._folder} lacks some of the error feedback that the checkpoint relies on. Restore it, or "
+                f"{self._folder} lacks some of the clients' state that the checkpoint relies on. Restore it, or "
                 f"delete {CHECKPOINT} to start over."
             )
         for client, when in keys:
@@ -90,14 +93,16 @@ class FeedbackStore:
             self._digest += _hash((client, round))
             self._put((client, round), state)
 
-    def put_draft(self, client: int, draft: State) -> None:
-        self._put((client, _DRAFT), draft)
+    def put_pending(self, client: int, state: State) -> None:
+        self._put((client, _PENDING), state)
 
-    def take_draft(self, client: int) -> State:
-        key = client, _DRAFT
-        draft = self._cache[key] if key in self._cache else self._read(key)
+    def take_pending(self, client: int) -> State | None:
+        key = client, _PENDING
+        if key not in self._cache and key not in self._fresh:
+            return None
+        state = self._cache[key] if key in self._cache else self._read(key)
         self._drop(key)
-        return draft
+        return state
 
     def forget_until(self, round: int) -> None:
         self._floor = round
@@ -106,10 +111,10 @@ class FeedbackStore:
 
     @contextmanager
     def checkpointing(self) -> Iterator[dict[str, Any]]:
-        """Drafts are left out. A resume makes them again, with the tasks that were in flight."""
-        for key in [key for key in self._unwritten if key[1] != _DRAFT]:
+        """Pending states are left out. A resume makes them again, with the tasks that were in flight."""
+        for key in [key for key in self._unwritten if key[1] != _PENDING]:
             self._write(key, self._cache[key])
-        for key in [key for key in self._fresh if key[1] != _DRAFT]:
+        for key in [key for key in self._fresh if key[1] != _PENDING]:
             with self._path(key).open("ab") as file:
                 os.fsync(file.fileno())
             self._fresh.remove(key)
@@ -147,12 +152,13 @@ class FeedbackStore:
         self._path(key).parent.mkdir(parents=True, exist_ok=True)
         # A simulator on a GPU keeps tensors there.
         arrays = {name: one.cpu().numpy() if isinstance(one, torch.Tensor) else one for name, one in state.items()}
-        save_values(self._path(key), arrays, RUN_FORMAT, durable=False)
+        save_values(self._path(key), arrays, STATE_FORMAT, durable=False)
         self._unwritten.remove(key)
         self._fresh.add(key)
 
     def _read(self, key: Key) -> State:
+        path, cpu = self._path(key), torch.device("cpu")
         try:
-            return load_values(self._path(key), RUN_FORMAT, "client's error feedback", torch.device("cpu"))
+            return load_values(path, STATE_FORMAT, "client's state", cpu, [from_format_1], f"delete {CHECKPOINT}")
         except InputError as error:
-            raise RunError(str(error).replace("delete it", f"delete {CHECKPOINT}")) from error
+            raise RunError(str(error)) from error

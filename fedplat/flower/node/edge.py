@@ -1,4 +1,4 @@
-"""An edge: a client of the root that runs each lane on its own clients, as the root would."""
+"""An edge's side of the protocol. It is a client of the root, and runs the round loop over its own clients."""
 
 from __future__ import annotations
 
@@ -6,58 +6,61 @@ import copy
 import logging
 import threading
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flwr.app import Error, Message, RecordDict
 
-from fedplat.clients.state.site_file import ClientMemory
+from fedplat.clients.state.site_file import StateFile
 from fedplat.compression import dense
-from fedplat.core.errors import MessageError
+from fedplat.core.errors import JobRefused, MessageError
+from fedplat.core.messages import EdgeTask
+from fedplat.core.run_format import Outcome
 from fedplat.core.weights import Weights
+from fedplat.deployment.job import JobSpec
+from fedplat.deployment.policy import Policy
 from fedplat.flower.node.handler import Handler
-from fedplat.flower.protocol import edges, messages
-from fedplat.flower.protocol.edges import Assignment, Listed, Members
-from fedplat.flower.protocol.messages import EvaluateRequest, Hello, Introduction, Request, Terms
+from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.edges import Assignment, Listed, Members, pack_report
+from fedplat.flower.protocol.messages import EvaluateRequest, Introduction, Request
 from fedplat.flower.server.status import StatusFile
 from fedplat.flower.server.transport import FlowerTransport
-from fedplat.server import exchange
-from fedplat.server.lanes import Lane, Lanes, Server
-from fedplat.strategies.clustering.base import Tiers
+from fedplat.server.edges import run_edge
+from fedplat.server.state import Server
+from fedplat.server.waiting import run_to_end
 
 events = logging.getLogger("fedplat.events")
-_HEADERS: dict[str, type[Request]] = {messages.LANE: Assignment, messages.EVALUATE: EvaluateRequest}
+_HEADERS: dict[str, type[Request]] = {messages.ASSIGNMENT: Assignment, messages.EVALUATE: EvaluateRequest}
 
 
-class Form(NamedTuple):
-    """The model, whole or factorised: what runs it, and weights of its shapes."""
+class EdgeVariant(NamedTuple):
+    """For one variant of the model: the server that runs it, and weights of its shapes."""
 
     server: Server
     like: Weights
 
 
 @dataclass(eq=False)
-class Edge(Handler):
+class EdgeHandler(Handler):
     number: int
     transport: FlowerTransport
-    terms: Terms
-    tiers: Tiers
-    whole: Form
-    low_rank: Form | None
-    memory: ClientMemory
+    policy: Policy
+    variants: Mapping[str, EdgeVariant]
+    file: StateFile
     status_file: StatusFile
     noun = "edge"
 
     def __post_init__(self) -> None:
         super().__init__(self.number)
 
-    def _introduce(self, hello: Hello, preprocessing: bytes) -> Introduction:
-        if hello.classes != (own := self.transport.roster.expected.hello).classes:
-            raise MessageError(f"it has {own.classes:,} classes, and the root {hello.classes:,}")
-        if hello.offer.labels != own.offer.labels:
-            raise MessageError("it reads labels in another way than the root. Give both the same experiment file")
-        if hello.preprocessing != own.preprocessing:
-            raise MessageError("it prepares the data otherwise than the root. Give both the same files")
+    def _introduce(self, job: JobSpec, preprocessing: bytes) -> Introduction:
+        own = self.transport.roster.expected
+        self.policy.check(job)
+        if job.classes != own.job.classes:
+            raise JobRefused(f"it has {own.job.classes} classes, and the root {job.classes}")
+        if job.preprocessing != own.job.preprocessing:
+            raise JobRefused("it prepares the data otherwise than the root. Give both the same files")
         return Introduction(
             client=self.number,
             samples=1,
@@ -65,7 +68,7 @@ class Edge(Handler):
             device="edge",
             partition=None,
             long_lived=True,
-            terms=self.terms,
+            signature=own.signature,
             is_edge=True,
         )
 
@@ -78,18 +81,15 @@ class Edge(Handler):
         request, payload = messages.unpack(message, _HEADERS[kind])
         if error := self._is_stranger(request):
             return error
-        if (form := self.low_rank if request.factorised else self.whole) is None:
-            raise MessageError("it was sent a factorised model, and its experiment has none")
-        transport.factorised, transport.withdrawn, model = (
-            request.factorised,
-            withdrawn,
-            dense.decode(payload, form.like),
-        )
+        if (variant := self.variants.get(request.variant)) is None:
+            raise MessageError("it was sent a variant of the model that its experiment does not have")
+        transport.switch(request.variant)
+        transport.withdrawn = withdrawn
+        model = dense.decode(payload, variant.like)
         if isinstance(request, Assignment):
-            return self._play(request, form.server, Weights(model.vector, model.buffers, request.version))
-        asked = [
-            client for client in transport.present if isinstance(request, EvaluateRequest) and client in request.clients
-        ]
+            return self._run(request, variant.server, Weights(model.vector, model.buffers, request.version))
+        assert isinstance(request, EvaluateRequest)
+        asked = [client for client in transport.present if client in request.clients]
         return messages.pack_scores(transport.evaluate([(model, asked)], request.round))
 
     def _members(self) -> Members:
@@ -99,32 +99,33 @@ class Edge(Handler):
             clients=[Listed(client=c, samples=m.samples, max_batch=m.max_batch, device=m.device) for c, m in members]
         )
 
-    def _play(self, assignment: Assignment, server: Server, weights: Weights) -> RecordDict:
-        plans, tiers = {client: planned.plan() for client, planned in assignment.plans}, self.tiers
-        if strangers := plans.keys() - self.transport.roster.members.keys():
+    def _run(self, assignment: Assignment, server: Server, model: Weights) -> RecordDict:
+        transport, round = self.transport, assignment.round
+        plans = {client: planned.plan() for client, planned in assignment.plans}
+        if strangers := plans.keys() - transport.roster.members.keys():
             raise MessageError(f"it has restarted, and client {min(strangers)} is not back yet")
-        lane = Lane(weights, plans, assignment.wanted, self.number, tiers.rounds, tiers.in_sequence)
+        task = EdgeTask.of(round, self.number, model, plans, assignment.wanted, sent_s=0.0)
         before = self._state_before(assignment)
         state = copy.deepcopy(before)
-        self.transport.restore(state["clients"])
+        transport.restore(state["clients"], task.sent_s)
         parts = defaultdict(dict, state["parts"])
         try:
-            lanes = Lanes(server, assignment.round, weights, parts)
-            exchange.side_by_side(self.transport, server.strategy.schedule, [lanes.play(lane)])
+            account, delta = run_to_end(transport, run_edge(server, task, model, parts))
         finally:
-            self.transport.withdraw_all()
-        with self.transport.checkpointing() as clients:
+            transport.withdraw_all()
+        with transport.checkpointing() as clients:
             after = {"clients": clients, "parts": dict(parts)}
-            self.memory.values.update(era=assignment.era, round=assignment.round, before=before, after=after)
-            self.memory.save()
-        self.tasks, self.status_file.round = self.tasks + 1, assignment.round
-        events.info("Round %d: %d of %d clients took part.", assignment.round, len(lane.used), len(plans))
-        return edges.report_of(lane, assignment.round)
+            self.file.values.update(key=assignment.state_key, round=round, before=before, after=after)
+            self.file.save()
+        self.tasks, self.status_file.round = self.tasks + 1, round
+        used = {record.client for record in account.records if record.outcome is Outcome.AGGREGATED}
+        events.info("Round %d: %d of %d clients took part.", round, len(used), len(plans))
+        return pack_report(task, account, delta, transport.watch.raised)
 
     def _state_before(self, assignment: Assignment) -> dict[str, Any]:
         """A root that resumes may ask for the last round again, so the state before that is kept too."""
-        values = self.memory.values
-        if values.get("era") != assignment.era:
-            return {"clients": {"run": assignment.run}, "parts": {}}
+        values = self.file.values
+        if values.get("key") != assignment.state_key:
+            return {"clients": {"run": assignment.job.id}, "parts": {}}
         state: dict[str, Any] = values["before" if values["round"] >= assignment.round else "after"]
         return state

@@ -8,12 +8,14 @@ from abc import ABC, abstractmethod
 
 from flwr.app import Error, Message, RecordDict
 
-from fedplat.clients.pacing import Withdrawn
-from fedplat.clients.timer import DroppedOut
-from fedplat.core.errors import FedplatError, InputError, MessageError, describe, for_the_server, printable
+from fedplat.clients.real import DroppedOut
+from fedplat.clients.timer import Withdrawn
+from fedplat.core.errors import FedplatError, InputError, JobRefused, describe, for_the_server, printable
+from fedplat.deployment.job import JobSpec
+from fedplat.deployment.site import MissingPreprocessing
 from fedplat.flower.internals import ErrorCode
-from fedplat.flower.protocol import messages, terms
-from fedplat.flower.protocol.messages import Farewell, Hello, Introduction, ProtocolError, Request
+from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.messages import Farewell, Introduction, ProtocolError, Request
 from fedplat.pipeline.downlink import Stale
 
 events = logging.getLogger("fedplat.events")
@@ -24,10 +26,6 @@ def reply_to(message: Message, body: RecordDict | Error) -> Message:
     reply = Message(body, reply_to=message)
     reply.metadata.created_at, reply.metadata.ttl = message.metadata.created_at, message.metadata.ttl
     return reply
-
-
-class MissingPreprocessing(MessageError):
-    """It lacks the preprocessing that a greeting brings."""
 
 
 class Handler(ABC):
@@ -59,7 +57,7 @@ class Handler(ABC):
             body = Error(ErrorCode.UNKNOWN, "its emulated device left")
         except (Exception, SystemExit) as error:
             own_cause = str(error) if isinstance(error, FedplatError) else f"it raised {describe(error)}"
-            events.error("A task failed: %s", own_cause)
+            events.error("A job was refused: %s" if isinstance(error, JobRefused) else "A task failed: %s", own_cause)
             greeting, cause = message.metadata.message_type in (messages.HELLO, messages.SURVEY), for_the_server(error)
             self._failed_greeting = own_cause if greeting else None
             body = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"client {self.client}: {cause}" if greeting else cause)
@@ -68,7 +66,7 @@ class Handler(ABC):
     def _handle(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
         kind = message.metadata.message_type
         if kind == messages.HELLO:
-            return messages.pack(self._introduce(*messages.unpack(message, Hello)))
+            return messages.pack(self._introduce(*messages.unpack(message, JobSpec)))
         if kind == messages.FAREWELL:
             refusal = messages.unpack(message, Farewell)[0].refusal
             refused = InputError(f"the server refused {self.noun} {self.client}: {printable(refusal or '', 600)}.")
@@ -81,14 +79,18 @@ class Handler(ABC):
         return self._work(message, began_s, withdrawn)
 
     def _is_stranger(self, request: Request) -> Error | None:
+        """An error has the server greet it again, and so find out whether it can still take part."""
         try:
-            is_known = request.seal == terms.seal(self._introduce(request, b""))
+            is_known = request.seal == self._introduce(request.job, b"").seal()
+        except JobRefused as error:
+            events.error("A task was refused: %s.", error)
+            return Error(messages.STRANGER, str(error))
         except MissingPreprocessing:
             is_known = False
         return None if is_known else Error(messages.STRANGER, "it restarted with other data, settings or model")
 
     @abstractmethod
-    def _introduce(self, hello: Hello, preprocessing: bytes) -> Introduction: ...
+    def _introduce(self, job: JobSpec, preprocessing: bytes) -> Introduction: ...
 
     @abstractmethod
     def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error: ...

@@ -9,7 +9,7 @@ from typing import TypeVar
 from flwr.app import Message
 from google.protobuf.message import Message as Proto
 
-from fedplat.clients.pacing import Withdrawn
+from fedplat.clients.timer import Withdrawn
 from fedplat.core.errors import MessageError
 from fedplat.deployment.keys import Credentials
 from fedplat.flower import internals

@@ -1,7 +1,8 @@
-"""What a root and an edge say to each other: who the edge's clients are, a lane to run, and what came of it."""
+"""What a root and an edge say to each other: who the edge's clients are, their plans, and what came of it."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Annotated, Literal
 
@@ -10,16 +11,16 @@ from pydantic import Field
 
 from fedplat.compression import dense
 from fedplat.core.errors import MessageError, OutOfRange, printable
-from fedplat.core.messages import Plan, Reply, Task
+from fedplat.core.messages import Account, EdgeTask, Plan, Reply, Task
 from fedplat.core.run_format import Outcome, TaskRecord
 from fedplat.core.weights import Weights
-from fedplat.core.work import samples_seen
+from fedplat.deployment.job import Count, Header, Positive
 from fedplat.flower.protocol import messages
-from fedplat.flower.protocol.messages import Count, Header, Payload, Planned, Positive, Request, Seconds
-from fedplat.server.lanes import Lane
+from fedplat.flower.protocol.messages import Payload, Planned, Request, Seconds
+from fedplat.server.task_records import blank_record
 from fedplat.server.validation import is_sound
 
-#: The most tasks of one lane, whose records must fit in a header.
+#: The most tasks of one edge in a round, whose records must fit in a header.
 MOST_TASKS = 400
 Amount = Annotated[float, Field(ge=0, le=1e40)]
 
@@ -36,7 +37,7 @@ class Members(Header):
 
 
 class Assignment(Request):
-    """A lane. Its payload is the global model."""
+    """An `EdgeTask`. Its payload is the global model."""
 
     version: Count
     wanted: Count
@@ -66,86 +67,64 @@ class Line(Header):
 
 
 class Report(Header):
-    """Its payload is the lane's delta with the buffers, or empty if no update was used."""
+    """Its payload is the edge's delta with the buffers, or empty if no update was used."""
 
     round: Count
     version: Count
     lines: list[Line]
-    compression: list[dict[Literal["density", "union", "residual_norm", "select_wall_s"], Amount | None]]
+    #: The clients whose tasks raised an exception.
+    raised: list[Count]
+    measures: list[dict[Literal["density", "union", "residual_norm", "select_wall_s"], Amount | None]]
 
 
-def report_of(lane: Lane, round: int) -> RecordDict:
-    lines = [Line(**{key: getattr(record, key) for key in Line.model_fields}) for record in lane.records]
-    report = Report.model_validate(
-        {"round": round, "version": lane.weights.version, "lines": lines, "compression": lane.compression}
-    )
-    return messages.pack(
-        report, Payload(b"" if lane.delta is None else dense.encode(Weights(lane.delta, lane.buffers)))
-    )
+def pack_report(task: EdgeTask, account: Account, delta: Weights | None, raised: Collection[int]) -> RecordDict:
+    lines = [Line(**{key: getattr(record, key) for key in Line.model_fields}) for record in account.records]
+    own = {"lines": lines, "measures": account.measures, "raised": [c for c in task.plans if c in raised]}
+    report = Report.model_validate({"round": task.round, "version": task.version} | own)
+    return messages.pack(report, Payload(b"" if delta is None else dense.encode(delta)))
 
 
 def planned(plan: Plan) -> Planned:
     return Planned.model_validate(asdict(plan), strict=False)
 
 
-def blank_record(lane: Lane, round: int, client: Listed) -> TaskRecord:
-    """The record of a task of which nothing was heard."""
-    plan = lane.plans[client.client]
-    return TaskRecord(
-        round=round,
-        client=client.client,
-        device=client.device,
-        outcome=Outcome.DROPPED,
-        samples=client.samples,
-        batch_size=plan.batch_size,
-        steps=plan.steps,
-        epochs=samples_seen(client.samples, plan.batch_size, plan.steps) / client.samples,
-        lr=plan.lr,
-        budget_s=plan.budget_s,
-        budget_bytes=plan.budget_bytes,
-        busy_s=0.0,
-        cluster=lane.cluster,
-    )
-
-
-def read_report(answer: Message, lane: Lane, round: int, clients: dict[int, Listed], max_loss: float) -> int:
-    """Fill in `lane`, or leave it as it is and raise. Returns the length of the payload."""
+def read_report(
+    answer: Message, task: EdgeTask, model: Weights, inner_rounds: int, clients: Mapping[int, Listed], max_loss: float
+) -> tuple[Account, Weights | None, list[int]]:
+    """An edge's account, its delta if it used any update, and the clients whose tasks raised."""
     report, payload = messages.unpack(answer, Report)
-    if (report.round, report.version) != (round, lane.weights.version):
+    lines = report.lines
+    if (report.round, report.version) != (task.round, task.version):
         raise MessageError(f"it is about round {report.round} and model version {report.version}")
-    expected = sorted((client, inner) for client in lane.plans for inner in range(lane.rounds))
-    if sorted((line.client, line.inner) for line in report.lines) != expected:
+    expected = sorted((client, inner) for client in task.plans for inner in range(inner_rounds))
+    if sorted((line.client, line.inner) for line in lines) != expected:
         raise MessageError("its tasks are not those that it was given")
-    if any(line.loss is not None and line.loss > max_loss for line in report.lines):
+    if any(line.loss is not None and line.loss > max_loss for line in lines):
         raise OutOfRange("it has a loss above evaluate.max_loss")
-    if any(
-        line.compute_s is None and (line.loss is not None or line.outcome is Outcome.AGGREGATED)
-        for line in report.lines
-    ):
+    if any(line.compute_s is None and (line.loss is not None or line.outcome is Outcome.AGGREGATED) for line in lines):
         raise MessageError("it has a result from a client that did not reply")
-    if used := {
-        line.client: clients[line.client].samples for line in report.lines if line.outcome is Outcome.AGGREGATED
-    }:
-        delta = dense.decode(payload, lane.weights)
-        if not is_sound(delta, lane.weights):
-            raise OutOfRange("its update is not finite, or is too large to add up")
-        lane.delta, lane.buffers, lane.used = delta.vector, delta.buffers, used
-    for line in report.lines:
-        record = replace(blank_record(lane, round, clients[line.client]), **line.model_dump())
-        record.cause = printable(record.cause)
-        lane.records.append(record)
-        _recall(lane, record)
-    lane.compression = [{str(key): value for key, value in measures.items()} for measures in report.compression]
-    return len(payload)
+    delta = dense.decode(payload, model) if any(line.outcome is Outcome.AGGREGATED for line in lines) else None
+    if delta is not None and not is_sound(delta, model):
+        raise OutOfRange("its update is not finite, or is too large to add up")
+    account = Account(root_bytes=[(len(payload), task.down_bytes)])
+    account.measures = [{str(key): value for key, value in measures.items()} for measures in report.measures]
+    for line in lines:
+        client, plan = clients[line.client], task.plans[line.client]
+        blank = blank_record(task.round, line.client, client.samples, client.device, plan, plan)
+        record = replace(blank, **line.model_dump())
+        record.cause, record.cluster = printable(line.cause), task.client
+        account.records.append(record)
+        _recall(account, record, plan, task.version)
+    return account, delta, report.raised
 
 
-def _recall(lane: Lane, record: TaskRecord) -> None:
+def _recall(account: Account, record: TaskRecord, plan: Plan, version: int) -> None:
     """Give the selector and the planner the reply, or the late task, behind a record."""
-    plan, first_s = lane.plans[record.client], record.busy_s - (record.second_s or 0.0)
+    first_s = record.busy_s - (record.second_s or 0.0)
     plan = replace(plan, probe_batch=0) if record.inner else plan
-    task = Task(record.round, record.client, lane.weights.version, plan, record.down_bytes, inner=record.inner)
+    task = Task(record.round, record.client, version, plan, record.down_bytes, inner=record.inner)
     if record.compute_s is not None:
-        lane.replies.append(
+        account.replies.append(
             Reply(
                 task=task,
                 at_s=max(first_s, 0.0),
@@ -158,4 +137,4 @@ def _recall(lane: Lane, record: TaskRecord) -> None:
             )
         )
     elif record.outcome is Outcome.LATE:
-        lane.late.append(([task], first_s))
+        account.late.append(([task], first_s))

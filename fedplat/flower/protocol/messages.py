@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from fedplat.core.errors import MessageError, printable
 from fedplat.core.messages import Plan, Score
-from fedplat.data.preprocessing import LoadOptions
+from fedplat.deployment.job import Count, Header, JobSpec, ModelSignature, Positive
 
 #: The version of the headers below. Both sides must have the same.
-PROTOCOL = 2
+PROTOCOL = 3
 
-HELLO, TRAIN, AGAIN, EVALUATE, FAREWELL = "query.hello", "train", "train.again", "evaluate", "query.farewell"
-#: Asks a client to sum up its table.
+#: A greeting's header is the `JobSpec`, and its payload the preprocessing as JSON, for a client with files of its own.
+HELLO = "query.hello"
+TRAIN, FOLLOW_UP, EVALUATE, FAREWELL = "train", "train.again", "evaluate", "query.farewell"
+#: Asks a client to sum up its table. Its header is the `JobSpec` too.
 SURVEY = "query.survey"
 #: What only an edge is sent.
-MEMBERS, LANE = "query.members", "train.lane"
+MEMBERS, ASSIGNMENT = "query.members", "train.assignment"
 #: Error codes of our own, beside Flower's.
 REFUSED, STRANGER, STALE = 100, 101, 102
 
@@ -38,8 +41,6 @@ HEADER_BYTES = 2**18
 _INLINE_BYTES = 2**20
 _RECORD, _ARRAYS, _RAW = "fedplat", "fedplat.payload", "fedplat.raw"
 
-Count = Annotated[int, Field(ge=0, le=10**12)]
-Positive = Annotated[int, Field(ge=1, le=10**12)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 LabelCounts = list[Annotated[float, Field(ge=0, le=1e12)]] | None
 
@@ -48,70 +49,10 @@ class ProtocolError(MessageError):
     """The other side speaks another version."""
 
 
-class Header(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
-
-
-class Terms(Header):
-    """What a client and the server must agree on."""
-
-    settings: dict[str, Any]
-    structure: str
-    parameters: Count
-    input_shape: list[int]
-    #: The sum of the magnitudes in each tensor that never travels.
-    frozen: list[float]
-    #: A hash of the names of a frame's columns, in the order that the model gets them; empty if they have none.
-    columns: str
-
-
-class PrivacyOffer(Header):
-    """The differential privacy that a whole run gives."""
-
-    noise: float
-    delta: float
-    epsilon: float
-    rounds: Positive
-    clients: Positive
-    clients_per_round: Positive
-    keeps_records: bool
-
-
-class Offer(Header):
-    """What a server will do with a site's data. It comes with every message, and a site checks it first."""
-
-    privacy: PrivacyOffer | None = None
-    #: The settings that decide what a label means, as text.
-    labels: dict[str, str] = {}
-
-
-class Survey(Header):
-    """What a client's summary must have been made under."""
-
-    offer: Offer
-    is_regression: bool
-    holdout: float
-    seed: int
-
-    @classmethod
-    def of(cls, offer: Offer, reading: LoadOptions, seed: int) -> Survey:
-        return cls(offer=offer, is_regression=reading.task == "regression", holdout=reading.holdout, seed=seed)
-
-
 class Surveyed(Header):
     """Its payload is the summary, as JSON."""
 
     client: Count
-
-
-class Hello(Header):
-    """Its payload is the preprocessing, as JSON, for a client that reads files of its own."""
-
-    #: The model's outputs.
-    classes: Annotated[int, Field(ge=1, le=10**6)]
-    #: A hash of that preprocessing; empty if there is none.
-    preprocessing: Annotated[str, Field(pattern="^[0-9a-f]{0,64}$")] = ""
-    offer: Offer = Offer()
 
 
 class Introduction(Header):
@@ -123,27 +64,39 @@ class Introduction(Header):
     partition: str | None
     #: Whether one process serves every message. A stock SuperNode starts one for each.
     long_lived: bool
-    terms: Terms
+    signature: ModelSignature
     #: None unless the client's own experiment has it report them.
     label_counts: LabelCounts = None
     is_edge: bool = False
 
+    def seal(self) -> str:
+        """Differs if a client comes back as another than the one that the server accepted."""
+        lasting = self.model_dump(exclude={"max_batch": True, "label_counts": True, "signature": {"frozen"}})
+        return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()[:16]
 
-class Request(Hello):
-    """Asks for a second message about an update. Its payload is the codec's."""
 
+class Request(Header):
+    """What every request about a round has."""
+
+    job: JobSpec
     round: Positive
     #: A hash of the introduction that the server accepted.
     seal: str
-    #: Names the run, so that a client does not apply what it kept from another.
-    run: Annotated[str, Field(max_length=64)]
-    factorised: bool
+    #: Which variant of the model it is about.
+    variant: Annotated[str, Field(max_length=64)]
     inner: Annotated[int, Field(ge=0, le=10**6)] = 0
 
     @property
-    def era(self) -> str:
-        """What a client keeps for its codec holds for as long as this stays the same."""
-        return f"{self.run}-{'factorised' if self.factorised else 'whole'}"
+    def state_key(self) -> str:
+        """What a client keeps holds for as long as this stays the same."""
+        return f"{self.job.id}-{self.variant}"
+
+
+class FollowUpRequest(Request):
+    """Asks a stage of the pipeline for a further message about an update. Its payload is that stage's."""
+
+    exchange: Positive
+    stage: Annotated[str, Field(max_length=64)]
 
 
 class Planned(Header):
@@ -168,6 +121,7 @@ class TrainRequest(Request, Planned):
 
     version: Count
     model: Count
+    is_lossless: bool
     #: The last round, and inner round, in which the server used this client's update.
     used: tuple[Count, Count]
     #: An update with a higher loss will be refused, and must not come back through the residual.
@@ -177,7 +131,7 @@ class TrainRequest(Request, Planned):
 
 
 class Answer(Header):
-    """A second message about an update."""
+    """A further message about an update."""
 
     client: Count
     round: Count

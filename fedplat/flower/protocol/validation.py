@@ -12,7 +12,7 @@ from flwr.app import Message
 from fedplat.compression import dense
 from fedplat.core.errors import MessageError, OutOfRange
 from fedplat.core.messages import Reply, Score, Task, Upload
-from fedplat.core.updates import DenseDeltas, Updates
+from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.flower.protocol import messages
@@ -41,7 +41,7 @@ def read_reply(answer: Message, sent: Sent, now_s: float, max_loss: float) -> tu
     return _timed(sent, now_s, work, upload, result.download_s, result.probe_s, result.compute_s), result
 
 
-def read_second(answer: Message, sent: Sent, now_s: float, work: Work) -> Reply:
+def read_follow_up(answer: Message, sent: Sent, now_s: float, work: Work) -> Reply:
     header, payload = messages.unpack(answer, Answer)
     _check_signature(header, sent.task)
     return _timed(sent, now_s, work, Upload(payload, 0.0, None, header.residual_norm), header.download_s, 0.0, 0.0)
@@ -77,8 +77,7 @@ def take_dense(reply: Reply, weights: Weights) -> Updates:
     delta = dense.decode(upload.payload, weights)
     if not delta.vector.dot(delta.vector).isfinite() and delta.vector.isfinite().all():
         raise OutOfRange("its update is too large to add up")
-    buffers = {name: buffer[None] for name, buffer in delta.buffers.items()}
-    return Updates([reply.work], delta.vector.new_tensor([upload.loss]), buffers, DenseDeltas(delta.vector[None]))
+    return Updates.of_one(reply.work, upload.loss, delta)
 
 
 def _timed(

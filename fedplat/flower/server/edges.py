@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from flwr.app import Message
 from numpy.typing import NDArray
 
-from fedplat.compression import dense
-from fedplat.core.errors import MessageError, OutOfRange, printable
-from fedplat.core.run_format import Outcome, TaskRecord
+from fedplat.core.errors import MessageError, printable
+from fedplat.core.messages import EdgeReply, EdgeTask, Reply, Task
 from fedplat.core.transport import Population
-from fedplat.flower.protocol import edges, messages
-from fedplat.flower.protocol.edges import Assignment, Listed, Members
-from fedplat.flower.protocol.messages import Payload
-from fedplat.flower.protocol.validation import content_of
-from fedplat.flower.server.roster import Expectation
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
+from fedplat.deployment.settings import Deploy
+from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.edges import Assignment, Listed, Members, planned, read_report
+from fedplat.flower.protocol.messages import Request
+from fedplat.flower.protocol.validation import Sent, content_of
+from fedplat.flower.server.messenger import Messenger
+from fedplat.flower.server.roster import Roster
 from fedplat.flower.server.transport import FlowerTransport
-from fedplat.server.lanes import Lane
+from fedplat.strategies.clustering.tiers import Tiers
 
 events = logging.getLogger("fedplat.events")
 _POLL_S = 0.1
@@ -46,9 +49,11 @@ class Leaves:
 
 
 class TreeTransport(FlowerTransport):
-    def __init__(self, leaves: Expectation, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._clients, self._partition = leaves.clients, leaves.partition
+    def __init__(
+        self, messenger: Messenger, roster: Roster, settings: Deploy, max_loss: float, clients: int, tiers: Tiers
+    ) -> None:
+        super().__init__(messenger, roster, settings, max_loss, is_dense=True)
+        self._clients, self._tiers = clients, tiers
         # An edge must be able to give up on a client, and still answer.
         self._score_s += self._score_s + self._settings.silence_s
         self.leaves, self._said = Leaves(), set[str]()
@@ -78,7 +83,7 @@ class TreeTransport(FlowerTransport):
     def _list_leaves(self) -> None:
         roster, leaves = self.roster, self.leaves
         nodes = {edge: roster.members[edge].node or 0 for edge in roster.present}
-        question = {node: messages.pack(roster.expected.hello) for node in nodes.values()}
+        question = {node: messages.pack(roster.job) for node in nodes.values()}
         answers, leaves.edges = self._messenger.ask(messages.MEMBERS, question, self._settings.silence_s), {}
         for edge, node in nodes.items():
             try:
@@ -97,7 +102,7 @@ class TreeTransport(FlowerTransport):
                     leaves.listed[member.client] = member.model_copy(update={"device": printable(member.device, 60)})
         most = self._settings.max_samples or 0
         for client in leaves.edges if most else ():
-            known = self._partition(client)
+            known = roster.expected.partition(client)
             if (member := leaves.listed[client]).samples > max(most, known[0] if known else 0):
                 self._say(f"Client {client} claims more samples than deploy.max_samples lets it count for.")
                 leaves.listed[client] = member.model_copy(update={"samples": most})
@@ -113,50 +118,35 @@ class TreeTransport(FlowerTransport):
             groups.setdefault(self.edge_of(client), []).append(client)
         return groups
 
-    def play(self, round: int, lanes: Sequence[Lane]) -> None:
-        if not lanes:
-            return
-        began_s, weights, contents = time.monotonic(), lanes[0].weights, {}
-        payload, members = Payload(dense.encode(weights)), [self.roster.members[lane.cluster or 0] for lane in lanes]
-        for lane, member in zip(lanes, members, strict=True):
-            plans = [(client, edges.planned(plan)) for client, plan in lane.plans.items()]
-            own = {"version": weights.version, "wanted": lane.wanted, "plans": plans}
-            contents[member.node or 0] = messages.pack(
-                Assignment.model_validate(self._request(member, round).model_dump() | own), payload
-            )
-            member.busy = True
-        # An edge gives up on each of its own exchanges in time, so this limit is only for one that is stuck.
-        exchanges = 2 * max(lane.rounds * (len(lane.plans) if lane.in_sequence else 1) for lane in lanes)
-        nodes = list(contents)
-        answers = self._messenger.ask(messages.LANE, contents, (exchanges + 1) * self._settings.task_s)
-        self._clock_s += time.monotonic() - began_s
-        for lane, member, node in zip(lanes, members, nodes, strict=True):
-            member.busy, member.trouble, up_bytes = False, "", 0
-            try:
-                up_bytes = edges.read_report(
-                    content_of(answers.get(node)), lane, round, self.leaves.listed, self._max_loss
-                )
-            except MessageError as error:
-                member.trouble = str(error)
-                self._lose(lane, round, str(error), is_refused=node in answers and not answers[node].has_error())
-                if isinstance(error, OutOfRange):
-                    self._note_heard(round)
-            lane.root_bytes = up_bytes, dense.length(weights)
-        self._note_raised(round, [record for lane in lanes for record in lane.records])
+    def updates(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Updates]:
+        return super().updates([reply for reply in replies if reply.task.client in self._updates], weights)
 
-    def _lose(self, lane: Lane, round: int, cause: str, is_refused: bool) -> None:
-        events.warning("Round %d: the share of edge %d is lost: %s.", round, lane.cluster, cause.rstrip("."))
-        outcome, cause = Outcome.REFUSED if is_refused else Outcome.DROPPED, f"edge {lane.cluster}: {cause}"
-        blanks = (edges.blank_record(lane, round, self.leaves.listed[client]) for client in lane.plans)
-        lane.records = [replace(blank, outcome=outcome, cause=cause) for blank in blanks]
+    def _header(self, task: Task, common: dict[str, Any]) -> tuple[str, Request]:
+        assert isinstance(task, EdgeTask)
+        plans = [(client, planned(plan)) for client, plan in task.plans.items()]
+        return messages.ASSIGNMENT, Assignment(**common, version=task.version, wanted=task.wanted, plans=plans)
 
-    def _note_raised(self, round: int, records: Sequence[TaskRecord]) -> None:
-        if any(record.compute_s is not None for record in records):
-            self._broken_rounds, self._broken_clients = set(), {}
-            self._note_heard(round)
-            return
-        for record in records:
-            self._note_unheard(round, record.client, record.cause or "it was late")
-        if raised := {record.client: record.cause for record in records if "it raised" in record.cause}:
-            self._broken_rounds.add(round)
-            self._broken_clients |= raised
+    def _limit_s(self, task: Task) -> float:
+        """An edge gives up on each of its own exchanges in time, so this is only for one that is stuck."""
+        assert isinstance(task, EdgeTask)
+        exchanges = 2 * self._tiers.rounds * (len(task.plans) if self._tiers.in_sequence else 1)
+        return (exchanges + 1) * self._settings.task_s
+
+    def _read(self, answer: Message, sent: Sent) -> Reply:
+        task, listed = sent.task, self.leaves.listed
+        assert isinstance(task, EdgeTask)
+        account, delta, raised = read_report(answer, task, sent.weights, self._tiers.rounds, listed, self._max_loss)
+        reply = EdgeReply.of(task, self.now(), account)
+        self.roster.members[task.client].trouble = ""
+        if delta is not None:
+            self._updates[task.client] = Updates.of_one(reply.work, 0.0, delta)
+        if account.replies:
+            self.watch.note_answer()
+            self.watch.note_heard(task.round)
+        for record in () if account.replies else account.records:
+            self.watch.note_unheard(task.round, [record.client], record.cause or "it was late", record.client in raised)
+        return reply
+
+    def _tell(self, round: int, client: int, cause: str, refused: bool) -> None:
+        self.roster.members[client].trouble = cause
+        events.warning("Round %d: the share of edge %d is lost: %s.", round, client, cause.rstrip("."))

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from flwr.app import Message
@@ -16,10 +16,12 @@ from numpy.typing import NDArray
 from fedplat.core.errors import MessageError, printable
 from fedplat.core.messages import Reply, Task
 from fedplat.data.preprocessing import Preprocessing
+from fedplat.deployment.job import JobSpec, ModelSignature
+from fedplat.deployment.signature import difference
 from fedplat.flower.internals import ErrorCode
-from fedplat.flower.protocol import messages, terms
+from fedplat.flower.protocol import messages
 from fedplat.flower.protocol.errors import error_text
-from fedplat.flower.protocol.messages import Farewell, Hello, Introduction, Offer, Terms
+from fedplat.flower.protocol.messages import Farewell, Introduction
 from fedplat.flower.server.messenger import Envelope, Messenger
 
 events = logging.getLogger("fedplat.events")
@@ -31,23 +33,17 @@ class Expectation:
     """What the server knows of its clients before any has joined."""
 
     clients: int
-    classes: int
-    terms: Terms
+    job: JobSpec
+    signature: ModelSignature
     #: A numbered partition's size and hash; None if the server does not have the data set.
     partition: Callable[[int], tuple[int, str] | None]
     max_samples: int | None
-    offer: Offer
     wants_labels: bool = False
     #: Whether the members are edges, and not clients.
     wants_edges: bool = False
     tally_size: int = 0
     #: For clients that read files of their own, or have frames.
     preprocessing: Preprocessing | None = None
-
-    @cached_property
-    def hello(self) -> Hello:
-        digest = self.preprocessing.digest() if self.preprocessing else ""
-        return Hello(classes=self.classes, preprocessing=digest, offer=self.offer)
 
 
 @dataclass
@@ -74,6 +70,8 @@ class Roster:
 
     def __init__(self, messenger: Messenger, expected: Expectation) -> None:
         self._messenger, self.expected = messenger, expected
+        #: The expected job, with the id that the transport gives it.
+        self.job = expected.job
         self.members: dict[int, Member] = {}
         #: Why the latest nodes were turned away.
         self.refusals: list[str] = []
@@ -126,7 +124,7 @@ class Roster:
         newcomers, self._greeted = online - self._greeted, online
         for node in newcomers:
             known = self.expected.preprocessing
-            hello = messages.pack(self.expected.hello, messages.Payload(known.as_json().encode() if known else b""))
+            hello = messages.pack(self.job, messages.Payload(known.as_json().encode() if known else b""))
             self._messenger.send([Envelope(node, messages.HELLO, hello, partial(self._hear, node))])
 
     def greet_again(self, node: int) -> None:
@@ -177,20 +175,20 @@ class Roster:
                 )
             return f"the experiment's clients run from 0 to {expected.clients - 1}. Raise data.clients on the server"
         if introduction.is_edge:
-            return terms.disagreement(expected.terms, introduction.terms, own_data=False)
+            return difference(expected.signature, introduction.signature)
         own_data = introduction.partition is None
         known = None if own_data else expected.partition(client)
         if not own_data and known is None:
             return "it uses a partition of a data set that the server does not have. Give it its own data"
-        if disagreement := terms.disagreement(expected.terms, introduction.terms, own_data):
-            return disagreement
-        others = (member.introduction.terms.columns for number, member in self.members.items() if number != client)
-        if len({introduction.terms.columns, *others} - {""}) > 1:
+        if unlike := difference(expected.signature, introduction.signature):
+            return unlike
+        others = (member.introduction.signature.columns for number, member in self.members.items() if number != client)
+        if len({introduction.signature.columns, *others} - {""}) > 1:
             return (
                 "its frame's columns are not the other clients', or are in another order. Give the server a frame as "
                 "test_data, and every client then takes the order of that"
             )
-        if len(introduction.label_counts or ()) != expected.classes * expected.wants_labels:
+        if len(introduction.label_counts or ()) != (expected.job.classes if expected.wants_labels else 0):
             return f"it reports label counts for {len(introduction.label_counts or ())} classes"
         if known is not None and known != (introduction.samples, introduction.partition):
             return (

@@ -7,26 +7,25 @@ import time
 from functools import partial
 
 from flwr.app import Message
-from pydantic import TypeAdapter, ValidationError
 
 from fedplat.core import units
-from fedplat.core.errors import MessageError, RunError, printable
+from fedplat.core.errors import MessageError, RunError
 from fedplat.data.tables.summaries import CombinedSummary, Summary
+from fedplat.deployment.job import JobSpec
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import messages
-from fedplat.flower.protocol.messages import Farewell, Survey, Surveyed
-from fedplat.flower.protocol.validation import content_of
+from fedplat.flower.protocol.messages import Farewell
+from fedplat.flower.protocol.summaries import read_summary
 from fedplat.flower.server.messenger import Envelope, Messenger
 from fedplat.flower.server.status import StatusFile
-from fedplat.flower.server.transport import listed
+from fedplat.flower.server.watch import listed
 
 events = logging.getLogger("fedplat.events")
-SUMMARY = TypeAdapter(Summary)
 _MOST_BYTES = 2**24
 
 
 def survey(
-    messenger: Messenger, question: Survey, clients: int, wanted: int, wait_s: float, status_file: StatusFile
+    messenger: Messenger, job: JobSpec, clients: int, wanted: int, wait_s: float, status_file: StatusFile
 ) -> CombinedSummary:
     """Wait until `wanted` of the clients have answered. One that comes later takes the others' statistics."""
     summaries: dict[int, Summary] = {}
@@ -40,7 +39,7 @@ def survey(
         owner = messenger.owner_of(node)
         name = "a node" if owner is None else f"client {owner}"
         try:
-            client, summary = _read(answer, owner, clients, question.is_regression)
+            client, summary = read_summary(answer, owner, clients, job.settings.get("task.kind") == "regression")
             if holders.get(client, node) != node and holders[client] in messenger.nodes():
                 raise MessageError(f"another node is connected as client {client}")
         except MessageError as error:
@@ -66,28 +65,10 @@ def survey(
             advice = "Start them, set data.clients, or raise --wait."
             raise RunError(" ".join([problem, f"Missing: {missing}.", *refusals[-3:], advice]))
         newcomers, asked = (online := messenger.nodes()) - asked, online
-        messenger.send(
-            [Envelope(node, messages.SURVEY, messages.pack(question), partial(hear, node)) for node in newcomers]
-        )
+        messenger.send([Envelope(node, messages.SURVEY, messages.pack(job), partial(hear, node)) for node in newcomers])
         messenger.wait(min(until_s - time.monotonic(), 0.2))
         messenger.deliver()
     tally = CombinedSummary()
     for client in sorted(summaries):
         tally.add(f"client {client}", summaries[client])
     return tally
-
-
-def _read(answer: Message, owner: int | None, clients: int, is_regression: bool) -> tuple[int, Summary]:
-    header, payload = messages.unpack(content_of(answer), Surveyed)
-    if owner not in (None, header.client):
-        raise MessageError(f"it has the key of client {owner}, and claims to be client {header.client}")
-    if header.client >= clients:
-        raise MessageError(f"the experiment's clients run from 0 to {clients - 1}. Raise data.clients on the server")
-    try:
-        summary = SUMMARY.validate_json(payload)
-    except ValidationError as error:
-        raise MessageError(f"its summary is malformed ({printable(error.errors()[0]['msg'], 100)})") from None
-    counts = (moments[0] for moments in (*summary.numbers.values(), *filter(None, [summary.label])))
-    if max(counts, default=0) > summary.rows or (summary.label is not None) != is_regression:
-        raise MessageError("its summary does not add up")
-    return header.client, summary

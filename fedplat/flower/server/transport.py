@@ -20,69 +20,51 @@ import numpy as np
 from flwr.app import Message
 from numpy.typing import NDArray
 
-from fedplat.clients.pacing import Withdrawn
+from fedplat.clients.timer import Withdrawn
 from fedplat.compression import dense
 from fedplat.core import units
 from fedplat.core.errors import MessageError, OutOfRange, RunError
-from fedplat.core.messages import Event, Failure, Reply, Score, Task
+from fedplat.core.messages import EdgeTask, Event, Failure, Reply, Score, Task
 from fedplat.core.transport import Population
 from fedplat.core.updates import Updates
-from fedplat.core.weights import Weights
+from fedplat.core.weights import WHOLE, Weights
 from fedplat.deployment.settings import Deploy
 from fedplat.flower.internals import ErrorCode
-from fedplat.flower.protocol import messages, terms
+from fedplat.flower.protocol import messages
 from fedplat.flower.protocol.errors import error_text
-from fedplat.flower.protocol.messages import EvaluateRequest, Payload, Request, TrainRequest
-from fedplat.flower.protocol.validation import Sent, read_reply, read_scores, read_second, take_dense
+from fedplat.flower.protocol.messages import EvaluateRequest, FollowUpRequest, Payload, Request, TrainRequest
+from fedplat.flower.protocol.validation import Sent, read_follow_up, read_reply, read_scores, take_dense
 from fedplat.flower.server.messenger import SPARE_TTL_S, Envelope, Messenger
 from fedplat.flower.server.roster import Member, Roster
+from fedplat.flower.server.watch import ReplyWatch, listed
 
 events = logging.getLogger("fedplat.events")
-#: A run stops once every task of this many rounds in a row has raised.
-_BROKEN_ROUNDS = 3
-
-
-def listed(clients: Sequence[int], most: int = 10) -> str:
-    numbers = ", ".join(map(str, clients[:most])) + (
-        f" and {len(clients) - most:,} more" if len(clients) > most else ""
-    )
-    return f"client{'s' * (len(clients) != 1)} {numbers}"
+_RAISED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 
 
 class FlowerTransport:
-    def __init__(
-        self,
-        messenger: Messenger,
-        roster: Roster,
-        settings: Deploy,
-        max_loss: float,
-        is_dense: bool,
-        clock_s: float,
-        saved: Mapping[str, Any],
-    ) -> None:
-        self.roster = roster
-        #: Whether clients are to train the model's low-rank form.
-        self.factorised = False
+    def __init__(self, messenger: Messenger, roster: Roster, settings: Deploy, max_loss: float, is_dense: bool) -> None:
+        """With `is_dense`, no stage of the pipeline decodes the uploads, so the transport does."""
+        self.roster, self.watch = roster, ReplyWatch()
+        #: Set when whoever asked for the round in hand no longer wants it.
+        self.withdrawn = threading.Event()
         self._messenger, self._settings, self._max_loss, self._is_dense = messenger, settings, max_loss, is_dense
-        self.restore(saved)
-        self._clock_s, self._running_since_s = clock_s, 0.0
+        self._clients, self._score_s = roster.expected.clients, settings.score_s
+        self._variant = WHOLE
+        self._clock_s = self._running_since_s = 0.0
+        #: The last round, and inner round, in which each client's update was used.
+        self._used_rounds: dict[int, tuple[int, int]] = {}
         self._out: dict[int, tuple[Sent, str]] = {}
         self._events: deque[Event] = deque()
         self._updates: dict[int, Updates] = {}
-        #: The rounds in which a task has raised since the last reply, and what each such client said.
-        self._broken_rounds: set[int] = set()
-        self._broken_clients: dict[int, str] = {}
-        #: Why each client's latest task brought nothing to use, since the last reply that came whole.
-        self._unheard: dict[int, str] = {}
-        self._heard_round = 0
-        self._clients, self._score_s = roster.expected.clients, settings.score_s
-        #: Set when whoever asked for the round in hand no longer wants it.
-        self.withdrawn = threading.Event()
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        """Go on from what `checkpointing` gave."""
-        self._run: str = saved.get("run") or secrets.token_hex(8)
-        self._used_rounds: dict[int, tuple[int, int]] = saved.get("used_rounds", {})
+    def restore(self, saved: Mapping[str, Any], clock_s: float) -> None:
+        """Go on from what `checkpointing` gave, or with nothing, begin a new job."""
+        self.roster.job = self.roster.job.model_copy(update={"id": saved.get("run") or secrets.token_hex(8)})
+        self._used_rounds, self._clock_s = saved.get("used_rounds", {}), clock_s
+
+    def switch(self, variant: str) -> None:
+        self._variant = variant
 
     @property
     def population(self) -> Population:
@@ -140,24 +122,6 @@ class FlowerTransport:
                 )
             self._messenger.wait(until_s - time.monotonic())
 
-    def check_working(self) -> None:
-        """Do not use up a run's rounds while nothing can train."""
-        broken = sorted(self._broken_clients)
-        if len(self._broken_rounds) >= _BROKEN_ROUNDS and len(broken) >= min(len(self.available()), 10):
-            raise RunError(
-                f"every task of the last {len(self._broken_rounds)} rounds failed, on {listed(broken)}. "
-                f"Client {broken[0]}: {self._broken_clients[broken[0]].rstrip('.')}."
-            )
-
-    def check_heard(self, is_ending: bool) -> None:
-        """A run must not end as trained, or as diverged, if nothing of the clients' training arrived."""
-        if is_ending and self._unheard:
-            client, cause = min(self._unheard.items())
-            raise RunError(
-                f"no usable reply came from {listed(sorted(self._unheard))}. Client {client}: {cause.rstrip('.')}. "
-                "Look at the links, the clients' logs, the schedule's deadline and deploy.task_s."
-            )
-
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
         if not tasks:
             return
@@ -177,32 +141,38 @@ class FlowerTransport:
     def _send(self, tasks: Sequence[Task], weights: Weights) -> None:
         # Clients that are sent the same bytes share one payload.
         payload = cache(lambda data: Payload(dense.encode(weights) if data is None else data))
-        envelopes = [self._envelope(task, payload(task.brief if task.second else task.catch_up)) for task in tasks]
-        ids = self._messenger.send(envelopes, self._settings.task_s + SPARE_TTL_S)
+        envelopes = [self._envelope(task, payload(task.brief if task.exchange else task.catch_up)) for task in tasks]
+        ids = self._messenger.send(envelopes, max(map(self._limit_s, tasks), default=0.0) + SPARE_TTL_S)
         for task, message_id in zip(tasks, ids, strict=True):
             if task.client in self._out:
                 self._out[task.client] = self._out[task.client][0], message_id
 
-    def _request(self, member: Member, round: int, inner: int = 0) -> Request:
-        seal, hello = terms.seal(member.introduction), self.roster.expected.hello
-        return Request(
-            **hello.model_dump(), round=round, inner=inner, seal=seal, run=self._run, factorised=self.factorised
-        )
+    def _request(self, member: Member, round: int, inner: int = 0) -> dict[str, Any]:
+        """The fields that every `Request` has."""
+        seal = member.introduction.seal()
+        return {"job": self.roster.job, "round": round, "inner": inner, "seal": seal, "variant": self._variant}
+
+    def _header(self, task: Task, common: dict[str, Any]) -> tuple[str, Request]:
+        """The kind of a task's message, and its header."""
+        if task.exchange:
+            return messages.FOLLOW_UP, FollowUpRequest(**common, exchange=task.exchange, stage=task.stage)
+        own = {
+            "version": task.version,
+            "model": task.model,
+            "is_lossless": task.is_lossless,
+            "used": self._used_rounds.get(task.client, (0, 0)),
+            "max_loss": self._max_loss,
+            "brief": task.brief.hex(),
+        }
+        return messages.TRAIN, TrainRequest.model_validate(common | asdict(task.plan) | own, strict=False)
 
     def _envelope(self, task: Task, payload: Payload) -> Envelope:
         member = self.roster.members[task.client]
-        header = self._request(member, task.round, task.inner)
-        if not task.second:
-            own = {
-                "version": task.version,
-                "model": task.model,
-                "used": self._used_rounds.get(task.client, (0, 0)),
-                "max_loss": self._max_loss,
-                "brief": task.brief.hex(),
-            }
-            header = TrainRequest.model_validate(header.model_dump() | asdict(task.plan) | own, strict=False)
-        node, kind = member.node or 0, messages.AGAIN if task.second else messages.TRAIN
+        (kind, header), node = self._header(task, self._request(member, task.round, task.inner)), member.node or 0
         return Envelope(node, kind, messages.pack(header, payload), partial(self._hear, task, node))
+
+    def _limit_s(self, task: Task) -> float:
+        return self._settings.task_s
 
     def next_event(self, until_s: float) -> Event | None:
         while not self._events:
@@ -220,7 +190,7 @@ class FlowerTransport:
             self._updates.pop(client, None)
             if client in self._out:
                 self.roster.members[client].trouble = "it was late"
-                self._note_unheard(tasks[0].round, client, "it was late")
+                self.watch.note_unheard(tasks[0].round, [client], "it was late")
                 self._close(client)
         self._events = deque(event for event in self._events if event.task.client not in late)
         if tasks:
@@ -236,7 +206,7 @@ class FlowerTransport:
         for reply in replies:
             yield self._updates.pop(reply.task.client)
 
-    def relay_s(self, size: int, sharing: int) -> float | None:
+    def edge_of(self, client: int) -> int | None:
         return None
 
     def label_counts(self, clients: Sequence[int], round: int) -> list[list[float]]:
@@ -252,7 +222,7 @@ class FlowerTransport:
             for number, own in self._by_member(clients).items():
                 # One that is at work would keep the server waiting, and with it every other.
                 if (member := self.roster.members[number]).node is not None and not member.busy:
-                    request = EvaluateRequest(**self._request(member, round).model_dump(), clients=own)
+                    request = EvaluateRequest(**self._request(member, round), clients=own)
                     asked[member.node], contents[member.node] = own, messages.pack(request, payload)
             answers = self._messenger.ask(messages.EVALUATE, contents, self._score_s)
             for node, own in asked.items():
@@ -268,7 +238,7 @@ class FlowerTransport:
         """The clients that each member of the roster answers for."""
         return {client: [client] for client in clients}
 
-    def settle(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
+    def commit(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
         for task in tasks:
             self._updates.pop(task.client, None)
             if task.client in used:
@@ -277,14 +247,15 @@ class FlowerTransport:
             self._tell(round, client, cause, refused=True)
 
     def checkpointing(self) -> AbstractContextManager[dict[str, Any]]:
-        return nullcontext({"run": self._run, "used_rounds": self._used_rounds})
+        return nullcontext({"run": self.roster.job.id, "used_rounds": self._used_rounds})
 
     def _listen(self) -> None:
         self._messenger.deliver()
         self.roster.refresh()
-        limit_s = self._settings.task_s
-        for sent, _ in [entry for entry in self._out.values() if self.now() > entry[0].at_s + limit_s]:
-            self._fail(sent.task, f"it did not reply within deploy.task_s, {units.duration(limit_s)}")
+        for sent, _ in [
+            entry for entry in self._out.values() if self.now() > entry[0].at_s + self._limit_s(entry[0].task)
+        ]:
+            self._fail(sent.task, f"it did not reply within deploy.task_s, {units.duration(self._settings.task_s)}")
             # It may be stuck for good. It is selected again once it has answered a greeting.
             self.roster.greet_again(self.roster.members[sent.task.client].node or 0)
 
@@ -305,46 +276,41 @@ class FlowerTransport:
                 task.down_bytes += dense.length(sent.weights) + len(task.brief)
                 self._send([task], sent.weights)
                 return
-            if answer.error.code in (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION):
-                self._broken_rounds.add(task.round)
-                self._broken_clients[task.client] = error_text(answer)
             if answer.error.code == messages.STRANGER:
                 self.roster.greet_again(node)
-            self._fail(task, error_text(answer), refused=answer.error.code == messages.REFUSED)
+            has_raised = answer.error.code in _RAISED
+            self._fail(task, error_text(answer), refused=answer.error.code == messages.REFUSED, has_raised=has_raised)
             return
-        self._broken_rounds, self._broken_clients = set(), {}
         try:
             self._events.append(self._read(answer, sent))
         except MessageError as error:
+            self.watch.note_answer()
             self._fail(task, str(error), refused=True)
             if isinstance(error, OutOfRange):
-                self._note_heard(task.round)
+                self.watch.note_heard(task.round)
         else:
-            self._note_heard(task.round)
             self._close(task.client)
 
     def _read(self, answer: Message, sent: Sent) -> Reply:
         member = self.roster.members[sent.task.client]
-        if sent.task.second and member.reply:
-            return read_second(answer, sent, self.now(), member.reply.work)
-        reply, result = read_reply(answer, sent, self.now(), self._max_loss)
-        if len(result.label_counts or ()) != len(member.introduction.label_counts or ()):
-            raise MessageError("it has label counts for other classes than it joined with")
-        if self._is_dense:
-            self._updates[sent.task.client] = take_dense(reply, sent.weights)
-        member.reply, member.max_batch, member.trouble = replace(reply, upload=None), result.max_batch, ""
-        member.label_counts = result.label_counts
+        if sent.task.exchange and member.reply:
+            reply = read_follow_up(answer, sent, self.now(), member.reply.work)
+        else:
+            reply, result = read_reply(answer, sent, self.now(), self._max_loss)
+            if len(result.label_counts or ()) != len(member.introduction.label_counts or ()):
+                raise MessageError("it has label counts for other classes than it joined with")
+            if self._is_dense:
+                self._updates[sent.task.client] = take_dense(reply, sent.weights)
+            member.reply, member.max_batch, member.trouble = replace(reply, upload=None), result.max_batch, ""
+            member.label_counts = result.label_counts
+        self.watch.note_answer()
+        self.watch.note_heard(sent.task.round)
         return reply
 
-    def _note_heard(self, round: int) -> None:
-        self._unheard, self._heard_round = {}, round
-
-    def _note_unheard(self, round: int, client: int, cause: str) -> None:
-        if round != self._heard_round:
-            self._unheard[client] = cause
-
-    def _fail(self, task: Task, cause: str, refused: bool = False) -> None:
-        self._note_unheard(task.round, task.client, cause)
+    def _fail(self, task: Task, cause: str, refused: bool = False, has_raised: bool = False) -> None:
+        self.watch.note_unheard(
+            task.round, task.plans if isinstance(task, EdgeTask) else [task.client], cause, has_raised
+        )
         self._tell(task.round, task.client, cause, refused)
         self._events.append(Failure(task, now_s := self.now(), now_s, cause, refused))
         self._close(task.client)

@@ -1,8 +1,7 @@
-"""Pufferfish's factorising (Wang, Agarwal and Papailiopoulos, MLSys 2021), and the way back to the user's module.
+"""Low-rank factors of linear and convolutional layers, and the way back to the user's module.
 
 A weight, as a matrix of outputs x (inputs x kernel), is U S V'. Its layer becomes sqrt(S) V' with the original kernel,
-stride and padding, and then U sqrt(S) with a kernel of one. Ours: the server takes the one SVD, since clients' own
-factors would differ by a rotation.
+stride and padding, and then U sqrt(S) with a kernel of one.
 """
 
 from __future__ import annotations

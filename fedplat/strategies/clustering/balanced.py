@@ -6,12 +6,58 @@ a cluster's counts and H the cohort's, minimise the sum of |H_c - H / K|^2, gree
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
+
+from fedplat.core.run_format import TaskRecord
+from fedplat.strategies.clustering.base import ClusterContext
+from fedplat.strategies.clustering.tiers import Tiers
 
 Counts = NDArray[np.float64]
 Owners = NDArray[np.int64]
 _MOST_SWEEPS = 10
+#: A client has drifted once this share of the samples that it reports has changed class.
+_DRIFT_SHARE = 0.1
+
+
+class Balanced(Tiers):
+    """After CCFed: each round's cohort is split so that every cluster's labels resemble the cohort's."""
+
+    kind: str = "balanced"
+    noise: float = Field(
+        0.0, ge=0, le=1e9, description="scale of the Laplace noise that clients add to each label count"
+    )
+
+    @property
+    def label_noise(self) -> float:
+        return self.noise
+
+    def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int]:
+        owners: list[int] = balance(np.array(_known_counts(context, cohort)), min(self.clusters, len(cohort))).tolist()
+        return owners
+
+    def finish(self, context: ClusterContext, tasks: Sequence[TaskRecord]) -> dict[str, int]:
+        """Clients report their counts with each reply. Later cohorts are balanced by the new ones."""
+        clients, drifted = sorted({task.client for task in tasks if task.compute_s is not None}), 0
+        reports = context.label_counts(clients, context.round)
+        for client, known, reported in zip(clients, _known_counts(context, clients), reports, strict=True):
+            if np.abs(np.subtract(reported, known)).sum() / 2 > _DRIFT_SHARE * sum(known):
+                context.state.setdefault("counts", {})[client] = reported
+                context.state.setdefault("drift", []).append({"round": context.round, "client": client})
+                drifted += 1
+        return {"drifted": drifted}
+
+    def findings(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {"drift": state.get("drift", []), "dendrogram": None}
+
+
+def _known_counts(context: ClusterContext, clients: Sequence[int]) -> list[list[float]]:
+    changed, joined = context.state.get("counts", {}), context.label_counts(clients, 0)
+    return [changed.get(client, counts) for client, counts in zip(clients, joined, strict=True)]
 
 
 def pooled(counts: Counts, owners: Owners, clusters: int) -> Counts:

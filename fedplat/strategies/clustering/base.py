@@ -1,87 +1,157 @@
-"""Clusterings decide the tiers and groups that clients train in."""
+"""What a clustering is. It divides each cohort into groups, and each group's updates are combined on their own."""
 
 from __future__ import annotations
 
-from typing import Annotated
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from pydantic import Field, field_validator
+import numpy as np
+from numpy.typing import NDArray
 
-from fedplat.core.settings import Part, Slot, bad_key
+from fedplat.core.context import Context
+from fedplat.core.errors import RunError
+from fedplat.core.run_format import TaskRecord
+from fedplat.core.traits import StrategyPart
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
 
 
-class Clustering(Part):
+@dataclass
+class Clusters:
+    """What the server keeps about clusters, whatever the clustering."""
+
+    #: Each client's latest cluster.
+    owners: dict[int, int] = field(default_factory=dict)
+    #: Each cluster's model; none if they all train the global one.
+    models: dict[int, Weights] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterContext(Context):
+    """A `Context`, with what only a clustering is told."""
+
+    clusters: Clusters
+    #: The global model. Where clusters have their own, it is the largest cluster's.
+    model: Weights
+    #: How many clients there are, and how many updates a round wants.
+    clients: int
+    clients_per_round: int
+    #: Given some clients and 0, the label counts that each reported on joining. Given this round, those of its replies.
+    #: Clients report them only if the clustering's `label_noise` is a number.
+    label_counts: Callable[[Sequence[int], int], list[list[float]]]
+    #: The edge process that a real client is connected to, if any.
+    edge_of: Callable[[int], int | None]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Clients that are sent one model together, and whose updates become one delta."""
+
+    clients: Sequence[int]
+    #: How many of their replies are waited for.
+    wanted: int
+    #: The cluster whose own model they train; None for the global model.
+    cluster: int | None = None
+    #: Another model to send them, if their updates are only to be looked at.
+    start: Weights | None = None
+    #: Whether their updates are sent whole and all waited for, whatever the codec and the schedule.
+    is_lossless: bool = False
+    #: If they train behind edges: each edge's share of them. The server then gets one update from each edge.
+    edges: Mapping[int, Group] | None = None
+
+
+class Clustering(StrategyPart):
+    """Gives each cluster of clients a model of its own. Define `assign`.
+
+    A cluster's model begins as a copy of the global one, when a client is first assigned to it.
+    """
+
+    needs_cohort: ClassVar[bool] = True
+    needs_training: ClassVar[bool] = True
+    #: Whether each cluster has a model of its own.
+    has_own_models: ClassVar[bool] = True
+    #: Whether each cluster trains on an edge.
+    has_edges: ClassVar[bool] = False
+    #: Whether a client's edge is always the same, as it is when real clients connect to edge processes.
+    is_fixed_tree: ClassVar[bool] = False
+
     @property
     def label_noise(self) -> float | None:
-        """The noise on the label counts that clients report; None if they report none."""
+        """The scale of the noise on the label counts that clients report; None if they report none."""
         return None
+
+    @property
+    def named_clients(self) -> dict[str, list[int]]:
+        """The clients that each of its settings names, which must exist."""
+        return {}
+
+    @abstractmethod
+    def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int]:
+        """The cluster of each client of `cohort`, in its order, as a number from 0."""
+
+    def observe_updates(self, context: ClusterContext, group: Group, updates: Updates) -> Sequence[bool] | None:
+        """Learn from a chunk of a group's updates. To leave some of them out, say for each whether it is used."""
+        return None
+
+    def extend(self, context: ClusterContext, selected: list[int], available: NDArray[np.int64]) -> list[int]:
+        """The cohort, given the selector's choice."""
+        return selected
+
+    def groups(self, context: ClusterContext, cohort: Sequence[int]) -> list[Group]:
+        members, clusters = self.members(context, cohort), context.clusters
+        for cluster, clients in members.items():
+            clusters.models.setdefault(cluster, context.model)
+            clusters.owners.update(dict.fromkeys(clients, cluster))
+        shares = shares_of(members, context.clients_per_round)
+        return [Group(clients, shares[cluster], cluster) for cluster, clients in members.items()]
+
+    def finish(self, context: ClusterContext, tasks: Sequence[TaskRecord]) -> dict[str, int]:
+        """Learn from the round's tasks. It may give `drifted` and `moved`, for the round's record."""
+        return {}
+
+    def cluster_of(self, context: ClusterContext, client: int) -> int | None:
+        """The cluster that a client belongs to for longer than a round, if any."""
+        return context.clusters.owners.get(client)
+
+    def findings(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What clusters.json has beside the clusters, given the clustering's `context.state`."""
+        return {"drift": [], "dendrogram": None}
+
+    def members(self, context: ClusterContext, cohort: Sequence[int]) -> dict[int, list[int]]:
+        """What `assign` gives, checked, and by cluster."""
+        owners = list(self.assign(context, cohort)) if cohort else []
+        if len(owners) != len(cohort):
+            raise RunError(f"strategy.clustering assigned {len(owners)} clusters to {len(cohort)} clients.")
+        members: dict[int, list[int]] = {}
+        for client, owner in zip(cohort, owners, strict=True):
+            if not isinstance(owner, int | np.integer) or not 0 <= owner < 10**9:
+                raise RunError(f"strategy.clustering put client {client} in {owner!r}. A cluster is an int from 0.")
+            members.setdefault(int(owner), []).append(client)
+        return members
+
+
+def shares_of(members: Mapping[int, Sequence[int]], wanted: int) -> dict[int, int]:
+    """How many replies each cluster waits for. If the schedule selects extra clients, that goes by their sizes."""
+    shares = np.array([len(clients) for clients in members.values()], int)
+    if wanted < shares.sum():
+        shares, rests = np.divmod(shares * wanted, shares.sum())
+        shares[np.argsort(-rests, kind="stable")[: wanted - shares.sum()]] += 1
+    return dict(zip(members, shares.clip(min=1).tolist(), strict=True))
 
 
 class NoClustering(Clustering):
     """Every client talks to the one server, and there is one model."""
 
     kind: str = "none"
+    needs_cohort: ClassVar[bool] = False
+    needs_training: ClassVar[bool] = False
+    has_own_models: ClassVar[bool] = False
+    dp_safe: ClassVar[bool] = True
 
+    def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int]:
+        return [0] * len(cohort)
 
-class Tiers(Clustering):
-    """Each cluster trains from the global model on its own, and the root averages the clusters' models by samples."""
-
-    clusters: int = Field(4, ge=1, le=10**6, description="clusters; a smaller cohort has one for each client")
-    rounds: int = Field(3, ge=1, le=10**4, description="inner rounds of a cluster in one round")
-    in_sequence: bool = Field(False, description="members train one after another, each from the last one's model")
-
-
-class Balanced(Tiers):
-    """After CCFed: each round's cohort is split so that every cluster's labels resemble the cohort's."""
-
-    kind: str = "balanced"
-    noise: float = Field(
-        0.0, ge=0, le=1e9, description="scale of the Laplace noise that clients add to each label count"
-    )
-
-    @property
-    def label_noise(self) -> float:
-        return self.noise
-
-
-class Random(Tiers):
-    """The control for balanced: each round's cohort is split at random."""
-
-    kind: str = "random"
-
-
-class Edges(Tiers):
-    """A fixed tree: the clients, in order of their numbers, are divided evenly among the edges."""
-
-    kind: str = "edges"
-    clusters: int = Field(2, ge=1, le=10**6, description="edges")
-
-    def edge_of(self, client: int, clients: int) -> int:
-        return client * min(self.clusters, clients) // clients
-
-
-class Similar(Clustering):
-    """After FL+HC: after some joint rounds, clients with similar updates get a model of their own."""
-
-    kind: str = "similar"
-    warmup: int = Field(5, ge=0, description="joint rounds before the one whose updates are clustered")
-    census: int = Field(5000, ge=1, le=20_000, description="most clients that train in that round")
-    clusters: int | None = Field(None, ge=1, le=1000, description="none: cut the dendrogram at its widest gap")
-    max_clusters: int = Field(12, ge=1, le=1000, description="the most that such a cut makes")
-    min_gap: float = Field(
-        1.5, ge=1, description="with no merge this many times as high as the next, there is one cluster"
-    )
-    drift_factor: float | None = Field(1.5, gt=1, description="a client whose loss rises this much is assigned anew")
-    known: list[Annotated[list[int], Field(min_length=1)]] | None = Field(
-        None, min_length=1, description="each cluster's clients, if you know them; any others join the first"
-    )
-
-    @field_validator("known")
-    @classmethod
-    def _once_each(cls, known: list[list[int]] | None) -> list[list[int]] | None:
-        clients = [client for members in known or () for client in members]
-        if len(set(clients)) < len(clients):
-            raise bad_key("", "it names a client twice.")
-        return known
-
-
-CLUSTERINGS: Slot[Clustering] = Slot("strategy.clustering", NoClustering, Balanced, Random, Edges, Similar)
+    def groups(self, context: ClusterContext, cohort: Sequence[int]) -> list[Group]:
+        return [Group(cohort, context.clients_per_round)]

@@ -1,74 +1,149 @@
-"""Clusters clients by their updates, after FL+HC (Briggs, Fan and Andras, 2020).
+"""A model for each cluster of similar clients, after FL+HC (Briggs, Fan and Andras, 2020).
 
-Ours: updates are reduced to short random projections of unit length, so that thousands fit, and the number of clusters
-is taken from the dendrogram.
+In one round, the census, many clients train from the same model, and their updates are clustered. That model is kept
+as the anchor. A client with no cluster trains once from the anchor, and joins the cluster whose updates were nearest.
+So does, in the next round, a suspect: a client whose loss has jumped.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, field_validator
 
-from fedplat.core import seeding
-from fedplat.strategies.clustering.base import Similar
+from fedplat.core.run_format import Outcome, TaskRecord
+from fedplat.core.settings import bad_key
+from fedplat.core.updates import Updates
+from fedplat.core.weights import Weights
+from fedplat.strategies.clustering import dendrogram
+from fedplat.strategies.clustering.base import ClusterContext, Clustering, Group
 
-#: A prime, so that no layer's rows line up with it.
-SKETCH = 509
-_LEAVES = 30
-#: Updates that are nearer than this are never told apart.
-_SAME = 1e-6
-
-
-def sketches(deltas: NDArray[np.float32], seed: int) -> NDArray[np.float64]:
-    """A count sketch of each row: entries get random signs, and are summed by their index modulo SKETCH."""
-    size = deltas.shape[1]
-    signs = seeding.generator(seed, "sketch").integers(2, size=size, dtype=np.int8) * np.float32(2) - 1
-    rows, whole = np.zeros((len(deltas), SKETCH)), size - size % SKETCH
-    for row, delta in zip(rows, deltas, strict=True):
-        signed = delta * signs
-        row += signed[:whole].reshape(-1, SKETCH).sum(0, dtype=np.float64)
-        row[: size - whole] += signed[whole:]
-    unit: NDArray[np.float64] = rows / np.sqrt(np.square(rows).sum(1, keepdims=True)).clip(min=1e-300)
-    return unit
+#: Losses near zero vary by large factors, which means nothing.
+_LOSS_MARGIN = 0.1
 
 
-class Found(NamedTuple):
-    #: Each row's cluster. They are numbered in the order of their first rows.
-    owners: NDArray[np.int64]
-    centres: NDArray[np.float64]
-    #: The top of the tree as lines to draw, with the size of each leaf and the height of the cut.
-    dendrogram: dict[str, Any] | None
+class Similar(Clustering):
+    """After FL+HC: after some joint rounds, clients with similar updates get a model of their own."""
+
+    kind: str = "similar"
+    warmup: int = Field(5, ge=0, description="joint rounds before the one whose updates are clustered")
+    census: int = Field(5000, ge=1, le=20_000, description="most clients that train in that round")
+    clusters: int | None = Field(None, ge=1, le=1000, description="none: cut the dendrogram at its widest gap")
+    max_clusters: int = Field(12, ge=1, le=1000, description="the most that such a cut makes")
+    min_gap: float = Field(
+        1.5, ge=1, description="with no merge this many times as high as the next, there is one cluster"
+    )
+    drift_factor: float | None = Field(1.5, gt=1, description="a client whose loss rises this much is assigned anew")
+    known: list[Annotated[list[int], Field(min_length=1)]] | None = Field(
+        None, min_length=1, description="each cluster's clients, if you know them; any others join the first"
+    )
+
+    @field_validator("known")
+    @classmethod
+    def _once_each(cls, known: list[list[int]] | None) -> list[list[int]] | None:
+        clients = [client for members in known or () for client in members]
+        if len(set(clients)) < len(clients):
+            raise bad_key("", "it names a client twice.")
+        return known
+
+    @property
+    def named_clients(self) -> dict[str, list[int]]:
+        return {"known": [client for members in self.known or () for client in members]}
+
+    def extend(self, context: ClusterContext, selected: list[int], available: NDArray[np.int64]) -> list[int]:
+        if self.known and self._is_census(context):
+            owners = {client: number for number, members in enumerate(self.known) for client in members}
+            _split(context, dict.fromkeys(range(context.clients), 0) | owners)
+        others = np.setdiff1d(available, selected)
+        if self._is_census(context):
+            shuffled = context.rng("census").permutation(others)
+            return [*selected, *shuffled[: max(self.census - len(selected), 0)].tolist()]
+        return [*selected, *map(int, np.intersect1d(list(context.state.get("suspects", ())), others))]
+
+    def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int]:
+        return [context.clusters.owners[client] for client in cohort]
+
+    def groups(self, context: ClusterContext, cohort: Sequence[int]) -> list[Group]:
+        state = context.state
+        if self._is_census(context):
+            state["anchor"] = vars(context.model)
+            return [Group(cohort, len(cohort), is_lossless=True)]
+        if not context.clusters.models:
+            return [Group(cohort, context.clients_per_round)]
+        is_placed = {client: client in context.clusters.owners and client not in state["suspects"] for client in cohort}
+        groups = super().groups(context, [client for client in cohort if is_placed[client]])
+        if unplaced := [client for client in cohort if not is_placed[client]]:
+            groups.append(Group(unplaced, len(unplaced), start=Weights(**state["anchor"]), is_lossless=True))
+        places = {client: place for place, client in enumerate(cohort)}
+        return sorted(groups, key=lambda group: places[group.clients[0]])
+
+    def observe_updates(self, context: ClusterContext, group: Group, updates: Updates) -> Sequence[bool] | None:
+        clients = [work.client for work in updates.work]
+        if group.is_lossless:
+            rows = dendrogram.sketches(updates.deltas().cpu().numpy(), context.seed)
+            context.state.setdefault("sketches", {}).update(zip(clients, rows, strict=True))
+            return [group.start is None] * len(clients)
+        if group.cluster is None or self.drift_factor is None or "anchor" not in context.state:
+            return None
+        # Leave out a client whose loss is far above its cluster's median, and above any that was a false alarm.
+        state, keep = context.state, []
+        for client, loss in zip(clients, updates.losses.tolist(), strict=True):
+            expected = max(state["usual"].get(group.cluster, np.inf), state["losses"].get(client, 0.0))
+            keep.append(loss <= self.drift_factor * expected + _LOSS_MARGIN)
+            if not keep[-1]:
+                state["losses"][client] = loss
+                state.setdefault("jumped", []).append(client)
+        return keep
+
+    def finish(self, context: ClusterContext, tasks: Sequence[TaskRecord]) -> dict[str, int]:
+        state = context.state
+        sketches, jumped = dict(sorted(state.pop("sketches", {}).items())), sorted(state.pop("jumped", ()))
+        if not context.clusters.models:
+            if sketches:
+                self._cluster(context, sketches)
+            return {}
+        losses: dict[int, list[float]] = {}
+        for task in tasks:
+            if task.outcome is Outcome.AGGREGATED and task.cluster is not None and task.loss is not None:
+                losses.setdefault(task.cluster, []).append(task.loss)
+        state["usual"].update({cluster: statistics.median(own) for cluster, own in losses.items()})
+        moved = sum(_place(context, client, sketch) for client, sketch in sketches.items())
+        for client in jumped:
+            state["suspects"][client] = len(state.setdefault("drift", []))
+            state["drift"].append({"round": context.round, "client": client, "from": context.clusters.owners[client]})
+        return {"drifted": len(jumped), "moved": moved}
+
+    def findings(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {"drift": state.get("drift", []), "dendrogram": state.get("dendrogram")}
+
+    def _is_census(self, context: ClusterContext) -> bool:
+        return not context.clusters.models and context.round > self.warmup
+
+    def _cluster(self, context: ClusterContext, sketches: Mapping[int, NDArray[np.float64]]) -> None:
+        found = dendrogram.cluster(np.stack(list(sketches.values())), self.clusters, self.max_clusters, self.min_gap)
+        _split(context, dict(zip(sketches, found.owners.tolist(), strict=True)))
+        context.state.update(centres=found.centres, dendrogram=found.dendrogram)
 
 
-def cluster(rows: NDArray[np.float64], settings: Similar) -> Found:
-    """Ward's agglomerative clustering."""
-    from scipy.cluster import hierarchy
-
-    if len(rows) < 2:
-        return Found(np.zeros(len(rows), np.int64), rows, None)
-    tree = hierarchy.linkage(rows, "ward")
-    heights = np.append(tree[::-1, 2], 0.0)
-    count = min(settings.clusters or count_for(heights[:-1], settings), 1 + np.count_nonzero(heights > _SAME))
-    _, firsts, places = np.unique(hierarchy.fcluster(tree, count, "maxclust"), return_index=True, return_inverse=True)
-    owners = np.argsort(np.argsort(firsts))[places]
-    drawn = hierarchy.dendrogram(tree, _LEAVES, "lastp", no_plot=True)
-    dendrogram = {
-        "lines": np.array([drawn["icoord"], drawn["dcoord"]]).transpose(1, 0, 2).tolist(),
-        "sizes": [1 if leaf < len(rows) else int(tree[leaf - len(rows), 3]) for leaf in drawn["leaves"]],
-        "cut": float(heights[len(firsts) - 2 : len(firsts)].mean()) if len(firsts) > 1 else None,
-    }
-    return Found(owners, np.stack([rows[owners == own].mean(0) for own in range(len(firsts))]), dendrogram)
+def _split(context: ClusterContext, owners: dict[int, int]) -> None:
+    """Each cluster goes on from the global model."""
+    context.clusters.owners = owners
+    context.clusters.models = dict.fromkeys(sorted(set(owners.values())), context.model)
+    context.state.update(usual={}, losses={}, suspects={})
 
 
-def count_for(heights: NDArray[np.float64], settings: Similar) -> int:
-    """Given the merges' heights from the top down, the number of clusters below the widest gap."""
-    # Near the leaves, one close pair would make a wide gap.
-    top = heights[: min(settings.max_clusters, (len(heights) + 1) // 2)] + _SAME
-    gaps = top[:-1] / top[1:]
-    return int(gaps.argmax()) + 2 if len(gaps) and gaps.max() >= settings.min_gap else 1
-
-
-def nearest(row: NDArray[np.float64], centres: NDArray[np.float64]) -> int:
-    return int(np.square(centres - row).sum(1).argmin())
+def _place(context: ClusterContext, client: int, sketch: NDArray[np.float64]) -> bool:
+    """Put a client in its nearest cluster. Returns whether it has left another for that."""
+    state, owners = context.state, context.clusters.owners
+    cluster = dendrogram.nearest(sketch, state["centres"])
+    if (entry := state["suspects"].pop(client, None)) is not None:
+        state["drift"][entry]["to"] = cluster
+    has_moved = owners.get(client, cluster) != cluster
+    owners[client] = cluster
+    if has_moved:
+        state["losses"].pop(client, None)
+    return has_moved

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedplat.clients.algorithms.base import Plain, Proximal
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.batched.client_tensor import DESCRIPTIONS, RELUS
 from fedplat.clients.engines.batched.side_effects import without_effects
@@ -77,8 +76,8 @@ def _trace(module: nn.Module, inputs: Tensor) -> list[LinearNames] | None:
 
 def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
     """None unless the module is such an MLP, and is trained by plain SGD under cross-entropy."""
-    train, objective, criterion, module = local.settings, local.objective, local.evaluator.criterion, local.module
-    is_plain = type(objective) in (Plain, Proximal) and not (objective.pull or train.moments or train.weight_decay)
+    train, criterion, module = local.settings, local.evaluator.criterion, local.module
+    is_plain = not (local.algorithm.changes_gradient or train.moments or train.weight_decay)
     # A hook would no longer be called.
     has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
     if (

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from fedplat.clients.engines.base import Batches, Corrections, LocalTraining, uncorrected
+from fedplat.clients.engines.base import Batches, LocalTraining, Offsets, no_offsets
 from fedplat.clients.engines.batched import products
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, PerClient
 from fedplat.clients.engines.batched.function_mode import BatchedMode
@@ -54,20 +54,20 @@ class Trainer:
         pool: Samples,
         batches: Batches,
         weights: Weights,
-        corrections: Corrections = uncorrected,
+        offsets: Offsets = no_offsets,
     ) -> Updates:
         """Train clients that are sorted by their number of steps, most first."""
         local, settings = self._local, self._local.settings
         self._renew()
         lr = weights.vector.new_tensor([one.lr for one in chunk])
         adam, lr = ((settings, lr), torch.ones_like(lr)) if settings.optimizer == "adam" else (None, lr)
-        rule = StepRule(lr, settings.momentum, settings.weight_decay, local.objective.pull, adam, self._kernels)
+        rule = StepRule(lr, settings.momentum, settings.weight_decay, local.algorithm.pull, adam, self._kernels)
         widths = batches.counts.max(1).clip(min=local.smallest_batch).tolist()
         start = local.layout.views(weights.vector)
         parameters = {
             id(p): ChunkParameter(start[name], rule, sum(widths) / widths[0]) for name, p in self._parameters.items()
         }
-        if vectors := [vector for one in chunk if (vector := corrections(one.client)) is not None]:
+        if vectors := [vector for one in chunk if (vector := offsets(one.client)) is not None]:
             pushes = (torch.stack(vectors) * -lr[:, None]).split(local.layout.sizes, dim=1)
             for parameter, push, shape in zip(parameters.values(), pushes, local.layout.shapes.values(), strict=True):
                 parameter.push = push.reshape(len(chunk), *shape)
@@ -117,7 +117,7 @@ class Trainer:
                 check.finish()
             mode.check = None
             with mode, self._precision():
-                penalty = self._local.objective.penalty(self._parameters, start)
+                penalty = self._local.algorithm.penalty(self._parameters, start)
         finally:
             self._adopt_assigned_buffers(step)
         if penalty is None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from fedplat.clients.algorithms.base import Proximal
+from fedplat.clients.algorithms.fedprox import Proximal
 from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.engine import BatchedEngine
 from fedplat.clients.engines.batched.mlp_detect import mlp_layers

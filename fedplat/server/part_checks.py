@@ -27,7 +27,7 @@ def cohort(selected: Iterable[int], available: NDArray[np.int64]) -> list[int]:
     return clients
 
 
-def plans(planned: Iterable[Plan], clients: Sequence[int]) -> list[Plan]:
+def plans(planned: Iterable[Plan], clients: Sequence[int]) -> dict[int, Plan]:
     checked = list(planned)
     if len(checked) != len(clients):
         raise RunError(f"strategy.planner made {len(checked)} plans for {len(clients)} clients.")
@@ -41,7 +41,7 @@ def plans(planned: Iterable[Plan], clients: Sequence[int]) -> list[Plan]:
             plan.budget_bytes is None or (isinstance(plan.budget_bytes, int | np.integer) and plan.budget_bytes > 0)
         ):
             raise RunError(f"strategy.planner made {plan}. A byte budget is a whole number from 1, or None.")
-    return checked
+    return dict(zip(clients, checked, strict=True))
 
 
 def vector(value: object, weights: Weights, part: str) -> Tensor:

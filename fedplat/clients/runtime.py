@@ -1,0 +1,62 @@
+"""The client's half of a round. The same runtime serves one real client or a million simulated ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedplat.clients.algorithms.stage import AlgorithmStage
+from fedplat.clients.engines.base import Engine, LocalTraining, no_offsets
+from fedplat.clients.reporting import Reporter
+from fedplat.clients.state.base import StateStore
+from fedplat.core.errors import MessageError
+from fedplat.core.messages import Task, Upload
+from fedplat.core.weights import Weights
+from fedplat.core.work import Work
+from fedplat.pipeline.base import Outgoing, Pipeline
+
+
+@dataclass(frozen=True)
+class ClientRuntime:
+    local: LocalTraining
+    engine: Engine
+    pipeline: Pipeline
+    store: StateStore
+    reporter: Reporter
+
+    def run(self, tasks: Sequence[Task], work: Sequence[Work], model: Weights) -> Iterator[Outgoing]:
+        """Train the tasks' clients from `model`, and pass their updates through the pipeline, a chunk at a time."""
+        algorithm, task_of = AlgorithmStage(self.local.algorithm, self.local.settings), {t.client: t for t in tasks}
+
+        def offset(client: int) -> Tensor:
+            return algorithm.offset(model, self.store.kept(client))
+
+        for updates in self.engine.train(work, model, offset if self.local.algorithm.defines("offset") else no_offsets):
+            clients = [one.client for one in updates.work]
+            chunk = Outgoing([task_of[c] for c in clients], model, updates, [self.store.kept(c) for c in clients])
+            self.pipeline.send(chunk)
+            for client, pending in zip(clients, chunk.pending, strict=True):
+                if pending:
+                    self.store.put_pending(client, pending)
+            yield chunk
+
+    def answer(self, task: Task) -> Upload:
+        """A further message about the update that a client has just sent."""
+        if (pending := self.store.take_pending(task.client)) is None:
+            raise MessageError("it was asked about an update that it no longer has")
+        try:
+            upload, pending = self.pipeline.answer(task, pending)
+        finally:
+            self.store.put_pending(task.client, pending)
+        return upload
+
+    def commit(self, client: int, round: int, used: bool) -> None:
+        """Turn a client's pending state into the one that it keeps."""
+        if (pending := self.store.take_pending(client)) is not None:
+            self.store.keep(client, round, self.pipeline.commit(pending, used))
+
+    def discard(self, client: int) -> None:
+        """Leave a client's state as it was before its last task."""
+        self.store.take_pending(client)

@@ -1,0 +1,53 @@
+"""Decides whether a client has the same model and data as the server, without either being sent."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+
+import torch
+
+from fedplat.clients.engines.base import LocalTraining
+from fedplat.core.errors import printable
+from fedplat.data.federated import FederatedData
+from fedplat.deployment.job import ModelSignature
+from fedplat.models.clone import structure
+
+
+def signature_of(local: LocalTraining, input_shape: tuple[int, ...]) -> ModelSignature:
+    module, layout = local.module, local.layout
+    names = local.data.preprocessing.input_names, local.data.preprocessing.label_names
+    travelling = {*layout.shapes, *layout.buffer_names}
+    staying = [t for name, t in (*module.named_parameters(), *module.named_buffers()) if name not in travelling]
+    return ModelSignature(
+        structure=structure(module),
+        parameters=layout.size,
+        input_shape=list(input_shape),
+        frozen=[
+            float(t.detach().to(torch.complex128 if t.is_complex() else torch.float64).abs().nan_to_num(0, 0).sum())
+            for t in staying
+        ],
+        columns=hashlib.sha256(repr(names).encode()).hexdigest()[:16] if any(names) else "",
+    )
+
+
+def partition_hash(data: FederatedData, client: int) -> str:
+    """Of the labels in their order. Generated inputs may differ in their last bits from one processor to another."""
+    pool, (rows,) = data.shards([client])
+    return hashlib.sha256(pool.labels.cpu().numpy()[rows].tobytes()).hexdigest()[:16]
+
+
+def difference(ours: ModelSignature, theirs: ModelSignature) -> str | None:
+    """Why a client with the model `theirs` cannot take part; None if it can."""
+    if theirs.input_shape != ours.input_shape:
+        shape = printable(str(tuple(theirs.input_shape)), 60)
+        return f"its samples have the shape {shape}, and the server's {tuple(ours.input_shape)}"
+    if theirs.structure != ours.structure:
+        return (
+            f"its model has other layers than the server's, with {theirs.parameters:,} trainable parameters against "
+            f"{ours.parameters:,}. Give both the same code"
+        )
+    pairs = zip(ours.frozen, theirs.frozen, strict=False)
+    if len(ours.frozen) != len(theirs.frozen) or not all(math.isclose(a, b, rel_tol=1e-5) for a, b in pairs):
+        return "its frozen parameters differ from the server's, and are never sent. Load the same weights on both"
+    return None

@@ -1,0 +1,90 @@
+"""An experiment as the job that a server sends, and as the policy of a site that has that experiment's file."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+
+from fedplat.config.experiment import Experiment
+from fedplat.core.names import folded
+from fedplat.data.tables.settings import Table
+from fedplat.deployment.job import JobSpec, PrivacyOffer
+from fedplat.deployment.policy import Policy
+from fedplat.runner import privacy
+from fedplat.runner.folder import identity_of
+
+_LONGEST = 200
+#: The settings that a client acts on. The rest reach it in its tasks, or concern the server alone.
+_SHARED = (
+    *("seed", "train.momentum", "train.weight_decay", "model.", "data.", "strategy.objective.", "strategy.codec."),
+    *(
+        "strategy.downlink.",
+        "strategy.transform.kind",
+        "strategy.transform.rank_ratio",
+        "strategy.transform.keep_first",
+    ),
+    *("task.", "train.optimizer", "train.beta_", "train.eps", "train.only"),
+    *("labels.", "evaluate.holdout", "strategy.clustering.kind", "strategy.clustering.noise"),
+)
+#: An edge runs inner rounds as the server would.
+_SHARED_WITH_EDGES = (*_SHARED, "train.", "strategy.aggregator.", "strategy.schedule.", "strategy.clustering.")
+
+
+def _job_of(experiment: Experiment, for_edges: bool) -> JobSpec:
+    """All of it but what follows from the data: the classes and the preprocessing."""
+    shared = _SHARED_WITH_EDGES if for_edges else _SHARED
+    settings = {key: value for key, value in identity_of(experiment).items() if key.startswith(shared)}
+    return JobSpec(settings=settings, labels=_label_settings(experiment))
+
+
+def offered_job(experiment: Experiment, for_edges: bool = False) -> JobSpec:
+    """As a server sends it."""
+    return _job_of(experiment, for_edges).model_copy(update={"privacy": _privacy_offer(experiment)})
+
+
+def policy_of(experiment: Experiment, has_own_data: bool, is_edge: bool = False) -> Policy:
+    own, data = _job_of(experiment, is_edge), experiment.data
+    is_given = isinstance(data, Table) and data.preprocessing is not None
+    # Sites may share the server's experiment file without the file that it names.
+    if isinstance(data, Table) and is_given and Path(str(data.preprocessing)).exists():
+        given = data.given_preprocessing()
+        own = own.model_copy(update={"preprocessing": given.digest() if given else ""})
+    clients = data.clients if "clients" in data.model_fields_set else None
+    return Policy(
+        own, has_own_data, experiment.privacy, experiment.rounds, experiment.clients_per_round, clients, not is_given
+    )
+
+
+def _privacy_offer(experiment: Experiment) -> PrivacyOffer | None:
+    if (noise := experiment.privacy.noise) is None:
+        return None
+    return PrivacyOffer(
+        noise=noise,
+        delta=experiment.privacy.delta,
+        epsilon=min(privacy.epsilon_after(experiment, experiment.rounds), 1e300),
+        rounds=experiment.rounds,
+        keeps_records=experiment.privacy.keep_records,
+        clients=experiment.data.clients,
+        clients_per_round=experiment.wanted,
+    )
+
+
+def _label_settings(experiment: Experiment) -> dict[str, str]:
+    """All that decides what a label means."""
+    settings: dict[str, object] = {
+        "task.kind": "regression" if experiment.task.kind == "regression" else "classification",
+        "labels": experiment.labels.model_dump(),
+    }
+    if isinstance(table := experiment.data, Table):
+        from fedplat.data.tables.cells import category_name
+
+        groups = (
+            (name, sorted(category_name(str(label)) for label in own)) for name, own in (table.classes or {}).items()
+        )
+        settings |= {"data.label": folded(str(table.label)), "data.classes": dict(sorted(groups)) or None}
+    return {key: _short(value) for key, value in settings.items()}
+
+
+def _short(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST else f"{text[:150]}... ({hashlib.sha256(text.encode()).hexdigest()[:12]})"

@@ -1,0 +1,103 @@
+"""Makes a run private: the parts that its server takes, and what its folder may not show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedplat.config.experiment import Experiment
+from fedplat.core import extras
+from fedplat.core.errors import InputError
+from fedplat.core.run_format import RoundRecord, Status, TaskRecord
+from fedplat.core.weights import Layout
+from fedplat.pipeline.downlink import without_clients
+from fedplat.runner.folder import DATA_HASH
+from fedplat.server.checkpoint import Checkpoint
+from fedplat.server.record_filters import RecordFilter, Records
+from fedplat.server.state import Server
+from fedplat.strategies.privacy import FixedCountMean, PoissonSelector
+
+#: The entries of setup.json that say nothing of any client. The others are left out, or blank.
+_PUBLIC_SETUP = {
+    *("format", "versions", "hardware", "first_release", "mode", "engine", "fallback", "device", "threads"),
+    *("parameters", "factorised", "output_kind", "sample_flops", "class_names", "up_bytes_estimated"),
+}
+_BLANK_SETUP: dict[str, Any] = {
+    "data_hash": None,
+    "samples": None,
+    "client_names": [],
+    "label_counts": {},
+    "tuning": {},
+}
+
+
+def epsilon_after(experiment: Experiment, rounds: int) -> float:
+    return experiment.privacy.epsilon(experiment.wanted / experiment.data.clients, rounds)
+
+
+def check(experiment: Experiment, layout: Layout) -> None:
+    """What can be refused only once the model and the number of clients are known."""
+    extras.require("privacy", "privacy", "dp_accounting")
+    if layout.buffer_names or layout.extras:
+        raise InputError(
+            f"privacy: the model's buffer {[*layout.buffer_names, *layout.extras][0]} would be averaged with no "
+            "noise. Use GroupNorm in place of BatchNorm, or register a constant buffer with persistent=False."
+        )
+    most = experiment.privacy.max_epsilon
+    if most and (spent := epsilon_after(experiment, experiment.rounds)) > most:
+        raise InputError(
+            f"privacy.max_epsilon: {experiment.rounds:,} rounds would spend an epsilon of {spent:.3g}. "
+            "Raise privacy.noise, or lower rounds or clients_per_round."
+        )
+
+
+def private_server(server: Server) -> Server:
+    """A round waits for everyone whose coin came up, however many that is."""
+    selector = PoissonSelector(chance=server.clients_per_round / server.clients, clients=server.clients)
+    parts = {"selector": selector, "aggregator": FixedCountMean(count=server.clients_per_round)}
+    return replace(server, strategy=server.strategy.model_copy(update=parts), clients_per_round=server.clients)
+
+
+@dataclass(frozen=True)
+class PrivateRecords(RecordFilter):
+    """A private run names no client, and records nothing that training gave without noise."""
+
+    experiment: Experiment
+    #: A dry run's counts, bytes and times are what it is for.
+    is_dry: bool
+    has_secret = True
+
+    def setup(self, setup: dict[str, Any]) -> dict[str, Any]:
+        public = {key: value for key, value in setup.items() if key in _PUBLIC_SETUP}
+        counts = dict.fromkeys(("clients", "selectable_clients"), self.experiment.data.clients)
+        return public | _BLANK_SETUP | counts | {"identity": _without_data_hash(setup["identity"])}
+
+    def round(self, record: RoundRecord, tasks: list[TaskRecord]) -> Records:
+        epsilon = epsilon_after(self.experiment, record.round)
+        return replace(record, epsilon=epsilon, train_loss=None, density=None, union=None, residual_norm=None), []
+
+    def final(self, record: RoundRecord) -> RoundRecord:
+        is_withheld = self.experiment.privacy.withholds_records and not self.is_dry
+        return RoundRecord.withheld(record.as_dict()) if is_withheld else record
+
+    def conclude(self, checkpoint: Path, status: Status) -> None:
+        """Keep only what follows from the noisy models. The keys go, so a run that is extended draws new ones."""
+        if status is Status.DIVERGED:
+            # Rounds after the checkpoint have been shown, and must not be run again with other noise.
+            checkpoint.unlink(missing_ok=True)
+        elif checkpoint.exists():
+            whole = Checkpoint.load(checkpoint, torch.device("cpu"))
+            parts = {
+                "optimizer": whole.parts.get("optimizer", {}),
+                "downlink": without_clients(whole.parts.get("downlink", {})),
+            }
+            identity = _without_data_hash(whole.identity)
+            replace(whole, identity=identity, parts=parts, clients={}, in_flight={}, tuning={}).save(checkpoint)
+
+
+def _without_data_hash(identity: dict[str, Any]) -> dict[str, Any]:
+    """The hash would tell whether a guess at the data is right."""
+    return {key: value for key, value in identity.items() if key != DATA_HASH}

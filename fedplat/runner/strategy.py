@@ -1,0 +1,60 @@
+"""Expands an experiment's settings into the update pipeline and the server that the round loop runs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fedplat.clients.algorithms.stage import AlgorithmStage
+from fedplat.clients.engines.base import LocalTraining
+from fedplat.config.experiment import Experiment
+from fedplat.core.transport import Transport
+from fedplat.data.views import View
+from fedplat.pipeline import device_topk
+from fedplat.pipeline.attack import Tamper
+from fedplat.pipeline.base import Pipeline, Stage
+from fedplat.pipeline.encode import Encode
+from fedplat.runner.privacy import private_server
+from fedplat.server.edges import EdgeTransport, RelayTime, as_root
+from fedplat.server.state import Server, ServerState
+from fedplat.strategies.privacy import ClipAndNoise
+
+
+def pipeline_of(experiment: Experiment, local: LocalTraining, is_simulated: bool = False) -> Pipeline:
+    """The stages, in the order in which a client runs them."""
+    codec, algorithm, data = experiment.strategy_at_work.codec, local.algorithm, local.data
+    stages: list[Stage] = []
+    if isinstance(data, View) and data.attackers and experiment.attack.changes_updates:
+        stages.append(Tamper(data.attackers))
+    if algorithm.defines("finish") or local.layout.extras:
+        stages.append(AlgorithmStage(algorithm, local.settings))
+    if experiment.privacy.is_on:
+        stages.append(ClipAndNoise(experiment.privacy, experiment.wanted))
+    # A client that keeps state must be trained whether or not it replies in time, as a real one is.
+    if algorithm.keeps_state or not codec.is_plain:
+        encode = device_topk.DeviceTopK if is_simulated and device_topk.suits(codec, local.device) else Encode
+        stages.append(encode(codec, local.layout.sizes, local.seed))
+    return Pipeline(stages)
+
+
+def server_of(experiment: Experiment, local: LocalTraining, transport: Transport) -> Server:
+    """A server that talks to the clients themselves."""
+    strategy = experiment.strategy_at_work
+    server = Server(
+        strategy=strategy,
+        pipeline=pipeline_of(experiment, local),
+        transport=transport,
+        layout=local.layout,
+        train=experiment.train,
+        seed=experiment.seed,
+        clients=experiment.data.clients,
+        clients_per_round=experiment.wanted,
+        up_bytes=strategy.codec.upload_bytes(local.layout),
+    )
+    return private_server(server) if experiment.privacy.is_on else server
+
+
+def with_edges(server: Server, state: ServerState, relay_s: RelayTime | None = None) -> Server:
+    """If its clustering has edges, the root of those, which then run in this process."""
+    if not server.strategy.clustering.has_edges:
+        return server
+    return as_root(replace(server, transport=EdgeTransport(server, state, relay_s)))

@@ -1,0 +1,145 @@
+"""The bookkeeping around one round: what each part is told, which clients are free, and where a new model goes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedplat.clients.algorithms.stage import AlgorithmStage
+from fedplat.core.context import Context, Traffic
+from fedplat.core.errors import DivergedError
+from fedplat.core.messages import Account, Task
+from fedplat.core.run_format import Outcome
+from fedplat.core.weights import Weights, as_buffers, extras_in
+from fedplat.pipeline.downlink import Downlink
+from fedplat.server.round_records import RoundResult
+from fedplat.server.state import Server, ServerState, state_name
+from fedplat.strategies.clustering.base import ClusterContext, Group
+
+
+class RoundContext:
+    def __init__(self, server: Server, state: ServerState) -> None:
+        self.server, self.state, self.number = server, state, state.round + 1
+        strategy, transport = server.strategy, server.transport
+        self.start_s = transport.now()
+        #: Under an asynchronous schedule, the mean time that a place at work has stood empty.
+        self.idle_s = 0.0 if strategy.schedule.is_asynchronous else None
+        self.downlink = Downlink(strategy.downlink, state.weights, server.seed, state.parts["downlink"])
+        self._traffic = Traffic(
+            model_bytes=self.downlink.full_bytes,
+            down_bytes=self.downlink.size,
+            up_bytes=server.up_bytes,
+            is_adjustable=strategy.codec.is_adjustable,
+            buffer_bytes=server.layout.buffer_bytes,
+        )
+        self._rounds_per_pass = max(len(transport.enrolled()) / server.clients_per_round, 1.0)
+        self._in_flight_bytes = state.in_flight.down_bytes
+
+    def context(self, part: str, cluster: int | None = None, turn: int = 0) -> Context:
+        server = self.server
+        return Context(
+            round=self.number,
+            seed=server.seed,
+            train=server.train,
+            population=server.transport.population,
+            state=self.state.parts[state_name(part, cluster)],
+            deadline_s=server.strategy.schedule.longest_s,
+            traffic=self._traffic,
+            turn=turn,
+            rounds_per_pass=self._rounds_per_pass,
+        )
+
+    def cluster_context(self) -> ClusterContext:
+        return ClusterContext(
+            **vars(self.context("clustering")),
+            clusters=self.state.clusters,
+            model=self.state.weights,
+            clients=self.server.clients,
+            clients_per_round=self.server.clients_per_round,
+            label_counts=self.server.transport.label_counts,
+            edge_of=self.server.transport.edge_of,
+        )
+
+    def vacancies(self, ended: Sequence[Task]) -> tuple[NDArray[np.int64], int]:
+        """The clients that could take a task now, and how many of them to select.
+
+        A client takes no new task until the round in which its last one `ended` is over.
+        """
+        server, in_flight = self.server, self.state.in_flight
+        if server.assigned is not None:
+            return np.sort(server.assigned), len(server.assigned)
+        if not ended:
+            in_flight.resume(server.transport)
+        free = server.transport.available()
+        if taken := {*in_flight.tasks, *in_flight.benched, *(task.client for task in ended)}:
+            free = np.setdiff1d(free, list(taken), assume_unique=True)
+        places = server.strategy.schedule.cohort_size(server.clients_per_round) - len(in_flight.tasks)
+        return free, max(min(places, len(free)), 0)
+
+    def model_of(self, group: Group) -> Weights:
+        if group.start is not None:
+            return group.start
+        return self.state.weights if group.cluster is None else self.state.clusters.models[group.cluster]
+
+    def merge_extras(self, model: Weights, means: dict[str, Tensor], used: Mapping[int, int]) -> dict[str, Tensor]:
+        """The next model's buffers: the `means` of the clients' own, with the client algorithm's extras merged."""
+        if not (extras := extras_in(model.buffers)):
+            return means
+        transport, algorithm = self.server.transport, self.server.strategy.objective
+        everyone = np.union1d(transport.enrolled(), list(used)).astype(int).tolist()
+        share = sum(used.values()) / sum(transport.population.samples(everyone))
+        merged = algorithm.merge(extras, extras_in(means), share)
+        return means | as_buffers(AlgorithmStage(algorithm, self.server.train).checked_extras(extras, merged))
+
+    def publish(self, group: Group, vector: Tensor, buffers: dict[str, Tensor]) -> None:
+        """Make the next version of a group's model, as near to `vector` as the downlink's codec takes it."""
+        vector = self.downlink.publish(vector)
+        if not vector.isfinite().all():
+            raise DivergedError(f"the global model is not finite after round {self.number}")
+        model = Weights(vector, buffers, self.model_of(group).version + 1)
+        if group.cluster is None:
+            self.state.weights = model
+        else:
+            self.state.clusters.models[group.cluster] = model
+
+    def finish(self, accounts: Sequence[Account]) -> RoundResult:
+        """Let the parts learn from the round, in the order of its groups and tasks, and not of their arrival."""
+        server, state, whole = self.server, self.state, Account()
+        end_s = server.transport.now()
+        for account in accounts:
+            whole.extend(account)
+        self._observe(whole)
+        clustering = server.strategy.clustering
+        found = clustering.finish(self.cluster_context(), whole.records)
+        clusters = None
+        if state.clusters.models or clustering.has_edges:
+            sizes = Counter(state.clusters.owners.values())
+            clusters = len(sizes)
+            if state.clusters.models:
+                state.weights = state.clusters.models[min(sizes, key=lambda cluster: (-sizes[cluster], cluster))]
+        state.round = self.number
+        return RoundResult(
+            round=self.number,
+            lr=server.train.lr_at(self.number),
+            start_s=self.start_s,
+            end_s=end_s,
+            idle_s=self.idle_s,
+            account=whole,
+            clustering={"clusters": clusters, "drifted": found.get("drifted", 0), "moved": found.get("moved", 0)},
+            more_in_flight_bytes=state.in_flight.down_bytes - self._in_flight_bytes,
+        )
+
+    def _observe(self, account: Account) -> None:
+        strategy = self.server.strategy
+        for name, part in (("selector", strategy.selector), ("planner", strategy.planner)):
+            part.observe(self.context(name), account.replies)
+            for tasks, waited_s in account.late:
+                part.observe_late(self.context(name), tasks, waited_s)
+        losses = {record.client: record.loss for record in account.records if record.loss is not None}
+        strategy.selector.observe_losses(self.context("selector"), losses)
+        failed = {record.client for record in account.records if record.outcome in (Outcome.DROPPED, Outcome.REFUSED)}
+        strategy.selector.observe_failed(self.context("selector"), sorted(failed - losses.keys()))

@@ -1,0 +1,57 @@
+"""Clusterings whose clusters train the one global model, each on an edge. `server.edges` runs the edges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import Field
+
+from fedplat.strategies.clustering.base import ClusterContext, Clustering, Group, shares_of
+
+
+class Tiers(Clustering):
+    """Each cluster trains from the global model on its own, and the root averages the clusters' models by samples."""
+
+    clusters: int = Field(4, ge=1, le=10**6, description="clusters; a smaller cohort has one for each client")
+    rounds: int = Field(3, ge=1, le=10**4, description="inner rounds of a cluster in one round")
+    in_sequence: bool = Field(False, description="members train one after another, each from the last one's model")
+
+    needs_training: ClassVar[bool] = False
+    has_own_models: ClassVar[bool] = False
+    has_edges: ClassVar[bool] = True
+
+    def groups(self, context: ClusterContext, cohort: Sequence[int]) -> list[Group]:
+        members = dict(sorted(self.members(context, cohort).items()))
+        context.clusters.owners = {client: edge for edge, clients in members.items() for client in clients}
+        shares = shares_of(members, context.clients_per_round)
+        edges = {edge: Group(clients, shares[edge]) for edge, clients in members.items()}
+        return [Group(cohort, len(edges), edges=edges)]
+
+    def cluster_of(self, context: ClusterContext, client: int) -> int | None:
+        return self.assign(context, [client])[0] if self.is_fixed_tree else None
+
+
+class Random(Tiers):
+    """The control for balanced: each round's cohort is split at random."""
+
+    kind: str = "random"
+
+    def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int]:
+        owners: list[int] = (context.rng("clusters").permutation(len(cohort)) % self.clusters).tolist()
+        return owners
+
+
+class Edges(Tiers):
+    """A fixed tree: the clients, in order of their numbers, are divided evenly among the edges."""
+
+    kind: str = "edges"
+    clusters: int = Field(2, ge=1, le=10**6, description="edges")
+    is_fixed_tree: ClassVar[bool] = True
+
+    def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int]:
+        connected = ((client, context.edge_of(client)) for client in cohort)
+        return [self.edge_of(client, context.clients) if edge is None else edge for client, edge in connected]
+
+    def edge_of(self, client: int, clients: int) -> int:
+        return client * min(self.clusters, clients) // clients
