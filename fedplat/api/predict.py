@@ -120,9 +120,8 @@ def _samples(loaded: Trained, data: Any, labelled: bool) -> tuple[Samples, list[
     elif isinstance(source, Table):
         raise InputError("data: the run's data was a table, so give a file, a folder of them, or a pandas frame.")
     if isinstance(data, torch.Tensor | np.ndarray) or (frames and isinstance(data, frames.DataFrame)):
-        return prepare_samples(
-            [Block("data", as_array(data), None, names=(names_of(data), None))], loaded.known, labelled
-        ), []
+        block = Block("data", as_array(data), None, names=(names_of(data), None))
+        return prepare_samples([block], loaded.known, labelled), []
     return prepare_samples(site_blocks("data", data, loaded.experiment.seed, test=True), loaded.known, labelled), []
 
 

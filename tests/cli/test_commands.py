@@ -52,6 +52,8 @@ def test_json_is_all_that_is_on_standard_output():
         ("simulate --set model.kind=nope.py:build", 2, "there is no file"),
         ("simulate --set engine.device=cuda:99", 2, "engine.device"),
         ("simulate --set data.kind=python", 2, "passed from Python"),
+        ("inspect --set rounds=0", 2, "--set: rounds"),
+        ("profile --set rounds=0", 2, "--set: rounds"),
         ("list plannner", 2, "Did you mean 'planner'?"),
         ("report nowhere", 2, "not a run folder"),
         (f"simulate {QUICK} --set train.lr=1e9 --json", 1, "diverged"),
