@@ -23,7 +23,7 @@ from fedplat.data.file_sources import Files
 from fedplat.data.pools import as_array, prepare_samples
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.site_data import site_blocks
-from fedplat.data.tables.settings import Table
+from fedplat.data.tables.source import Table
 from fedplat.models import evaluation
 from fedplat.runner import migrations, task
 from fedplat.runner.prepare import PassedModel

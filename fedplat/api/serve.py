@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any
 from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.config.load import Source
+from fedplat.config.tags import has_tag
 from fedplat.core import provenance, run_format
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, user_path
-from fedplat.core.settings import PASSED, Part
+from fedplat.core.settings import PASSED, Part, Tag
 from fedplat.core.usercode import UNNAMED
 from fedplat.data.file_sources import Files
-from fedplat.data.tables.settings import Table
+from fedplat.data.tables.source import Table
 from fedplat.deployment import launcher
 from fedplat.deployment.address import DEFAULT_ADDRESS
 from fedplat.deployment.listener import Listening, bind
@@ -189,9 +190,8 @@ def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnR
 
 def for_clients(experiment: Experiment) -> Experiment:
     """Without the server's own parts, which may be objects that no other process can import."""
-    names = ["objective", "codec", "downlink", "transform", "clustering"]
-    names += ["aggregator", "schedule"] if experiment.deploy.edges else []
-    shared = {name: getattr(experiment.strategy, name) for name in names}
+    tags = [Tag.SENT_TO_CLIENTS, Tag.KIND_SENT_TO_CLIENTS, *[Tag.SENT_TO_EDGES] * experiment.deploy.edges]
+    shared = {name: part for name, part in experiment.strategy.parts.items() if has_tag(f"strategy.{name}", *tags)}
     # The server reads the same files, so there is nothing to keep from it.
     deploy = experiment.deploy.model_copy(update={"min_rows": 1})
     return experiment.model_copy(update={"strategy": Strategy(preset=None).model_copy(update=shared), "deploy": deploy})

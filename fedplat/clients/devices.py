@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pydantic import Field
 
 from fedplat.core.messages import Task
-from fedplat.core.settings import FILE_FORMAT, Format, Settings
+from fedplat.core.settings import FILE_FORMAT, Format, FreeOnResume, Settings
 from fedplat.core.work import StepCost
 
 if TYPE_CHECKING:
@@ -21,13 +21,15 @@ class Device(Settings):
     """A step on B samples takes step_ms + B sample_ms, plus its FLOPs at the rate `gflops`."""
 
     format: Format = FILE_FORMAT
-    description: str = Field("", description="what the device is")
-    source: str = Field("", description="where the figures come from, or that they are estimates")
+    description: FreeOnResume[str] = Field("", description="what the device is")
+    source: FreeOnResume[str] = Field("", description="where the figures come from, or that they are estimates")
     step_ms: float = Field(30.0, ge=1e-6, le=1e9, description="fixed cost of a step")
     sample_ms: float = Field(0.0, ge=0, le=1e9, description="cost of each sample, whatever the model")
     gflops: float | None = Field(None, ge=1e-6, description="sustained training rate; none: the model costs nothing")
     memory_mb: float | None = Field(None, gt=0, le=1e12, description="memory for training; none: no limit")
-    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads of a client that emulates it")
+    threads: FreeOnResume[int | None] = Field(
+        None, ge=1, le=1024, description="CPU threads of a client that emulates it"
+    )
     down_mbps: float = Field(32.0, ge=1e-6, description="download rate, Mbit/s")
     up_mbps: float = Field(32.0, ge=1e-6, description="upload rate, Mbit/s")
     latency_ms: float = Field(0.0, ge=0, le=1e9, description="delay of each message, one way")

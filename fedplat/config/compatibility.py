@@ -9,7 +9,7 @@ from fedplat.config.experiment import Experiment
 from fedplat.config.toml_files import located
 from fedplat.core.errors import InputError
 from fedplat.core.traits import StrategyPart
-from fedplat.data.tables.settings import Table
+from fedplat.data.tables.source import Table
 from fedplat.strategies.privacy import Privacy
 
 #: The key of a setting, and what is wrong with it.

@@ -5,11 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from fedplat.clients.engines.settings import EngineSettings
 from fedplat.core.errors import InputError
-from fedplat.core.settings import FILE_FORMAT, NONE, Format, Settings, Slot, bad_key
+from fedplat.core.settings import (
+    FILE_FORMAT,
+    NONE,
+    Format,
+    FreeOnResume,
+    NoEffect,
+    SentToClients,
+    SentToEdges,
+    Settings,
+    Slot,
+    bad_key,
+)
 from fedplat.core.work import Training
 from fedplat.data.attacks import Attack
 from fedplat.data.builtin import Digits
@@ -38,25 +49,25 @@ class Experiment(Settings):
     """The top of an experiment file."""
 
     format: Format = FILE_FORMAT
-    seed: int = Field(0, ge=0, lt=2**63, description="every random choice derives from it")
-    rounds: int = Field(20, ge=1, le=10**9, description="rounds to run")
+    seed: SentToClients[int] = Field(0, ge=0, lt=2**63, description="every random choice derives from it")
+    rounds: FreeOnResume[int] = Field(20, ge=1, le=10**9, description="rounds to run")
     clients_per_round: int = Field(10, ge=1, description="updates wanted in a round; by default at most data.clients")
     baseline: Literal["none", "pooled", "local"] = Field(
         "none", description="in place of the strategy, train on all samples together, or each client alone"
     )
-    data: Annotated[SerializeAsAny[Source], BeforeValidator(SOURCES.parse)] = Digits()
-    labels: Labels = Labels()
-    model: Annotated[SerializeAsAny[Model], BeforeValidator(MODELS.parse)] = Mlp()
-    task: TaskSettings = TaskSettings()
-    train: Training = Training()
+    data: SentToClients[Annotated[Source, SOURCES]] = Digits()
+    labels: SentToClients[Labels] = Labels()
+    model: SentToClients[Annotated[Model, MODELS]] = Mlp()
+    task: SentToClients[TaskSettings] = TaskSettings()
+    train: SentToEdges[Training] = Training()
     fleet: Fleet = Fleet()
     strategy: Strategy = Strategy()
     attack: Attack = Attack()
     privacy: Privacy = Privacy()
     evaluate: Evaluation = Evaluation()
-    engine: EngineSettings = EngineSettings()
-    output: Output = Output()
-    deploy: Deploy = Deploy()
+    engine: FreeOnResume[EngineSettings] = EngineSettings()
+    output: FreeOnResume[Output] = Output()
+    deploy: NoEffect[Deploy] = Deploy()
 
     _is_counted: bool = PrivateAttr(False)
 

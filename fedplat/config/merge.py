@@ -11,17 +11,15 @@ from typing import Any
 import numpy as np
 
 from fedplat.config.experiment import SLOTS
+from fedplat.config.tags import keys_with
 from fedplat.config.toml_files import Table, dotted
 from fedplat.core import usercode
 from fedplat.core.errors import InputError
-from fedplat.core.settings import NONE
+from fedplat.core.settings import NONE, Tag
 from fedplat.simulation.fleet import FLEET_WIDE
 
 PRESET_SECTIONS = ("strategy", "fleet")
 _PRESET_KEYS = ("strategy.preset", "fleet.preset", "fleet.devices.profile")
-_PATH_KEYS = ("data.path", "data.test_path", "data.preprocessing", "train.start_from", "fleet.availability.trace")
-#: Tables whose keys are the user's own words, which may hold dots. They are replaced whole.
-_NAMED_BY_USERS = ("data.classes", "data.categories", "data.encoding")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _DEEPEST = 32
 
@@ -57,7 +55,7 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
         value = os.fspath(value)
     if isinstance(value, str) and (key in SLOTS or key in PRESET_SECTIONS):
         value = {"kind" if key in SLOTS else "preset": value}
-    if isinstance(value, Mapping) and key in _NAMED_BY_USERS:
+    if isinstance(value, Mapping) and key in keys_with(Tag.USERS_KEYS):
         return {str(name): tidy(item, folder, dotted(key, "each"), depth + 1) for name, item in value.items()}
     if isinstance(value, Mapping):
         table: Table = {}
@@ -73,21 +71,11 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
     return value
 
 
-def is_code_key(key: str) -> bool:
-    """Whether the setting may name a user's code."""
-    return key in ("task.loss", "task.metrics") or (key.endswith(".kind") and key.removesuffix(".kind") in SLOTS)
-
-
-def is_path_key(key: str) -> bool:
-    """Whether the setting names a file or a folder that the run reads."""
-    return key in _PATH_KEYS
-
-
 def _anchored(text: str, folder: Path, key: str) -> str:
     try:
-        if is_code_key(key):
+        if key in keys_with(Tag.CODE):
             return usercode.relocate(text, folder)
-        if (is_path_key(key) and text != NONE) or (key in _PRESET_KEYS and is_path(text)):
+        if (key in keys_with(Tag.INPUT_PATH) and text != NONE) or (key in _PRESET_KEYS and is_path(text)):
             return str((folder / Path(text).expanduser()).resolve())
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{key}: found {text!r}, which is not a usable path ({error}).") from error
@@ -101,7 +89,9 @@ def overlay(base: Table, layer: Table, key: str = "") -> Table:
     merged = dict(base)
     for name, value in layer.items():
         under = merged.get(name)
-        both = isinstance(under, dict) and isinstance(value, dict) and dotted(key, name) not in _NAMED_BY_USERS
+        both = (
+            isinstance(under, dict) and isinstance(value, dict) and dotted(key, name) not in keys_with(Tag.USERS_KEYS)
+        )
         merged[name] = overlay(merged[name], value, dotted(key, name)) if both else value
     return merged
 

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Annotated, Any, Generic, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    SerializeAsAny,
+    model_validator,
+)
+from pydantic_core import CoreSchema, PydanticCustomError
 
 from fedplat.core import usercode
 from fedplat.core.errors import InputError, suggest
@@ -17,6 +26,38 @@ NONE = "none"
 PASSED = "python"
 #: The version of the files that users write: experiments, recipes, fleets, devices and suites.
 FILE_FORMAT = 1
+
+
+class Tag(Enum):
+    """What else is true of a setting, given by the types below. A table's tag holds for all of its settings."""
+
+    #: Clients act on it, so theirs must be the server's. The rest reach them in tasks, or concern the server alone.
+    SENT_TO_CLIENTS = auto()
+    #: The same, of a part's kind alone.
+    KIND_SENT_TO_CLIENTS = auto()
+    #: Edges act on it too, beside all that clients do.
+    SENT_TO_EDGES = auto()
+    #: A resumed run may have another value.
+    FREE_ON_RESUME = auto()
+    #: It changes no run's numbers.
+    NO_EFFECT = auto()
+    #: It names a file or a folder that the run reads.
+    INPUT_PATH = auto()
+    #: It may name a user's code.
+    CODE = auto()
+    #: Its keys are the user's own words, which may hold dots. Another layer replaces it whole.
+    USERS_KEYS = auto()
+
+
+T = TypeVar("T")
+SentToClients = Annotated[T, Tag.SENT_TO_CLIENTS]
+KindSentToClients = Annotated[T, Tag.KIND_SENT_TO_CLIENTS]
+SentToEdges = Annotated[T, Tag.SENT_TO_EDGES]
+FreeOnResume = Annotated[T, Tag.FREE_ON_RESUME]
+NoEffect = Annotated[T, Tag.NO_EFFECT]
+InputPath = Annotated[T, Tag.INPUT_PATH]
+CodeRef = Annotated[T, Tag.CODE]
+UsersKeys = Annotated[T, Tag.USERS_KEYS]
 
 
 def bad_key(key: str, message: str) -> PydanticCustomError:
@@ -30,7 +71,7 @@ def _known_format(value: object) -> object:
     return value
 
 
-Format = Annotated[int, BeforeValidator(_known_format), Field(exclude=True)]
+Format = Annotated[int, BeforeValidator(_known_format), Field(exclude=True), Tag.FREE_ON_RESUME]
 
 
 class Settings(BaseModel):
@@ -85,6 +126,10 @@ class Slot(Generic[P]):
         self.base = base
         self.kinds: dict[str, type[P]] = {kind.model_fields["kind"].default: kind for kind in kinds}
         self.default = next(iter(self.kinds))
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        """So that a field of the type `Annotated[Base, slot]` is filled by this slot."""
+        return handler.generate_schema(Annotated[SerializeAsAny[source], BeforeValidator(self.parse)])
 
     @property
     def offered(self) -> dict[str, type[P]]:

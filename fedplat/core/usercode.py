@@ -16,6 +16,7 @@ from fedplat.core.errors import InputError, describe, suggest
 
 #: Stands for the module of a function that no import would find.
 UNNAMED = "python"
+_FILE_PREFIX = "_fedplat_user_"
 
 
 class PassedFunction(str):
@@ -34,6 +35,11 @@ class PassedFunction(str):
 
 def is_reference(text: str) -> bool:
     return ":" in text or text.endswith(".py")
+
+
+def is_named_file(module: str) -> bool:
+    """Whether a module of this name is a file that a reference named. Only such a one is run again after an edit."""
+    return module.startswith(_FILE_PREFIX)
 
 
 def relocate(reference: str, folder: Path) -> str:
@@ -74,7 +80,7 @@ def load(reference: str) -> object:
 @functools.cache
 def _run_file(path: Path, source: bytes) -> ModuleType:
     """Import a file once for each version of its text. As under `python file.py`, it can import its neighbours."""
-    name = f"_fedplat_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    name = f"{_FILE_PREFIX}{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, model_validator
 
-from fedplat.core.settings import Settings, bad_key
+from fedplat.core.settings import FreeOnResume, InputPath, SentToClients, Settings, bad_key
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,17 +26,25 @@ class Training(Settings):
     batch_size: int = Field(20, ge=1, le=10**9, description="samples in a step")
     epochs: float = Field(1.0, gt=0, le=10_000, description="passes over a client's samples; may be fractional")
     lr: float = Field(0.1, gt=0, description="learning rate")
-    momentum: float = Field(0.0, ge=0, lt=1, description="SGD momentum, which starts at zero in every task")
-    weight_decay: float = Field(0.0, ge=0, description="L2 penalty, as in torch.optim.SGD")
+    momentum: SentToClients[float] = Field(
+        0.0, ge=0, lt=1, description="SGD momentum, which starts at zero in every task"
+    )
+    weight_decay: SentToClients[float] = Field(0.0, ge=0, description="L2 penalty, as in torch.optim.SGD")
     lr_decay: float = Field(1.0, gt=0, le=1, description="factor on the rate, every lr_decay_every rounds")
     lr_decay_every: int = Field(1, ge=1, description="rounds between two decays")
-    optimizer: Literal["sgd", "adam"] = Field("sgd", description="Adam's moments start at zero in every task")
-    beta_1: float = Field(0.9, ge=0, lt=1, description="Adam's, as in torch.optim.Adam")
-    beta_2: float = Field(0.999, ge=0, lt=1, description="Adam's")
-    eps: float = Field(1e-8, ge=1e-30, description="Adam's")
-    start_from: str | None = Field(None, description="a .safetensors file or a run folder with the first weights")
+    optimizer: SentToClients[Literal["sgd", "adam"]] = Field(
+        "sgd", description="Adam's moments start at zero in every task"
+    )
+    beta_1: SentToClients[float] = Field(0.9, ge=0, lt=1, description="Adam's, as in torch.optim.Adam")
+    beta_2: SentToClients[float] = Field(0.999, ge=0, lt=1, description="Adam's")
+    eps: SentToClients[float] = Field(1e-8, ge=1e-30, description="Adam's")
+    start_from: InputPath[FreeOnResume[str | None]] = Field(
+        None, description="a .safetensors file or a run folder with the first weights"
+    )
     fresh: list[str] = Field([], description="layers or patterns that do not take those weights")
-    only: list[str] | None = Field(None, min_length=1, description="layers or patterns to train and send; none: all")
+    only: SentToClients[list[str] | None] = Field(
+        None, min_length=1, description="layers or patterns to train and send; none: all"
+    )
 
     @model_validator(mode="after")
     def _fit_together(self) -> Training:

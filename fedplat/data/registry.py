@@ -9,7 +9,7 @@ from fedplat.data.readers.leaf import Leaf
 from fedplat.data.readers.npz import Npz
 from fedplat.data.readers.text import Text
 from fedplat.data.sources import Own, PassedData, Source, UsersData
-from fedplat.data.tables.settings import Table
+from fedplat.data.tables.source import Table
 
 
 class _SourceSlot(Slot[Source]):

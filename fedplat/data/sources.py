@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, ConfigDict, Field, SerializeAsAny
+from pydantic import ConfigDict, Field
 
 from fedplat.core import seeding, usercode
 from fedplat.core.errors import InputError, describe
@@ -43,9 +43,7 @@ class Source(Part):
 class Divided(Source):
     """Data that may come as one pool, for a partition to divide."""
 
-    partition: Annotated[SerializeAsAny[Partition], BeforeValidator(PARTITIONS.parse)] = Field(
-        Iid(), description="how the samples are divided among clients"
-    )
+    partition: Annotated[Partition, PARTITIONS] = Field(Iid(), description="how the samples are divided among clients")
 
     def divided(self, pool: Samples, known: Preprocessing, test: Samples | None, seed: int) -> PartitionedData:
         def features(column: str | None) -> NDArray[Any]:

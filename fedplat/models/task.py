@@ -8,7 +8,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, field_validator
 
 from fedplat.core import usercode
 from fedplat.core.errors import suggest
-from fedplat.core.settings import NONE, Settings, bad_key
+from fedplat.core.settings import NONE, CodeRef, Settings, bad_key
 
 #: Each built-in metric, and the task that it is for.
 METRICS = {
@@ -41,8 +41,10 @@ class TaskSettings(Settings):
     kind: Literal["auto", "classification", "regression", "next-token"] = Field(
         "auto", description="auto is next-token for text, and else classification"
     )
-    loss: Code | None = Field(None, description="file.py:name of your own; none: cross-entropy, or squared error")
-    metrics: list[Code] = Field(
+    loss: CodeRef[Code | None] = Field(
+        None, description="file.py:name of your own; none: cross-entropy, or squared error"
+    )
+    metrics: CodeRef[list[Code]] = Field(
         [], description="f1, auc, rmse, mae, r2, or file.py:name; regression has its three anyway"
     )
 

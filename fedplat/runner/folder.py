@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,22 +12,18 @@ import tomli_w
 
 from fedplat.config.experiment import Experiment
 from fedplat.config.load import Layer, Source, resolve
-from fedplat.config.merge import flattened, is_code_key, is_path_key
+from fedplat.config.merge import flattened
+from fedplat.config.tags import has_tag, keys_with
 from fedplat.core import run_format, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.files import LOCK, PathLike, is_vacant, locked, numbered_folder, user_path, write_atomically
+from fedplat.core.settings import Tag
 from fedplat.reports.run import load_run
 from fedplat.runner import migrations
 
 #: The entry of a run's identity that stands for its data.
 DATA_HASH = "the data"
 _HEADING = "# Written by fedplat: every setting of this run."
-# These keys may differ on a resume. The data's own hash stands in for its path.
-_FREE = re.compile(
-    r"format|rounds|data\.(path|preprocessing|test_path|memory_mb|encoding.*|not_identifiers)|train\.start_from"
-    r"|privacy\.(max_epsilon|keep_records)|(engine|output|deploy)\..*|evaluate\.(?!every|holdout).*"
-    r"|(strategy|fleet|fleet\.devices\[\d+\])\.(preset|description|source|threads)"
-)
 
 
 def choose(
@@ -93,11 +88,11 @@ def store_experiment(folder: Path, experiment: Experiment) -> None:
 
 
 def identity_of(experiment: Experiment) -> dict[str, Any]:
-    """The settings that decide a run's weights and records, by dotted key."""
+    """The settings that decide a run's weights and records, by dotted key. The data's hash stands in for its path."""
     settings = {
-        key: _wherever(value) if is_code_key(key) or is_path_key(key) else value
+        key: _wherever(value) if key in keys_with(Tag.CODE) or key in keys_with(Tag.INPUT_PATH) else value
         for key, value in flattened(experiment.table()).items()
-        if not _FREE.fullmatch(key)
+        if not has_tag(key, Tag.FREE_ON_RESUME, Tag.NO_EFFECT)
     }
     # What adds keys, rather than changing one, must show too.
     fleet, arguments = experiment.fleet, experiment.model.model_extra or {}

@@ -6,34 +6,22 @@ import hashlib
 from pathlib import Path
 
 from fedplat.config.experiment import Experiment
+from fedplat.config.tags import has_tag
 from fedplat.core.names import folded
-from fedplat.data.tables.settings import Table
+from fedplat.core.settings import Tag
+from fedplat.data.tables.source import Table
 from fedplat.deployment.job import JobSpec, PrivacyOffer
 from fedplat.deployment.policy import Policy
 from fedplat.runner import privacy
 from fedplat.runner.folder import identity_of
 
 _LONGEST = 200
-#: The settings that a client acts on. The rest reach it in its tasks, or concern the server alone.
-_SHARED = (
-    *("seed", "train.momentum", "train.weight_decay", "model.", "data.", "strategy.objective.", "strategy.codec."),
-    *(
-        "strategy.downlink.",
-        "strategy.transform.kind",
-        "strategy.transform.rank_ratio",
-        "strategy.transform.keep_first",
-    ),
-    *("task.", "train.optimizer", "train.beta_", "train.eps", "train.only"),
-    *("labels.", "evaluate.holdout", "strategy.clustering.kind", "strategy.clustering.noise"),
-)
-#: An edge runs inner rounds as the server would.
-_SHARED_WITH_EDGES = (*_SHARED, "train.", "strategy.aggregator.", "strategy.schedule.", "strategy.clustering.")
 
 
 def _job_of(experiment: Experiment, for_edges: bool) -> JobSpec:
     """All of it but what follows from the data: the classes and the preprocessing."""
-    shared = _SHARED_WITH_EDGES if for_edges else _SHARED
-    settings = {key: value for key, value in identity_of(experiment).items() if key.startswith(shared)}
+    tags = [Tag.SENT_TO_CLIENTS, *[Tag.SENT_TO_EDGES] * for_edges]
+    settings = {key: value for key, value in identity_of(experiment).items() if has_tag(key, *tags)}
     return JobSpec(settings=settings, labels=_label_settings(experiment))
 
 

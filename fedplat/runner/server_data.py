@@ -16,7 +16,7 @@ from fedplat.data.file_sources import Arrays, Files
 from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.site_data import SiteData, load_site_data
 from fedplat.data.sources import Own, PassedData
-from fedplat.data.tables.settings import Table
+from fedplat.data.tables.source import Table
 from fedplat.runner.prepare import LoadData
 
 if TYPE_CHECKING:

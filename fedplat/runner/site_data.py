@@ -18,7 +18,7 @@ from fedplat.data.federated import Samples, example, shard_of, zeros_like
 from fedplat.data.file_sources import Files
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.site_data import SiteData, load_site_data
-from fedplat.data.tables.settings import Table
+from fedplat.data.tables.source import Table
 from fedplat.deployment.signature import partition_hash
 from fedplat.runner.prepare import client_view
 

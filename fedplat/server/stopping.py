@@ -7,7 +7,7 @@ import math
 from pydantic import Field, model_validator
 
 from fedplat.core.run_format import RoundRecord, Status
-from fedplat.core.settings import Settings, bad_key
+from fedplat.core.settings import FreeOnResume, SentToClients, Settings, bad_key
 
 # One client with bad data must not end a run, so refusals count as divergence only when there is nothing else.
 _HOPELESS_ROUNDS = 3
@@ -18,13 +18,23 @@ class Evaluation(Settings):
     """Evaluation on the test set, and the reasons to stop early."""
 
     every: int = Field(1, ge=0, description="rounds between evaluations; 0: only after the last round")
-    target_accuracy: float | None = Field(None, gt=0, le=1, description="from 0 to 1; the time to it is reported")
-    stop_at_target: bool = Field(False, description="end the run once the target is reached")
-    plateau_rounds: int | None = Field(None, ge=1, description="end the run after this many rounds with no gain")
-    plateau_delta: float = Field(0.001, ge=0, le=1, description="the smallest rise in accuracy that counts as a gain")
-    holdout: float = Field(0.0, ge=0, lt=1, description="share of each client's samples that it scores the model on")
-    clients: int = Field(1000, ge=1, description="most clients that do so; always the same ones")
-    max_loss: float = Field(1e4, gt=0, description="a training or test loss above this ends the run as diverged")
+    target_accuracy: FreeOnResume[float | None] = Field(
+        None, gt=0, le=1, description="from 0 to 1; the time to it is reported"
+    )
+    stop_at_target: FreeOnResume[bool] = Field(False, description="end the run once the target is reached")
+    plateau_rounds: FreeOnResume[int | None] = Field(
+        None, ge=1, description="end the run after this many rounds with no gain"
+    )
+    plateau_delta: FreeOnResume[float] = Field(
+        0.001, ge=0, le=1, description="the smallest rise in accuracy that counts as a gain"
+    )
+    holdout: SentToClients[float] = Field(
+        0.0, ge=0, lt=1, description="share of each client's samples that it scores the model on"
+    )
+    clients: FreeOnResume[int] = Field(1000, ge=1, description="most clients that do so; always the same ones")
+    max_loss: FreeOnResume[float] = Field(
+        1e4, gt=0, description="a training or test loss above this ends the run as diverged"
+    )
 
     @model_validator(mode="after")
     def _can_stop(self) -> Evaluation:

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import Field, model_validator
 
 from fedplat.clients.algorithms.base import Algorithm, Plain
 from fedplat.clients.algorithms.registry import ALGORITHMS
 from fedplat.compression.base import Codec
 from fedplat.compression.registry import CODECS, DOWNLINKS
 from fedplat.compression.wire_codec import Dense
-from fedplat.core.settings import FILE_FORMAT, Format, Settings, Slot, bad_key
+from fedplat.core.settings import (
+    FILE_FORMAT,
+    Format,
+    KindSentToClients,
+    NoEffect,
+    SentToClients,
+    SentToEdges,
+    Settings,
+    Slot,
+    bad_key,
+)
 from fedplat.core.traits import StrategyPart
 from fedplat.models.transforms.base import NoTransform, Transform
 from fedplat.models.transforms.registry import TRANSFORMS
@@ -40,19 +50,19 @@ SLOTS: tuple[Slot[Any], ...] = (
 class Strategy(Settings):
     """The federated method: a recipe, and any of its parts that you override."""
 
-    preset: str | None = Field("fedavg", description="a recipe in strategies/, or the path of your own")
+    preset: NoEffect[str | None] = Field("fedavg", description="a recipe in strategies/, or the path of your own")
     format: Format = FILE_FORMAT
-    description: str = Field("", description="what the recipe does")
-    selector: Annotated[SerializeAsAny[Selector], BeforeValidator(SELECTORS.parse)] = Uniform()
-    planner: Annotated[SerializeAsAny[Planner], BeforeValidator(PLANNERS.parse)] = Fixed()
-    objective: Annotated[SerializeAsAny[Algorithm], BeforeValidator(ALGORITHMS.parse)] = Plain()
-    codec: Annotated[SerializeAsAny[Codec], BeforeValidator(CODECS.parse)] = Dense()
-    downlink: Annotated[SerializeAsAny[Codec], BeforeValidator(DOWNLINKS.parse)] = Dense()
-    transform: Annotated[SerializeAsAny[Transform], BeforeValidator(TRANSFORMS.parse)] = NoTransform()
-    aggregator: Annotated[SerializeAsAny[Aggregator], BeforeValidator(AGGREGATORS.parse)] = Mean()
-    clustering: Annotated[SerializeAsAny[Clustering], BeforeValidator(CLUSTERINGS.parse)] = NoClustering()
-    optimizer: Annotated[SerializeAsAny[Optimizer], BeforeValidator(OPTIMIZERS.parse)] = Sgd()
-    schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(SCHEDULES.parse)] = Barrier()
+    description: NoEffect[str] = Field("", description="what the recipe does")
+    selector: Annotated[Selector, SELECTORS] = Uniform()
+    planner: Annotated[Planner, PLANNERS] = Fixed()
+    objective: SentToClients[Annotated[Algorithm, ALGORITHMS]] = Plain()
+    codec: SentToClients[Annotated[Codec, CODECS]] = Dense()
+    downlink: SentToClients[Annotated[Codec, DOWNLINKS]] = Dense()
+    transform: KindSentToClients[Annotated[Transform, TRANSFORMS]] = NoTransform()
+    aggregator: SentToEdges[Annotated[Aggregator, AGGREGATORS]] = Mean()
+    clustering: KindSentToClients[SentToEdges[Annotated[Clustering, CLUSTERINGS]]] = NoClustering()
+    optimizer: Annotated[Optimizer, OPTIMIZERS] = Sgd()
+    schedule: SentToEdges[Annotated[Schedule, SCHEDULES]] = Barrier()
 
     @model_validator(mode="before")
     @classmethod

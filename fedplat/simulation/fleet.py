@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from fedplat.clients.devices import Device
 from fedplat.core.errors import suggest
-from fedplat.core.settings import FILE_FORMAT, Format, Settings, bad_key
+from fedplat.core.settings import FILE_FORMAT, Format, InputPath, NoEffect, Settings, bad_key
 
 #: Keys of a device that, set directly in [fleet], apply to every class of device in it.
 FLEET_WIDE = tuple(key for key in Device.model_fields if key not in ("format", "description", "source"))
@@ -46,7 +46,7 @@ class Availability(Settings):
     spread_hours: float = Field(3.0, ge=0, le=1000, description="the deviation of that middle among clients")
     start_hour: float = Field(0.0, ge=0, le=24, description="the time of day at which the run begins")
     day_s: float = Field(86_400.0, ge=1, le=1e9, description="the length of a day on the clock")
-    trace: str | None = Field(None, description="a table with the columns client, start_s and end_s")
+    trace: InputPath[str | None] = Field(None, description="a table with the columns client, start_s and end_s")
     period_s: float | None = Field(
         None, gt=0, le=1e9, description="the trace repeats after this; none: at its last end"
     )
@@ -65,9 +65,9 @@ class Availability(Settings):
 class Fleet(Settings):
     """The devices that clients run on. Any key of a device profile, set here, applies to all of them."""
 
-    preset: str | None = Field("uniform", description="a fleet in clients/fleets/, or the path of your own")
+    preset: NoEffect[str | None] = Field("uniform", description="a fleet in clients/fleets/, or the path of your own")
     format: Format = FILE_FORMAT
-    description: str = Field("", description="what the fleet is")
+    description: NoEffect[str] = Field("", description="what the fleet is")
     detect_s: float = Field(0.0, ge=0, le=1e9, description="how long the server takes to notice a dropout")
     overhead_ms: float = Field(0.0, ge=0, le=1e9, description="what the protocol adds to each simulated task")
     root_mbps: float | None = Field(None, ge=1e-6, description="the server's own link, each way; none: no limit")

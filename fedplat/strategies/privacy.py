@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedplat.core.context import Context
-from fedplat.core.settings import Settings
+from fedplat.core.settings import FreeOnResume, Settings
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.pipeline.base import Receiver, Stage
@@ -36,8 +36,10 @@ class Privacy(Settings):
     noise: float | None = Field(None, ge=1e-3, le=1e6, description="the noise's deviation over the clipping norm")
     clip: float = Field(1.0, ge=1e-12, le=1e12, description="the largest norm of a client's update")
     delta: float = Field(1e-5, ge=1e-30, lt=1, description="keep it well below 1 / clients")
-    max_epsilon: float | None = Field(None, gt=0, description="refuse a run whose rounds would spend more")
-    keep_records: bool = Field(
+    max_epsilon: FreeOnResume[float | None] = Field(
+        None, gt=0, description="refuse a run whose rounds would spend more"
+    )
+    keep_records: FreeOnResume[bool] = Field(
         False, description="keep counts, bytes and times, which have no noise, when the run ends"
     )
 

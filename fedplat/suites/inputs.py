@@ -11,19 +11,20 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fedplat.config.experiment import Experiment
-from fedplat.config.merge import is_code_key, is_path_key
+from fedplat.config.tags import keys_with
 from fedplat.config.toml_files import Table, dotted
 from fedplat.core import run_format, usercode
 from fedplat.core.errors import InputError
-from fedplat.core.settings import NONE
+from fedplat.core.settings import NONE, Tag
 from fedplat.runner.migrations import as_first_released
 
-#: Settings that change no run's numbers.
-_IGNORED_KEYS = ("deploy", "strategy.preset", "fleet.preset", "strategy.description", "fleet.description")
 _LIBRARIES = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
+#: The content of each of a user's modules, as this process has seen it.
+_CODE_DIGESTS: dict[Path, bytes] = {}
 #: Given a dotted key and the path or reference there, what to put in its place.
 Rewrite = Callable[[str, str], str]
 
@@ -35,11 +36,11 @@ def rewritten(value: Any, rewrite: Rewrite, key: str = "") -> Any:
     if isinstance(value, list):
         return [rewritten(item, rewrite, key) for item in value]
     is_named = isinstance(value, str) and value != NONE
-    return rewrite(key, value) if is_named and (is_path_key(key) or is_code(key, value)) else value
+    return rewrite(key, value) if is_named and (key in keys_with(Tag.INPUT_PATH) or is_code(key, value)) else value
 
 
 def is_code(key: str, text: str) -> bool:
-    return is_code_key(key) and usercode.is_reference(text)
+    return key in keys_with(Tag.CODE) and usercode.is_reference(text)
 
 
 def code_references(table: Table) -> list[str]:
@@ -90,6 +91,15 @@ def files_of(key: str, text: str) -> tuple[Path, list[Path]] | None:
     return folder, sorted({script, *(Path(file) for file in imported if file)})
 
 
+def _check_current(file: Path, digest: bytes) -> None:
+    """Python imports a module once. After an edit, runs of the old code would be stored under the new code's name."""
+    modules = (module for name, module in list(sys.modules.items()) if not usercode.is_named_file(name))
+    is_imported = any(vars(module).get("__file__") == str(file) for module in modules if isinstance(module, ModuleType))
+    if is_imported and _CODE_DIGESTS.get(file, digest) != digest:
+        raise InputError(f"{file} has changed since this process imported it. Restart Python, and run the suite again.")
+    _CODE_DIGESTS[file] = digest
+
+
 class RunNamer:
     """Names a run by all that decides its numbers. Files count by their content, wherever they lie."""
 
@@ -97,7 +107,7 @@ class RunNamer:
         self._digests: dict[str, str] = {}
 
     def name(self, experiment: Experiment, is_dry: bool) -> str:
-        digest = self._digest if experiment.privacy.noise is None else self._private_digest
+        digest = self._private_digest if experiment.privacy.is_on else self._digest
         table = dict(_without(rewritten(experiment.table(), digest), ""))
         return hashlib.sha256(json.dumps([table, is_dry], sort_keys=True).encode()).hexdigest()[:16]
 
@@ -116,7 +126,9 @@ class RunNamer:
                 try:
                     with file.open("rb") as content:
                         name = file.relative_to(folder).parts[1:]
-                        digest.update(repr(name).encode() + hashlib.file_digest(content, "sha256").digest())
+                        digest.update(repr(name).encode() + (own := hashlib.file_digest(content, "sha256").digest()))
+                    if is_code(key, text):
+                        _check_current(file, own)
                 except OSError as error:
                     raise InputError(f"{key}: cannot read {file}: {error.strerror}.") from error
             self._digests[text] = digest.hexdigest()
@@ -125,6 +137,6 @@ class RunNamer:
 
 def _without(table: Table, key: str) -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
-        if dotted(key, name) not in _IGNORED_KEYS:
+        if dotted(key, name) not in keys_with(Tag.NO_EFFECT):
             own = dict(_without(value, name)) if isinstance(value, dict) and not key else value
             yield name, as_first_released(name, own)

@@ -15,7 +15,7 @@ from fedplat.core.errors import JobRefused
 from fedplat.core.names import folded
 from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.tables.loading import SiteTable
-from fedplat.data.tables.settings import Table
+from fedplat.data.tables.source import Table
 from fedplat.deployment.job import JobSpec
 from fedplat.runner.job import offered_job, policy_of
 from tests.helpers import clients_of, weight_gap

@@ -1,8 +1,8 @@
 import csv
 import json
 import math
-import os
 import statistics
+import sys
 from pathlib import Path
 
 import pytest
@@ -100,13 +100,11 @@ def test_an_edited_suite_runs_only_what_changed():
     assert [row["variant"] for row in bench(suite | {"variants": edited}).rows] == ["renamed", "amble"]
     assert (len(stamps()), stamps().items() >= first.items()) == (3, True)
     Path("helper.py").write_text("WIDTH = 8 * 8")
+    with pytest.raises(fedplat.InputError, match=r"helper\.py has changed since this process imported it"):
+        bench(suite)
+    del sys.modules["helper"]
     bench(suite)
     assert (len(stamps()), stamps().items() >= first.items()) == (5, True)
-    before_ns = Path("helper.py").stat().st_mtime_ns
-    Path("helper.py").write_text("WIDTH = 6 + 0")
-    os.utime("helper.py", ns=(before_ns ^ 1024,) * 2)
-    with pytest.raises(fedplat.InputError, match="does not fit the data"):
-        bench(suite)
 
 
 def test_a_failed_run_is_marked_and_tried_again():

@@ -6,7 +6,6 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +16,8 @@ from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.tables import identifiers
 from fedplat.data.tables.cells import Words
 from fedplat.data.tables.rows import Rows, listed_categories
+from fedplat.data.tables.settings import TableSettings
 from fedplat.data.tables.summaries import NO_VALUES, CombinedSummary, Moments, Summary
-
-if TYPE_CHECKING:
-    from fedplat.data.tables.settings import Table
 
 log = logging.getLogger("fedplat")
 Ints = NDArray[np.int64]
@@ -38,7 +35,7 @@ def _safe_moments(moments: Moments, values: NDArray[np.float64], min_rows: int) 
     return (len(known), usual, 0.0) if min_rows > 2 and (known != usual).sum() <= 2 else moments
 
 
-def check_header(file: Path, rows: Rows, table: Table) -> None:
+def check_header(file: Path, rows: Rows, table: TableSettings) -> None:
     """Columns' names leave a site. A row of data passes for a header if the label's name is one of its values too."""
     labels = rows.label.names if isinstance(rows.label, Words) else ()
     if table.names is not None or folded(str(table.label)) not in map(folded, labels):
@@ -48,7 +45,7 @@ def check_header(file: Path, rows: Rows, table: Table) -> None:
         raise InputError(f"{file}: its header may be a row of data. List the columns' names in data.columns.")
 
 
-def disclosed(whole: Summary, rows: Rows, own: Ints, training: Ints, table: Table, min_rows: int) -> Summary:
+def disclosed(whole: Summary, rows: Rows, own: Ints, training: Ints, table: TableSettings, min_rows: int) -> Summary:
     """What a site sends of its `whole` summary. It has the rows `own`, and trains on some of them."""
     if whole.rows < min_rows:
         return Summary(0, blank=[*rows.numbers, *rows.words, *rows.blank], label=whole.label and NO_VALUES)
@@ -85,7 +82,7 @@ def warn_of_withheld(summary: Summary) -> None:
         )
 
 
-def warn_of_other_features(known: Preprocessing, sent: CombinedSummary, table: Table, min_rows: int) -> None:
+def warn_of_other_features(known: Preprocessing, sent: CombinedSummary, table: TableSettings, min_rows: int) -> None:
     """Say how the preprocessing that real sites would lead to differs from `known`, which a simulation uses."""
     try:
         real = sent.preprocessing(known.task == "regression", table, warns=False)

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +21,9 @@ from fedplat.data.tables import disclosure
 from fedplat.data.tables.cells import Words
 from fedplat.data.tables.read import SUFFIXES
 from fedplat.data.tables.rows import Rows, read_rows
+from fedplat.data.tables.settings import TableSettings
 from fedplat.data.tables.summaries import CombinedSummary, Summary, summarise
 from fedplat.data.views import training_rows
-
-if TYPE_CHECKING:
-    from fedplat.data.tables.settings import Table
 
 log = logging.getLogger("fedplat")
 Ints = NDArray[np.int64]
@@ -70,7 +67,7 @@ def _labels(rows: Rows, known: Preprocessing) -> Array:
     return scaled.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32)[:, None]
 
 
-def _samples(table: Table, known: Preprocessing, files: Iterable[Rows], own: Ints | None = None) -> Samples:
+def _samples(table: TableSettings, known: Preprocessing, files: Iterable[Rows], own: Ints | None = None) -> Samples:
     """Of all the rows of some files, or of the rows `own` of one."""
     store, labels = Store(table.memory_mb), []
     for rows in files:
@@ -87,11 +84,11 @@ def _warn_of_unseen(rows: Rows, known: Preprocessing) -> None:
             log.warning("%s: no training row has %r in %r, so it counts as missing.", rows.path, unseen[0], column.name)
 
 
-def _files(table: Table, path: Path) -> list[Path]:
+def _files(table: TableSettings, path: Path) -> list[Path]:
     return files_in(path, SUFFIXES, but=(table.test_path, table.preprocessing))
 
 
-def new_samples(table: Table, path: Path, known: Preprocessing, labelled: bool) -> tuple[Samples, list[str]]:
+def new_samples(table: TableSettings, path: Path, known: Preprocessing, labelled: bool) -> tuple[Samples, list[str]]:
     """The rows of a file or a folder as a trained model takes them, and where each one stands."""
     places: list[str] = []
 
@@ -106,7 +103,7 @@ def new_samples(table: Table, path: Path, known: Preprocessing, labelled: bool) 
     return samples, places
 
 
-def _row_owners(table: Table, rows: Rows, seed: int) -> tuple[Ints, list[str]]:
+def _row_owners(table: TableSettings, rows: Rows, seed: int) -> tuple[Ints, list[str]]:
     """The owner of each row of a single file, and the clients' names."""
     if table.client_column is not None:
         if rows.clients is None:
@@ -125,7 +122,7 @@ def _row_owners(table: Table, rows: Rows, seed: int) -> tuple[Ints, list[str]]:
 
 
 def _summaries(
-    table: Table, rows: Rows, own: Ints, client: int, seed: int, options: LoadOptions
+    table: TableSettings, rows: Rows, own: Ints, client: int, seed: int, options: LoadOptions
 ) -> tuple[Summary, Summary]:
     """Of a client that has the rows `own`: the whole summary, and what a real site would send of it."""
     training = own[training_rows(len(own), options.holdout, seed, client)]
@@ -140,7 +137,7 @@ def _rows_by_client(owners: Ints) -> Iterator[tuple[int, Ints]]:
     return ((client, own) for client, own in groups if client >= 0)
 
 
-def load(table: Table, seed: int, options: LoadOptions) -> PartitionedData:
+def load(table: TableSettings, seed: int, options: LoadOptions) -> PartitionedData:
     path, test_path = table.parts()
     known = table.given_preprocessing()
     files = _files(table, path)
@@ -181,13 +178,13 @@ def load(table: Table, seed: int, options: LoadOptions) -> PartitionedData:
 class SiteTable:
     """A real client's rows: its own file, or else its share of the experiment's."""
 
-    table: Table
+    table: TableSettings
     file: Path
     own: Ints
     summary: Summary
 
     @classmethod
-    def of(cls, table: Table, file: Path | None, client: int, seed: int, options: LoadOptions) -> SiteTable:
+    def of(cls, table: TableSettings, file: Path | None, client: int, seed: int, options: LoadOptions) -> SiteTable:
         is_shared = file is None and not table.parts()[0].is_dir()
         if file is None:
             files = _files(table, table.parts()[0])
@@ -209,7 +206,7 @@ class SiteTable:
         return _samples(self.table, known, [rows], self.own)
 
 
-def count_clients(table: Table, task: str) -> int:
+def count_clients(table: TableSettings, task: str) -> int:
     """Without reading a row, where the files' names tell."""
     if (path := table.parts()[0]).is_dir():
         return len(_files(table, path))

@@ -81,6 +81,16 @@ class Sheet:
             raise InputError(f"{self.path} has no column {name!r}, which {key} names. {suggest(name, known)}")
         return place
 
+    def refuse_sums(self, column: int) -> None:
+        """For a table with a row for each device, whose `column` names it. Spreadsheets often end in a row of sums."""
+        if len(self.lines) > 1 and pa.types.is_string(self.columns[column].type):
+            for name in pc.unique(self.columns[column][1:]).drop_null().to_pylist():
+                if folded(name).rstrip(":") in ("total", "totals", "grand total", "sum"):
+                    raise InputError(
+                        f"{self.path}, line {self.lines[self.strings(column).index(name, 1)]}: {name!r} looks like the "
+                        "sum of the rows above. Delete it, or rename it if it is a device."
+                    )
+
     def strings(self, column: int) -> list[str]:
         return [text or "" for text in pc.cast(self.columns[column], pa.string()).to_pylist()]
 

@@ -6,7 +6,6 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +15,7 @@ from fedplat.core.names import folded
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.tables.cells import Cells, Words, category_name
 from fedplat.data.tables.read import ReadOptions, Sheet, read_sheet
-
-if TYPE_CHECKING:
-    from fedplat.data.tables.settings import Table
+from fedplat.data.tables.settings import TableSettings
 
 log = logging.getLogger("fedplat")
 #: At the level DEBUG, how each file was read.
@@ -43,14 +40,14 @@ class Rows:
         return len(self.lines)
 
 
-def listed_categories(table: Table) -> dict[str, list[str]]:
+def listed_categories(table: TableSettings) -> dict[str, list[str]]:
     """Those that the experiment lists, by their columns' folded names."""
     return {folded(name): sorted({category_name(str(word)) for word in own}) for name, own in table.categories.items()}
 
 
 def read_rows(
     path: Path,
-    table: Table,
+    table: TableSettings,
     task: str,
     known: Preprocessing | None = None,
     labelled: bool = True,
@@ -92,14 +89,14 @@ def read_rows(
     return rows
 
 
-def _drop_unlabelled(sheet: Sheet, place: int, table: Table) -> None:
+def _drop_unlabelled(sheet: Sheet, place: int, table: TableSettings) -> None:
     kept = Cells(sheet, table.missing).words(place).codes >= 0
     if not kept.all():
         log.warning("%s: %s rows have no label, and are dropped.", sheet.path, f"{int((~kept).sum()):,}")
         sheet.columns, sheet.lines = [column.filter(kept) for column in sheet.columns], sheet.lines[kept]
 
 
-def _features(sheet: Sheet, table: Table) -> list[int]:
+def _features(sheet: Sheet, table: TableSettings) -> list[int]:
     """The places of the columns that have no other role."""
     others = {folded(str(name)) for name in (table.label, table.client_column, *table.ignore) if name is not None}
     places = []
@@ -113,7 +110,7 @@ def _features(sheet: Sheet, table: Table) -> list[int]:
     return places
 
 
-def _found_kinds(cells: Cells, table: Table) -> dict[int, bool | None]:
+def _found_kinds(cells: Cells, table: TableSettings) -> dict[int, bool | None]:
     """For each feature's place, whether it is numeric; None if it is blank."""
     sheet, kinds = cells.sheet, dict[int, bool | None]()
     unnamed = {place for place, name in enumerate(sheet.names) if not name}
@@ -132,7 +129,7 @@ def _found_kinds(cells: Cells, table: Table) -> dict[int, bool | None]:
     return kinds
 
 
-def _known_kinds(sheet: Sheet, table: Table, known: Preprocessing) -> dict[int, bool | None]:
+def _known_kinds(sheet: Sheet, table: TableSettings, known: Preprocessing) -> dict[int, bool | None]:
     named = {folded(sheet.names[place]): place for place in _features(sheet, table)}
     columns = {column.name: column for column in known.columns or ()}
     for name in (name for name, column in columns.items() if column.width and name not in named):
@@ -145,7 +142,7 @@ def _known_kinds(sheet: Sheet, table: Table, known: Preprocessing) -> dict[int, 
 
 
 def _labels(
-    cells: Cells, place: int, table: Table, task: str, known: Preprocessing | None
+    cells: Cells, place: int, table: TableSettings, task: str, known: Preprocessing | None
 ) -> Words | NDArray[np.float64]:
     words = None if task == "regression" else cells.words(place)
     numbers = cells.numbers(place, "Under regression a label is a number.") if words is None else words.codes

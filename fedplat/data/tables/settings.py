@@ -8,30 +8,28 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from fedplat.core.errors import InputError
-from fedplat.core.settings import bad_key
-from fedplat.data.federated import PartitionedData, Samples
+from fedplat.core.settings import FreeOnResume, InputPath, UsersKeys, bad_key
 from fedplat.data.file_sources import TextFiles
-from fedplat.data.preprocessing import LoadOptions, Preprocessing
+from fedplat.data.preprocessing import Preprocessing
 
 #: A column's name, or in a file with no header its number from 1.
 Name = str | int
 
 
-class Table(TextFiles):
-    """Rows of CSV, TSV, Parquet or xlsx: one file, or a folder with a file for each client."""
-
-    kind: str = "table"
+class TableSettings(TextFiles):
     label: Name = Field("label", description="the column to predict")
     client_column: Name | None = Field(None, description="the column that names each row's client")
     ignore: list[Name] = Field([], description="columns to leave out")
     categorical: list[Name] = Field([], description="columns whose numbers are categories")
-    classes: dict[str, Annotated[list[str | int | float], Field(min_length=1)]] | None = Field(
+    classes: UsersKeys[dict[str, Annotated[list[str | int | float], Field(min_length=1)]] | None] = Field(
         None, min_length=2, description="each class's name, and the labels that belong to it"
     )
-    categories: dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=10_000)]] = Field(
-        {}, description="for some columns, all of their categories, which are then public"
+    categories: UsersKeys[dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=10_000)]]] = (
+        Field({}, description="for some columns, all of their categories, which are then public")
     )
-    not_identifiers: list[Name] = Field([], description="columns that a site would wrongly take for identifiers")
+    not_identifiers: FreeOnResume[list[Name]] = Field(
+        [], description="columns that a site would wrongly take for identifiers"
+    )
     header: bool = Field(True, description="with none, and no columns, the columns are numbered from 1")
     columns: list[str] | None = Field(None, min_length=2, description="the columns' names, for files with no header")
     missing: list[str] | None = Field(None, description="the spellings of a missing value; none: the usual ones")
@@ -39,10 +37,12 @@ class Table(TextFiles):
     decimal: Literal[".", ","] | None = Field(None, description="the decimal mark; none: what the file shows")
     separator: str | None = Field(None, pattern='^[^"\r\n]$', description="between cells; none: what the file shows")
     sheet: str | None = Field(None, description="a workbook's sheet; none: the one that has the header")
-    preprocessing: str | None = Field(None, description="a preprocessing.json to use, in place of clients' statistics")
+    preprocessing: InputPath[FreeOnResume[str | None]] = Field(
+        None, description="a preprocessing.json to use, in place of clients' statistics"
+    )
 
     @model_validator(mode="after")
-    def _one_role_each(self) -> Table:
+    def _one_role_each(self) -> TableSettings:
         roles: dict[str, str] = {}
         named = [("label", self.label), ("client_column", self.client_column), *(("ignore", n) for n in self.ignore)]
         for key, name in (*named, *(("categorical", name) for name in self.categorical)):
@@ -65,13 +65,3 @@ class Table(TextFiles):
         if known and known.classes and self.classes:
             return known.model_copy(update={"classes": list(self.classes)})
         return known
-
-    def load(self, seed: int, options: LoadOptions = LoadOptions()) -> PartitionedData:
-        from fedplat.data.tables import loading
-
-        return loading.load(self, seed, options)
-
-    def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
-        from fedplat.data.tables import loading
-
-        return loading.new_samples(self, path, known, labelled)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,7 @@ from fedplat.core.names import natural
 from fedplat.data.preprocessing import Column, Preprocessing, Scale
 from fedplat.data.tables.cells import Words, warn_of_lookalikes
 from fedplat.data.tables.rows import Rows, listed_categories
-
-if TYPE_CHECKING:
-    from fedplat.data.tables.settings import Table
+from fedplat.data.tables.settings import TableSettings
 
 log = logging.getLogger("fedplat")
 MOST_CATEGORIES, MOST_FEATURES = 10_000, 100_000
@@ -128,7 +126,7 @@ class CombinedSummary:
             self._categories.setdefault(name, set()).update(categories)
             _check_count(name, len(self._categories[name]), f"with {who}")
 
-    def preprocessing(self, is_regression: bool, table: Table, *, warns: bool = True) -> Preprocessing:
+    def preprocessing(self, is_regression: bool, table: TableSettings, *, warns: bool = True) -> Preprocessing:
         """Columns go by their names, so that no site's order of them matters."""
         if not self._rows:
             raise InputError("data: no client has any rows, or as many as a site's deploy.min_rows.")

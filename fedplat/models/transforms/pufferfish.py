@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from pydantic import Field
 
 from fedplat.core.errors import InputError
+from fedplat.core.settings import SentToClients
 from fedplat.models.transforms.base import Reshaped, Transform
 
 if TYPE_CHECKING:
@@ -24,10 +25,12 @@ class Pufferfish(Transform):
 
     kind: str = "pufferfish"
     warmup: int | None = Field(None, ge=0, description="rounds at full rank; none: a quarter of `rounds`")
-    rank_ratio: float = Field(
+    rank_ratio: SentToClients[float] = Field(
         0.25, gt=0, le=1, description="a layer's rank, over the smaller side of its weight matrix"
     )
-    keep_first: int = Field(0, ge=0, description="early layers that stay at full rank, as the classifier always does")
+    keep_first: SentToClients[int] = Field(
+        0, ge=0, description="early layers that stay at full rank, as the classifier always does"
+    )
 
     needs_one_model: ClassVar[bool] = True
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedplat.core.run_format import TaskRecord
+from fedplat.core.settings import SentToClients
 from fedplat.strategies.clustering.base import ClusterContext
 from fedplat.strategies.clustering.tiers import Tiers
 
@@ -28,7 +29,7 @@ class Balanced(Tiers):
     """After CCFed: each round's cohort is split so that every cluster's labels resemble the cohort's."""
 
     kind: str = "balanced"
-    noise: float = Field(
+    noise: SentToClients[float] = Field(
         0.0, ge=0, le=1e9, description="scale of the Laplace noise that clients add to each label count"
     )
 

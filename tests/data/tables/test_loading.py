@@ -16,7 +16,7 @@ import fedplat
 from fedplat import InputError
 from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.tables import loading
-from fedplat.data.tables.settings import Table
+from fedplat.data.tables.source import Table
 from fedplat.data.views import training_rows
 
 CLEAN = "age,dose,town,label\n61,1.5,Zürich,yes\n45,,Genève,no\n1250,-0.25,,no\n38,2.125,Zürich,yes\n"
