@@ -16,7 +16,6 @@ from fedplat.simulation.fleet import DeviceClass
 _TEXT_KEYS = ("name", "profile", "description", "source")
 _INTEGER_KEYS = ("threads", "client")
 _KEYS = (*(key for key in DeviceClass.model_fields if key not in ("format", "clients")), "profile", "client")
-_SUMS = ("total", "totals", "grand total", "sum")
 _MOST_ROWS = 100_000
 
 
@@ -50,13 +49,10 @@ def read_fleet(path: Path) -> Document:
         for device, value in zip(devices, values, strict=True):
             if value != "" and not (isinstance(value, float) and math.isnan(value)):
                 device[key] = int(value) if key in _INTEGER_KEYS and float(value).is_integer() else value
+    if "name" in places:
+        sheet.refuse_sums(places["name"])
     taken: set[str] = set()
     for row, device in enumerate(devices):
-        if row and folded(device.get("name", "")).rstrip(":") in _SUMS:
-            raise InputError(
-                f"{path}, line {sheet.lines[row]}: {device['name']!r} looks like the sum of the rows above. "
-                "Delete it, or rename it if it is a device."
-            )
         if "client" in device:
             device["clients"] = [device.pop("client")]
         # Several measured units may be of one model.

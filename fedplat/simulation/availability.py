@@ -92,6 +92,7 @@ def _read(path: Path) -> tuple[Ints, Floats, Floats]:
     cells = Cells(sheet := read_sheet(path, ReadOptions(names := ("client", "start_s", "end_s"))), None)
     client, *times = (sheet.find(name, "a trace") for name in names)
     cells.choose_decimal(times, None)
+    sheet.refuse_sums(client)
     devices = cells.clients(client)
     starts, ends = (cells.numbers(place, "It should be seconds.") for place in times)
     if not len(starts):

@@ -115,3 +115,9 @@ def test_a_profile_is_a_device(simulate):
     assert {task["device"] for task in run.tasks()} == {"device"}
     with pytest.raises(fedplat.InputError, match="exists"):
         fedplat.profile()
+
+
+def test_a_spreadsheets_row_of_sums_is_no_device():
+    Path("t.csv").write_text("client,start_s,end_s\na,0,5\nb,2,9\nTotal,2,14\n")
+    with pytest.raises(fedplat.InputError, match=r"t\.csv, line 4: 'Total' looks like the sum"):
+        Trace(Path("t.csv"), None)
