@@ -24,6 +24,9 @@ nav:
       - guides/flower.md
   - Extend:
       - extend/server-part.md
+      - extend/client-algorithm.md
+      - extend/codec.md
+      - extend/clustering.md
   - Reference:
       - reference/commands.md
       - reference/settings.md

@@ -13,7 +13,6 @@ import torch
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.replica import Scorer
 from fedplat.core import seeding
-from fedplat.core.errors import RunError
 from fedplat.core.messages import Score
 from fedplat.core.weights import Weights
 from fedplat.data.federated import label_counts
@@ -36,10 +35,6 @@ class Reporter:
         """The same counts get the same noise, so that it cannot be averaged away. Changed counts get other noise."""
         if not clients:
             return []
-        if not self.reports_labels:
-            raise RunError(
-                "strategy.clustering asks for label counts, which clients report only if it has label_noise."
-            )
         counts = np.array(label_counts(in_round(self._local.data, round), clients), float)
         changes = counts - label_counts(self._local.data, clients) if self._noise else ()
         # What is left out joins the largest class, since it would otherwise follow from the number of samples.

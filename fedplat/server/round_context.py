@@ -54,13 +54,14 @@ class RoundContext:
         )
 
     def cluster_context(self) -> ClusterContext:
+        has_labels = self.server.strategy.clustering.label_noise is not None
         return ClusterContext(
             **vars(self.context("clustering")),
             clusters=self.state.clusters,
             model=self.state.weights,
             clients=self.server.clients,
             clients_per_round=self.server.clients_per_round,
-            label_counts=self.server.transport.label_counts,
+            _reported=self.server.transport.label_counts if has_labels else None,
             edge_of=self.server.transport.edge_of,
         )
 

@@ -17,7 +17,7 @@ from tests.threads import SMALL, deploy
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EIGHT_BITS = {"kind": f"{EXAMPLES}/own_codec/eight_bits.py:EightBits", "levels": 3}
-BY_LOSS = {"kind": f"{EXAMPLES}/own_clustering/by_loss.py:ByLoss", "warmup": 1, "max_loss": 2.0}
+BY_DIRECTION = {"kind": f"{EXAMPLES}/own_clustering/by_direction.py:ByDirection", "split_round": 2}
 MOMENTUM = {"kind": f"{EXAMPLES}/own_algorithm/client_momentum.py:ClientMomentum"}
 
 
@@ -88,7 +88,7 @@ OWN = {
     "codec": {"strategy.codec": EIGHT_BITS},
     "downlink": {"strategy.downlink": EIGHT_BITS},
     "three-exchanges": {"strategy.codec": Thirds()},
-    "clustering": {"strategy.clustering": BY_LOSS, "labels.groups": 2, "strategy.codec": EIGHT_BITS},
+    "clustering": {"strategy.clustering": BY_DIRECTION, "labels.groups": 2, "strategy.codec": EIGHT_BITS},
     "tiers": {"strategy.clustering": OddAndEven(rounds=2)},
     "algorithm": {"strategy.objective": MOMENTUM},
     "algorithm-and-codec": {"strategy.objective": Drift(), "strategy.codec": EIGHT_BITS},
@@ -247,7 +247,7 @@ def test_what_can_be_known_before_the_run_is_refused_then(simulate, settings, me
         (part("objective", parts.Algorithm, offset=lambda self, start: 0.5), "its offset is 0.5"),
         (part("clustering", parts.Clustering, assign=lambda s, c, cohort: [0]), "1 clusters to 10 clients"),
         (part("clustering", parts.Clustering, assign=lambda s, c, cohort: "a" * 10), "in 'a'"),
-        (part("clustering", parts.Clustering, assign=lambda s, c, cohort: c.label_counts(cohort, 0)), "label_noise"),
+        (part("clustering", parts.Clustering, assign=lambda s, c, cohort: c.label_counts(cohort)), "label_noise"),
     ],
 )
 def test_a_mistake_in_the_run_is_named(simulate, settings, message):

@@ -56,3 +56,20 @@ def test_a_users_part(follow):
     turns = Counter(task["client"] for task in run.tasks())
     assert (len(turns), max(turns.values()) <= 4, run.summary["accuracy"] > 0.7) == (50, True, True)
     assert len(Path("turns.py").read_text().splitlines()) < 30
+
+
+def test_a_users_codec(follow):
+    run, _ = follow("own_codec")
+    assert (run.summary["accuracy"] > 0.8, run.summary["up_bytes"]) == (True, 150 * (2 + 4 + 650))
+
+
+def test_a_users_clustering_finds_the_two_groups(follow):
+    run, _ = follow("own_clustering")
+    found = sorted(cluster["members"] for cluster in run.clusters()["clusters"])
+    assert (found, run.summary["client_accuracy"] > 0.8) == ([[0, 2, 4, 6, 8, 10], [1, 3, 5, 7, 9, 11]], True)
+
+
+def test_a_users_algorithm(follow):
+    run, _ = follow("own_algorithm")
+    plain = fedplat.simulate("experiment.toml", overrides={"strategy.objective.beta": 0.0, "output.report": False})
+    assert run.summary["loss"] < 0.9 * plain.summary["loss"]

@@ -52,7 +52,7 @@ class EngineSettings(Settings):
         None, gt=0, le=1e9, description="for all chunks; none: 1,000, or a quarter of a GPU's"
     )
     precision: Literal["float32", "mixed"] = Field("float32", description="mixed takes bfloat16 or TF32, when batched")
-    feedback_mb: float = Field(1000.0, ge=0, le=1e12, description="memory for error feedback; the rest goes to disk")
+    feedback_mb: float = Field(1000.0, ge=0, le=1e12, description="memory for clients' state; the rest goes to disk")
 
     @field_validator("device")
     @classmethod

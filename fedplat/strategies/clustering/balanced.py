@@ -44,7 +44,7 @@ class Balanced(Tiers):
     def finish(self, context: ClusterContext, tasks: Sequence[TaskRecord]) -> dict[str, int]:
         """Clients report their counts with each reply. Later cohorts are balanced by the new ones."""
         clients, drifted = sorted({task.client for task in tasks if task.compute_s is not None}), 0
-        reports = context.label_counts(clients, context.round)
+        reports = context.label_counts(clients, latest=True)
         for client, known, reported in zip(clients, _known_counts(context, clients), reports, strict=True):
             if np.abs(np.subtract(reported, known)).sum() / 2 > _DRIFT_SHARE * sum(known):
                 context.state.setdefault("counts", {})[client] = reported
@@ -57,7 +57,7 @@ class Balanced(Tiers):
 
 
 def _known_counts(context: ClusterContext, clients: Sequence[int]) -> list[list[float]]:
-    changed, joined = context.state.get("counts", {}), context.label_counts(clients, 0)
+    changed, joined = context.state.get("counts", {}), context.label_counts(clients)
     return [changed.get(client, counts) for client, counts in zip(clients, joined, strict=True)]
 
 

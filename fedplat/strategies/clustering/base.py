@@ -38,11 +38,15 @@ class ClusterContext(Context):
     #: How many clients there are, and how many updates a round wants.
     clients: int
     clients_per_round: int
-    #: Given some clients and 0, the label counts that each reported on joining. Given this round, those of its replies.
-    #: Clients report them only if the clustering's `label_noise` is a number.
-    label_counts: Callable[[Sequence[int], int], list[list[float]]]
+    _reported: Callable[[Sequence[int], int], list[list[float]]] | None
     #: The edge process that a real client is connected to, if any.
     edge_of: Callable[[int], int | None]
+
+    def label_counts(self, clients: Sequence[int], latest: bool = False) -> list[list[float]]:
+        """What each client reported on joining, or with `latest`, in its reply of this round."""
+        if self._reported is None:
+            raise RunError("strategy.clustering asks for label counts, but has no label_noise, so none are reported.")
+        return self._reported(clients, self.round if latest else 0)
 
 
 @dataclass(frozen=True)
