@@ -28,7 +28,7 @@ from fedplat.deployment.address import DEFAULT_ADDRESS
 from fedplat.deployment.listener import Listening, bind
 from fedplat.runner import folder as folders
 from fedplat.server.strategy import Strategy
-from fedplat.strategies.clustering.tiers import Edges
+from fedplat.strategies.clustering.tiers import Tiers
 
 if TYPE_CHECKING:
     from fedplat.data.from_python import ClientData
@@ -214,7 +214,7 @@ def _clients(emulate: bool, start: RunStart, link: SuperLink) -> Iterator[Check]
     environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
     with _discreet(start), launcher.launched(home) as clients:
         servers = [str(link.address)] * count
-        if experiment.deploy.edges and isinstance(tiers, Edges):
+        if experiment.deploy.edges and isinstance(tiers, Tiers):
             edges = range(min(tiers.clusters, count))
             for edge in edges:
                 clients.start(

@@ -38,13 +38,17 @@ class Context:
     tensors, arrays, numbers, strings, bytes, None, and plain lists, tuples and dicts of those.
     """
 
+    #: The round's number, from 1.
     round: int
     seed: int
+    #: The experiment's [train] settings.
     train: Training
+    #: Gives `samples(clients)`, `max_batch(clients)` and `device_names(clients)`, each as a list.
     population: Population
     state: dict[str, Any]
     #: The longest that the schedule lets an exchange last.
     deadline_s: float = math.inf
+    #: The lengths of messages: `model_bytes`, `down_bytes(client)` and an estimate of `up_bytes`.
     traffic: Traffic = Traffic(1, lambda client: 1, 1)
     #: Counts the times that tasks were sent in this round. Only an asynchronous schedule does so more than once.
     turn: int = 0

@@ -124,11 +124,16 @@ class Upload:
 class Reply:
     """A client's account of a finished task. Without an `upload`, its update comes from `Transport.updates`."""
 
+    #: Its `client`, `round`, `plan`, and the time `sent_s` at which it left.
     task: Task
+    #: When the reply came, in seconds on the run's clock.
     at_s: float
+    #: The training that was done, which may be less than was planned.
     work: Work
     download_s: float
+    #: The time of the trial step that the plan's `probe_batch` asked for.
     probe_s: float
+    #: The time of the training itself.
     compute_s: float
     upload_s: float
     up_bytes: int

@@ -85,10 +85,12 @@ class Work:
 
     round: int
     client: int
+    #: How many training samples the client holds.
     samples: int
     batch_size: int
     steps: int
     lr: float
+    #: Which of an edge's inner rounds it is, from 0.
     inner: int = 0
 
     @property

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from fedplat.core.messages import Account
@@ -16,22 +16,21 @@ N = TypeVar("N", int, float)
 @dataclass(frozen=True)
 class RoundResult:
     round: int
-    lr: float
+    lr: float | None
     start_s: float
     end_s: float
-    #: None unless the schedule is asynchronous.
-    idle_s: float | None
     account: Account
+    #: None unless the schedule is asynchronous.
+    idle_s: float | None = None
     #: What the record says of clusters.
-    clustering: Mapping[str, Any]
+    clustering: Mapping[str, Any] = field(default_factory=dict)
     #: The growth in the downloads of tasks that have not ended.
-    more_in_flight_bytes: int
+    more_in_flight_bytes: int = 0
 
     def record(self, previous: RoundRecord | None) -> RoundRecord:
         """The round's line, without its evaluation and its wall time."""
         tasks = self.account.records
         outcomes = Counter(task.outcome for task in tasks)
-        losses = [(task.loss, task.samples) for task in tasks if task.loss is not None]
 
         def total(key: str, more: N) -> N:
             before: N = getattr(previous, key, None) or 0
@@ -50,7 +49,7 @@ class RoundResult:
             refused=outcomes[Outcome.REFUSED],
             idle_share=self._idle_share(),
             lr=self.lr,
-            train_loss=sum(loss * n for loss, n in losses) / sum(n for _, n in losses) if losses else None,
+            train_loss=mean_by_samples((task.loss, task.samples) for task in tasks),
             staleness=mean_of(task.staleness for task in tasks if task.loss is not None),
             asked_again=sum(task.second_s is not None for task in tasks),
             busy_s=total("busy_s", sum(task.busy_s for task in tasks)),
@@ -71,3 +70,9 @@ class RoundResult:
         for task in self.account.records:
             busy_s[task.client] += task.busy_s
         return sum(1 - own / length_s for own in busy_s.values()) / len(busy_s) if busy_s and length_s else 0.0
+
+
+def mean_by_samples(pairs: Iterable[tuple[float | None, int]]) -> float | None:
+    """Of the values that are known. A Flower app may report no samples, and then counts for one."""
+    known = [(value, max(samples, 1)) for value, samples in pairs if value is not None]
+    return sum(value * n for value, n in known) / sum(n for _, n in known) if known else None

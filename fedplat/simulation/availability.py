@@ -70,15 +70,15 @@ class Trace:
 class OnlineClients:
     """Who is online, as the clock goes forward. A client's window is worked out again only once it opens or closes."""
 
-    def __init__(self, presence: OnlineTimes, clients: Ints) -> None:
-        self.clients, self._presence, self._online = clients, presence, clients[:0]
+    def __init__(self, times: OnlineTimes, clients: Ints) -> None:
+        self.clients, self._times, self._online = clients, times, clients[:0]
         self._is_online, self._due_s = np.zeros(len(clients), bool), np.full(len(clients), -np.inf)
         self._first_due_s = -np.inf
 
     def online(self, now_s: float) -> Ints:
         if now_s + _MARGIN_S >= self._first_due_s:
             due = np.flatnonzero(self._due_s <= now_s + _MARGIN_S)
-            opens, closes = self._presence.window(self.clients[due], now_s)
+            opens, closes = self._times.window(self.clients[due], now_s)
             self._is_online[due] = is_online = opens <= now_s + SLACK_S
             self._due_s[due] = np.where(is_online, closes, opens)
             self._online, self._first_due_s = self.clients.compress(self._is_online), self._due_s.min(initial=np.inf)
@@ -103,7 +103,7 @@ def _read(path: Path) -> tuple[Ints, Floats, Floats]:
     return devices.ranks(), starts, ends
 
 
-def presence_of(settings: Availability, seed: int) -> OnlineTimes | None:
+def online_times_of(settings: Availability, seed: int) -> OnlineTimes | None:
     if settings.trace is not None:
         return Trace(Path(settings.trace), settings.period_s)
     return Daily(settings, seed) if settings.hours < 24 else None

@@ -15,7 +15,7 @@ from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.work import StepCost, round_of
 from fedplat.models.cost import ModelCost
-from fedplat.simulation.availability import OnlineClients, presence_of
+from fedplat.simulation.availability import OnlineClients, online_times_of
 from fedplat.simulation.fleet import Change, Fleet
 
 log = logging.getLogger("fedplat")
@@ -45,9 +45,9 @@ class SimulatedPopulation:
         self._heat = np.array([(math.inf if d.hot_after_s is None else d.hot_after_s, d.hot_factor) for d in devices])
         pins = sorted((client, place) for place, device in enumerate(devices) for client in device.clients or ())
         self._pins = np.array([*pins, (2**62, 0)]).T
-        self._presence = presence_of(fleet.availability, seed)
+        self._online_times = online_times_of(fleet.availability, seed)
         self._enrolled: tuple[object, NDArray[np.int64]] | None = None
-        self._roll: OnlineClients | None = None
+        self._online: OnlineClients | None = None
         self._needed_mb = (model.resident_bytes(moments) + model.sample_bytes) / 1e6
 
     @cached_property
@@ -84,15 +84,15 @@ class SimulatedPopulation:
     def online(self, round: int, now_s: float) -> NDArray[np.int64]:
         """The enrolled clients that are online. The time never goes back."""
         clients = self.enrolled(round)
-        if self._presence and (self._roll is None or self._roll.clients is not clients):
-            self._roll = OnlineClients(self._presence, clients)
-        return self._roll.online(now_s) if self._roll else clients
+        if self._online_times and (self._online is None or self._online.clients is not clients):
+            self._online = OnlineClients(self._online_times, clients)
+        return self._online.online(now_s) if self._online else clients
 
     def window(
         self, clients: NDArray[np.int64], now_s: float
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
         """When each one's present or next time online opens and closes; None if all are always online."""
-        return self._presence.window(clients, now_s) if self._presence else None
+        return self._online_times.window(clients, now_s) if self._online_times else None
 
     def samples(self, clients: Sequence[int]) -> list[int]:
         samples: list[int] = self._sizes[list(clients)].tolist()

@@ -22,10 +22,13 @@ if TYPE_CHECKING:
 class Exchange:
     """Tasks that were sent together, and the answers so far, in the order of their arrival."""
 
+    #: When the tasks were sent, in seconds on the run's clock.
     start_s: float
+    #: How many replies the experiment wants of it.
     wanted: int
     tasks: Sequence[Task]
     replies: list[Reply] = field(default_factory=list)
+    #: The tasks that are known to have no usable answer.
     failures: list[Failure] = field(default_factory=list)
     #: When it closed.
     end_s: float = math.inf

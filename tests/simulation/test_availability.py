@@ -43,10 +43,10 @@ def test_a_trace_is_its_rows_repeated(rows, now):
 @given(st.lists(st.sampled_from([0, 1e-9, 0.3, 1, 2.5, 24, 100]), max_size=30), st.booleans())
 def test_the_roll_is_what_asking_everyone_gives(waits, is_traced):
     Path("t.csv").write_text("client,start_s,end_s\na,0,1\na,2.5,7\nb,0,0\nc,0,7\nd,6,7\n")
-    presence = Trace(Path("t.csv"), None) if is_traced else Daily(Availability(hours=6, day_s=24), 0)
-    roll = OnlineClients(presence, clients := np.arange(3, 90, 5))
+    times = Trace(Path("t.csv"), None) if is_traced else Daily(Availability(hours=6, day_s=24), 0)
+    roll = OnlineClients(times, clients := np.arange(3, 90, 5))
     for now in np.cumsum(waits):
-        assert roll.online(now).tolist() == clients[presence.window(clients, now)[0] <= now + 1e-7].tolist()
+        assert roll.online(now).tolist() == clients[times.window(clients, now)[0] <= now + 1e-7].tolist()
 
 
 def test_the_clock_waits_for_a_client_and_one_that_goes_offline_is_lost(simulate):

@@ -6,7 +6,6 @@ import itertools
 import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -14,18 +13,15 @@ from dataclasses import replace
 from flwr.app import Message
 
 from fedplat.core.errors import InputError
+from fedplat.core.messages import Account
 from fedplat.core.run_format import Outcome, RoundRecord, TaskRecord
 from fedplat.flower import internals
 from fedplat.flower.hosting.client_apps import FIRST_NODE, HostedClients, HostedTask
 from fedplat.flower.server.grid import SingleRunGrid
+from fedplat.server.round_records import RoundResult, mean_by_samples
 
 #: A strategy that asks for the nodes this often, a second apart and with nothing sent, is waiting for more.
 _MOST_NODE_QUERIES = 3
-
-
-def _mean(pairs: list[tuple[float | None, int]]) -> float | None:
-    known = [(value, max(weight, 1)) for value, weight in pairs if value is not None]
-    return sum(value * weight for value, weight in known) / sum(weight for _, weight in known) if known else None
 
 
 def _too_few(nodes: int) -> InputError:
@@ -57,7 +53,7 @@ class VirtualGrid(SingleRunGrid):
         self._round = 0
         self._began_s = time.perf_counter()
         self._up_bytes = self._down_bytes = 0
-        self._busy_s = self._wasted_s = 0.0
+        self._last: RoundRecord | None = None
         self._uncollected: dict[str, HostedTask] = {}
         self._this_round: list[HostedTask] = []
         self._trained_s = 0.0
@@ -143,27 +139,16 @@ class VirtualGrid(SingleRunGrid):
         late = {"outcome": Outcome.LATE, "busy_s": length_s, "up_bytes": 0, "cause": ""}
         late |= dict.fromkeys(("download_s", "probe_s", "compute_s", "upload_s", "loss"))
         tasks = [f.record if f.collected else replace(f.record, **late) for f in training]  # type: ignore[arg-type]
-        outcomes = Counter(task.outcome for task in tasks)
-        self._busy_s += sum(task.busy_s for task in tasks)
-        self._wasted_s += sum(task.busy_s for task in tasks if task.outcome is not Outcome.AGGREGATED)
         scores = [f for f in sent if f.collected and f.answer.metadata.message_type.startswith("evaluate")]
-        record = RoundRecord(
-            round=self._round,
+        result = RoundResult(self._round, None, 0.0, length_s, Account(tasks))
+        self._last = replace(
+            result.record(self._last),
             clock_s=self.clock_s,
             wall_s=time.perf_counter() - self._began_s,
+            # These count the app's evaluations and queries too.
             up_bytes=self._up_bytes,
             down_bytes=self._down_bytes,
-            selected=len(tasks),
-            aggregated=outcomes[Outcome.AGGREGATED],
-            late=outcomes[Outcome.LATE],
-            dropped=outcomes[Outcome.DROPPED],
-            refused=0,
-            idle_share=sum(1 - task.busy_s / length_s for task in tasks) / len(tasks) if length_s else 0.0,
-            busy_s=self._busy_s,
-            wasted_s=self._wasted_s,
-            lr=None,
-            train_loss=_mean([(task.loss, task.samples) for task in tasks]),
-            accuracy=_mean([(task.accuracy, task.record.samples) for task in scores]),
-            loss=_mean([(task.record.loss, task.record.samples) for task in scores]),
+            accuracy=mean_by_samples((task.accuracy, task.record.samples) for task in scores),
+            loss=mean_by_samples((task.record.loss, task.record.samples) for task in scores),
         )
-        self._on_round(record, tasks)
+        self._on_round(self._last, tasks)

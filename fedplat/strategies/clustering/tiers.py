@@ -31,6 +31,10 @@ class Tiers(Clustering):
     def cluster_of(self, context: ClusterContext, client: int) -> int | None:
         return self.assign(context, [client])[0] if self.is_fixed_tree else None
 
+    def edge_of(self, client: int, clients: int) -> int:
+        """In a fixed tree that no real connections decide, the clients are divided evenly, in order."""
+        return client * min(self.clusters, clients) // clients
+
 
 class Random(Tiers):
     """The control for balanced: each round's cohort is split at random."""
@@ -52,6 +56,3 @@ class Edges(Tiers):
     def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int]:
         connected = ((client, context.edge_of(client)) for client in cohort)
         return [self.edge_of(client, context.clients) if edge is None else edge for client, edge in connected]
-
-    def edge_of(self, client: int, clients: int) -> int:
-        return client * min(self.clusters, clients) // clients
