@@ -38,10 +38,6 @@ def commands() -> Iterator[str]:
     group = typer.main.get_group(app)
     for name, command in group.commands.items():
         context = click.Context(command, info_name=name)
-        # Under Click 8.5, Typer loses the help of arguments.
-        declared = typer.utils.get_params_from_function(command.callback)
-        for parameter in command.params:
-            parameter.help = declared[parameter.name].default.help
         yield f"## fedplat {name}"
         yield prose(command.help)
         yield f"```text\nfedplat {name} {' '.join(command.collect_usage_pieces(context))}\n```"

@@ -3,12 +3,14 @@
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 import typer.core
+import typer.utils
 
 import fedplat
 from fedplat.cli import deploy, suites, terminal, tools
@@ -31,7 +33,22 @@ from fedplat.core.version import __version__
 
 # With Rich installed, Typer 0.20 puts a backslash before each [default] even in plain help.
 typer.core.HAS_RICH = False
+
+
+class _Commands(typer.core.TyperGroup):
+    """Under Click 8.5, Typer 0.20 loses the help of positional arguments. This puts it back."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for command in self.commands.values():
+            declared = typer.utils.get_params_from_function(cast(Callable[..., Any], command.callback))
+            for argument in command.params:
+                if isinstance(argument, typer.core.TyperArgument):
+                    argument.help = declared[str(argument.name)].default.help
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Federated learning for fleets of unequal clients.",
     no_args_is_help=True,
     add_completion=False,

@@ -107,3 +107,7 @@ def test_help_list_and_errors_need_no_torch():
         "print([CliRunner().invoke(app, line).exit_code for line in lines], 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0, 0, 0, 2, 2] False\n"
+
+
+def test_help_explains_positional_arguments():
+    assert "Run folders, or one suite's folder." in CliRunner().invoke(app, ["report", "--help"]).output
