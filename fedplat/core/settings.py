@@ -129,7 +129,8 @@ class Slot(Generic[P]):
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         """So that a field of the type `Annotated[Base, slot]` is filled by this slot."""
-        return handler.generate_schema(Annotated[SerializeAsAny[source], BeforeValidator(self.parse)])
+        as_any: Any = SerializeAsAny
+        return handler.generate_schema(Annotated[as_any[source], BeforeValidator(self.parse)])
 
     @property
     def offered(self) -> dict[str, type[P]]:
