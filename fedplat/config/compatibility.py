@@ -108,6 +108,8 @@ def _among_parts(experiment: Experiment) -> Clashes:
         why = f"and under the clustering {clustering.kind!r} each cluster trains on an edge of its own."
         for key, part in _parts(experiment, lambda part: part.needs_one_server, downlink=True):
             yield key, f"{part.kind} needs every client to talk to the one server, {why}"
+        if (algorithm := experiment.strategy.objective).defines("extras"):
+            yield "strategy.objective", f"{algorithm.kind} has extras that one server must merge, {why}"
 
 
 def _with_settings(experiment: Experiment) -> Clashes:

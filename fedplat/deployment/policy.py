@@ -15,8 +15,6 @@ class Policy:
     """Accepts only the job of the site's own experiment file."""
 
     own: JobSpec
-    #: Whether the site reads data of its own, and not a partition of a data set that the server has too.
-    has_own_data: bool
     #: The least privacy that it takes, and the rounds and cohorts that its file has with that.
     privacy: Privacy
     rounds: int
@@ -46,13 +44,12 @@ class Policy:
 
     def _differences(self, job: JobSpec) -> list[str]:
         ours, theirs = self.own.settings, job.settings
-        # How a site reads its own files is its own affair. A module from Python is compared by its layers.
+        # A module from Python is compared by its layers.
         is_passed = PASSED in (ours.get("model.kind"), theirs.get("model.kind"))
-        skipped = ("data.",) * self.has_own_data + ("model.",) * is_passed
         return [
             f"{key} = {value!r} where the server has {printable(repr(theirs[key]), 60)}"
             for key, value in ours.items()
-            if theirs.get(key, value) != value and not key.startswith(skipped)
+            if theirs.get(key, value) != value and not (is_passed and key.startswith("model."))
         ]
 
     def _shortfall(self, offered: PrivacyOffer | None) -> str | None:

@@ -66,6 +66,9 @@ class Receiver:
         """What the server's optimiser is to get, given the aggregator's delta. None leaves the model as it is."""
         return delta
 
+    def observe(self, delta: Tensor) -> None:
+        """Learn from the delta as the optimiser gets it, which is after any noise."""
+
     def measures(self) -> dict[str, Any]:
         """Entries for the round's record."""
         return {}
@@ -159,6 +162,9 @@ class Uplink:
     def finish(self, delta: Tensor | None) -> Tensor | None:
         for receiver in self._receivers:
             delta = receiver.finish(delta)
+        if delta is not None:
+            for receiver in self._receivers:
+                receiver.observe(delta)
         return delta
 
     def measures(self) -> dict[str, Any]:

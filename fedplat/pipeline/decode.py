@@ -133,10 +133,9 @@ class Decode(Receiver):
             _Packets([packet for _, packet in chunk], self._size, model.vector.device),
         )
 
-    def finish(self, delta: Tensor | None) -> Tensor | None:
-        if delta is not None and self._decoder is not None:
+    def observe(self, delta: Tensor) -> None:
+        if self._decoder is not None:
             self._decoder.observe(delta.cpu().numpy())
-        return delta
 
     def measures(self) -> dict[str, Any]:
         k = self._codec.k(self._size)

@@ -45,7 +45,8 @@ class ErrorFeedback:
     def compress(
         self, delta: Floats, kept: State, place: Place, brief: bytes = b"", budget_bytes: int | None = None
     ) -> Draft:
-        state, memory = dict(kept), entries_under(MEMORY, kept)
+        # Copies, since what was kept must stay as it is until this task is committed.
+        state, memory = dict(kept), {name: array.copy() for name, array in entries_under(MEMORY, kept).items()}
         with np.errstate(all="ignore"):
             update = delta + self._decayed(state.pop(RESIDUAL)) if RESIDUAL in state else delta.copy()
             if not wire.is_tame(update):

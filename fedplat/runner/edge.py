@@ -37,7 +37,7 @@ def serve_edge(
     file = StateFile(folder, transport.roster.expected.signature.structure, prepared.local.device)
     status_file = StatusFile(experiment.rounds, experiment.data.clients, transport.roster)
     status_file.address, status_file.health = str(link.address), str(link.health.address)
-    policy = policy_of(experiment, has_own_data=False, is_edge=True)
+    policy = policy_of(experiment, has_partition=stand_in is None, is_edge=True)
     handler = EdgeHandler(credentials.client, transport, policy, variants, file, status_file)
     with status_file.posted(folder):
         events.info("Listening on %s, with health checks on %s.", link.address, link.health.address)

@@ -18,29 +18,33 @@ from fedplat.runner.folder import identity_of
 _LONGEST = 200
 
 
-def _job_of(experiment: Experiment, for_edges: bool) -> JobSpec:
-    """All of it but what follows from the data: the classes and the preprocessing."""
+def _job_of(experiment: Experiment, for_edges: bool, has_partitions: bool) -> JobSpec:
+    """All of it but the privacy, and what follows from the data: the classes and the preprocessing."""
     tags = [Tag.SENT_TO_CLIENTS, *[Tag.SENT_TO_EDGES] * for_edges]
-    settings = {key: value for key, value in identity_of(experiment).items() if has_tag(key, *tags)}
+    # [data] matters only where both sides cut the same data set into partitions. A table's names its columns.
+    shares_data = has_partitions and not isinstance(experiment.data, Table)
+    settings = {
+        key: value if len(repr(value)) <= _LONGEST else _short(value)
+        for key, value in identity_of(experiment).items()
+        if has_tag(key, *tags) and (shares_data or not key.startswith("data."))
+    }
     return JobSpec(settings=settings, labels=_label_settings(experiment))
 
 
-def offered_job(experiment: Experiment, for_edges: bool = False) -> JobSpec:
+def offered_job(experiment: Experiment, has_partitions: bool = False, for_edges: bool = False) -> JobSpec:
     """As a server sends it."""
-    return _job_of(experiment, for_edges).model_copy(update={"privacy": _privacy_offer(experiment)})
+    return _job_of(experiment, for_edges, has_partitions).model_copy(update={"privacy": _privacy_offer(experiment)})
 
 
-def policy_of(experiment: Experiment, has_own_data: bool, is_edge: bool = False) -> Policy:
-    own, data = _job_of(experiment, is_edge), experiment.data
+def policy_of(experiment: Experiment, has_partition: bool, is_edge: bool = False) -> Policy:
+    own, data = _job_of(experiment, is_edge, has_partition), experiment.data
     is_given = isinstance(data, Table) and data.preprocessing is not None
     # Sites may share the server's experiment file without the file that it names.
     if isinstance(data, Table) and is_given and Path(str(data.preprocessing)).exists():
         given = data.given_preprocessing()
         own = own.model_copy(update={"preprocessing": given.digest() if given else ""})
     clients = data.clients if "clients" in data.model_fields_set else None
-    return Policy(
-        own, has_own_data, experiment.privacy, experiment.rounds, experiment.clients_per_round, clients, not is_given
-    )
+    return Policy(own, experiment.privacy, experiment.rounds, experiment.clients_per_round, clients, not is_given)
 
 
 def _privacy_offer(experiment: Experiment) -> PrivacyOffer | None:

@@ -58,7 +58,7 @@ class ExperimentSite:
         self._device = experiment.engine.torch_device() if name is None else find_device(name, "--device")
         self._held = held(experiment, config.number, config.data)
         self._experiment, has_own_data = self._held.experiment, self._held.partition is None
-        self._policy = policy_of(self._experiment, has_own_data)
+        self._policy = policy_of(self._experiment, has_partition=not has_own_data)
         # A numbered partition is of a data set that the server has too.
         self._min_rows = experiment.deploy.min_rows if has_own_data else 1
         #: The one job that is open, under its classes and the hash of its preprocessing.

@@ -195,7 +195,7 @@ def test_no_payload_waits_for_the_garbage_collector():
 @pytest.mark.parametrize("recipe", presets.RECIPES.names())
 def test_launched_clients_are_given_every_setting_that_they_must_agree_on(recipe):
     experiment = resolve([Layer.of({"strategy": recipe})])
-    ours, theirs = (offered_job(one) for one in (experiment, for_clients(experiment)))
+    ours, theirs = (offered_job(one, has_partitions=True) for one in (experiment, for_clients(experiment)))
     assert ours == theirs
 
 

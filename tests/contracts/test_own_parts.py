@@ -22,7 +22,7 @@ MOMENTUM = {"kind": f"{EXAMPLES}/own_algorithm/client_momentum.py:ClientMomentum
 
 
 class Thirds(parts.Codec):
-    """Three exchanges, each with a third of the values. It counts its messages in its memory."""
+    """Three exchanges, each with a third of the values."""
 
     feedback: bool = False
     asks_again = True
@@ -37,7 +37,6 @@ class Thirds(parts.Codec):
         return 4 * size // 3
 
     def compress(self, update, context):
-        context.memory["update"] = context.memory.get("update", np.zeros(1)) + 1
         return Encoded(update[0::3].tobytes(), None)
 
     def compress_again(self, update, context):
@@ -56,6 +55,18 @@ class ThirdsDecoder(Decoder):
         for first, message in enumerate(messages):
             values[first::3] = np.frombuffer(message, np.float32)
         return Packet(None, values)
+
+
+class Smoothed(parts.Codec):
+    """It changes its memory in place, under a name that the pipeline uses itself."""
+
+    def encode(self, update, context):
+        mean = context.memory.setdefault("update", np.zeros_like(update))
+        mean += (update - mean) / 2
+        return mean.tobytes()
+
+    def decode(self, message, context):
+        return np.frombuffer(message, np.float32)
 
 
 class OddAndEven(parts.Tiers):
@@ -95,9 +106,12 @@ OWN = {
 }
 
 
-@pytest.mark.parametrize("name", OWN)
-def test_it_resumes_bit_for_bit(simulate, name):
-    settings = {"rounds": 5, "clients_per_round": 8, "fleet.dropout": 0.2, "engine.feedback_mb": 0.01} | OWN[name]
+IN_FLIGHT = {"strategy": "fedbuff", "strategy.schedule.size": 6, "fleet.jitter": 0.5}
+
+
+@pytest.mark.parametrize("own", [*OWN.values(), IN_FLIGHT | {"strategy.codec": Smoothed(), "engine.feedback_mb": 9}])
+def test_it_resumes_bit_for_bit(simulate, own):
+    settings = {"rounds": 5, "clients_per_round": 8, "fleet.dropout": 0.2, "engine.feedback_mb": 0.01} | own
     whole, _, resumed = whole_and_resumed(simulate, settings, 3)
     assert (whole.summary["aggregated"] > 20, whole.summary["refused"]) == (True, 0)
     assert_same_run(resumed, whole)
@@ -228,6 +242,10 @@ def finishing(make):
         (codec() | {"privacy.noise": 1.0}, "void the privacy guarantee"),
         (finishing(parts.Finish) | {"privacy.noise": 1.0}, "void the privacy guarantee"),
         (finishing(parts.Finish) | {"strategy.clustering": "similar"}, "works on one model"),
+        (
+            part("objective", Drift, needs_one_server=False) | {"strategy.clustering": "random"},
+            "has extras that one server must merge",
+        ),
         ({"strategy": "fedbuff", "strategy.clustering": OddAndEven()}, "needs a cohort"),
         ({"strategy.clustering": OddAndEven(), "deploy.edges": True}, "deploy.edges"),
     ],

@@ -149,7 +149,7 @@ def test_clients_that_join_late_raise_die_restart_and_freeze(start):
             "late",
             "closed before client 1 replied",
         ),
-        ({"deploy.task_s": 2}, "dropped", "client 1 dropped out: it did not reply within deploy.task_s"),
+        ({"deploy.task_s": 2}, "dropped", "client 1 dropped out: it did not reply within 2 s, by deploy.task_s"),
     ],
 )
 def test_a_task_that_takes_too_long_is_given_up_on_both_sides(start, limit, outcome, message):

@@ -165,7 +165,7 @@ def agree(site, server, preprocessing=""):
     """A `preprocessing` of None is for a server that asks for statistics."""
     from_data = {} if preprocessing is None else {"classes": 2, "preprocessing": preprocessing}
     job = offered_job(resolve([Layer.of(server)])).model_copy(update=from_data)
-    policy_of(resolve([Layer.of(site)]), has_own_data=True).check(job)
+    policy_of(resolve([Layer.of(site)]), has_partition=False).check(job)
 
 
 @pytest.mark.parametrize(
@@ -234,3 +234,10 @@ def test_an_error_tells_the_server_its_kind_alone(job):
     assert (failing.status(), "4471902" in failing.log, "ward7" in failing.log) == (2, True, True)
     server.says("Its own log has the cause")
     assert [words for words in ("4471902", "ward7") if words in server.log or holders(words, "run")] == []
+
+
+def test_a_job_names_no_column_of_a_table_and_stays_short():
+    table = TABLE | {"data.ignore": ["patient_name"], "data.categories": {"code": list(range(10_000))}}
+    drift = {"labels.drift": [{"round": 2, "change": "mix", "clients": [0] * 10_000}]}
+    text = offered_job(resolve([Layer.of(table | drift)]), has_partitions=True).model_dump_json()
+    assert ("patient_name" in text, '"code' in text, len(text) < 2000) == (False, False, True)

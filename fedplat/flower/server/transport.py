@@ -134,7 +134,7 @@ class FlowerTransport:
             if member is None:
                 self._events.append(Failure(task, at_s, at_s, "it has not come back since the server restarted"))
                 continue
-            member.task, member.busy = task, True
+            member.task, member.busy = None if isinstance(task, EdgeTask) else task, True
             self._out[task.client] = Sent(task, weights, at_s, member.introduction.samples, member.samples), ""
         self._send([task for task in tasks if task.client in self._out], weights)
 
@@ -255,7 +255,9 @@ class FlowerTransport:
         for sent, _ in [
             entry for entry in self._out.values() if self.now() > entry[0].at_s + self._limit_s(entry[0].task)
         ]:
-            self._fail(sent.task, f"it did not reply within deploy.task_s, {units.duration(self._settings.task_s)}")
+            self._fail(
+                sent.task, f"it did not reply within {units.duration(self._limit_s(sent.task))}, by deploy.task_s"
+            )
             # It may be stuck for good. It is selected again once it has answered a greeting.
             self.roster.greet_again(self.roster.members[sent.task.client].node or 0)
 
