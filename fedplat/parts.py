@@ -1,6 +1,6 @@
 """What a user's own part subclasses, receives and returns."""
 
-from fedplat.clients.algorithms.base import Algorithm, Finish, Objective, Start
+from fedplat.clients.algorithms.base import Algorithm, Finish, LocalTask, Objective, Start
 from fedplat.compression.base import Codec, CodecContext
 from fedplat.core.context import Context
 from fedplat.core.messages import Plan, Reply
@@ -26,6 +26,7 @@ __all__ = [
     "Exchange",
     "Finish",
     "Group",
+    "LocalTask",
     "Objective",
     "Optimizer",
     "Partition",

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
+from fedplat.clients.algorithms.base import Start
 from fedplat.clients.algorithms.stage import AlgorithmStage
-from fedplat.clients.engines.base import Engine, LocalTraining, no_offsets
+from fedplat.clients.engines.base import Engine, LocalTraining, no_starts
 from fedplat.clients.reporting import Reporter
 from fedplat.clients.state.base import StateStore
 from fedplat.core.errors import MessageError
@@ -28,14 +27,25 @@ class ClientRuntime:
 
     def run(self, tasks: Sequence[Task], work: Sequence[Work], model: Weights) -> Iterator[Outgoing]:
         """Train the tasks' clients from `model`, and pass their updates through the pipeline, a chunk at a time."""
-        algorithm, task_of = AlgorithmStage(self.local.algorithm, self.local.settings), {t.client: t for t in tasks}
+        algorithm, task_of = self.local.algorithm, {task.client: task for task in tasks}
+        stage, has_own_steps = AlgorithmStage(algorithm, self.local.settings), algorithm.defines("train")
+        started: dict[int, Start] = {}
 
-        def offset(client: int) -> Tensor:
-            return algorithm.offset(model, self.store.kept(client))
+        def start_of(client: int) -> Start:
+            start = stage.start(model, self.store.kept(client))
+            if has_own_steps:
+                started[client] = start
+            return start
 
-        for updates in self.engine.train(work, model, offset if self.local.algorithm.defines("offset") else no_offsets):
+        for updates in self.engine.train(
+            work, model, start_of if has_own_steps or algorithm.defines("offset") else no_starts
+        ):
             clients = [one.client for one in updates.work]
-            chunk = Outgoing([task_of[c] for c in clients], model, updates, [self.store.kept(c) for c in clients])
+            states = [
+                stage.trained(self.store.kept(c), started.pop(c)) if c in started else self.store.kept(c)
+                for c in clients
+            ]
+            chunk = Outgoing([task_of[client] for client in clients], model, updates, list(states))
             self.pipeline.send(chunk)
             for client, pending in zip(clients, chunk.pending, strict=True):
                 if pending:

@@ -123,6 +123,16 @@ def _with_settings(experiment: Experiment) -> Clashes:
     if (optimizer := experiment.train.optimizer) != "sgd":
         for _, part in _parts(experiment, lambda part: part.needs_sgd):
             yield "train.optimizer", f"{part.kind} relies on SGD's steps, which {optimizer}'s are not."
+    if (
+        isinstance(end := experiment.train.cosine_rounds, int)
+        and end < experiment.rounds
+        and not experiment.train.cosine_floor
+    ):
+        yield (
+            "rounds",
+            f"found {experiment.rounds:,}, but the rate is 0 after round {end:,}, where train.cosine_rounds ends. "
+            "Use at most that many rounds, or begin a run with a longer cosine or a train.cosine_floor.",
+        )
     if experiment.baseline != "none" and experiment.attack.is_on:
         yield "baseline", "a baseline has no server to attack. Set attack.kind to none."
     if privacy.is_on:

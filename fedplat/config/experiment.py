@@ -116,7 +116,9 @@ class Experiment(Settings):
             raise InputError(
                 "evaluate.holdout: under the baseline local, each client scores its own model. Set it above 0."
             )
-        return self.model_copy(update={"strategy": strategy, "evaluate": evaluate})
+        return self.model_copy(
+            update={"strategy": strategy, "train": self.train.for_run(self.rounds), "evaluate": evaluate}
+        )
 
     @property
     def strategy_at_work(self) -> Strategy:

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from fedplat.core.settings import FreeOnResume, InputPath, SentToClients, Settings, bad_key
 
@@ -29,17 +29,24 @@ class Training(Settings):
     momentum: SentToClients[float] = Field(
         0.0, ge=0, lt=1, description="SGD momentum, which starts at zero in every task"
     )
-    weight_decay: SentToClients[float] = Field(0.0, ge=0, description="L2 penalty, as in torch.optim.SGD")
+    weight_decay: SentToClients[float] = Field(0.0, ge=0, description="as in torch.optim's optimiser of that name")
+    clip_norm: SentToClients[float | None] = Field(
+        None, gt=0, description="the largest norm of a step's gradient, as in clip_grad_norm_; none: no limit"
+    )
     lr_decay: float = Field(1.0, gt=0, le=1, description="factor on the rate, every lr_decay_every rounds")
     lr_decay_every: int = Field(1, ge=1, description="rounds between two decays")
-    optimizer: SentToClients[Literal["sgd", "adam"]] = Field(
+    cosine_rounds: int | Literal["all"] | None = Field(
+        None, description="the rate falls along half a cosine in this many rounds; all: `rounds`; none: it does not"
+    )
+    cosine_floor: float = Field(0.0, ge=0, le=1, description="the share of the rate that the cosine ends at")
+    optimizer: SentToClients[Literal["sgd", "adam", "adamw"]] = Field(
         "sgd", description="Adam's moments start at zero in every task"
     )
     beta_1: SentToClients[float] = Field(0.9, ge=0, lt=1, description="Adam's, as in torch.optim.Adam")
     beta_2: SentToClients[float] = Field(0.999, ge=0, lt=1, description="Adam's")
     eps: SentToClients[float] = Field(1e-8, ge=1e-30, description="Adam's")
     start_from: InputPath[FreeOnResume[str | None]] = Field(
-        None, description="a .safetensors file or a run folder with the first weights"
+        None, description="a .safetensors or .pt file, or a run folder, with the first weights"
     )
     fresh: list[str] = Field([], description="layers or patterns that do not take those weights")
     only: SentToClients[list[str] | None] = Field(
@@ -48,16 +55,50 @@ class Training(Settings):
 
     @model_validator(mode="after")
     def _fit_together(self) -> Training:
-        if self.optimizer == "adam" and self.momentum:
-            raise bad_key("momentum", "it is SGD's, and the optimizer is adam. Set beta_1 instead.")
+        if self.is_adam and self.momentum:
+            raise bad_key("momentum", f"it is SGD's, and the optimizer is {self.optimizer}. Set beta_1 instead.")
+        if isinstance(self.cosine_rounds, int) and self.cosine_rounds < 1:
+            raise bad_key("cosine_rounds", f"found {self.cosine_rounds}, but it should be at least 1.")
+        if self.cosine_floor and self.cosine_rounds is None:
+            raise bad_key("cosine_floor", "it goes with train.cosine_rounds.")
         if self.fresh and self.start_from is None:
             raise bad_key("fresh", "it goes with train.start_from.")
         return self
 
+    @field_validator("cosine_rounds", mode="before")
+    @classmethod
+    def _count_or_all(cls, rounds: object) -> object:
+        if rounds not in (None, "all") and type(rounds) is not int:
+            raise bad_key("", f'found {rounds!r}, but it should be a whole number of rounds, or "all".')
+        return rounds
+
+    def for_run(self, rounds: int) -> Training:
+        """With the run's length filled in, so that extending the run does not change its rates."""
+        return self.model_copy(update={"cosine_rounds": rounds}) if self.cosine_rounds == "all" else self
+
+    @property
+    def is_adam(self) -> bool:
+        return self.optimizer != "sgd"
+
+    @property
+    def decoupled_decay(self) -> float:
+        """AdamW's weight decay, which shrinks the weights themselves."""
+        return self.weight_decay if self.optimizer == "adamw" else 0.0
+
+    @property
+    def coupled_decay(self) -> float:
+        """SGD's and Adam's weight decay, which is added to the gradient."""
+        return self.weight_decay - self.decoupled_decay
+
     @property
     def moments(self) -> int:
         """How many values the optimiser keeps for each parameter."""
-        return 2 if self.optimizer == "adam" else int(self.momentum > 0)
+        return 2 if self.is_adam else int(self.momentum > 0)
+
+    @property
+    def step_copies(self) -> int:
+        """The values that the batched engine holds beside each weight. Clipping needs the gradient in full."""
+        return self.moments if self.clip_norm is None else max(self.moments + 1, 2)
 
     def adam_step(self, first: Tensor, second: Tensor, gradient: Tensor, step: int) -> Tensor:
         """Move the moments on, and give the step number `step`, from 1, at a rate of 1 along the gradient."""
@@ -67,7 +108,11 @@ class Training(Settings):
         return first.div(root.mul_(1 - self.beta_1**step))
 
     def lr_at(self, round: int) -> float:
-        return self.lr * self.lr_decay ** ((round - 1) // self.lr_decay_every)
+        lr = self.lr * self.lr_decay ** ((round - 1) // self.lr_decay_every)
+        if not isinstance(self.cosine_rounds, int):
+            return lr
+        wave = (1 + math.cos(math.pi * min((round - 1) / self.cosine_rounds, 1))) / 2
+        return lr * (self.cosine_floor + (1 - self.cosine_floor) * wave)
 
 
 def stream_of(round: int, inner: int) -> int:
@@ -164,6 +209,12 @@ class StepCost:
         per_epoch = steps_per_epoch(samples, batch_size)
         epochs, left_s = divmod(time_s, self.train_s(samples, batch_size, per_epoch))
         return max(1, int(epochs) * per_epoch + min(per_epoch - 1, int(left_s / self.step_s(batch_size))))
+
+
+def clip_factor(norm: Tensor, most: float) -> Tensor:
+    """What torch.nn.utils.clip_grad_norm_ multiplies a gradient of this norm by."""
+    factor: Tensor = (most / (norm + 1e-6)).clamp(max=1)
+    return factor
 
 
 def effective_steps(steps: int, momentum: float) -> float:

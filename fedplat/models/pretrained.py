@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -45,19 +45,9 @@ def freeze_all_but(module: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def load_weights(module: nn.Module, path: Path, fresh: Sequence[str]) -> None:
-    """From a safetensors file or a run folder. Entries that match `fresh` keep the values that they were built with."""
+    """From a file or a run folder. Entries that match `fresh` keep the values that they were built with."""
     file = path / run_format.MODEL if path.is_dir() else path
-    try:
-        saved = safetensors.torch.load_file(file)
-    except OSError as error:
-        raise InputError(
-            f"train.start_from: cannot read {file}: {error.strerror or 'there is no such file'}."
-        ) from error
-    except safetensors.SafetensorError as error:
-        raise InputError(
-            f"train.start_from: {file} is not a safetensors file ({error}). A .pt file is a pickle, and is not opened. "
-            "Save the weights with safetensors.torch.save_file(module.state_dict(), path)."
-        ) from error
+    saved = _read_state_dict(file)
     entries = {name: value for name, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
     wanted = entries.keys() - _matching("fresh", fresh, entries)
     # A file may hold a tied tensor under only one of its names.
@@ -71,3 +61,32 @@ def load_weights(module: nn.Module, path: Path, fresh: Sequence[str]) -> None:
             entries[name].copy_(saved.get(name, entries[name]))
             continue
         raise InputError(f"train.start_from: {file} {problem} To train it anew, list its layer in train.fresh.")
+
+
+def _read_state_dict(file: Path) -> dict[str, torch.Tensor]:
+    """PyTorch's own format is a pickle, so it is read with `weights_only`, which runs no code."""
+    is_pickle = file.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")
+    try:
+        saved = torch.load(file, "cpu", weights_only=True) if is_pickle else safetensors.torch.load_file(file)
+    except OSError as error:
+        cause = error.strerror or "there is no such file"
+        raise InputError(f"train.start_from: cannot read {file}: {cause}.") from error
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"train.start_from: {file} is not a safetensors file ({error}). If torch.save wrote it, name it .pt."
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"train.start_from: {file} is damaged, or holds more than tensors and plain values, such as a whole "
+            "module. Reading that could run code. Save it with torch.save(module.state_dict(), path)."
+        ) from error
+    # A training script's checkpoint has the state dict beside the optimiser's state and the like.
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping):
+            saved = saved[key]
+    entries = saved.items() if isinstance(saved, Mapping) else ()
+    if not (tensors := {str(name): value for name, value in entries if isinstance(value, torch.Tensor)}):
+        raise InputError(
+            f"train.start_from: {file} has no state dict. Save one with torch.save(module.state_dict(), path)."
+        )
+    return tensors

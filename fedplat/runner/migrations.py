@@ -25,6 +25,7 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("data", "text"): {"encoding": "none"},
     ("data", "leaf"): {"encoding": "none"},
     ("privacy", ""): {"keep_records": False},
+    ("train", ""): {"clip_norm": "none", "cosine_rounds": "none", "cosine_floor": 0.0},
 }
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".md", ".json")
 
@@ -33,6 +34,11 @@ def as_first_released(name: str, table: Any) -> Any:
     """A table of settings without the later ones that leave it as it was. A suite's runs so keep their names."""
     added = _ADDED.get((name, table.get("kind", "")), {}) if isinstance(table, dict) else {}
     return {key: value for key, value in table.items() if key not in added or value != added[key]} if added else table
+
+
+def identity_then(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's identity, with the training settings that did not exist then, so that a resume cannot add one."""
+    return {f"train.{key}": value for key, value in _ADDED["train", ""].items()} | stored
 
 
 def first_release(folder: Path) -> str:

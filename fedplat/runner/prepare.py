@@ -108,7 +108,7 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
     identity = identity_of(experiment) | {DATA_HASH: data.fingerprint(), "the model": structure(local.module)}
     if (trace := experiment.fleet.availability.trace) and Path(trace).is_file():
         identity["the availability trace"] = hashlib.sha256(Path(trace).read_bytes()).hexdigest()
-    variants = variants_of(Variant(local, model_cost), experiment.strategy_at_work.transform, inputs)
+    variants = variants_of(Variant(local, model_cost), experiment.strategy_at_work.transform, examples)
     return Prepared(experiment, variants, tuple(inputs.shape[1:]), identity)
 
 

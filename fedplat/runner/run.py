@@ -81,7 +81,7 @@ def _restore(prepared: Prepared, checkpoint: Checkpoint | None, folder: Path) ->
     if checkpoint is None:
         folders.check_start_over(folder, prepared.identity, rounds)
         return []
-    folders.check_same(checkpoint.identity, prepared.identity, folder / run_format.CHECKPOINT)
+    folders.check_same(migrations.identity_then(checkpoint.identity), prepared.identity, folder / run_format.CHECKPOINT)
     folders.check_not_shorter(folder, checkpoint.round, rounds)
     for variant in prepared.variants.values():
         variants.fill(variant.local.module, checkpoint.model)

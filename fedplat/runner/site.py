@@ -120,7 +120,7 @@ class ExperimentSite:
         signature = signature_of(local, tuple(known.input_shape))
         identity = repr((signature.structure, signature.input_shape, str(self._device)))
         file = StateFile(self.config.state, hashlib.sha256(identity.encode()).hexdigest(), self._device)
-        variants = variants_of(Variant(local, cost), experiment.strategy.transform, examples.inputs)
+        variants = variants_of(Variant(local, cost), experiment.strategy.transform, examples)
         return OpenJob({name: self._client(v, file) for name, v in variants.items()}, signature, own.partition)
 
     def _samples(self, known: Preprocessing) -> Samples:

@@ -25,7 +25,7 @@ def pipeline_of(experiment: Experiment, local: LocalTraining, is_simulated: bool
     stages: list[Stage] = []
     if isinstance(data, View) and data.attackers and experiment.attack.changes_updates:
         stages.append(Tamper(data.attackers))
-    if algorithm.defines("finish") or local.layout.extras:
+    if algorithm.defines("finish") or algorithm.defines("train") or local.layout.extras:
         stages.append(AlgorithmStage(algorithm, local.settings))
     if experiment.privacy.is_on:
         stages.append(ClipAndNoise(experiment.privacy, experiment.wanted))

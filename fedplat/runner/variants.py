@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.engines.own_steps import with_own_steps
 from fedplat.clients.engines.settings import Choice
 from fedplat.core import seeding
 from fedplat.core.weights import WHOLE, Layout
+from fedplat.data.federated import Samples
 from fedplat.models.cost import ModelCost, measure
 from fedplat.models.transforms.base import Reshaped, Transform
 from fedplat.server.evaluation import GlobalModel
@@ -38,15 +40,17 @@ class Variant:
         return GlobalModel(self.local, self.cost, choice, to_whole)
 
 
-def variants_of(whole: Variant, transform: Transform, inputs: Tensor) -> dict[str, Variant]:
+def variants_of(whole: Variant, transform: Transform, examples: Samples) -> dict[str, Variant]:
     """By name, in the order of their rounds. All are made now, so that what is wrong with one shows before the run."""
-    local = whole.local
+    local, inputs = whole.local, examples.inputs
+    whole = Variant(local, with_own_steps(whole.cost, local, examples))
     with seeding.seeded_torch(local.seed, "factors"), torch.enable_grad():
         if (reshaped := transform.reshaped(local.module, inputs, local.evaluator)) is None:
             return {WHOLE: whole}
         cost = measure(reshaped.module, inputs)
     layout = local.algorithm.with_extras(Layout.of(reshaped.module))
-    variant = Variant(replace(local, module=reshaped.module, layout=layout), cost, reshaped)
+    local = replace(local, module=reshaped.module, layout=layout)
+    variant = Variant(local, with_own_steps(cost, local, examples), reshaped)
     return {WHOLE: whole, variant.name: variant}
 
 

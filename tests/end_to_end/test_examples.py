@@ -73,3 +73,8 @@ def test_a_users_algorithm(follow):
     run, _ = follow("own_algorithm")
     plain = fedplat.simulate("experiment.toml", overrides={"strategy.objective.beta": 0.0, "output.report": False})
     assert run.summary["loss"] < 0.9 * plain.summary["loss"]
+
+
+def test_moon(follow):
+    run, _ = follow("moon")
+    assert (run.summary["engine"], run.summary["accuracy"] > 0.8) == ("sequential", True)

@@ -1,21 +1,22 @@
 """What a client algorithm is.
 
-The engines take each local step themselves, for many clients at once. An algorithm fills in what they add to the
-gradient: `pull` x (w - w_global), a constant `offset`, and the gradient of a `penalty`.
+By default the engines take each local step themselves, for many clients at once. An algorithm fills in what they add to
+the gradient: `pull` x (w - w_global), a constant `offset`, and the gradient of a `penalty`. One that defines `train`
+takes its own steps, a client at a time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from fedplat.core.traits import StrategyPart
 from fedplat.core.weights import Layout
 from fedplat.core.work import Training, Work
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Start:
     vector: Tensor
     #: What the server sent beside the model.
     extras: Mapping[str, Tensor]
-    #: What this client kept from its last task whose update was used. It is empty at first.
-    kept: Mapping[str, Tensor]
+    #: What this client kept from its last task whose update was used. It is empty at first. `train` may set entries.
+    kept: dict[str, Tensor]
     #: The experiment's [train] settings.
     train: Training
 
@@ -42,6 +43,31 @@ class Finish:
     keep: Mapping[str, Tensor] = field(default_factory=dict)
     #: What it sends beside the update: a tensor for each of the server's extras, of the same shape.
     extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class LocalTask(Protocol):
+    """One client's task, as an algorithm that takes its own steps is given it."""
+
+    start: Start
+    #: The client, the round, and the planned `lr`, `batch_size` and `steps`.
+    work: Work
+    #: The client's own copy of the module, which has the global model's weights. What it then holds is the result.
+    module: nn.Module
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The inputs and labels of each step. It can be gone through once, and ends early if the time is up."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """`module(inputs)`, which here also works for a last batch of one sample, as BatchNorm would not."""
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The experiment's loss, as a scalar."""
+
+    def step(self, loss: Tensor) -> None:
+        """Take the experiment's own step along the gradient of `loss`, with its optimiser and clipping."""
+
+    def frozen(self, vector: Tensor) -> nn.Module:
+        """Another copy of the module with the weights of a flat vector, in eval() and with no gradients."""
 
 
 class Algorithm(StrategyPart):
@@ -64,9 +90,16 @@ class Algorithm(StrategyPart):
         """A flat vector to add to the gradient in every step of this task."""
         return None
 
+    def train(self, task: LocalTask) -> Iterator[Tensor]:
+        """Take the task's steps. After each batch, yield the loss that is to be reported."""
+        for inputs, labels in task.batches():
+            loss = task.loss(task.forward(inputs), labels)
+            task.step(loss)
+            yield loss
+
     def finish(self, start: Start, delta: Tensor, work: Work) -> Finish:
         """Called after a task's last step. `delta` is the trained flat vector less `start.vector`."""
-        return Finish(delta)
+        return Finish(delta, start.kept)
 
     def extras(self, size: int) -> Mapping[str, Tensor]:
         """The first values of what the server keeps and sends beside a model of `size` parameters."""

@@ -50,7 +50,11 @@ def tuned(
     shape = [
         round(2 * math.log2(value)) for value in (len(cohort), sizes[len(sizes) // 2][0], sum(w.seen for w in cohort))
     ]
-    rule = local.settings.moments, local.algorithm.defines("offset"), bool(mlp_layers(local))
+    rule = (
+        local.settings.moments,
+        local.algorithm.defines("offset") or bool(local.settings.clip_norm),
+        bool(mlp_layers(local)),
+    )
     setting = structure(local.module), cost.sample_flops, shape, rule
     gpu = torch.cuda.get_device_name(local.device) if local.device.type == "cuda" else None
     place = provenance.provenance(gpu), torch.get_num_threads()

@@ -9,9 +9,9 @@ from typing import Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
-from fedplat.clients.algorithms.base import Algorithm
+from fedplat.clients.algorithms.base import Algorithm, Start
 from fedplat.core import seeding
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Layout, Weights
@@ -40,16 +40,16 @@ class LocalTraining:
         return in_round(self.data, work[0].round).shards([one.client for one in work])
 
 
-#: Gives the flat vector, if any, that is added to each of a client's gradients.
-Offsets = Callable[[int], Tensor | None]
+#: Gives what a client begins its task with; None if the algorithm has no use for it.
+Starts = Callable[[int], Start | None]
 
 
-def no_offsets(client: int) -> None:
+def no_starts(client: int) -> None:
     return None
 
 
 class Engine(Protocol):
-    def train(self, work: Sequence[Work], weights: Weights, offsets: Offsets = no_offsets) -> Iterator[Updates]:
+    def train(self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts) -> Iterator[Updates]:
         """Train one round's clients from `weights`. The chunks may come in any order."""
 
 

@@ -26,7 +26,10 @@ class Replica:
 
     def renew(self) -> None:
         """Call it before each task. It may replace `module`, `parameters` and `criterion`."""
-        if self._built is not None and attributes(self.module) != self._built:
+        # An algorithm's own steps may do anything to the module.
+        if self._local.algorithm.defines("train") or (
+            self._built is not None and attributes(self.module) != self._built
+        ):
             self._copy()
         elif self.criterion.own_loss is not self._local.evaluator.criterion.own_loss:
             # A bound loss holds the values that the user's variables had, and a callback may have changed those.

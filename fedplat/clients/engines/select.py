@@ -46,6 +46,8 @@ def choose(
             return replace(earlier, tuning=asdict(replace(tuning, workers=min(tuning.workers, before.workers))))
     if settings.kind == "sequential":
         return Choice("sequential")
+    if local.algorithm.defines("train"):
+        return _sequential(settings, "the client algorithm takes its own steps")
 
     is_cpu, cohort = local.device.type == "cpu", _typical_cohort(local, clients)
     step_flops = cost.sample_flops * np.median([one.batch_size for one in cohort])
@@ -58,12 +60,11 @@ def choose(
     first = _possible(replace(first, **named), local, is_insisted="kernels" in named)
     reason, needs_one_worker = self_check.compare_engines(local, first)
     if reason is not None:
-        if settings.kind == "batched":
-            raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
+        choice = _sequential(settings, reason)
         log.warning("Using the sequential engine, since %s.", reason)
-        return Choice("sequential", reason)
+        return choice
     tuning = replace(first, workers=1) if needs_one_worker else first
-    client_mb = Chunker(local.module, cost, local.settings.moments, tuning).client_bytes(cohort[0]) / 1e6
+    client_mb = Chunker(local.module, cost, local.settings.step_copies, tuning).client_bytes(cohort[0]) / 1e6
     if settings.kind == "auto" and 2 * client_mb * tuning.workers > memory_mb:
         return Choice("sequential", "two of its clients would not fit in engine.memory_mb on each thread")
     if not (settings.tune and is_large):
@@ -76,6 +77,12 @@ def choose(
         if _path(tuning) != _path(first) and self_check.compare_engines(local, tuning)[0] is not None:
             tuning = replace(tuning, kernels=first.kernels, layout=first.layout)
     return Choice("batched", tuning=asdict(tuning))
+
+
+def _sequential(settings: EngineSettings, reason: str) -> Choice:
+    if settings.kind == "batched":
+        raise InputError(f"engine.kind: found 'batched', but {reason}. Use auto or sequential.")
+    return Choice("sequential", reason)
 
 
 def _path(tuning: Tuning) -> tuple[str, str]:

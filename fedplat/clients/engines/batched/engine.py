@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.base import LocalTraining, Offsets, draw_batches, no_offsets
+from fedplat.clients.algorithms.stage import offset_of
+from fedplat.clients.engines.base import LocalTraining, Starts, draw_batches, no_starts
 from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.chunks import Chunker
 from fedplat.clients.engines.batched.function_mode import suited_to_vmap
@@ -42,7 +43,7 @@ class BatchedEngine:
         kernels = native.chosen(tuning.kernels)
         linears = mlp_layers(local) if kernels and tuning.precision == "float32" else None
         self._chunker = Chunker(
-            local.module, cost, local.settings.moments, tuning, bool(linears), local.device.type == "cpu"
+            local.module, cost, local.settings.step_copies, tuning, bool(linears), local.device.type == "cpu"
         )
         self._trainers = queue.SimpleQueue[Trainer | MLPTrainer]()
         self._padding = None if linears else Padding(local)
@@ -55,23 +56,23 @@ class BatchedEngine:
         self._sequential = SequentialEngine(local)
         self._has_warned = False
 
-    def train(self, work: Sequence[Work], weights: Weights, offsets: Offsets = no_offsets) -> Iterator[Updates]:
+    def train(self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts) -> Iterator[Updates]:
         for wave in self._chunker.waves(work, self._padding is None or self._padding.allows(work)):
             if len(wave) == 1 and len(wave[0]) == 1 and not self._chunker.suits_one:
-                yield from self._sequential.train(wave[0], weights, offsets)
+                yield from self._sequential.train(wave[0], weights, starts)
             else:
-                yield from self._train_wave(wave, weights, offsets)
+                yield from self._train_wave(wave, weights, starts)
 
-    def _train_wave(self, wave: Sequence[Sequence[Work]], weights: Weights, offsets: Offsets) -> Iterator[Updates]:
+    def _train_wave(self, wave: Sequence[Sequence[Work]], weights: Weights, starts: Starts) -> Iterator[Updates]:
         local, first = self._local, wave[0][0]
         # They may come from a store that only one thread can read.
-        offset_of = {one.client: offsets(one.client) for chunk in wave for one in chunk}
+        offsets = {one.client: offset_of(local.algorithm, starts(one.client)) for chunk in wave for one in chunk}
 
         def attempt(chunk: Sequence[Work]) -> Updates | Exception:
             trainer = self._trainers.get()
             try:
                 pool, shards = local.shards(chunk)
-                return trainer.train(chunk, pool, draw_batches(local.seed, chunk, shards), weights, offset_of.get)
+                return trainer.train(chunk, pool, draw_batches(local.seed, chunk, shards), weights, offsets)
             except Exception as error:
                 # Its frames hold the memory that may have run out.
                 return error.with_traceback(None) if is_out_of_memory(error) else error
@@ -87,19 +88,19 @@ class BatchedEngine:
             yield done[0] if len(done) == 1 else _joined(done, self._map)
         for chunk, result in zip(wave, results, strict=True):
             if isinstance(result, Exception):
-                yield from self._try_again(chunk, weights, offsets, result)
+                yield from self._try_again(chunk, weights, starts, result)
 
     def _try_again(
-        self, chunk: Sequence[Work], weights: Weights, offsets: Offsets, cause: Exception
+        self, chunk: Sequence[Work], weights: Weights, starts: Starts, cause: Exception
     ) -> Iterator[Updates]:
         if is_out_of_memory(cause) and len(chunk) > 1:
             self._chunker.most_clients = (len(chunk) + 1) // 2
             log.warning("Memory ran out, so a chunk now has at most %d clients.", self._chunker.most_clients)
-            yield from self.train(chunk, weights, offsets)
+            yield from self.train(chunk, weights, starts)
             return
         # Clients that agreed on a branch in the self-check may disagree here. If the fault is the module's own, the
         # sequential engine meets it too, and raises it.
-        yield from self._sequential.train(chunk, weights, offsets)
+        yield from self._sequential.train(chunk, weights, starts)
         if not self._has_warned:
             self._has_warned = True
             log.warning("Some clients are trained one by one, since the batched engine met %s", describe(cause))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.base import Batches, LocalTraining, Offsets
+from fedplat.clients.engines.base import Batches, LocalTraining
 from fedplat.clients.engines.batched.mlp_detect import LinearNames
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.parameters import JoinedDeltas, ParameterDeltas
@@ -55,7 +55,7 @@ class MLPTrainer:
 
     @torch.no_grad()
     def train(
-        self, chunk: Sequence[Work], pool: Samples, batches: Batches, weights: Weights, offsets: Offsets
+        self, chunk: Sequence[Work], pool: Samples, batches: Batches, weights: Weights, offsets: object
     ) -> Updates:
         start, counts = self._layout.views(weights.vector.contiguous()), torch.from_numpy(batches.counts.T.copy())
         is_real = torch.arange(batches.rows.shape[2]) < counts[:, :, None]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedplat.clients.engines.batched.weight_forms import DenseWeight, FactoredWeight, Product, StepRule, factored_rows
 from fedplat.core.updates import DenseDeltas
+from fedplat.core.work import clip_factor
 
 #: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
 _WANTS_GRADIENT = torch.empty(0, requires_grad=True)
@@ -50,7 +51,7 @@ class ChunkParameter:
 
     def linear(self, inputs: Tensor, bias: ChunkParameter | None) -> Tensor:
         """Each client's (rows, features) of `inputs`, times the transpose of its weight, plus its bias."""
-        if self._storage is None and self.push is None and not self._rule.adam:
+        if self._storage is None and self.push is None and not (self._rule.adam or self._rule.is_clipped):
             rows = round(inputs.shape[1] * self._batches)
             if rows <= factored_rows(*self._start.shape):
                 self._storage = FactoredWeight(self._start, self._rule, rows)
@@ -59,9 +60,7 @@ class ChunkParameter:
 
     def step(self, active: int) -> None:
         """Apply what the backward pass left. As in torch.optim, a parameter that it did not reach stays."""
-        gradient = None if self._leaf is None else self._leaf.grad
-        if self.as_bias is not None:
-            gradient = self.as_bias if gradient is None else gradient + self.as_bias
+        gradient = self._autograds()
         if isinstance(self._storage, FactoredWeight) and self._storage.has_room(self.products):
             if self.products:
                 self._storage.step(active, self.products)
@@ -70,6 +69,37 @@ class ChunkParameter:
                 gradient = self.push[:active] if gradient is None else gradient + self.push[:active]
             self._dense().step(active, self.products, gradient)
         self._leaf, self.as_bias, self.products = None, None, []
+
+    def take_gradient(self, active: int, pull: float) -> Tensor | None:
+        """In place of `step`: all that the backward pass left, with the algorithm's terms, for each client."""
+        gradient = self._autograds()
+        if self.products or gradient is not None:
+            dense, lr = self._dense(), self._rule.lr[:active].view(-1, *[1] * self._start.ndim)
+            values = dense.values[:active]
+            whole = torch.zeros_like(values) if gradient is None else gradient.to(values).contiguous().clone()
+            dense.add_products(whole, self.products)
+            if self.push is not None:
+                whole += self.push[:active]
+            gradient = whole.addcmul_(values - self._start, lr, value=-pull) if pull else whole
+        self._leaf, self.as_bias, self.products = None, None, []
+        return gradient
+
+    def _autograds(self) -> Tensor | None:
+        gradient = None if self._leaf is None else self._leaf.grad
+        if self.as_bias is None:
+            return gradient
+        return self.as_bias if gradient is None else gradient + self.as_bias
+
+
+def clipped_step(parameters: Iterable[ChunkParameter], lr: Tensor, pull: float, clip_norm: float) -> None:
+    """Step the first clients, one for each of `lr`, with each one's whole gradient scaled down to `clip_norm`."""
+    taken = ((parameter, parameter.take_gradient(len(lr), pull)) for parameter in parameters)
+    steps = [(parameter, step) for parameter, step in taken if step is not None]
+    squares = sum((step.reshape(len(lr), -1).square().sum(1) for _, step in steps), torch.zeros_like(lr))
+    # These are steps, which have the rate in them.
+    factors = clip_factor(squares.sqrt() / lr.clamp(min=1e-30), clip_norm)
+    for parameter, step in steps:
+        parameter._dense().step(len(lr), [], step.mul_(factors.view(-1, *[1] * (step.ndim - 1))))
 
 
 class _Linear(torch.autograd.Function):

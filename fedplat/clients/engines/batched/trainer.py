@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from fedplat.clients.engines.base import Batches, LocalTraining, Offsets, no_offsets
+from fedplat.clients.engines.base import Batches, LocalTraining
 from fedplat.clients.engines.batched import products
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, PerClient
 from fedplat.clients.engines.batched.function_mode import BatchedMode
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.padding import Padding
-from fedplat.clients.engines.batched.parameters import ChunkParameter, JoinedDeltas
+from fedplat.clients.engines.batched.parameters import ChunkParameter, JoinedDeltas, clipped_step
 from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.batched.weight_forms import StepRule
 from fedplat.clients.engines.replica import Replica
@@ -54,20 +54,23 @@ class Trainer:
         pool: Samples,
         batches: Batches,
         weights: Weights,
-        offsets: Offsets = no_offsets,
+        offsets: Mapping[int, Tensor | None] | None = None,
     ) -> Updates:
         """Train clients that are sorted by their number of steps, most first."""
         local, settings = self._local, self._local.settings
         self._renew()
         lr = weights.vector.new_tensor([one.lr for one in chunk])
-        adam, lr = ((settings, lr), torch.ones_like(lr)) if settings.optimizer == "adam" else (None, lr)
-        rule = StepRule(lr, settings.momentum, settings.weight_decay, local.algorithm.pull, adam, self._kernels)
+        adam, lr = ((settings, lr), torch.ones_like(lr)) if settings.is_adam else (None, lr)
+        pull, is_clipped = local.algorithm.pull, settings.clip_norm is not None
+        rule = StepRule(
+            lr, settings.momentum, settings.coupled_decay, 0.0 if is_clipped else pull, adam, self._kernels, is_clipped
+        )
         widths = batches.counts.max(1).clip(min=local.smallest_batch).tolist()
         start = local.layout.views(weights.vector)
         parameters = {
             id(p): ChunkParameter(start[name], rule, sum(widths) / widths[0]) for name, p in self._parameters.items()
         }
-        if vectors := [vector for one in chunk if (vector := offsets(one.client)) is not None]:
+        if offsets and (vectors := [vector for one in chunk if (vector := offsets[one.client]) is not None]):
             pushes = (torch.stack(vectors) * -lr[:, None]).split(local.layout.sizes, dim=1)
             for parameter, push, shape in zip(parameters.values(), pushes, local.layout.shapes.values(), strict=True):
                 parameter.push = push.reshape(len(chunk), *shape)
@@ -91,6 +94,9 @@ class Trainer:
             inputs, labels = products.take(self._kernels, pool, rows[now].flatten())
             losses[now] = self._backward(step, inputs, labels, shares[now], lr[:active], start)
             with torch.no_grad():
+                if settings.clip_norm is not None:
+                    clipped_step(parameters.values(), lr[:active], pull, settings.clip_norm)
+                    continue
                 # Linear layers go first, since the inputs that they kept may be views of other parameters.
                 for parameter in sorted(parameters.values(), key=lambda p: not p.products):
                     parameter.step(active)

@@ -32,6 +32,8 @@ class StepRule:
     #: Adam's settings and rates. It scales its own steps, so `lr` is then 1.
     adam: tuple[Training, Tensor] | None = None
     kernels: Kernels | None = None
+    #: Whether each step's gradients are formed in full before they are applied, as clipping needs.
+    is_clipped: bool = False
 
     @property
     def shrinks(self) -> bool:
@@ -68,12 +70,8 @@ class DenseWeight:
             if rule.pull:
                 shrink += (values - self._start).mul_(rule.pull)
             target.addcmul_(shrink, rule.lr[:active].view(-1, *[1] * self._start.ndim), value=-1)
-        if len(products) > 2:
-            # A recurrent layer has one for each time step.
-            products = [(torch.cat([own[0] for own in products], 1), torch.cat([own[1] for own in products], 1))]
-        for inputs, errors in products:
-            # The gradient goes straight into the weights, and is never stored.
-            product(rule.kernels, errors.mT, inputs, target)
+        # The gradient goes straight into the weights, and is never stored.
+        self.add_products(target, products)
         if gradient is not None:
             target += gradient
         if rule.momentum:
@@ -84,7 +82,17 @@ class DenseWeight:
             if self._moments is None:
                 self._moments = self.values.new_zeros(2, *self.values.shape)
             step = settings.adam_step(self._moments[0, :active], self._moments[1, :active], target, self._steps)
-            values.addcmul_(step, lr[:active].view(-1, *[1] * self._start.ndim))
+            rates = lr[:active].view(-1, *[1] * self._start.ndim)
+            if settings.decoupled_decay:
+                values *= 1 - rates * settings.decoupled_decay
+            values.addcmul_(step, rates)
+
+    def add_products(self, target: Tensor, products: Sequence[Product]) -> None:
+        if len(products) > 2:
+            # A recurrent layer has one for each time step.
+            products = [(torch.cat([own[0] for own in products], 1), torch.cat([own[1] for own in products], 1))]
+        for inputs, errors in products:
+            product(self._rule.kernels, errors.mT, inputs, target)
 
     def finish(self) -> DenseDeltas:
         return DenseDeltas(self.values.sub_(self._start).reshape(len(self.values), -1))

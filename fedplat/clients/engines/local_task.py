@@ -1,0 +1,118 @@
+"""One client's task on the sequential engine: its batches, and the step that [train] describes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedplat.clients.algorithms.base import Start
+from fedplat.clients.algorithms.stage import offset_of
+from fedplat.clients.engines.base import LocalTraining, draw_batches
+from fedplat.clients.engines.replica import Replica
+from fedplat.core.errors import RunError
+from fedplat.core.weights import Weights, extras_in
+from fedplat.core.work import Work, clip_factor
+from fedplat.models.clone import copy_of
+from fedplat.models.single_sample import forward_single
+
+#: It is given each step's batch size, and passes on those of the steps to take.
+Pacing = Callable[[list[int]], Iterator[int]]
+
+
+class SequentialTask:
+    """A `LocalTask`."""
+
+    def __init__(
+        self, local: LocalTraining, replica: Replica, work: Work, model: Weights, start: Start | None, pace: Pacing
+    ) -> None:
+        self._local, self._replica, self._model, self._pace = local, replica, model, pace
+        self.work, self.module = work, replica.module
+        self.start = start or Start(model.vector, extras_in(model.buffers), {}, local.settings)
+        self._first = local.layout.views(model.vector)
+        offset = offset_of(local.algorithm, start)
+        self._offsets = {} if offset is None else local.layout.views(offset)
+        #: The optimiser's state, by parameter.
+        self._moments: dict[str, Any] = {}
+        #: The batches that have been handed out, and the size of the last.
+        self.steps = self._count = 0
+        self._batches = self._draw()
+
+    def run(self) -> Tensor:
+        """Have the algorithm take its steps. Returns its mean loss, by samples."""
+        losses, total, samples = self._local.algorithm.train(self), self._model.vector.new_zeros(1), 0
+        for loss in losses if isinstance(losses, Iterator) else ():
+            if not (isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)):
+                raise RunError(f"strategy.objective: its train yielded {loss!r:.40}, but a loss is one number.")
+            total += torch.as_tensor(loss).detach().reshape(()) * self._count
+            samples += self._count
+        if not samples:
+            raise RunError("strategy.objective: its train should go through task.batches(), and yield each one's loss.")
+        return total / samples
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self._batches
+
+    def _draw(self) -> Iterator[tuple[Tensor, Tensor]]:
+        pool, shards = self._local.shards([self.work])
+        batches = draw_batches(self._local.seed, [self.work], shards)
+        rows = torch.from_numpy(batches.rows[:, 0])
+        for count in self._pace(batches.counts[:, 0].tolist()):
+            self.steps, self._count = self.steps + 1, count
+            yield pool.take(rows[self.steps - 1, :count])
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = (
+            self.module(inputs) if len(inputs) > 1 else forward_single(self.module, inputs, self._local.smallest_batch)
+        )
+        return outputs
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self._replica.criterion.loss(outputs, labels)
+
+    def frozen(self, vector: Tensor) -> nn.Module:
+        module = copy_of(self._local.module, self._local.device)
+        self._local.layout.write(module, Weights(vector, self._model.buffers))
+        return module.eval().requires_grad_(False)
+
+    def step(self, loss: Tensor) -> None:
+        penalty = self._local.algorithm.penalty(self._replica.parameters, self._first)
+        (loss if penalty is None else loss + penalty).backward()
+        with torch.no_grad():
+            gradients = self._take_gradients()
+            if (most := self._local.settings.clip_norm) is not None and gradients:
+                factor = clip_factor(torch.stack([gradient.norm() for gradient in gradients.values()]).norm(), most)
+                gradients = {name: gradient * factor for name, gradient in gradients.items()}
+            for name, gradient in gradients.items():
+                self._apply(name, gradient)
+
+    def _take_gradients(self) -> dict[str, Tensor]:
+        """With the algorithm's offset and pull. As in torch.optim, a parameter that has no gradient stays."""
+        gradients, pull = {}, self._local.algorithm.pull
+        for name, parameter in self._replica.parameters.items():
+            if parameter.grad is not None:
+                gradient, parameter.grad = parameter.grad.to_dense(), None
+                if self._offsets:
+                    gradient = gradient + self._offsets[name]
+                gradients[name] = gradient + pull * (parameter - self._first[name]) if pull else gradient
+        return gradients
+
+    def _apply(self, name: str, gradient: Tensor) -> None:
+        """The rule of torch.optim's SGD, Adam or AdamW."""
+        settings, parameter, kept = self._local.settings, self._replica.parameters[name], self._moments
+        # A rate past float32's range must diverge like any other, where torch would refuse to convert it.
+        lr = min(self.work.lr, torch.finfo(torch.float32).max)
+        if settings.decoupled_decay:
+            parameter.sub_(parameter * settings.decoupled_decay, alpha=lr)
+        elif settings.weight_decay:
+            gradient = gradient + settings.weight_decay * parameter
+        if settings.momentum:
+            if name in kept:
+                gradient = kept[name].mul_(settings.momentum).add_(gradient)
+            kept[name] = gradient
+        elif settings.is_adam:
+            first, second, step = kept.get(name) or (torch.zeros_like(parameter), torch.zeros_like(parameter), 0)
+            kept[name], gradient = (first, second, step + 1), settings.adam_step(first, second, gradient, step + 1)
+        parameter.sub_(gradient, alpha=lr)
