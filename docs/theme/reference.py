@@ -21,7 +21,7 @@ from pydantic.fields import FieldInfo
 from fedplat.cli.main import app
 from fedplat.config import presets
 from fedplat.config.experiment import SLOTS, Experiment, spelt_out
-from fedplat.core.settings import Slot
+from fedplat.core.settings import Part, Slot
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
@@ -81,7 +81,11 @@ def kinds(slot: Slot[Any]) -> Iterator[str]:
 
 
 def keys(model: type[BaseModel]) -> str:
-    described = {name: field for name, field in model.model_fields.items() if field.description}
+    described = {
+        name: field
+        for name, field in model.model_fields.items()
+        if field.description or (issubclass(model, Part) and name != "kind")
+    }
     rows = [(f"`{name}`", default(field), meaning(field)) for name, field in described.items()]
     return table(["Key", "Default", "Meaning"], rows)
 
@@ -96,7 +100,7 @@ def default(field: FieldInfo) -> str:
 
 
 def meaning(field: FieldInfo) -> str:
-    text = prose(field.description)
+    text = prose(field.description or "")
     if get_origin(field.annotation) is Literal:
         text += "<br>One of " + ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
     return text

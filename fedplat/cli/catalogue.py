@@ -11,7 +11,7 @@ from fedplat.config import presets
 from fedplat.config.experiment import SLOTS, Experiment
 from fedplat.config.merge import flattened
 from fedplat.core.errors import InputError, suggest
-from fedplat.core.settings import NONE, Settings, Slot
+from fedplat.core.settings import NONE, Part, Settings, Slot
 from fedplat.data.labels import Drift
 from fedplat.simulation.fleet import Availability, Change, DeviceClass, Slowdown
 
@@ -51,10 +51,10 @@ def _summary(settings: type[Settings]) -> str:
 
 def _fields(settings: type[Settings]) -> Iterator[str]:
     for name, field in settings.model_fields.items():
-        if field.description:
+        if field.description or (issubclass(settings, Part) and name != "kind"):
             default = "[...]" if name == "devices" else _value(getattr(field.default, "kind", field.default))
             choices = f" ({', '.join(get_args(field.annotation))})" if get_origin(field.annotation) is Literal else ""
-            yield f"{f'{name} = {default}':<27} {field.description}{choices}"
+            yield f"{f'{name} = {default}':<27} {field.description or ''}{choices}".rstrip()
 
 
 def _settings(settings: type[Settings]) -> Iterator[str]:

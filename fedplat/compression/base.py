@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import UserDict
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,17 @@ from fedplat.core.weights import Layout
 Message = bytes | memoryview
 
 
+class _OnTheClient(UserDict[str, NDArray[Any]]):
+    """Stands in for the memory where there is none, since an empty one would let `decode` go wrong in silence."""
+
+    def __init__(self) -> None:
+        pass
+
+    @property
+    def data(self) -> NoReturn:  # type: ignore[override]
+        raise LookupError("context.memory is on the client, and decode runs on the server")
+
+
 @dataclass(frozen=True)
 class CodecContext:
     """What a codec is told about one message."""
@@ -34,7 +46,7 @@ class CodecContext:
     #: When encoding, the longest message that the planner wants. Only a codec that `is_adjustable` is given one.
     budget_bytes: int | None = None
     #: When encoding, the arrays that the codec keeps for this client from task to task. It may change them.
-    memory: dict[str, NDArray[Any]] = field(default_factory=dict)
+    memory: MutableMapping[str, NDArray[Any]] = field(default_factory=_OnTheClient, repr=False)
 
     @property
     def size(self) -> int:
@@ -99,6 +111,10 @@ class Codec(StrategyPart):
         body = self.encode(update.copy(), context)
         if not isinstance(body, bytes):
             raise RunError(f"the codec {self.kind} returned a {type(body).__name__} from encode, and not bytes.")
+        for name, kept in context.memory.items():
+            if not (self.has_memory and isinstance(name, str) and isinstance(kept, np.ndarray)):
+                rule = "It takes NumPy arrays, by name" if self.has_memory else "Its has_memory is false"
+                raise RunError(f"the codec {self.kind} put a {type(kept).__name__} in context.memory. {rule}.")
         message = wire.start(Indexing.OWN) + body
         try:
             return Encoded(message, self.read(message, CodecContext(context.place, context.sizes)))
@@ -136,7 +152,7 @@ class Codec(StrategyPart):
     def expected_bytes(self, size: int) -> int:
         """About how long a task's first message is, for a vector of `size`. By default it encodes a random one."""
         update = seeding.generator(0, "codec").standard_normal(size, np.float32) * np.float32(0.01)
-        return len(self.compress(update, CodecContext(Place(0, 0, 0), [size])).message)
+        return len(self.compress(update, CodecContext(Place(0, 0, 0), [size], memory={})).message)
 
     def upload_bytes(self, layout: Layout) -> int:
         """About how long a task's first upload is, with the buffers that travel beside it."""

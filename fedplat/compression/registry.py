@@ -11,7 +11,22 @@ from fedplat.compression.sparsifiers import Changes, RandK, Sage, TopK
 from fedplat.compression.wire_codec import Dense
 from fedplat.core.settings import Slot
 
-_UPLINK_KINDS = Dense, Fp16, Bf16, TopK, RandK, Qsgd, Sign, Dithered, NestedDithered, Sage, Deft, Micro, ExDyna
-
-CODECS: Slot[Codec] = Slot("strategy.codec", *_UPLINK_KINDS, base=Codec)
+#: The first kind of each is the default. A codec that can compress the model's steps too is listed in both.
+CODECS: Slot[Codec] = Slot(
+    "strategy.codec",
+    Dense,
+    Fp16,
+    Bf16,
+    TopK,
+    RandK,
+    Qsgd,
+    Sign,
+    Dithered,
+    NestedDithered,
+    Sage,
+    Deft,
+    Micro,
+    ExDyna,
+    base=Codec,
+)
 DOWNLINKS: Slot[Codec] = Slot("strategy.downlink", Dense, Changes, TopK, Qsgd, Sign, Dithered, base=Codec)

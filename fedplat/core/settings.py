@@ -19,6 +19,7 @@ from pydantic_core import CoreSchema, PydanticCustomError
 
 from fedplat.core import usercode
 from fedplat.core.errors import InputError, suggest
+from fedplat.core.subclasses import mistakes_in
 
 #: TOML has no null, so this word turns an optional setting off.
 NONE = "none"
@@ -151,6 +152,8 @@ class Slot(Generic[P]):
         if isinstance(table, Part) and type(table) not in self.kinds.values():
             if self.base is None or not isinstance(table, self.base):
                 raise bad_key("", f"found a {type(table).__name__}, which is not a part for this place.")
+            for mistake in mistakes_in(type(table), self.base):
+                raise bad_key("", f"{type(table).__name__} {mistake}.")
             return table.model_copy(update={"kind": f"{type(table).__module__}:{type(table).__name__}"})
         if not isinstance(table, Mapping):
             return table
@@ -177,4 +180,6 @@ class Slot(Generic[P]):
             raise bad_key("kind", f"{reference} should be a subclass of fedplat.parts.{self.base.__name__}.")
         if found.__abstractmethods__:
             raise bad_key("kind", f"{reference} should define {', '.join(sorted(found.__abstractmethods__))}.")
+        for mistake in mistakes_in(found, self.base):
+            raise bad_key("kind", f"{reference} {mistake}.")
         return found

@@ -25,6 +25,14 @@ class StrategyPart(Part):
     #: It sends nothing but the update, and lets no client change another's. Differential privacy relies on that.
     dp_safe: ClassVar[bool] = False
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(
+                f"a part is immutable, so self.{name} cannot be set. A server part keeps its state in context.state, "
+                "a codec in context.memory, and a client algorithm in Finish.keep"
+            )
+        super().__setattr__(name, value)
+
     def for_run(self, rounds: int) -> Self:
         """With the settings filled in that follow from a run's length, so that extending the run keeps them."""
         return self

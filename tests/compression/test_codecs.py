@@ -185,7 +185,7 @@ def test_a_byte_budget_is_met_and_mostly_used(kind, values, most):
     codec, update = codec_of(kind, density=0.5, values=values), normal(50_000)
     assert (
         0.8 * most - 10
-        <= len(codec.compress(update, CodecContext(Place(0, 1, 0), [50_000], budget_bytes=most)).message)
+        <= len(codec.compress(update, CodecContext(Place(0, 1, 0), [50_000], budget_bytes=most, memory={})).message)
         <= most
     )
 

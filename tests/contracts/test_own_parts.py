@@ -1,6 +1,7 @@
 """Users' own codecs, clusterings and client algorithms: simulated, deployed, resumed, and when they are mistaken."""
 
 import copy
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -209,7 +210,7 @@ def test_an_algorithm_keeps_nothing_from_an_update_that_was_not_used(simulate):
 def test_a_clustering_gives_groups_that_disagree_a_model_each(simulate):
     class Halves(parts.Clustering):
         def assign(self, context, cohort):
-            return [7 * (client % 2) for client in cohort]
+            return {client: 7 * (client % 2) for client in sorted(cohort)}
 
     (inputs, _), zeros = clients_of([40])[0], torch.zeros(40, dtype=torch.long)
     clients = [(inputs, zeros + client % 2) for client in range(4)]
@@ -227,6 +228,11 @@ def part(key, base, **methods):
     return {f"strategy.{key}": type("Mine", (base,), methods | {"__module__": __name__})()}
 
 
+def with_setting(key, base, name):
+    with warnings.catch_warnings(action="ignore"):
+        return part(key, base, __annotations__={name: int}, **{name: 1})
+
+
 def finishing(make):
     return part("objective", parts.Algorithm, finish=lambda self, start, delta, work: make(delta))
 
@@ -239,6 +245,13 @@ def finishing(make):
         (codec(decode=lambda s, m, c: np.zeros(3)), r"decodes to the shape \(3,\)"),
         (codec(decode=lambda s, m, c: np.full(c.size, np.nan)), "not finite"),
         (codec(encode=lambda s, u, c: 5 * u.tobytes(), decode=lambda s, m, c: np.zeros(c.size)), "most_bytes"),
+        (codec(encode=lambda s, u, c: c.memory.update(n=1) or u.tobytes()), "put a int in context.memory"),
+        (codec(decode=lambda s, m, c: c.memory.get("mean", 0)), "context.memory is on the client"),
+        (codec(encode=lambda s, u, c: setattr(s, "last", u)), "self.last cannot be set"),
+        (part("objective", parts.Algorithm, pull=lambda self: 1.0), "should have @property above its pull"),
+        (part("objective", parts.Algorithm, finnish=lambda self: None), "never called. Name it 'finish'"),
+        (with_setting("objective", parts.Algorithm, "pull"), "return it from a @property pull"),
+        (with_setting("clustering", OddAndEven, "groups"), "is the name of a method"),
         (codec() | {"privacy.noise": 1.0}, "void the privacy guarantee"),
         (finishing(parts.Finish) | {"privacy.noise": 1.0}, "void the privacy guarantee"),
         (finishing(parts.Finish) | {"strategy.clustering": "similar"}, "works on one model"),
@@ -262,6 +275,15 @@ def test_what_can_be_known_before_the_run_is_refused_then(simulate, settings, me
         (finishing(lambda delta: parts.Finish(delta[:3])), r"its delta has the shape \(3,\)"),
         (finishing(lambda delta: parts.Finish(delta, {"count": 1})), "should be tensors"),
         (finishing(lambda delta: parts.Finish(delta, extras={"x": delta})), "sends the extras"),
+        (
+            part(
+                "objective", parts.Algorithm, finish=lambda s, start, delta, w: parts.Finish(start.vector.add_(delta))
+            ),
+            "its finish changed start.vector in place",
+        ),
+        (part("objective", Drift, offset=lambda s, start: start.extras["tasks"].add_(1)), "changed start.extras"),
+        (part("objective", Drift, merge=lambda *arguments: None), "gives None as its extras"),
+        (part("objective", parts.Objective, penalty=lambda s, weights, start: 0.1), "penalty is a plain number"),
         (part("objective", parts.Algorithm, offset=lambda self, start: 0.5), "its offset is 0.5"),
         (part("clustering", parts.Clustering, assign=lambda s, c, cohort: [0]), "1 clusters to 10 clients"),
         (part("clustering", parts.Clustering, assign=lambda s, c, cohort: "a" * 10), "in 'a'"),

@@ -16,16 +16,24 @@ PAIRS = [
     for one, other in itertools.combinations(KINDS, 2)
     for first, second in itertools.product(KINDS[one], KINDS[other])
 ]
-ASYNCHRONOUS = [("strategy.schedule", kind) for kind in ("buffered", "mixing")]
-TWO_EXCHANGES = [("strategy.codec", kind) for kind in ("nested-dithered", "deft", "micro", "exdyna")]
-REFUSED = set(itertools.product([("strategy.planner", "amble"), *TWO_EXCHANGES], ASYNCHRONOUS))
-CLUSTERINGS = [("strategy.clustering", kind) for kind in KINDS["strategy.clustering"][1:]]
-ONE_MODEL = [
-    ("strategy.objective", "scaffold"),
-    *(("strategy.downlink", kind) for kind in KINDS["strategy.downlink"][1:]),
-]
-REFUSED |= {*itertools.product(ONE_MODEL, CLUSTERINGS), *itertools.product(CLUSTERINGS, ASYNCHRONOUS)}
-REFUSED.add((("strategy.transform", "pufferfish"), ("strategy.clustering", "similar")))
+
+
+def clashes(one, other):
+    """By the traits, so that a new kind needs no entry here."""
+    (key, kind), (other_key, other_kind) = one, other
+    part, other_part = PARTS[key, kind], PARTS[other_key, other_kind]
+    if other_key == "strategy.schedule":
+        return other_part.is_asynchronous and part.needs_cohort and key != "strategy.downlink"
+    if other_key != "strategy.clustering":
+        return False
+    if key == "strategy.downlink":
+        return not part.is_plain and (other_part.has_own_models or other_part.has_edges)
+    needs_one_server = part.needs_one_server or (key == "strategy.objective" and part.defines("extras"))
+    return (part.needs_one_model and other_part.has_own_models) or (needs_one_server and other_part.has_edges)
+
+
+PARTS = {(slot.key, kind): part() for slot in SLOTS for kind, part in slot.kinds.items()}
+REFUSED = {pair for pair in PAIRS if clashes(*pair) or clashes(*reversed(pair))}
 
 
 def mended(parts, kept):
@@ -47,6 +55,15 @@ def strategies():
         pairs, parts = max(covers, key=lambda c: len(c[0] & left.keys()))
         left = {pair: None for pair in left if pair not in pairs}
         yield pytest.param(parts, id="-".join(parts.values()))
+
+
+def test_the_built_in_parts_declare_what_they_need():
+    refused = {(one[1], other[1]) for one, other in REFUSED}
+    cohorts = ("amble", "nested-dithered", "deft", "micro", "exdyna", "balanced", "random", "edges", "similar")
+    assert refused >= set(itertools.product(cohorts, ("buffered", "mixing")))
+    assert refused >= set(itertools.product(("scaffold", "changes"), ("balanced", "random", "edges", "similar")))
+    assert ("pufferfish", "similar") in refused
+    assert refused.isdisjoint({("pufferfish", "edges"), ("proximal", "similar"), ("sage", "buffered")})
 
 
 @pytest.mark.parametrize("pair", sorted(REFUSED))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -58,7 +59,8 @@ class AlgorithmStage(Stage):
     def finish(self, model: Weights, state: State, delta: Tensor, work: Work) -> Finish:
         """The algorithm's, checked, so that a mistake in a user's is named where it is made."""
         start = self.start(model, state)
-        end = self.algorithm.finish(start, delta, work)
+        with unchanged(start, "finish"):
+            end = self.algorithm.finish(start, delta, work)
         if not isinstance(end, Finish):
             raise _mistake(f"its finish returned a {type(end).__name__}, and not a fedplat.parts.Finish")
         if end.extras.keys() != start.extras.keys():
@@ -66,6 +68,8 @@ class AlgorithmStage(Stage):
         return Finish(_like(delta, end.delta, "its delta"), end.keep, self.checked_extras(start.extras, end.extras))
 
     def checked_extras(self, like: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if not isinstance(found, Mapping):
+            raise _mistake(f"it gives {found!r:.40} as its extras, which should be a dict of tensors")
         return {name: _like(tensor, found.get(name), f"its extra {name!r}") for name, tensor in like.items()}
 
     def _with_next(self, state: State, keep: Mapping[str, Tensor]) -> State:
@@ -77,12 +81,24 @@ class AlgorithmStage(Stage):
         return with_entries_under(_NEXT, {name: array for name, array in state.items() if name != _TRAINED}, arrays)
 
 
+@contextmanager
+def unchanged(start: Start, method: str) -> Iterator[None]:
+    """All clients share the model and the extras. PyTorch counts each tensor's changes, so this costs nothing."""
+    shared = {"vector": start.vector} | {f"extras[{name!r}]": extra for name, extra in start.extras.items()}
+    versions = [tensor._version for tensor in shared.values()]
+    yield
+    for (name, tensor), version in zip(shared.items(), versions, strict=True):
+        if tensor._version != version:
+            raise _mistake(f"its {method} changed start.{name} in place, which all clients share. Make a new tensor")
+
+
 @torch.no_grad()
 def offset_of(algorithm: Algorithm, start: Start | None) -> Tensor | None:
     """The algorithm's, checked. If it defines the method, every client has one."""
     if start is None or not algorithm.defines("offset"):
         return None
-    offset = algorithm.offset(start)
+    with unchanged(start, "offset"):
+        offset = algorithm.offset(start)
     return torch.zeros_like(start.vector) if offset is None else _like(start.vector, offset, "its offset")
 
 

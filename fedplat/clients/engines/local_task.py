@@ -79,6 +79,8 @@ class SequentialTask:
 
     def step(self, loss: Tensor) -> None:
         penalty = self._local.algorithm.penalty(self._replica.parameters, self._first)
+        if isinstance(penalty, int | float) and penalty:
+            raise RunError("strategy.objective: its penalty is a plain number, which has no gradient. Return a tensor.")
         (loss if penalty is None else loss + penalty).backward()
         with torch.no_grad():
             gradients = self._take_gradients()

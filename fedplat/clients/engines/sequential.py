@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fedplat.clients.algorithms.base import Start
+from fedplat.clients.algorithms.stage import unchanged
 from fedplat.clients.engines.base import LocalTraining, Starts, no_starts
 from fedplat.clients.engines.local_task import Pacing, SequentialTask
 from fedplat.clients.engines.replica import Replica
@@ -49,7 +50,8 @@ class SequentialEngine:
         # Buffers that are not saved do not travel, so each task finds them as the module was built.
         local.layout.write(self.module, Weights(weights.vector, self._first_buffers | weights.buffers))
         task = SequentialTask(local, self._replica, work, weights, start, self.pace)
-        loss = task.run()
+        with unchanged(task.start, "train"):
+            loss = task.run()
         trained = local.layout.read(self.module)
         return Updates(
             [replace(work, steps=task.steps)],

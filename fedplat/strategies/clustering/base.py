@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -92,8 +92,8 @@ class Clustering(StrategyPart):
         return {}
 
     @abstractmethod
-    def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int]:
-        """The cluster of each client of `cohort`, in its order, as a number from 0."""
+    def assign(self, context: ClusterContext, cohort: Sequence[int]) -> Sequence[int] | Mapping[int, int]:
+        """The cluster of each client of `cohort`, as a number from 0: in its order, or as a dict by client."""
 
     def observe_updates(self, context: ClusterContext, group: Group, updates: Updates) -> Sequence[bool] | None:
         """Learn from a chunk of a group's updates. To leave some of them out, say for each whether it is used."""
@@ -125,7 +125,12 @@ class Clustering(StrategyPart):
 
     def members(self, context: ClusterContext, cohort: Sequence[int]) -> dict[int, list[int]]:
         """What `assign` gives, checked, and by cluster."""
-        owners = list(self.assign(context, cohort)) if cohort else []
+        assigned = self.assign(context, cohort) if cohort else []
+        if not isinstance(assigned, Iterable):
+            raise RunError(
+                f"strategy.clustering returned {assigned!r:.40} from assign, and not a cluster for each client."
+            )
+        owners = [assigned.get(client) for client in cohort] if isinstance(assigned, Mapping) else list(assigned)
         if len(owners) != len(cohort):
             raise RunError(f"strategy.clustering assigned {len(owners)} clusters to {len(cohort)} clients.")
         members: dict[int, list[int]] = {}

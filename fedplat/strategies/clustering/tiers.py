@@ -29,7 +29,7 @@ class Tiers(Clustering):
         return [Group(cohort, len(edges), edges=edges)]
 
     def cluster_of(self, context: ClusterContext, client: int) -> int | None:
-        return self.assign(context, [client])[0] if self.is_fixed_tree else None
+        return next(iter(self.members(context, [client]))) if self.is_fixed_tree else None
 
     def edge_of(self, client: int, clients: int) -> int:
         """In a fixed tree that no real connections decide, the clients are divided evenly, in order."""
