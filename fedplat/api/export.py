@@ -46,7 +46,7 @@ def _inputs(preprocessing: Preprocessing, count: int) -> Tensor:
     shape, generator = (count, *preprocessing.input_shape), torch.Generator().manual_seed(count)
     if preprocessing.input_type == "float32":
         return (torch.rand if preprocessing.full_scale else torch.randn)(shape, generator=generator)
-    # Where the inputs are not the classes' loaded tokens, only 0 and 1 are sure to be in range.
+    # Unless the inputs are tokens, only 0 and 1 are sure to be in range.
     tokens = preprocessing.outputs if preprocessing.task == "next-token" else 2
     return torch.randint(tokens, shape, generator=generator).to(getattr(torch, preprocessing.input_type))
 
@@ -102,7 +102,7 @@ def export_checked(
                 found = reference.run(None, {"inputs": inputs.numpy()})[0].reshape(expected.shape)
                 gaps.append(float(np.abs(found - expected).max() / max(1.0, np.abs(expected).max())))
     except Exception as error:
-        raise InputError(f"model: it cannot be export_checked to ONNX and checked: {describe(error)}") from error
+        raise InputError(f"model: it cannot be exported to ONNX and checked: {describe(error)}") from error
     if not all(gap <= _TOLERANCE for gap in gaps):
         raise InputError(
             f"model: as ONNX its outputs differ from PyTorch's by {max(gaps):.2g}, so nothing was written. Its forward "
