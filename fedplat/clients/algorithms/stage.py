@@ -92,12 +92,11 @@ def unchanged(start: Start, method: str) -> Iterator[None]:
             raise _mistake(f"its {method} changed start.{name} in place, which all clients share. Make a new tensor")
 
 
-@torch.no_grad()
 def offset_of(algorithm: Algorithm, start: Start | None) -> Tensor | None:
     """The algorithm's, checked. If it defines the method, every client has one."""
     if start is None or not algorithm.defines("offset"):
         return None
-    with unchanged(start, "offset"):
+    with unchanged(start, "offset"), torch.no_grad():
         offset = algorithm.offset(start)
     return torch.zeros_like(start.vector) if offset is None else _like(start.vector, offset, "its offset")
 
