@@ -12,6 +12,7 @@ nav:
       - guides/experiments.md
       - guides/data.md
       - guides/models.md
+      - guides/pretrained.md
       - guides/python.md
       - guides/fleets.md
       - guides/strategies.md

@@ -18,7 +18,9 @@ from fedplat.core.errors import InputError, describe
 from fedplat.core.files import PathLike, check_new, file_in, user_path, write_new
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.models.cost import plain_attention
-from fedplat.reports.run import Run
+from fedplat.models.hugging_face import saving
+from fedplat.models.hugging_face.network import TextModel
+from fedplat.models.registry import HuggingFace
 from fedplat.runner.prepare import PassedModel
 from fedplat.runner.trained_model import RunLike, trained
 
@@ -38,6 +40,8 @@ def export(
 
     It is written only if ONNX's reference implementation gives PyTorch's outputs, at two other batch sizes than it was
     traced with. `out` is by default `model.onnx` in the run folder, and must not exist.
+
+    A pretrained model is written as a folder that peft or transformers loads, by default `model` in the run folder.
     """
     return export_checked(run, out, model, cluster)[0]
 
@@ -70,12 +74,14 @@ def export_checked(
     run: RunLike, out: PathLike | None, model: PassedModel | None, cluster: int | None
 ) -> tuple[Path, float]:
     """The file, and the largest difference that was found."""
-    extras.require("export", "onnx", "onnx")
-    folder = run.path if isinstance(run, Run) else user_path(run)
-    name = "model.onnx" if cluster is None else f"cluster-{cluster}.onnx"
-    path = file_in(folder if out is None else user_path(out), name)
-    check_new(path)
     loaded, traced = trained(run, model, cluster, []), io.BytesIO()
+    name = "model" if cluster is None else f"cluster-{cluster}"
+    if isinstance(settings := loaded.experiment.model, HuggingFace) and isinstance(loaded.module, TextModel):
+        path = loaded.folder / name if out is None else user_path(out)
+        return path, saving.save(loaded.module, settings.files, loaded.known, path)
+    extras.require("export", "onnx", "onnx")
+    path = file_in(loaded.folder if out is None else user_path(out), f"{name}.onnx")
+    check_new(path)
 
     # ONNX Runtime would be faster, but it sends telemetry.
     import onnx

@@ -21,7 +21,9 @@ from fedplat.data.blocks import Block, names_of
 from fedplat.data.federated import Samples
 from fedplat.data.file_sources import Files
 from fedplat.data.pools import as_array, prepare_samples
-from fedplat.data.preprocessing import Preprocessing
+from fedplat.data.preprocessing import LoadOptions, Preprocessing
+from fedplat.data.python_texts import text_block
+from fedplat.data.readers.text import Text
 from fedplat.data.site_data import site_blocks
 from fedplat.data.tables.source import Table
 from fedplat.models import evaluation
@@ -108,15 +110,18 @@ def predict(
 
 def _samples(loaded: Trained, data: Any, labelled: bool) -> tuple[Samples, list[str]]:
     source, frames = loaded.experiment.data, sys.modules.get("pandas")
-    if isinstance(source, Table) and frames and isinstance(data, frames.DataFrame):
-        return _from_frame(source, data, loaded.known, labelled), []
+    reading, is_frame = loaded.experiment.reading, frames and isinstance(data, frames.DataFrame)
+    if is_frame and (isinstance(source, Table) or (isinstance(source, Text) and source.text_column)):
+        return _from_frame(source, data, loaded.known, labelled, reading), []
+    if texts := text_block("data", data, reading.tokenizer, known=loaded.known, labelled=labelled):
+        return prepare_samples([texts], loaded.known, labelled), []
     if isinstance(data, str | os.PathLike):
         if not (path := user_path(data)).exists():
             raise InputError(f"there is no file or folder {path}.")
         if migrations.first_release(loaded.folder) == migrations.FIRST:
             source = migrations.with_encoding_then(loaded.experiment, place=path).data
         if isinstance(source, Files):
-            return source.new_samples(path, loaded.known, labelled, True)
+            return source.new_samples(path, loaded.known, labelled, True, reading)
     elif isinstance(source, Table):
         raise InputError("data: the run's data was a table, so give a file, a folder of them, or a pandas frame.")
     if isinstance(data, torch.Tensor | np.ndarray) or (frames and isinstance(data, frames.DataFrame)):
@@ -135,7 +140,9 @@ class _FramePath(type(Path())):  # type: ignore[misc]
         return self.name  # type: ignore[no-any-return]
 
 
-def _from_frame(table: Table, frame: pd.DataFrame, known: Preprocessing, labelled: bool) -> Samples:
+def _from_frame(
+    table: Table | Text, frame: pd.DataFrame, known: Preprocessing, labelled: bool, reading: LoadOptions
+) -> Samples:
     """By way of a file, so that it is read by the same rules."""
     names, count = list(map(str, frame.columns)), len(frame.columns)
     if table.names is not None and names == list(map(str, range(count))):
@@ -152,4 +159,4 @@ def _from_frame(table: Table, frame: pd.DataFrame, known: Preprocessing, labelle
         path = _FramePath(scratch, "the frame")
         with path.open("wb") as file:
             frame.astype(words).to_parquet(file, index=False)
-        return table.new_samples(path, known, labelled, True)[0]
+        return table.new_samples(path, known, labelled, True, reading)[0]

@@ -205,7 +205,8 @@ def _clients(emulate: bool, start: RunStart, link: SuperLink) -> Iterator[Check]
     # Each client reads the whole data set before it keeps its share.
     data_bytes, batch_bytes = 2 * pool.inputs.nbytes, cost.sample_bytes * experiment.train.batch_size
     server_bytes = 3 * cost.stored_bytes * min(experiment.strategy.schedule.cohort_size(experiment.wanted), count)
-    launcher.check_room(count, data_bytes + batch_bytes + _MODEL_COPIES * cost.stored_bytes + server_bytes / count)
+    model_bytes = _MODEL_COPIES * cost.stored_bytes + cost.shared_bytes
+    launcher.check_room(count, data_bytes + batch_bytes + model_bytes + server_bytes / count)
     home.mkdir(exist_ok=True)
     folders.store_experiment(home, for_clients(experiment))
     file, tiers = str(home / run_format.EXPERIMENT), experiment.strategy.clustering

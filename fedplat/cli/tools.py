@@ -75,10 +75,13 @@ def predict(
 
 def export(
     run: RunFolder,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default model.onnx in the run's folder.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="By default model.onnx, or the folder model, in the run's folder."),
+    ] = None,
     cluster: Cluster = None,
 ) -> None:
-    """Write a finished run's model as ONNX, checked against PyTorch."""
+    """Write a finished run's model as ONNX, or a pretrained one in Hugging Face's format, and check it."""
     from fedplat.api.export import export_checked
 
     path, gap = export_checked(run, out, None, cluster)

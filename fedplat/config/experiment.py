@@ -127,7 +127,7 @@ class Experiment(Settings):
 
     @property
     def reading(self) -> LoadOptions:
-        return LoadOptions(self.task.kind, self.evaluate.holdout, self.deploy.min_rows)
+        return LoadOptions(self.task.kind, self.evaluate.holdout, self.deploy.min_rows, self.model.own_tokenizer)
 
     @property
     def wanted(self) -> int:

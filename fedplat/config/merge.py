@@ -13,7 +13,7 @@ import numpy as np
 from fedplat.config.experiment import SLOTS
 from fedplat.config.tags import keys_with
 from fedplat.config.toml_files import Table, dotted
-from fedplat.core import usercode
+from fedplat.core import hub_names, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.settings import NONE, Tag
 from fedplat.simulation.fleet import FLEET_WIDE
@@ -73,6 +73,8 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
 
 def _anchored(text: str, folder: Path, key: str) -> str:
     try:
+        if key == "model.kind" and hub_names.is_pretrained(text):
+            return hub_names.relocate(text, folder)
         if key in keys_with(Tag.CODE):
             return usercode.relocate(text, folder)
         if (key in keys_with(Tag.INPUT_PATH) and text != NONE) or (key in _PRESET_KEYS and is_path(text)):
@@ -98,6 +100,8 @@ def overlay(base: Table, layer: Table, key: str = "") -> Table:
 
 def _kept_across_kinds(base: Table, key: str, kind: object) -> Table:
     """The settings that both kinds inherit from one class, such as `clients`. A path is of one data set only."""
+    if hub_names.is_pretrained(base["kind"]) and hub_names.is_pretrained(kind):
+        return {name: value for name, value in base.items() if name != "revision"}
     old, new = (SLOTS[key].kinds.get(str(name), object) for name in (base["kind"], kind))
     shared = getattr(next(parent for parent in old.__mro__ if issubclass(new, parent)), "model_fields", ())
     kept = (set(shared) & set(getattr(new, "model_fields", ()))) - {"kind", "path", "test_path"}

@@ -49,7 +49,9 @@ class Files(Divided):
         return self.test_path is not None
 
     @abstractmethod
-    def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
+    def new_samples(
+        self, path: Path, known: Preprocessing, labelled: bool, is_test: bool, options: LoadOptions = LoadOptions()
+    ) -> tuple[Samples, list[str]]:
         """Other files of this kind, as a model with that preprocessing takes them, and any name for each sample."""
 
 
@@ -85,12 +87,13 @@ class Arrays(Files):
     full_scale: ClassVar[float | None] = None
 
     @abstractmethod
-    def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
+    def blocks(self, path: Path, options: LoadOptions, *, is_test: bool = False) -> Iterator[Block]:
         """The samples there. Those with no owner's name are for the partition to divide."""
 
     def load(self, seed: int, options: LoadOptions = LoadOptions()) -> PartitionedData:
         train, test = self.parts()
-        data = self._pooled(self.blocks(train), None if test is None else self.blocks(test, is_test=True), options)
+        held_out = None if test is None else self.blocks(test, options, is_test=True)
+        data = self._pooled(self.blocks(train, options), held_out, options)
         return self.divided(data.pool, data.preprocessing, data.test, seed) if list(data.names) == [""] else data
 
     def _pooled(self, train: Iterable[Block], test: Iterable[Block] | None, options: LoadOptions) -> PartitionedData:
@@ -105,8 +108,10 @@ class Arrays(Files):
                 f"data.path: the server cannot read {self.path or 'any data'}, and needs some samples of every class "
                 "to size the model. Give it --test-data."
             )
-        data = self._pooled(self.blocks(test, is_test=True), None, options)
+        data = self._pooled(self.blocks(test, options, is_test=True), None, options)
         return data.preprocessing, data.pool
 
-    def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
-        return pools.prepare_samples(self.blocks(path, is_test=is_test), known, labelled, self.memory_mb), []
+    def new_samples(
+        self, path: Path, known: Preprocessing, labelled: bool, is_test: bool, options: LoadOptions = LoadOptions()
+    ) -> tuple[Samples, list[str]]:
+        return pools.prepare_samples(self.blocks(path, options, is_test=is_test), known, labelled, self.memory_mb), []

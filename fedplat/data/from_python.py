@@ -17,6 +17,7 @@ from fedplat.data.federated import PartitionedData
 from fedplat.data.memmap import Array
 from fedplat.data.pools import as_array, pool_blocks
 from fedplat.data.preprocessing import LoadOptions
+from fedplat.data.python_texts import text_block
 
 ClientData = tuple[Any, Any] | Dataset[Any]
 Clients = Iterable[ClientData] | Mapping[Any, ClientData]
@@ -49,8 +50,9 @@ def gather(
     memory_mb: float | None = None,
 ) -> PartitionedData:
     """Copy the clients' data into one pool. An iterator of clients is read one at a time."""
-    blocks = (block_of(f"data[{key!r}]", entry, repr(key).strip("'")) for key, entry in _each_client(clients))
-    held_out = None if test is None else (block_of("test_data", entry) for entry in [test])
+    entries = _each_client(clients)
+    blocks = (block_of(f"data[{key!r}]", entry, repr(key).strip("'"), options) for key, entry in entries)
+    held_out = None if test is None else (block_of("test_data", entry, "", options) for entry in [test])
     first = next(iter(clients.values()), None) if isinstance(clients, Mapping) else clients
     classes = classes or hugging_face.class_names(first)
     # A Dataset may draw random augmentations. They are drawn once, here, from the experiment's seed.
@@ -58,7 +60,9 @@ def gather(
         return pool_blocks(blocks, held_out, options, classes=classes, memory_mb=memory_mb)
 
 
-def block_of(place: str, entry: Any, owner: str = "") -> Block:
+def block_of(place: str, entry: Any, owner: str = "", options: LoadOptions = LoadOptions()) -> Block:
+    if texts := text_block(place, entry, options.tokenizer, owner):
+        return texts
     if hugging_face.is_plain_table(entry):
         return Block(place, *hugging_face.arrays(place, entry), owner)
     if isinstance(entry, TensorDataset) and type(entry) is TensorDataset:

@@ -14,7 +14,8 @@ from fedplat.core.names import natural
 from fedplat.data.blocks import Block, Names
 from fedplat.data.federated import PartitionedData, Samples, preprocessing_of
 from fedplat.data.memmap import Array, Store
-from fedplat.data.preprocessing import MOST_CLASSES, PADDING, LoadOptions, Preprocessing, TaskKind
+from fedplat.data.preprocessing import MOST_CLASSES, LoadOptions, Preprocessing, TaskKind
+from fedplat.data.tokenizers import PADDING
 
 
 def _checked(block: Block) -> Block:

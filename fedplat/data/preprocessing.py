@@ -11,11 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedplat.core.errors import InputError, printable, unreadable
 from fedplat.core.run_format import check_format
+from fedplat.data.tokenizers import ModelTokenizer
 
 FORMAT = 1
 TaskKind = Literal["classification", "regression", "next-token"]
-#: A next-token label that stands for nothing, past the end of a text.
-PADDING = -100
 MOST_CLASSES = 10**6
 Size = Annotated[int, Field(ge=1, le=10**8)]
 
@@ -28,6 +27,8 @@ class LoadOptions:
     holdout: float = 0.0
     #: How many rows must stand behind what a real site sends.
     min_rows: int = 1
+    #: That of a pretrained model.
+    tokenizer: ModelTokenizer | None = None
 
 
 class _Stored(BaseModel):

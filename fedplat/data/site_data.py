@@ -18,11 +18,13 @@ from fedplat.data.readers import idx, npz
 SiteData = ClientData | PathLike
 
 
-def site_blocks(name: str, given: SiteData, seed: int, *, test: bool) -> Iterator[Block]:
+def site_blocks(
+    name: str, given: SiteData, seed: int, options: LoadOptions = LoadOptions(), *, test: bool
+) -> Iterator[Block]:
     """From Python, an .npz file, or a folder of IDX files, of which it reads the training pair or the `test` pair."""
     if not isinstance(given, str | os.PathLike):
         with seeding.seeded_torch(seed, "data"):
-            block = block_of(name, given)
+            block = block_of(name, given, "", options)
         yield block
     elif (path := user_path(given)).is_dir():
         images, labels = idx.read_set(path, test=test)
@@ -36,7 +38,11 @@ def site_blocks(name: str, given: SiteData, seed: int, *, test: bool) -> Iterato
 def load_site_data(name: str, given: SiteData, seed: int, options: LoadOptions, *, test: bool) -> PartitionedData:
     """As one client's data. From a file, bytes are pixels."""
     full_scale = 255 if isinstance(given, str | os.PathLike) else None
-    data = pool_blocks(site_blocks(name, given, seed, test=test), None, options, full_scale=full_scale)
-    if any(label != str(number) for number, label in enumerate(data.class_names)):
-        raise InputError(f"{name}: its labels are words, which others would number otherwise. Use data.kind = 'npz'.")
+    data = pool_blocks(site_blocks(name, given, seed, options, test=test), None, options, full_scale=full_scale)
+    is_numbered = all(label == str(number) for number, label in enumerate(data.class_names))
+    if data.preprocessing.task == "classification" and not is_numbered:
+        advice = (
+            "Give class numbers, or a file of data.kind = 'text'." if options.tokenizer else "Use data.kind = 'npz'."
+        )
+        raise InputError(f"{name}: its labels are words, which others would number otherwise. {advice}")
     return data

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fedplat.core.errors import JobRefused, printable
+from fedplat.core.hub_names import is_pretrained
 from fedplat.core.settings import PASSED
 from fedplat.deployment.job import JobSpec, PrivacyOffer
 from fedplat.strategies.privacy import Privacy
@@ -45,11 +46,13 @@ class Policy:
     def _differences(self, job: JobSpec) -> list[str]:
         ours, theirs = self.own.settings, job.settings
         # A module from Python is compared by its layers.
-        is_passed = PASSED in (ours.get("model.kind"), theirs.get("model.kind"))
+        is_passed = PASSED in (kinds := (ours.get("model.kind"), theirs.get("model.kind")))
+        # A pretrained model is compared by its weights and its tokenizer, so a site's copy may have any name.
+        places = ("model.kind", "model.revision") if all(map(is_pretrained, kinds)) else ()
         return [
             f"{key} = {value!r} where the server has {printable(repr(theirs[key]), 60)}"
             for key, value in ours.items()
-            if theirs.get(key, value) != value and not (is_passed and key.startswith("model."))
+            if theirs.get(key, value) != value and key not in places and not (is_passed and key.startswith("model."))
         ]
 
     def _shortfall(self, offered: PrivacyOffer | None) -> str | None:

@@ -42,7 +42,10 @@ def difference(ours: ModelSignature, theirs: ModelSignature) -> str | None:
     if theirs.input_shape != ours.input_shape:
         shape = printable(str(tuple(theirs.input_shape)), 60)
         return f"its samples have the shape {shape}, and the server's {tuple(ours.input_shape)}"
-    if theirs.structure != ours.structure:
+    (layers, *origin), (their_layers, *their_origin) = ours.structure.split(" "), theirs.structure.split(" ")
+    for name in (word.partition("=")[0] for word in origin if their_origin and word not in their_origin):
+        return f"its copy of the pretrained model differs from the server's in its {name}. Give both the same files"
+    if (their_layers, their_origin) != (layers, origin):
         return (
             f"its model has other layers than the server's, with {theirs.parameters:,} trainable parameters against "
             f"{ours.parameters:,}. Give both the same code"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+from collections.abc import Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from fedplat.core.errors import InputError
 from fedplat.core.weights import FROZEN
+from fedplat.models import frozen
 
 #: Marks a layer that the user put in eval() while the rest of the module trains.
 _STAYS_IN_EVAL = "_fedplat_stays_in_eval"
@@ -23,7 +25,8 @@ _DEEPEST, _MOST_ITEMS, _MOST_VALUES = 4, 1000, 10**5
 
 def first_copy(module: nn.Module) -> nn.Module:
     """The first copy of a user's module. Layers in eval() stay so in training, unless the whole module is in eval()."""
-    own = _deep_copy(module)
+    own = _deep_copy(module, shared := frozen.stand_ins(module))
+    frozen.share(own, shared)
     if any(layer.training for layer in own.modules()):
         for layer in own.modules():
             if not layer.training:
@@ -33,16 +36,16 @@ def first_copy(module: nn.Module) -> nn.Module:
 
 
 def copy_of(module: nn.Module, device: torch.device | str = "cpu", *, training: bool = True) -> nn.Module:
-    own = _deep_copy(module)
-    own.to(device)
+    own = _deep_copy(module, {})
+    frozen.move(own, device)
     _set_mode(own, training)
     return own
 
 
-def _deep_copy(module: nn.Module) -> nn.Module:
+def _deep_copy(module: nn.Module, stand_ins: Mapping[int, Tensor]) -> nn.Module:
     # deepcopy alone refuses a tensor with a history, as pruning, weight_norm or an earlier forward pass
     # leave behind, and a lazy layer's buffers.
-    replacements: dict[int, Any] = {}
+    replacements: dict[int, Any] = dict(stand_ins)
     for layer in module.modules():
         for value in (*vars(layer).values(), *layer.buffers(recurse=False)):
             if isinstance(value, nn.UninitializedBuffer):
@@ -114,9 +117,10 @@ def attributes(module: nn.Module, *, tensors: bool = True) -> list[object]:
 
 
 def structure(module: nn.Module) -> str:
-    """A hash of the layers and shapes, and not of the values."""
+    """A hash of the layers and shapes, and not of the values. Those of a pretrained model's files follow, as words."""
     layers = [(name, type(layer).__name__) for name, layer in module.named_modules()]
     tensors = [
         (name, tuple(t.shape), t.requires_grad) for name, t in (*module.named_parameters(), *module.named_buffers())
     ]
-    return hashlib.sha256(repr((layers, tensors)).encode()).hexdigest()
+    origin = (f"{name}={digest}" for name, digest in frozen.origin_of(module).items())
+    return " ".join([hashlib.sha256(repr((layers, tensors)).encode()).hexdigest(), *origin])

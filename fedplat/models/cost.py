@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ from torch.utils.flop_counter import flop_registry
 from fedplat.core import seeding
 from fedplat.core.dispatch_mode import Watcher
 from fedplat.models.clone import copy_of
+from fedplat.models.frozen import shared_bytes
 
-_SCORING_BYTES = 16e6
+#: A batch to score should stay in the cache, and must not fill the memory.
+_SCORING_BYTES, _MOST_SCORING_BYTES = 16e6, 512e6
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,25 @@ class ModelCost:
     stored_bytes: int
     sample_flops: float
     sample_bytes: float
+    #: Frozen weights that a process holds once, however many copies of the module it has.
+    shared_bytes: int = 0
 
     @property
     def scoring_batch(self) -> int:
-        return min(max(int(_SCORING_BYTES / self.sample_bytes), 32), 2000)
+        least = min(max(int(_MOST_SCORING_BYTES / self.sample_bytes), 4), 32)
+        return min(max(int(_SCORING_BYTES / self.sample_bytes), least), 2000)
 
     def resident_bytes(self, moments: int) -> int:
         """Memory for the module, its gradient, the weights that a task began from, and the optimiser."""
-        return self.stored_bytes + 4 * self.trainable * (2 + moments)
+        return self.shared_bytes + self.stored_bytes + 4 * self.trainable * (2 + moments)
+
+
+class Trimming(nn.Module, ABC):
+    """A module that drops its inputs' padding, so that its cost depends on their values."""
+
+    @abstractmethod
+    def costliest(self, inputs: Tensor) -> Tensor:
+        """Inputs of the same shape, with no padding."""
 
 
 class FlopCount(Watcher):
@@ -89,6 +103,7 @@ def _count(module: nn.Module, inputs: Tensor) -> tuple[int, int]:
 def measure(module: nn.Module, inputs: Tensor) -> ModelCost:
     """Count on the CPU, at two batch sizes, so that what does not grow with the batch cancels."""
     module, inputs = copy_of(module), inputs.cpu()
+    inputs = module.costliest(inputs) if isinstance(module, Trimming) else inputs
     (flops_2, bytes_2), (flops_4, bytes_4) = _count(module, inputs[:2]), _count(module, inputs[:4])
     return ModelCost(
         trainable=sum(p.numel() for p in module.parameters() if p.requires_grad),
@@ -96,4 +111,5 @@ def measure(module: nn.Module, inputs: Tensor) -> ModelCost:
         sample_flops=max(flops_4 - flops_2, 0) / 2,
         # Each kept activation has a gradient of its own size.
         sample_bytes=2 * max((bytes_4 - bytes_2) / 2, inputs[0].nbytes),
+        shared_bytes=shared_bytes(module),
     )

@@ -14,6 +14,7 @@ from torch import nn
 from fedplat.core import run_format
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.weights import FROZEN
+from fedplat.models.frozen import shared_in
 
 
 def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> set[str]:
@@ -48,6 +49,12 @@ def load_weights(module: nn.Module, path: Path, fresh: Sequence[str]) -> None:
     """From a file or a run folder. Entries that match `fresh` keep the values that they were built with."""
     file = path / run_format.MODEL if path.is_dir() else path
     saved = _read_state_dict(file)
+    for name, own in shared_in(module).items():
+        if name in saved and not torch.equal(saved[name].to(own), own):
+            raise InputError(
+                f"train.start_from: {file} has other values for {name!r}, which is frozen and is never copied. Load "
+                "them into the model before you pass it."
+            )
     entries = {name: value for name, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
     wanted = entries.keys() - _matching("fresh", fresh, entries)
     # A file may hold a tied tensor under only one of its names.

@@ -5,11 +5,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
-from fedplat.core import usercode
+from fedplat.core import hub_names, usercode
 from fedplat.core.errors import InputError
-from fedplat.core.settings import PASSED, Part, Slot
+from fedplat.core.settings import PASSED, Part, Slot, bad_key
+from fedplat.data.hub import ModelFiles
+from fedplat.data.tokenizers import ModelTokenizer
+from fedplat.models.hugging_face.settings import Lora
 
 if TYPE_CHECKING:
     from torch import nn
@@ -19,6 +22,11 @@ class Model(Part):
     @abstractmethod
     def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
         """A fresh module for inputs of `input_shape`, which leaves out the batch dimension."""
+
+    @property
+    def own_tokenizer(self) -> ModelTokenizer | None:
+        """What texts must be read with, for a model that brings its own."""
+        return None
 
 
 class Linear(Model):
@@ -92,6 +100,39 @@ class Lstm(Model):
         return TokenLstm(classes, self.embedding, self.hidden, self.layers, last_only=task != "next-token")
 
 
+class HuggingFace(Model):
+    """A pretrained model of text. NAME is its name on the Hugging Face Hub, or its folder."""
+
+    kind: str = f"{hub_names.PREFIX}NAME"
+    revision: str | None = Field(None, min_length=1, description="a commit, tag or branch on the Hub; none: main")
+    lora: Lora | None = Field(None, description="train only this adapter and the head; none: the whole model")
+    length: int | None = Field(
+        None,
+        ge=2,
+        le=10**5,
+        description="tokens in a sample of texts from Python, which have no data.length; none: 128",
+    )
+
+    @model_validator(mode="after")
+    def _is_named(self) -> HuggingFace:
+        if not self.files.name.strip():
+            raise bad_key("kind", f"found {self.kind!r}. Add a name or a folder, as in 'hf:distilbert/distilgpt2'.")
+        return self
+
+    @property
+    def files(self) -> ModelFiles:
+        return ModelFiles(self.kind, self.revision)
+
+    @property
+    def own_tokenizer(self) -> ModelTokenizer:
+        return ModelTokenizer(self.files, self.length)
+
+    def build(self, input_shape: tuple[int, ...], classes: int, task: str = "classification") -> nn.Module:
+        from fedplat.models.hugging_face import loading
+
+        return loading.build(self.files, self.lora, input_shape[0], classes, task)
+
+
 class PassedModel(Model):
     """Stands in the stored experiment for a module that was passed from Python."""
 
@@ -131,8 +172,11 @@ class _ModelSlot(Slot[Model]):
     def own_kind(self) -> str:
         return "file.py:name or module:name: Your own function or class. The other keys are its arguments."
 
+    def part_class(self, kind: object) -> type[Model]:
+        return HuggingFace if hub_names.is_pretrained(kind) else super().part_class(kind)
+
     def users_class(self, reference: str) -> type[Model]:
         return UsersModel
 
 
-MODELS = _ModelSlot("model", Mlp, Linear, LeNet, ResNet18, Lstm, PassedModel)
+MODELS = _ModelSlot("model", Mlp, Linear, LeNet, ResNet18, Lstm, HuggingFace, PassedModel)

@@ -14,7 +14,7 @@ from fedplat.config.experiment import Experiment
 from fedplat.config.load import Layer, Source, resolve
 from fedplat.config.merge import flattened
 from fedplat.config.tags import has_tag, keys_with
-from fedplat.core import run_format, usercode
+from fedplat.core import hub_names, run_format, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.files import LOCK, PathLike, is_vacant, locked, numbered_folder, user_path, write_atomically
 from fedplat.core.settings import Tag
@@ -107,6 +107,8 @@ def _wherever(value: Any) -> Any:
     """What stays the same of a file's path, or of references to code, when they move."""
     if isinstance(value, list):
         return list(map(_wherever, value))
+    if hub_names.is_pretrained(value):
+        return hub_names.without_folder(value)
     return usercode.without_folder(value) if ".py:" in value else Path(value).name
 
 

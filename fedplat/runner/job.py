@@ -9,6 +9,7 @@ from fedplat.config.experiment import Experiment
 from fedplat.config.tags import has_tag
 from fedplat.core.names import folded
 from fedplat.core.settings import Tag
+from fedplat.data.readers.text import Text
 from fedplat.data.tables.source import Table
 from fedplat.deployment.job import JobSpec, PrivacyOffer
 from fedplat.deployment.policy import Policy
@@ -67,7 +68,7 @@ def _label_settings(experiment: Experiment) -> dict[str, str]:
         "task.kind": "regression" if experiment.task.kind == "regression" else "classification",
         "labels": experiment.labels.model_dump(),
     }
-    if isinstance(table := experiment.data, Table):
+    if isinstance(table := experiment.data, Table | Text) and table.label is not None:
         from fedplat.data.tables.cells import category_name
 
         groups = (

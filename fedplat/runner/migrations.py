@@ -22,7 +22,8 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("optimizer", "adam"): {"paced": False},
     ("optimizer", "yogi"): {"paced": False},
     ("data", "table"): {"categories": {}, "not_identifiers": []},
-    ("data", "text"): {"encoding": "none"},
+    ("data", "text"): {"header": True, "unlabelled": "refuse"}
+    | dict.fromkeys(("encoding", "label", "classes", "columns", "missing", "decimal", "separator", "sheet"), "none"),
     ("data", "leaf"): {"encoding": "none"},
     ("privacy", ""): {"keep_records": False},
     ("train", ""): {"clip_norm": "none", "cosine_rounds": "none", "cosine_floor": 0.0},

@@ -20,7 +20,7 @@ from fedplat.compression.base import Codec
 from fedplat.config.experiment import Experiment
 from fedplat.core import provenance, seeding
 from fedplat.core.errors import InputError, RunError, describe
-from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT
+from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT, SETUP
 from fedplat.core.weights import WHOLE, Layout
 from fedplat.data.attacks import Attackers
 from fedplat.data.federated import FederatedData, Samples, example, label_counts
@@ -30,7 +30,9 @@ from fedplat.models import cost, pretrained
 from fedplat.models.checks import check_fit, smallest_batch
 from fedplat.models.clone import first_copy, structure
 from fedplat.models.cost import ModelCost
+from fedplat.models.frozen import check_origin, origin_of, shared_bytes
 from fedplat.models.registry import call_builder
+from fedplat.reports.run import read_setup
 from fedplat.runner import privacy, task
 from fedplat.runner.folder import DATA_HASH, identity_of
 from fedplat.runner.variants import Variant, variants_of
@@ -42,7 +44,7 @@ log = logging.getLogger("fedplat")
 PassedModel = nn.Module | Callable[..., nn.Module]
 #: Loads the clients' data, given the seed.
 LoadData = Callable[[int, LoadOptions], FederatedData]
-_CLIENTS_SHOWN, _CLIENTS_NAMED = 100, 100_000
+_CLIENTS_SHOWN, _CLIENTS_NAMED, _CLASSES_COUNTED = 100, 100_000, 10_000
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Prepared:
         """What setup.json says of the model, the data and the software."""
         data, sizes, device = self.local.data, self.local.data.sizes, self.local.device
         shown = np.unique(np.linspace(0, len(sizes) - 1, _CLIENTS_SHOWN).astype(int))
-        shown = shown if data.class_names else shown[:0]
+        shown = shown if 0 < len(data.class_names) <= _CLASSES_COUNTED else shown[:0]
         others = {
             v.name: v.reshaped.facts | {"parameters": v.cost.trainable} for v in self.variants.values() if v.reshaped
         }
@@ -76,6 +78,7 @@ class Prepared:
             "device": str(device),
             "threads": torch.get_num_threads(),
             "parameters": self.cost.trainable,
+            "pretrained": origin_of(self.local.module) or None,
             "factorised": None,
             **others,
             "output_kind": self.local.evaluator.criterion.output_kind,
@@ -129,7 +132,9 @@ def local_training(
         if not original.training and any(layer.training for layer in original.modules()):
             log.warning("Some of the model's layers are in eval(), and stay so. To train them all, call model.train().")
         if train.start_from:
-            _check_columns(Path(train.start_from) / PREPROCESSING, known)
+            _check_columns((earlier := Path(train.start_from)) / PREPROCESSING, known)
+            if shared_bytes(module) and (earlier / SETUP).is_file():
+                check_origin(module, read_setup(earlier).get("pretrained") or {}, earlier)
         if train.only:
             pretrained.freeze_all_but(module, train.only)
         if train.start_from and not (is_client and all(p.requires_grad for p in module.parameters())):

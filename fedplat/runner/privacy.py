@@ -23,7 +23,7 @@ from fedplat.strategies.privacy import FixedCountMean, PoissonSelector
 #: The entries of setup.json that say nothing of any client. The others are left out, or blank.
 _PUBLIC_SETUP = {
     *("format", "versions", "hardware", "first_release", "mode", "engine", "fallback", "device", "threads"),
-    *("parameters", "factorised", "output_kind", "sample_flops", "class_names", "up_bytes_estimated"),
+    *("parameters", "pretrained", "factorised", "output_kind", "sample_flops", "class_names", "up_bytes_estimated"),
 }
 _BLANK_SETUP: dict[str, Any] = {
     "data_hash": None,

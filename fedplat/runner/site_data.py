@@ -42,6 +42,9 @@ class Held:
 def held(experiment: Experiment, client: int, data: SiteData | None) -> Held:
     source, seed, reading = experiment.data, experiment.seed, experiment.reading
     path = user_path(data) if isinstance(data, str | os.PathLike) else None
+    if reading.tokenizer:
+        # A site with files of its own builds its model only once a server has named the classes.
+        reading.tokenizer.digest()
     if isinstance(source, Table):
         from fedplat.data.tables.loading import SiteTable
 
@@ -61,7 +64,7 @@ def held(experiment: Experiment, client: int, data: SiteData | None) -> Held:
     if isinstance(source, Files) and path is not None:
         if not path.exists():
             raise InputError(f"data: there is no file or folder {path}.")
-        return Held(experiment, lambda known: source.new_samples(path, known, True, False)[0])
+        return Held(experiment, lambda known: source.new_samples(path, known, True, False, reading)[0])
     taken = load_site_data("data", data, seed, reading, test=False)
     if len(bad := taken.pool.inputs.isfinite().reshape(len(taken.pool), -1).all(1).logical_not().nonzero()):
         raise InputError(

@@ -18,6 +18,7 @@ from fedplat.data.preprocessing import Preprocessing
 from fedplat.models.checks import check_fit
 from fedplat.models.clone import copy_of
 from fedplat.models.cost import measure, plain_attention
+from fedplat.models.frozen import check_origin
 from fedplat.models.losses import Criterion, OutputKind
 from fedplat.models.outputs import output_kind
 from fedplat.reports.run import Run, load_run
@@ -53,6 +54,7 @@ def trained(run: RunLike, model: PassedModel | None, cluster: int | None, layers
     inputs, labels = zeros_like(known).take(torch.arange(4))
     with seeding.seeded_torch(experiment.seed, "model"), plain_attention():
         module = own_copy(original := built_model(experiment, model, known))
+        check_origin(module, opened.setup.get("pretrained") or {}, opened.path)
         check_fit(module, inputs[:3], criterion := task.shape_of(experiment, known))
         kind = opened.setup.get("output_kind") or output_kind(module, inputs, labels, replace(criterion, own_loss=None))
     try:

@@ -17,7 +17,7 @@ from typing import Any
 from fedplat.config.experiment import Experiment
 from fedplat.config.tags import keys_with
 from fedplat.config.toml_files import Table, dotted
-from fedplat.core import run_format, usercode
+from fedplat.core import hub_names, run_format, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.settings import NONE, Tag
 from fedplat.runner.migrations import as_first_released
@@ -35,6 +35,9 @@ def rewritten(value: Any, rewrite: Rewrite, key: str = "") -> Any:
         return {name: rewritten(item, rewrite, dotted(key, name)) for name, item in value.items()}
     if isinstance(value, list):
         return [rewritten(item, rewrite, key) for item in value]
+    if key == "model.kind" and hub_names.is_pretrained(value):
+        folder = hub_names.folder_of(value)
+        return value if folder is None else hub_names.PREFIX + rewrite(key, str(folder))
     is_named = isinstance(value, str) and value != NONE
     return rewrite(key, value) if is_named and (key in keys_with(Tag.INPUT_PATH) or is_code(key, value)) else value
 

@@ -51,6 +51,12 @@ def test_a_users_model_and_loss(follow):
     assert (metrics["r2"] > 0.7, 0.9 < metrics["coverage"] < 1, (run.path / "model.onnx").exists()) == (True,) * 3
 
 
+def test_lora_on_text(follow, capsys):
+    run, _ = follow("lora_text")
+    assert (run.summary["accuracy"] > 0.9, run.setup["parameters"]) == (True, 12 * 384 * 8 + 384 * 2 + 2)
+    assert "brilliant. positive\nThe toaster is dreadful. negative" in capsys.readouterr().out
+
+
 def test_a_users_part(follow):
     run, _ = follow("own_part")
     turns = Counter(task["client"] for task in run.tasks())

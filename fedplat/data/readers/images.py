@@ -17,7 +17,7 @@ from fedplat.data.federated import Samples
 from fedplat.data.file_sources import Arrays
 from fedplat.data.folders import entries, files_in
 from fedplat.data.memmap import Array
-from fedplat.data.preprocessing import Preprocessing
+from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.sources import Sizes
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
@@ -33,7 +33,7 @@ class Images(Arrays):
     grey: bool = Field(False, description="one channel, and not three")
     full_scale: ClassVar[float | None] = 255
 
-    def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
+    def blocks(self, path: Path, options: LoadOptions, *, is_test: bool = False) -> Iterator[Block]:
         first: tuple[Path, tuple[int, ...]] | None = None
         for owner, label, files in _listing(path):
             images: list[Array] = []
@@ -50,9 +50,11 @@ class Images(Arrays):
                     yield Block(str(file.parent), np.stack(images), labels, owner)
                     images = []
 
-    def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
+    def new_samples(
+        self, path: Path, known: Preprocessing, labelled: bool, is_test: bool, options: LoadOptions = LoadOptions()
+    ) -> tuple[Samples, list[str]]:
         sized = self.model_copy(update={"size": known.input_shape[1:]})
-        samples, _ = Arrays.new_samples(sized, path, known, labelled, is_test)
+        samples, _ = Arrays.new_samples(sized, path, known, labelled, is_test, options)
         files = (file for _, _, own in ([] if labelled else _listing(path)) for file in own)
         return samples, [file.relative_to(path if path.is_dir() else path.parent).as_posix() for file in files]
 

@@ -16,8 +16,9 @@ from fedplat.data.blocks import Block
 from fedplat.data.file_sources import Arrays, TextFiles
 from fedplat.data.folders import files_in
 from fedplat.data.memmap import Array
-from fedplat.data.readers.text import TOKENS
+from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.sources import Sizes
+from fedplat.data.tokenizers import BYTES
 
 _FORM = 'It should hold {"users": [NAME, ...], "user_data": {NAME: {"x": [...], "y": [...]}}}.'
 
@@ -28,7 +29,7 @@ class Leaf(Arrays, TextFiles):
     kind: str = "leaf"
     shape: Sizes | None = Field(None, max_length=4, description="the shape of one input, such as [1, 28, 28]")
 
-    def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
+    def blocks(self, path: Path, options: LoadOptions, *, is_test: bool = False) -> Iterator[Block]:
         for file in files_in(path, (".json",)):
             for user, samples in _users(file, self.encoding_of(file)):
                 yield _block(f"{file}, user {printable(user, 60)!r}", user, samples, self.shape)
@@ -71,4 +72,4 @@ def _block(place: str, user: str, samples: Any, shape: Sequence[int] | None) -> 
         ) from None
     if not np.isfinite(inputs).all():
         raise InputError(f"{place}: it has a value that is missing or not finite.")
-    return Block(place, inputs, labels, user, classes=TOKENS if is_text else None)
+    return Block(place, inputs, labels, user, classes=BYTES.names if is_text else None)

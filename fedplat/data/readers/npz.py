@@ -18,6 +18,7 @@ from fedplat.data import folders
 from fedplat.data.blocks import Block
 from fedplat.data.file_sources import Arrays
 from fedplat.data.memmap import Array
+from fedplat.data.preprocessing import LoadOptions
 
 _TRAIN = (("inputs", "labels"), ("x", "y"), ("x_train", "y_train"))
 _TEST = (("test_inputs", "test_labels"), ("x_test", "y_test"))
@@ -39,7 +40,7 @@ class Npz(Arrays):
         first = train if train.is_file() else next(iter(sorted(train.glob("[!.]*.npz"))), None)
         return train, test or (train if first and _has_test(first) else None)
 
-    def blocks(self, path: Path, *, is_test: bool = False) -> Iterator[Block]:
+    def blocks(self, path: Path, options: LoadOptions, *, is_test: bool = False) -> Iterator[Block]:
         files = folders.files_in(path, (".npz",), () if is_test else [self.test_path])
         key = self.client_array if str(path) == self.path and not is_test else None
         for file, name in zip(files, folders.client_names(files), strict=True):

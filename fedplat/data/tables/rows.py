@@ -15,7 +15,7 @@ from fedplat.core.names import folded
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.tables.cells import Cells, Words, category_name
 from fedplat.data.tables.read import ReadOptions, Sheet, read_sheet
-from fedplat.data.tables.settings import TableSettings
+from fedplat.data.tables.settings import SheetSettings, TableSettings
 
 log = logging.getLogger("fedplat")
 #: At the level DEBUG, how each file was read.
@@ -56,14 +56,8 @@ def read_rows(
     """With `known`, the columns and their kinds are the model's."""
     label = str(table.label)
     wanted = [label, *(column.name for column in (known and known.columns) or ())]
-    optional = None if labelled else label
-    encoding = table.encoding_of(path)
-    sheet = read_sheet(
-        path, ReadOptions(wanted, table.names, optional, table.sheet, table.separator, encoding, table.decimal)
-    )
-    label_place = sheet.find(label, "data.label") if labelled else None
-    if label_place is not None and table.unlabelled == "drop":
-        _drop_unlabelled(sheet, label_place, table)
+    sheet = open_sheet(path, table, wanted, None if labelled else label)
+    label_place = find_labels(sheet, label, table) if labelled else None
     cells = Cells(sheet, table.missing)
     kinds = _known_kinds(sheet, table, known) if known else _found_kinds(cells, table)
     numeric = [place for place, is_numeric in kinds.items() if is_numeric]
@@ -72,7 +66,7 @@ def read_rows(
 
     rows = Rows(path, sheet.lines)
     if label_place is not None:
-        rows.label = _labels(cells, label_place, table, task, known)
+        rows.label = read_labels(cells, label_place, table, task, known)
     has_clients = keeps_clients and table.client_column is not None
     if has_clients and (place := sheet.place(str(table.client_column))) is not None:
         rows.clients = cells.clients(place)
@@ -89,11 +83,21 @@ def read_rows(
     return rows
 
 
-def _drop_unlabelled(sheet: Sheet, place: int, table: TableSettings) -> None:
-    kept = Cells(sheet, table.missing).words(place).codes >= 0
-    if not kept.all():
+def open_sheet(path: Path, table: SheetSettings, wanted: list[str], optional: str | None) -> Sheet:
+    """Its header is told by the `wanted` names. A file with no header may lack the `optional` column."""
+    encoding = table.encoding_of(path)
+    return read_sheet(
+        path, ReadOptions(wanted, table.names, optional, table.sheet, table.separator, encoding, table.decimal)
+    )
+
+
+def find_labels(sheet: Sheet, label: str, table: SheetSettings) -> int:
+    """The place of their column. Rows that have none are dropped from the sheet, if the settings say so."""
+    place = sheet.find(label, "data.label")
+    if table.unlabelled == "drop" and not (kept := Cells(sheet, table.missing).words(place).codes >= 0).all():
         log.warning("%s: %s rows have no label, and are dropped.", sheet.path, f"{int((~kept).sum()):,}")
         sheet.columns, sheet.lines = [column.filter(kept) for column in sheet.columns], sheet.lines[kept]
+    return place
 
 
 def _features(sheet: Sheet, table: TableSettings) -> list[int]:
@@ -141,8 +145,8 @@ def _known_kinds(sheet: Sheet, table: TableSettings, known: Preprocessing) -> di
     return {named[name]: column.scale is not None for name, column in columns.items() if column.width}
 
 
-def _labels(
-    cells: Cells, place: int, table: TableSettings, task: str, known: Preprocessing | None
+def read_labels(
+    cells: Cells, place: int, table: SheetSettings, task: str, known: Preprocessing | None
 ) -> Words | NDArray[np.float64]:
     words = None if task == "regression" else cells.words(place)
     numbers = cells.numbers(place, "Under regression a label is a number.") if words is None else words.codes

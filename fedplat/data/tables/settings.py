@@ -16,19 +16,11 @@ from fedplat.data.preprocessing import Preprocessing
 Name = str | int
 
 
-class TableSettings(TextFiles):
-    label: Name = Field("label", description="the column to predict")
-    client_column: Name | None = Field(None, description="the column that names each row's client")
-    ignore: list[Name] = Field([], description="columns to leave out")
-    categorical: list[Name] = Field([], description="columns whose numbers are categories")
+class SheetSettings(TextFiles):
+    """How a file of rows is laid out, and how its labels are read."""
+
     classes: UsersKeys[dict[str, Annotated[list[str | int | float], Field(min_length=1)]] | None] = Field(
         None, min_length=2, description="each class's name, and the labels that belong to it"
-    )
-    categories: UsersKeys[dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=10_000)]]] = (
-        Field({}, description="for some columns, all of their categories, which are then public")
-    )
-    not_identifiers: FreeOnResume[list[Name]] = Field(
-        [], description="columns that a site would wrongly take for identifiers"
     )
     header: bool = Field(True, description="with none, and no columns, the columns are numbered from 1")
     columns: list[str] | None = Field(None, min_length=2, description="the columns' names, for files with no header")
@@ -37,6 +29,31 @@ class TableSettings(TextFiles):
     decimal: Literal[".", ","] | None = Field(None, description="the decimal mark; none: what the file shows")
     separator: str | None = Field(None, pattern='^[^"\r\n]$', description="between cells; none: what the file shows")
     sheet: str | None = Field(None, description="a workbook's sheet; none: the one that has the header")
+
+    @model_validator(mode="after")
+    def _one_class_each(self) -> SheetSettings:
+        values = [str(value) for own in (self.classes or {}).values() for value in own]
+        if len(set(values)) < len(values):
+            raise bad_key("classes", "a label is listed twice. Put each in one class.")
+        return self
+
+    @property
+    def names(self) -> list[str] | None:
+        """None if every file has a header; empty if the columns are numbered."""
+        return self.columns or (None if self.header else [])
+
+
+class TableSettings(SheetSettings):
+    label: Name = Field("label", description="the column to predict")
+    client_column: Name | None = Field(None, description="the column that names each row's client")
+    ignore: list[Name] = Field([], description="columns to leave out")
+    categorical: list[Name] = Field([], description="columns whose numbers are categories")
+    categories: UsersKeys[dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=10_000)]]] = (
+        Field({}, description="for some columns, all of their categories, which are then public")
+    )
+    not_identifiers: FreeOnResume[list[Name]] = Field(
+        [], description="columns that a site would wrongly take for identifiers"
+    )
     preprocessing: InputPath[FreeOnResume[str | None]] = Field(
         None, description="a preprocessing.json to use, in place of clients' statistics"
     )
@@ -48,15 +65,7 @@ class TableSettings(TextFiles):
         for key, name in (*named, *(("categorical", name) for name in self.categorical)):
             if name is not None and (other := roles.setdefault(str(name).casefold(), key)) != key:
                 raise bad_key(key, f"{name!r} is also data.{other}. Give each column one role.")
-        values = [str(value) for own in (self.classes or {}).values() for value in own]
-        if len(set(values)) < len(values):
-            raise bad_key("classes", "a label is listed twice. Put each in one class.")
         return self
-
-    @property
-    def names(self) -> list[str] | None:
-        """None if every file has a header; empty if the columns are numbered."""
-        return self.columns or (None if self.header else [])
 
     def given_preprocessing(self) -> Preprocessing | None:
         known = None if self.preprocessing is None else Preprocessing.read(Path(self.preprocessing))

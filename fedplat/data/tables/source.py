@@ -19,7 +19,9 @@ class Table(TableSettings):
 
         return loading.load(self, seed, options)
 
-    def new_samples(self, path: Path, known: Preprocessing, labelled: bool, is_test: bool) -> tuple[Samples, list[str]]:
+    def new_samples(
+        self, path: Path, known: Preprocessing, labelled: bool, is_test: bool, options: LoadOptions = LoadOptions()
+    ) -> tuple[Samples, list[str]]:
         from fedplat.data.tables import loading
 
         return loading.new_samples(self, path, known, labelled)

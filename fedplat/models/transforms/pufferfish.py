@@ -48,6 +48,8 @@ class Pufferfish(Transform):
                 "penalty as a fedplat.parts.Objective, which is given the parameters by name."
             )
         ranks = low_rank.choose_ranks(copy_of(module), inputs, self.rank_ratio, self.keep_first)
+        if any(".lora_" in name for name in ranks):
+            raise InputError("strategy.transform: pufferfish would factorise a LoRA adapter, which is factors already.")
         if not ranks:
             raise InputError(
                 "strategy.transform: pufferfish finds no layer that it can shrink. It takes trainable linear and "
