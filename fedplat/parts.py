@@ -1,6 +1,6 @@
 """What a user's own part subclasses, receives and returns."""
 
-from fedplat.clients.algorithms.base import Algorithm, Finish, LocalTask, Objective, Start
+from fedplat.clients.algorithms.base import Algorithm, Finish, LocalTask, Objective, Phase, Start
 from fedplat.compression.base import Codec, CodecContext
 from fedplat.core.context import Context
 from fedplat.core.messages import Plan, Reply
@@ -30,6 +30,7 @@ __all__ = [
     "Objective",
     "Optimizer",
     "Partition",
+    "Phase",
     "Plan",
     "Planner",
     "Reply",

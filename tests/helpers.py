@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import math
 import shutil
 import struct
 import subprocess
@@ -110,8 +111,14 @@ def weight_gap(one, other):
     return max(float((ones[name].double() - others[name].double()).abs().max()) for name in ones)
 
 
+def normed_mlp(input_shape, classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), 16), nn.LayerNorm(16), nn.Linear(16, classes))
+
+
 def fitting(kind):
     """Settings without which a recipe or part of this name has nothing to do on a linear model."""
+    if kind in ("fedbn", "fedper", "fedrep"):
+        return {"model": {"kind": "tests.helpers:normed_mlp"}}
     if kind != "pufferfish":
         return {}
     return {

@@ -35,15 +35,17 @@ def export(
     *,
     model: PassedModel | None = None,
     cluster: int | None = None,
+    client: int | None = None,
 ) -> Path:
     """Write a finished run's model as ONNX, with its preprocessing in the metadata, and return the file's path.
 
     It is written only if ONNX's reference implementation gives PyTorch's outputs, at two other batch sizes than it was
-    traced with. `out` is by default `model.onnx` in the run folder, and must not exist.
+    traced with. `out` is by default `model.onnx` in the run folder, and must not exist. `cluster` and `client` choose a
+    model as they do for `evaluate`.
 
     A pretrained model is written as a folder that peft or transformers loads, by default `model` in the run folder.
     """
-    return export_checked(run, out, model, cluster)[0]
+    return export_checked(run, out, model, cluster, client)[0]
 
 
 def _inputs(preprocessing: Preprocessing, count: int) -> Tensor:
@@ -71,11 +73,12 @@ class _PlainRmsNorm(TorchFunctionMode):
 
 
 def export_checked(
-    run: RunLike, out: PathLike | None, model: PassedModel | None, cluster: int | None
+    run: RunLike, out: PathLike | None, model: PassedModel | None, cluster: int | None, client: int | None
 ) -> tuple[Path, float]:
     """The file, and the largest difference that was found."""
-    loaded, traced = trained(run, model, cluster, []), io.BytesIO()
+    loaded, traced = trained(run, model, cluster, client, []), io.BytesIO()
     name = "model" if cluster is None else f"cluster-{cluster}"
+    name = name if client is None else f"client-{client}"
     if isinstance(settings := loaded.experiment.model, HuggingFace) and isinstance(loaded.module, TextModel):
         path = loaded.folder / name if out is None else user_path(out)
         return path, saving.save(loaded.module, settings.files, loaded.known, path)

@@ -43,6 +43,7 @@ def evaluate(
     *,
     model: PassedModel | None = None,
     cluster: int | None = None,
+    client: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Score a finished run's model on labelled data, prepared as its own was.
@@ -52,9 +53,10 @@ def evaluate(
         data: Files of the run's own kind; for a table also a pandas frame; or a pair or a Dataset.
         model: The module or its builder, if it was passed to the run.
         cluster: For a run with a model for each cluster, which one.
+        client: For a run in which each client has a model of its own, whose.
         overrides: Settings of [data] or [task], such as another separator or more metrics.
     """
-    loaded = trained(run, model, cluster, [as_layer(overrides)])
+    loaded = trained(run, model, cluster, client, [as_layer(overrides)])
     experiment, known, samples = loaded.experiment, loaded.known, _samples(loaded, data, labelled=True)[0]
     criterion, examples = task.criterion_of(experiment, known), Samples(*samples.take(torch.arange(4) % len(samples)))
     with seeding.seeded_torch(experiment.seed, "model"), torch.enable_grad():
@@ -80,12 +82,13 @@ def predict(
     *,
     model: PassedModel | None = None,
     cluster: int | None = None,
+    client: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
     """A row for each sample, with its prediction. As `evaluate`, but labels are not needed, so an array will do."""
     import pandas as pd
 
-    loaded = trained(run, model, cluster, [as_layer(overrides)])
+    loaded = trained(run, model, cluster, client, [as_layer(overrides)])
     known = loaded.known
     samples, names = _samples(loaded, data, labelled=False)
     parts = []

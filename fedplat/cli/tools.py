@@ -20,6 +20,7 @@ from fedplat.core.text import as_cell
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folder.")]
 NewData = Annotated[Path, typer.Argument(metavar="DATA", help="A file or a folder, of the kind that the run had.")]
 Cluster = Annotated[int | None, typer.Option(metavar="N", help="Where each cluster has a model, which one.")]
+Client = Annotated[int | None, typer.Option(metavar="N", help="Where each client has a model, whose.")]
 OwnData = Annotated[Path | None, typer.Option(metavar="PATH", help="One site's own file, in place of data.path.")]
 
 
@@ -39,13 +40,18 @@ def inspect(
 
 
 def evaluate(
-    run: RunFolder, data: NewData, sets: Sets = None, cluster: Cluster = None, as_json: AsJson = False
+    run: RunFolder,
+    data: NewData,
+    sets: Sets = None,
+    cluster: Cluster = None,
+    client: Client = None,
+    as_json: AsJson = False,
 ) -> None:
     """Score a finished run's model on new, labelled data."""
     from fedplat.cli.results import show_scores
 
     with redirect_stdout(sys.stderr):
-        found = fedplat.evaluate(run, data, cluster=cluster, overrides=overrides(sets))
+        found = fedplat.evaluate(run, data, cluster=cluster, client=client, overrides=overrides(sets))
     say(json.dumps(found, indent=2)) if as_json else show_scores(found)
 
 
@@ -57,12 +63,13 @@ def predict(
     ] = None,
     sets: Sets = None,
     cluster: Cluster = None,
+    client: Client = None,
 ) -> None:
     """Write a finished run's predictions for new data, as CSV."""
     if out is not None:
         check_new(out)
     with redirect_stdout(sys.stderr):
-        frame = fedplat.predict(run, data, cluster=cluster, overrides=overrides(sets))
+        frame = fedplat.predict(run, data, cluster=cluster, client=client, overrides=overrides(sets))
     for name in frame.select_dtypes(exclude="number"):
         frame[name] = frame[name].map(lambda text: text if re.fullmatch(r"[+-]?[\d.]+", text) else as_cell(text))
     text = frame.to_csv(index=False, float_format="%.7g", lineterminator="\n")
@@ -80,11 +87,12 @@ def export(
         typer.Option(metavar="PATH", help="By default model.onnx, or the folder model, in the run's folder."),
     ] = None,
     cluster: Cluster = None,
+    client: Client = None,
 ) -> None:
     """Write a finished run's model as ONNX, or a pretrained one in Hugging Face's format, and check it."""
     from fedplat.api.export import export_checked
 
-    path, gap = export_checked(run, out, None, cluster)
+    path, gap = export_checked(run, out, None, cluster, client)
     say(f"Wrote {path}. Its outputs are PyTorch's to within {gap:.1g}.")
 
 

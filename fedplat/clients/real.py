@@ -9,12 +9,16 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+
+from torch import Tensor
 
 from fedplat.clients.devices import UNLIMITED_BATCH, Conditions
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.sequential import SequentialEngine
+from fedplat.clients.personal.state import OwnStage
 from fedplat.clients.reporting import Reporter
 from fedplat.clients.runtime import ClientRuntime
 from fedplat.clients.state.site_file import Moment, SiteStore, StateFile
@@ -22,9 +26,9 @@ from fedplat.clients.timer import Pace, wait_until
 from fedplat.compression import dense
 from fedplat.compression.base import Codec
 from fedplat.core.errors import MessageError, RunError, is_out_of_memory
-from fedplat.core.messages import Task, Upload
+from fedplat.core.messages import Score, Task, Upload
 from fedplat.core.weights import Weights
-from fedplat.core.work import StepCost, Work
+from fedplat.core.work import StepCost, Training, Work, base_work
 from fedplat.pipeline import downlink
 from fedplat.pipeline.base import Outgoing, Pipeline
 
@@ -68,6 +72,8 @@ class RealClient:
     #: About how long an upload is.
     up_bytes: int
     emulation: Emulation | None = None
+    #: Stores the client's own model for the site's operator, given the global one and the tensors that differ.
+    keep_model: Callable[[Weights, Mapping[str, Tensor]], None] = lambda model, own: None
 
     def __post_init__(self) -> None:
         local = self.local
@@ -115,6 +121,20 @@ class RealClient:
         self._upload(task, upload, withdrawn)
         return Done(chunk.updates.work[0], upload, download_s, probe_s, compute_s)
 
+    def evaluate(self, model: Weights, round: int, used: Moment, train: Training, is_final: bool) -> dict[int, Score]:
+        """Score its own model, which `train` may have to fit first. The final one is stored, and not scored."""
+        if not self.local.is_personal:
+            return self.reporter.scores([self.number], model, round)
+        # Only the next task commits the state, since a server that resumes may yet run this round again.
+        pending = self.store.pending() if used == self.store.last else None
+        state = OwnStage().commit(pending, used=True) if pending else self.store.kept(self.number)
+        self._engine.pace, work = iter, base_work(train, round, self.number, self.samples, self.max_batch)
+        models = list(self._runtime.personal.models([work], model, lambda client: state))
+        if is_final:
+            self.keep_model(model, models[0][1])
+            return {}
+        return self.reporter.own_scores(models, model, round)
+
     def answer(self, task: Task, began_s: float, withdrawn: threading.Event) -> tuple[Upload, float]:
         """A further message about the last update, and how long the request took to come."""
         download_s = self._download(task, began_s, withdrawn)
@@ -129,15 +149,17 @@ class RealClient:
         """Halve the batch until it fits. Also gives the times of the probe and of training."""
         plan, device, lost_s = task.plan, self.local.device, 0.0
         cost: StepCost | None = self.emulation.conditions(task.stream).cost if self.emulation else None
+        phases = [(phase.work, cost) for phase, cost in zip(self.local.phases, self.local.phase_costs, strict=False)]
+        paced = partial(Pace, device, withdrawn, cost, phases=phases)
         while True:
             batch, steps = plan.fitted(self.samples, self.max_batch)
             trying, tried_s = min(plan.probe_batch, self.samples, self.max_batch), time.monotonic()
             try:
-                probe = self._engine.pace = Pace(device, withdrawn, cost)
+                probe = self._engine.pace = paced()
                 if trying:
-                    self._engine.train_one(replace(task.work(self.samples, trying, 1), lr=0.0), model)
+                    self._probe(replace(task.work(self.samples, trying, 1), lr=0.0), model)
                 trying, left_s = batch, plan.training_s(download_s, probe.elapsed_s) - lost_s
-                pace = self._engine.pace = Pace(device, withdrawn, cost, left_s)
+                pace = self._engine.pace = paced(left_s)
                 (chunk,) = self._runtime.run([task], [task.work(self.samples, batch, steps)], model)
                 break
             except (RuntimeError, MemoryError) as error:
@@ -148,6 +170,12 @@ class RealClient:
         if self.emulation and pace.elapsed_s > 1.25 * pace.due_s + 0.1:
             log.warning("This machine trains more slowly than %s, so its times are its own.", self.emulation.name)
         return chunk, probe.elapsed_s, pace.elapsed_s
+
+    def _probe(self, work: Work, model: Weights) -> None:
+        if self.local.keeps_own:
+            list(self._runtime.personal.train([work], model, self.store.kept))
+        else:
+            self._engine.train_one(work, model)
 
     def _halve(self, batch: int) -> None:
         if batch == 1:

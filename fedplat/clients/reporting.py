@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.replica import Scorer
@@ -53,10 +54,31 @@ class Reporter:
 
     def scores(self, clients: Sequence[int], weights: Weights, round: int) -> dict[int, Score]:
         """For those of the clients that hold any samples out."""
-        local, data, scores = self._local, in_round(self._local.data, round), {}
-        if not isinstance(data, View):
-            return {}
-        module, evaluator = self._scorer.ready(weights)
+        self._add(scores := dict[int, Score](), clients, weights, {}, round)
+        return scores
+
+    def own_scores(
+        self, models: Iterable[tuple[int, Mapping[str, Tensor]]], weights: Weights, round: int
+    ) -> dict[int, Score]:
+        """The same, where each client has some tensors of its own in place of those of `weights`."""
+        scores, alike = dict[int, Score](), list[int]()
+        for client, own in models:
+            self._add(scores, [client], weights, own, round) if own else alike.append(client)
+        self._add(scores, alike, weights, {}, round)
+        return scores
+
+    def _add(
+        self,
+        scores: dict[int, Score],
+        clients: Sequence[int],
+        weights: Weights,
+        tensors: Mapping[str, Tensor],
+        round: int,
+    ) -> None:
+        local, data = self._local, in_round(self._local.data, round)
+        if not (clients and isinstance(data, View)):
+            return
+        module, evaluator = self._scorer.ready(weights, tensors)
         # A user's code may mix the samples of a batch, which must then be one client's.
         together = _CLIENTS_AT_ONCE if evaluator.criterion.own_loss is None and is_stock(module) else 1
         for start in range(0, len(clients), together):
@@ -73,4 +95,3 @@ class Reporter:
                     if total is not None and score.tallies is not None and total is not score.tallies:
                         total += score.tallies
                         scores[client] = score._replace(tallies=None)
-        return scores

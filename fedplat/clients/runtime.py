@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from fedplat.clients.algorithms.base import Start
 from fedplat.clients.algorithms.stage import AlgorithmStage
 from fedplat.clients.engines.base import Engine, LocalTraining, no_starts
+from fedplat.clients.personal.state import Own
+from fedplat.clients.personal.training import PersonalTraining
 from fedplat.clients.reporting import Reporter
 from fedplat.clients.state.base import StateStore
 from fedplat.core.errors import MessageError
 from fedplat.core.messages import Task, Upload
+from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.pipeline.base import Outgoing, Pipeline
@@ -25,6 +29,10 @@ class ClientRuntime:
     store: StateStore
     reporter: Reporter
 
+    @cached_property
+    def personal(self) -> PersonalTraining:
+        return PersonalTraining(self.local, self.engine)
+
     def run(self, tasks: Sequence[Task], work: Sequence[Work], model: Weights) -> Iterator[Outgoing]:
         """Train the tasks' clients from `model`, and pass their updates through the pipeline, a chunk at a time."""
         algorithm, task_of = self.local.algorithm, {task.client: task for task in tasks}
@@ -37,14 +45,20 @@ class ClientRuntime:
                 started[client] = start
             return start
 
-        for updates in self.engine.train(
-            work, model, start_of if has_own_steps or algorithm.defines("offset") else no_starts
-        ):
+        starts = start_of if has_own_steps or algorithm.defines("offset") else no_starts
+        trained: Iterator[tuple[Updates, list[Own]]] = (
+            self.personal.train(work, model, self.store.kept, starts)
+            if self.local.keeps_own
+            else ((updates, []) for updates in self.engine.train(work, model, starts))
+        )
+        for updates, ends in trained:
             clients = [one.client for one in updates.work]
             states = [
                 stage.trained(self.store.kept(c), started.pop(c)) if c in started else self.store.kept(c)
                 for c in clients
             ]
+            if ends:
+                states, updates.own = list(map(Own.pending_in, ends, states)), []
             chunk = Outgoing([task_of[client] for client in clients], model, updates, list(states))
             self.pipeline.send(chunk)
             for client, pending in zip(clients, chunk.pending, strict=True):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+from fedplat.clients.algorithms.base import Phase
 from fedplat.config.experiment import Experiment
 from fedplat.config.toml_files import located
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, describe
 from fedplat.core.traits import StrategyPart
 from fedplat.data.tables.source import Table
 from fedplat.strategies.privacy import Privacy
@@ -31,7 +32,8 @@ _REPLACED = {
 
 def check(experiment: Experiment, place: Callable[[str], str]) -> None:
     """For any run. `place` says where a key was set."""
-    for key, problem in (*_among_parts(experiment), *_with_settings(experiment)):
+    checks = (_of_phases, _among_parts, _with_own_models, _with_settings)
+    for key, problem in (clash for clashes in checks for clash in clashes(experiment)):
         raise InputError(located(place(key), key, problem))
 
 
@@ -55,7 +57,7 @@ def check_real(experiment: Experiment) -> None:
 
 def check_server(experiment: Experiment) -> None:
     check_real(experiment)
-    if experiment.strategy.clients_keep_state and (every := experiment.output.checkpoint_every or 1) > 1:
+    if experiment.clients_keep_state and (every := experiment.output.checkpoint_every or 1) > 1:
         raise InputError(
             f"output.checkpoint_every: found {every}, but real clients keep this strategy's state for one round "
             "back only, so each round must be saved. Use 1."
@@ -94,6 +96,56 @@ def _parts(
             yield f"strategy.{name}", part
 
 
+def _of_phases(experiment: Experiment) -> Clashes:
+    algorithm = experiment.strategy.objective
+    try:
+        phases, adaptation = list(algorithm.phases()), list(algorithm.adaptation())
+    except Exception as error:
+        yield "strategy.objective", f"its phases or its adaptation raised {describe(error)}"
+        return
+    for phase in (*phases, *adaptation):
+        if not (isinstance(phase, Phase) and phase.is_sound):
+            yield (
+                "strategy.objective",
+                f"found {phase!r:.90}, but a fedplat.parts.Phase trains all, shared, local or personal, has work and "
+                "lr_factor above 0, and has a pull only if it is personal.",
+            )
+    if not phases or phases[-1] not in (Phase("all"), Phase("shared")) or any(phase.is_sent for phase in phases[:-1]):
+        yield (
+            "strategy.objective",
+            'its phases should end in Phase("all") or Phase("shared"), which makes the update as it was planned. Any '
+            "other should train the local layers or the personal model.",
+        )
+    if any(phase.is_sent for phase in adaptation):
+        yield "strategy.objective", "its adaptation should train the local layers or the personal model."
+
+
+def _with_own_models(experiment: Experiment) -> Clashes:
+    strategy, evaluate, (key, layers) = experiment.strategy_at_work, experiment.evaluate, experiment.local_layers
+    if strategy.objective.needs_local_layers and not layers and experiment.train.local is None:
+        yield "strategy.objective", f"{strategy.objective.kind} trains local layers. Name some in train.local."
+    if not experiment.is_personal:
+        return
+    cause = key if layers else strategy.objective.kind
+    if strategy.transform.needs_one_model:
+        yield (
+            "strategy.transform",
+            f"{strategy.transform.kind} works on one model, and under {cause} each client has its own.",
+        )
+    if experiment.privacy.is_on:
+        yield (
+            key if layers else "strategy.objective",
+            f"it would void the privacy guarantee: under {cause} each client has a model of its own, with no noise. "
+            "Train one model privately, and then adapt it in another run, with train.start_from.",
+        )
+    is_unscored = layers and "holdout" in evaluate.model_fields_set and not evaluate.holdout
+    if is_unscored and (evaluate.target_accuracy or evaluate.plateau_rounds):
+        yield (
+            "evaluate.holdout",
+            f"under {key} only clients can score a model, as a target or a plateau needs. Set it above 0.",
+        )
+
+
 def _among_parts(experiment: Experiment) -> Clashes:
     schedule, clustering = experiment.strategy.schedule, experiment.strategy.clustering
     if schedule.is_asynchronous:
@@ -110,6 +162,8 @@ def _among_parts(experiment: Experiment) -> Clashes:
             yield key, f"{part.kind} needs every client to talk to the one server, {why}"
         if (algorithm := experiment.strategy.objective).defines("extras"):
             yield "strategy.objective", f"{algorithm.kind} has extras that one server must merge, {why}"
+        if algorithm.defines("correct"):
+            yield "strategy.objective", f"{algorithm.kind} corrects the step of one server, {why}"
 
 
 def _with_settings(experiment: Experiment) -> Clashes:

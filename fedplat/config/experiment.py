@@ -109,7 +109,9 @@ class Experiment(Settings):
     def with_defaults(self) -> Experiment:
         """With the defaults that follow from other settings."""
         strategy, evaluate = self.strategy.for_run(self.rounds), self.evaluate
-        wants_own_scores = self.baseline == "local" or not (self.privacy.is_on or self.data.has_test)
+        wants_own_scores = (
+            self.baseline == "local" or self.is_personal or not (self.privacy.is_on or self.data.has_test)
+        )
         if wants_own_scores and "holdout" not in evaluate.model_fields_set:
             evaluate = evaluate.model_copy(update={"holdout": _HOLDOUT})
         if self.baseline == "local" and not evaluate.holdout:
@@ -124,6 +126,24 @@ class Experiment(Settings):
     def strategy_at_work(self) -> Strategy:
         """A baseline takes the place of the strategy."""
         return self.strategy if self.baseline == "none" else Strategy(preset=None)
+
+    @property
+    def local_layers(self) -> tuple[str, list[str]]:
+        """The setting that names the layers which stay on each client, and its patterns. A baseline has none."""
+        if self.train.local is None or self.baseline != "none":
+            return "strategy.local", self.strategy_at_work.local
+        return "train.local", self.train.local
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether each client has a model of its own."""
+        return bool(self.local_layers[1]) or self.strategy_at_work.objective.has_personal_model
+
+    @property
+    def clients_keep_state(self) -> bool:
+        strategy = self.strategy
+        keeps_own = bool(self.local_layers[1]) or len(strategy.objective.phases()) > 1
+        return keeps_own or strategy.codec.keeps_state or strategy.objective.keeps_state
 
     @property
     def reading(self) -> LoadOptions:

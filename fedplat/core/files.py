@@ -19,8 +19,8 @@ PathLike = str | os.PathLike[str]
 LOCK = ".lock"
 _PARTIAL = ".partial"
 #: In a site's state folder.
-STATE, SITE_LOG = "state.safetensors", "client.log"
-_SITE_FILES = (LOCK, STATE, SITE_LOG, PREPROCESSING, STATUS)
+STATE, SITE_LOG, OWN_MODEL = "state.safetensors", "client.log", "own-model"
+_SITE_FILES = (LOCK, STATE, SITE_LOG, OWN_MODEL, PREPROCESSING, STATUS)
 
 
 def write_atomically(
@@ -99,7 +99,7 @@ def make_private(folder: Path) -> None:
         entries = list(folder.iterdir())
         ours = [path for path in entries if path.name in _SITE_FILES or path.name.endswith(_PARTIAL)]
         for path in ours:
-            path.chmod(0o600)
+            path.chmod(0o700 if path.is_dir() else 0o600)
         if len(ours) == len(entries):
             folder.chmod(0o700)
     except OSError as error:

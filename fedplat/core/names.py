@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+from fedplat.core.errors import InputError, suggest
 
 
 def folded(name: str) -> str:
     """What a name is compared by: without its case, its outer spaces, or the form of its accents."""
     return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").casefold().split())
+
+
+def matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> set[str]:
+    """Those of a model's `names` that the setting `key` means. A layer's name stands for all that is in it."""
+    names, found = list(names), set[str]()
+    for pattern in patterns:
+        if not (own := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}):
+            raise InputError(f"{key}: the model has nothing named {pattern!r}. {suggest(pattern, names[-30:])}")
+        found |= own
+    return found
 
 
 def natural(name: str | Path) -> tuple[list[tuple[float, str]], str]:

@@ -30,15 +30,24 @@ REPORT = "report.html"
 STATUS = "status.json"
 #: The logs and state of launched clients.
 CLIENTS = "clients"
-#: Simulated clients' error feedback.
+#: Simulated clients' state.
 FEEDBACK = "feedback"
 #: Each client's latest score on its held-out samples.
 SCORES = "clients.csv"
 #: The clusters' members, and the folder of their models.
 CLUSTERS, CLUSTER_MODELS = "clusters.json", "clusters"
+#: The folder of simulated clients' own models.
+OWN_MODELS = "personal"
+#: The local layers for any client that has no file there.
+MEAN_LAYERS = f"{OWN_MODELS}/mean.safetensors"
 TENSORBOARD = "tensorboard"
 #: What marks a suite's folder, its version, and the folder of its runs.
 SUITE, SUITE_FORMAT, SUITE_RUNS = "suite.json", 1, "runs"
+
+
+def own_model_of(client: int) -> str:
+    """Its place in a run folder. A folder within has at most a thousand."""
+    return f"{OWN_MODELS}/{client // 1000}/{client}.safetensors"
 
 
 class Mode(StrEnum):
@@ -50,6 +59,8 @@ class Mode(StrEnum):
     FLOWER_APP = "flower-app"
     #: The simulator's clock, with no training.
     DRY_RUN = "dry-run"
+    #: Not a run, but one real client's own model, which its site keeps in the same form.
+    SITE = "site"
 
 
 class Outcome(StrEnum):

@@ -22,6 +22,8 @@ class StrategyPart(Part):
     needs_training: ClassVar[bool] = False
     #: Clients must train by SGD.
     needs_sgd: ClassVar[bool] = False
+    #: It has nothing to do unless some layers are local.
+    needs_local_layers: ClassVar[bool] = False
     #: It sends nothing but the update, and lets no client change another's. Differential privacy relies on that.
     dp_safe: ClassVar[bool] = False
 

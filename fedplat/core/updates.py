@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from fedplat.core.weights import Weights
@@ -53,6 +53,8 @@ class Updates:
     losses: Tensor
     buffers: dict[str, Tensor]
     _deltas: Deltas
+    #: From an engine that was given values of each client's own, what they have become. They are never passed on.
+    own: list[dict[str, Tensor]] = field(default_factory=list)
 
     @classmethod
     def of_one(cls, work: Work, loss: float, delta: Weights) -> Updates:

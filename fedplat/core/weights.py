@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -28,9 +28,16 @@ def as_buffers(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {EXTRA + name: tensor for name, tensor in extras.items()}
 
 
+def assign(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Copy in those of `tensors` that the module has as parameters or buffers."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()) if tensors else ():
+        if name in tensors:
+            tensor.detach().copy_(tensors[name])
+
+
 @dataclass(frozen=True)
 class Weights:
-    """One version of the global model. Frozen parameters never change, so they are not part of it."""
+    """One version of the global model. Frozen parameters and local layers are not part of it."""
 
     vector: Tensor
     buffers: dict[str, Tensor]
@@ -39,23 +46,28 @@ class Weights:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each trainable parameter lies in the vector. A tied parameter appears once."""
+    """Where each parameter that travels lies in the vector. A tied parameter appears once."""
 
     shapes: dict[str, tuple[int, ...]]
     buffer_names: tuple[str, ...]
     module_buffer_bytes: int
     #: The first values of what the client algorithm has travel beside the model.
     extras: dict[str, Tensor] = field(default_factory=dict)
+    #: The trainable parameters and the buffers that stay on each client, and so are none of the above.
+    local: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, module: nn.Module) -> Layout:
-        saved = module.state_dict().keys()
+    def of(cls, module: nn.Module, local: Sequence[str] = ()) -> Layout:
+        saved = module.state_dict().keys() - local
         still = {id(buffer) for layer in module.modules() if hasattr(layer, FROZEN) for buffer in layer.buffers()}
         buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved and id(buffer) not in still}
         return cls(
-            shapes={name: tuple(p.shape) for name, p in module.named_parameters() if p.requires_grad},
+            shapes={
+                name: tuple(p.shape) for name, p in module.named_parameters() if p.requires_grad and name not in local
+            },
             buffer_names=tuple(buffers),
             module_buffer_bytes=sum(buffer.nbytes for buffer in buffers.values()),
+            local=tuple(local),
         )
 
     @cached_property
@@ -77,7 +89,7 @@ class Layout:
         return Weights(built.vector.to(device), {name: buffer.to(device) for name, buffer in buffers.items()}, version)
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
-        pieces = vector.split(self.sizes)
+        pieces = vector.split(self.sizes) if self.sizes else ()
         return {name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
 
     def read(self, module: nn.Module) -> Weights:
@@ -86,7 +98,9 @@ class Layout:
 
         parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers(remove_duplicate=False))
         return Weights(
-            torch.cat([parameters[name].detach().reshape(-1) for name in self.shapes]),
+            torch.cat([parameters[name].detach().reshape(-1) for name in self.shapes])
+            if self.shapes
+            else next(module.parameters()).new_zeros(0, dtype=torch.float32),
             {name: buffers[name].detach().clone() for name in self.buffer_names},
         )
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # Times that are equal on paper differ in their last bits; without this they would lose a step.
 _SLACK = 1e-9
+#: Among the local layers, these stand for the normalisation layers, and for the last layer that a batch passes.
+NORM, LAST = "@norm", "@last"
 
 
 class Training(Settings):
@@ -51,6 +53,9 @@ class Training(Settings):
     fresh: list[str] = Field([], description="layers or patterns that do not take those weights")
     only: SentToClients[list[str] | None] = Field(
         None, min_length=1, description="layers or patterns to train and send; none: all"
+    )
+    local: SentToClients[list[str] | None] = Field(
+        None, description=f"layers or patterns that stay on each client, or {NORM} or {LAST}; none: the recipe's"
     )
 
     @model_validator(mode="after")
@@ -174,6 +179,12 @@ def fitting_batch(batch_size: int, samples: int, max_batch: int) -> int:
     while batch_size > max_batch:
         batch_size //= 2
     return batch_size
+
+
+def base_work(train: Training, round: int, client: int, samples: int, max_batch: int) -> Work:
+    """A task as [train] describes it, with no planner and no decay. It has no steps if the client cannot train."""
+    batch = fitting_batch(train.batch_size, samples, max_batch)
+    return Work(round, client, samples, batch, steps_for(train.epochs, samples, batch) if batch else 0, train.lr)
 
 
 @dataclass(slots=True)

@@ -17,8 +17,9 @@ from fedplat.models.clone import structure
 def signature_of(local: LocalTraining, input_shape: tuple[int, ...]) -> ModelSignature:
     module, layout = local.module, local.layout
     names = local.data.preprocessing.input_names, local.data.preprocessing.label_names
-    travelling = {*layout.shapes, *layout.buffer_names}
-    staying = [t for name, t in (*module.named_parameters(), *module.named_buffers()) if name not in travelling]
+    # Local layers are a site's own from the start, so not even their sum is told.
+    trained = {*layout.shapes, *layout.buffer_names, *layout.local}
+    staying = [t for name, t in (*module.named_parameters(), *module.named_buffers()) if name not in trained]
     return ModelSignature(
         structure=structure(module),
         parameters=layout.size,

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors
@@ -13,18 +12,9 @@ from torch import nn
 
 from fedplat.core import run_format
 from fedplat.core.errors import InputError, suggest
+from fedplat.core.names import matching
 from fedplat.core.weights import FROZEN
 from fedplat.models.frozen import shared_in
-
-
-def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> set[str]:
-    """A layer's name stands for all that is in it."""
-    names, found = list(names), set[str]()
-    for pattern in patterns:
-        if not (own := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}):
-            raise InputError(f"train.{key}: the model has nothing named {pattern!r}. {suggest(pattern, names[-30:])}")
-        found |= own
-    return found
 
 
 def freeze_all_but(module: nn.Module, patterns: Sequence[str]) -> None:
@@ -33,7 +23,7 @@ def freeze_all_but(module: nn.Module, patterns: Sequence[str]) -> None:
     tensors = parameters | dict(module.named_buffers(remove_duplicate=False))
     named, trained = set[int](), set[int]()
     for pattern in patterns:
-        names = _matching("only", [pattern], tensors)
+        names = matching("train.only", [pattern], tensors)
         own = [parameters[name] for name in names & parameters.keys() if parameters[name].is_floating_point()]
         named.update(id(tensors[name]) for name in names)
         trained.update(map(id, [parameter for parameter in own if parameter.requires_grad] or own))
@@ -56,7 +46,7 @@ def load_weights(module: nn.Module, path: Path, fresh: Sequence[str]) -> None:
                 "them into the model before you pass it."
             )
     entries = {name: value for name, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
-    wanted = entries.keys() - _matching("fresh", fresh, entries)
+    wanted = entries.keys() - matching("train.fresh", fresh, entries)
     # A file may hold a tied tensor under only one of its names.
     filled = {entries[name].data_ptr() for name in wanted & saved.keys()}
     for name in (name for name in entries if name in wanted):

@@ -11,8 +11,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedplat.reports.personal import ClientComparison
 from fedplat.reports.run import Run, column
-from fedplat.reports.style import WIDTH, by_round, class_colours, colour_of, in_percent, short, spreads, svg
+from fedplat.reports.style import (
+    TARGET_LINE,
+    WIDTH,
+    by_round,
+    class_colours,
+    colour_of,
+    in_percent,
+    legend,
+    line_keys,
+    line_style,
+    short,
+    spreads,
+    svg,
+)
 
 _MOST_ROWS = 24
 
@@ -63,6 +77,33 @@ def fairness(run: Run, groups: Mapping[str, list[float]]) -> Figure:
     last.set_yticks(range(len(groups)), [short(name) for name in groups])
     last.set(xlabel="clients' accuracy at the last evaluation", xlim=(0, 1.02))
     in_percent(curve.yaxis, last.xaxis)
+    return figure
+
+
+@svg
+def own_scores(found: ClientComparison) -> Figure:
+    """Every client's score in each run, from the worst to the best, and what it gains over training alone."""
+    figure, has_accuracy = Figure((WIDTH, 3.2)), found.measure == "accuracy"
+    panels = figure.subplots(1, 1 + bool(found.alone), squeeze=False)[0]
+    for index, (name, scores) in enumerate(found.scores.items()):
+        style = line_style(index) | {"marker": "o" if len(scores) <= 50 else "", "markersize": 4}
+        panels[0].plot(range(1, len(scores) + 1), sorted(scores.values(), reverse=not has_accuracy), **style)
+        if name in found.alone:
+            gains = np.sort(found.alone[name].gains) * (100 if has_accuracy else 1)
+            panels[1].plot(range(1, len(gains) + 1), gains, **style)
+    panels[0].set(
+        xlabel="clients, from the worst score to the best", ylabel=f"{found.measure} on a client's own samples"
+    )
+    if has_accuracy:
+        in_percent(panels[0].yaxis)
+    if found.alone:
+        panels[1].axhline(0, **TARGET_LINE)
+        gain = "points above" if has_accuracy else "loss below"
+        panels[1].set(xlabel="clients, from the least gain to the most", ylabel=f"{gain} training alone")
+    for axes in panels:
+        axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
+        axes.grid(True)
+    legend(figure, line_keys(found.scores), 6)
     return figure
 
 

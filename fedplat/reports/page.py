@@ -11,6 +11,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.files import write_atomically
 from fedplat.reports import tables
 from fedplat.reports.html import render
+from fedplat.reports.personal import ClientComparison
 from fedplat.reports.run import Run
 from fedplat.reports.task_stats import TaskStats
 
@@ -19,8 +20,11 @@ _MOST_DEVICES = 40
 
 def write_report(opened: Sequence[Run], path: Path, round: int | None = None) -> Path:
     """`round` is the one whose timeline is shown."""
-    from fedplat.reports import figures
+    from fedplat.reports import cluster_figures, figures
 
+    for run in opened:
+        if run.summary["mode"] == run_format.Mode.SITE:
+            raise InputError(f"{run.path} holds a site's own model, and no rounds. The server's folder has those.")
     runs = _by_name(opened)
     shared_rounds = min((len(run.rounds) for run in opened if run.rounds), default=0)
     if round is not None and not 1 <= round <= shared_rounds:
@@ -42,6 +46,7 @@ def write_report(opened: Sequence[Run], path: Path, round: int | None = None) ->
         compression=codecs and figures.compression(public, measure),
         shown_round=shown_round,
         sections=[_section(name, run, shown_round) for name, run in runs.items()],
+        own_scores=[(found, cluster_figures.own_scores(found)) for found in ClientComparison.all_of(runs)],
         mixes=_label_mixes(runs),
     )
     write_atomically(path, page)

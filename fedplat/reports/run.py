@@ -5,6 +5,8 @@ from __future__ import annotations
 import csv
 import itertools
 import json
+import logging
+import numbers
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,12 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 from fedplat.core import run_format
 from fedplat.core.errors import InputError, unreadable
-from fedplat.core.files import PathLike, user_path
+from fedplat.core.files import OWN_MODEL, PathLike, user_path
 from fedplat.core.run_format import Mode, Status, Tally
 from fedplat.core.text import from_cell
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+log = logging.getLogger("fedplat")
 
 _SETUP_KEYS = (
     "mode",
@@ -63,28 +67,80 @@ class Run:
         path = self.path / run_format.CLUSTERS
         return read_versioned(path, ("clusters", "drift", "dendrogram")) if path.exists() else None
 
-    def state_dict(self, cluster: int | None = None) -> dict[str, Tensor]:
-        """The trained model, or that of one cluster of similar clients, for `module.load_state_dict`."""
-        import safetensors.torch
+    def state_dict(self, cluster: int | None = None, *, client: int | None = None) -> dict[str, Tensor]:
+        """The trained model, for `module.load_state_dict`. In the global one, local layers have their first values.
 
-        path = self.path / (
-            run_format.MODEL if cluster is None else f"{run_format.CLUSTER_MODELS}/{cluster}.safetensors"
-        )
+        Args:
+            cluster: For the model of one cluster of similar clients, its number.
+            client: For the model that one client ends with, its number. That is its own, its cluster's, or else the
+                global one.
+        """
         if self.summary["mode"] == Mode.FLOWER_APP:
             raise InputError(f"{self.path} is from a Flower app, which saves its own model.")
         if self.summary["mode"] == Mode.DRY_RUN:
             raise InputError(f"{self.path} is from a dry run, which trains no model.")
         if self.summary["status"] == Status.UNFINISHED:
             raise InputError(f"{self.path} has not finished, so it has no model yet. Resume it first.")
+        if client is not None:
+            if cluster is not None:
+                raise InputError("name a client or a cluster, and not both.")
+            return self._model_of(client)
+        path = self.path / (
+            run_format.MODEL if cluster is None else f"{run_format.CLUSTER_MODELS}/{cluster}.safetensors"
+        )
         if cluster is not None and not path.exists():
             raise InputError(
                 f"{self.path} has no model for cluster {cluster!r}. Only the clustering similar makes any."
             )
-        try:
-            # The library's order differs from call to call.
-            return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"cannot read {path}: {error}. Resuming the run writes it again.") from error
+        return _tensors(path)
+
+    def _model_of(self, client: int) -> dict[str, Tensor]:
+        if self.summary["mode"] == Mode.SITE:
+            if client != self.setup["client"]:
+                raise InputError(
+                    f"client: found {client!r}, but {self.path} has only client {self.setup['client']}'s model."
+                )
+            return self.state_dict()
+        count = self.experiment["data"]["clients"]
+        if not (isinstance(client, numbers.Integral) and 0 <= client < count):
+            raise InputError(f"client: found {client!r}, but the clients of {self.path} run from 0 to {count - 1}.")
+        if self.setup.get("personal") and self.summary["mode"] == Mode.DEPLOYMENT:
+            if (launched := self.path / run_format.CLIENTS / str(client) / OWN_MODEL).is_dir():
+                return load_run(launched).state_dict()
+            raise InputError(
+                f"client {client}'s own model stays at its site. There, name the folder {OWN_MODEL} within its state "
+                f"folder as the run: by default runs/clients/{client}/{OWN_MODEL}."
+            )
+        clusters = (self.clusters() or {}).get("clusters", ())
+        shared = self.state_dict(
+            next((c["cluster"] for c in clusters if "model" in c and client in c["members"]), None)
+        )
+        if not self.setup.get("personal"):
+            return shared
+        if self.summary["status"] == Status.DIVERGED:
+            raise InputError(f"{self.path} diverged, so it has no clients' own models.")
+        if (path := self.path / run_format.own_model_of(client)).exists():
+            return shared | _tensors(path)
+        means = _tensors(self.path / run_format.MEAN_LAYERS)
+        if self.setup["fitted"]:
+            log.warning(
+                "Client %d kept nothing from the rounds and was not scored, so it gets the global model%s. To fit one "
+                "to its samples, resume the run with --set evaluate.clients=%d.",
+                client,
+                " with the mean of the others' local layers" if means else "",
+                count,
+            )
+        return shared | means
+
+
+def _tensors(path: Path) -> dict[str, Tensor]:
+    import safetensors.torch
+
+    try:
+        # The library's order differs from call to call.
+        return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {path}: {error}. Resuming the run writes it again.") from error
 
 
 def _rows(path: Path, columns: Iterable[str], noun: str) -> Iterator[dict[str, Any]]:

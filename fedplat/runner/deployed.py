@@ -98,6 +98,12 @@ class Deployment:
             flat = server_of(experiment, local, transport)
             return as_root(flat) if settings.edges else with_edges(flat, state)
 
+        def hand_over(state: ServerState) -> None:
+            if due:
+                transport.hand_over(state.by_model(transport.present), state.round)
+                if absent := sorted(set(range(experiment.data.clients)) - set(transport.present)):
+                    events.warning("No own model was made for %s, for want of a connection.", listed(absent))
+
         def on_round(record: RoundRecord) -> None:
             status_file.round = record.round
             status_file.accuracy = status_file.accuracy if record.accuracy is None else record.accuracy
@@ -116,6 +122,7 @@ class Deployment:
                     gather=each_round,
                     on_round=on_round,
                     check_replies=transport.watch.check_heard,
+                    hand_over=hand_over,
                 )
             except DivergedError:
                 transport.withdraw_all()
@@ -161,7 +168,9 @@ def clients_transport(grid: Grid, prepared: Prepared, has_partitions: bool) -> F
     messenger = _messenger(grid, prepared, experiment.strategy.codec)
     roster = Roster(messenger, _expectation(prepared, has_partitions))
     is_dense = not pipeline_of(experiment, prepared.local).encodes
-    return FlowerTransport(messenger, roster, experiment.deploy, experiment.evaluate.max_loss, is_dense)
+    return FlowerTransport(
+        messenger, roster, experiment.deploy, experiment.train, experiment.evaluate.max_loss, is_dense
+    )
 
 
 def _tree_transport(grid: Grid, prepared: Prepared, has_partitions: bool) -> FlowerTransport:
@@ -175,7 +184,9 @@ def _tree_transport(grid: Grid, prepared: Prepared, has_partitions: bool) -> Flo
         )
     messenger, expected = _messenger(grid, prepared, Dense()), _expectation(prepared, has_partitions, for_edges=True)
     roster = Roster(messenger, replace(expected, clients=tiers.clusters, wants_edges=True))
-    return TreeTransport(messenger, roster, experiment.deploy, experiment.evaluate.max_loss, clients, tiers)
+    return TreeTransport(
+        messenger, roster, experiment.deploy, experiment.train, experiment.evaluate.max_loss, clients, tiers
+    )
 
 
 @contextmanager

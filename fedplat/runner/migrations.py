@@ -26,7 +26,8 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     | dict.fromkeys(("encoding", "label", "classes", "columns", "missing", "decimal", "separator", "sheet"), "none"),
     ("data", "leaf"): {"encoding": "none"},
     ("privacy", ""): {"keep_records": False},
-    ("train", ""): {"clip_norm": "none", "cosine_rounds": "none", "cosine_floor": 0.0},
+    ("train", ""): {"clip_norm": "none", "cosine_rounds": "none", "cosine_floor": 0.0, "local": "none"},
+    ("strategy", ""): {"local": []},
 }
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".md", ".json")
 
@@ -38,8 +39,10 @@ def as_first_released(name: str, table: Any) -> Any:
 
 
 def identity_then(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored run's identity, with the training settings that did not exist then, so that a resume cannot add one."""
-    return {f"train.{key}": value for key, value in _ADDED["train", ""].items()} | stored
+    """A stored run's identity, with the settings that did not exist then, so that a resume cannot add one."""
+    return {
+        f"{name}.{key}": value for name in ("train", "strategy") for key, value in _ADDED[name, ""].items()
+    } | stored
 
 
 def first_release(folder: Path) -> str:

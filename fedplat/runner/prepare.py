@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.personal.layers import local_names
 from fedplat.compression.base import Codec
 from fedplat.config.experiment import Experiment
 from fedplat.core import provenance, seeding
@@ -30,6 +31,7 @@ from fedplat.models import cost, pretrained
 from fedplat.models.checks import check_fit, smallest_batch
 from fedplat.models.clone import first_copy, structure
 from fedplat.models.cost import ModelCost
+from fedplat.models.evaluation import Evaluator
 from fedplat.models.frozen import check_origin, origin_of, shared_bytes
 from fedplat.models.registry import call_builder
 from fedplat.reports.run import read_setup
@@ -79,6 +81,9 @@ class Prepared:
             "threads": torch.get_num_threads(),
             "parameters": self.cost.trainable,
             "pretrained": origin_of(self.local.module) or None,
+            "local": list(self.local.layout.local),
+            "personal": self.local.is_personal,
+            "fitted": bool(self.local.layout.local or self.local.algorithm.adaptation()),
             "factorised": None,
             **others,
             "output_kind": self.local.evaluator.criterion.output_kind,
@@ -104,6 +109,8 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
                 "evaluate: a target or a plateau needs a test set, or evaluate.holdout. Pass test_data=... as well."
             )
         log.warning("There is no test_data, so the model is not evaluated.")
+    elif experiment.local_layers[1] and not experiment.evaluate.holdout:
+        log.warning("The server lacks the local layers and evaluate.holdout is 0, so the model is not evaluated.")
     inputs = (examples := example(data, 4)).inputs
     local, model_cost = local_training(experiment, model, data, examples, device)
     if experiment.privacy.is_on:
@@ -137,22 +144,33 @@ def local_training(
                 check_origin(module, read_setup(earlier).get("pretrained") or {}, earlier)
         if train.only:
             pretrained.freeze_all_but(module, train.only)
-        if train.start_from and not (is_client and all(p.requires_grad for p in module.parameters())):
+        is_all_sent = not experiment.local_layers[1] and all(p.requires_grad for p in module.parameters())
+        if train.start_from and not (is_client and is_all_sent):
             pretrained.load_weights(module, Path(train.start_from), train.fresh)
         if train.only or train.start_from:
             check_fit(module, inputs[:3], criterion)
         evaluator = task.evaluator_of(experiment, known, criterion, module, original, examples)
         model_cost, smallest = cost.measure(module, inputs), smallest_batch(module, inputs)
+        names = local_names(module, *experiment.local_layers, lambda copy: _score(copy, evaluator, examples))
     algorithm = experiment.strategy_at_work.objective
-    layout, view = algorithm.with_extras(Layout.of(module)), client_view(experiment, data).to(device)
+    layout, view = algorithm.with_extras(Layout.of(module, names)), client_view(experiment, data).to(device)
     _try_codecs(experiment, layout)
     return LocalTraining(module, layout, view, train, algorithm, seed, device, smallest, evaluator), model_cost
+
+
+def _score(module: nn.Module, evaluator: Evaluator, examples: Samples) -> None:
+    cpu = torch.device("cpu")
+    evaluator.bound_to(module, cpu).evaluate(module, examples.to(cpu), torch.arange(len(examples)), len(examples))
 
 
 def _try_codecs(experiment: Experiment, layout: Layout) -> None:
     """A user's codec finds its length by encoding and decoding, so a fault in it shows here."""
     for key in ("codec", "downlink"):
         codec: Codec = getattr(experiment.strategy_at_work, key)
+        if not (layout.size or codec.is_plain):
+            raise InputError(
+                f"strategy.{key}: every layer is local, so {codec.kind} has nothing to compress. Use dense."
+            )
         try:
             length = codec.expected_bytes(layout.size)
         except Exception as error:
@@ -175,10 +193,12 @@ def _check_columns(earlier: Path, known: Preprocessing) -> None:
         )
 
 
-def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], model_cost: ModelCost) -> SimulatedPopulation:
-    strategy = experiment.strategy
+def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], variant: Variant) -> SimulatedPopulation:
+    strategy, local = experiment.strategy, variant.local
+    # A device holds a personal model beside the one that it trains.
+    copies = experiment.train.moments + any(phase.trains == "personal" for phase in local.phases)
     sharing = 0 if strategy.clustering.has_edges else strategy.schedule.cohort_size(experiment.wanted)
-    return SimulatedPopulation(experiment.fleet, sizes, model_cost, experiment.train.moments, experiment.seed, sharing)
+    return SimulatedPopulation(experiment.fleet, sizes, variant.cost, copies, experiment.seed, sharing, local.effort)
 
 
 def client_view(experiment: Experiment, data: FederatedData) -> FederatedData:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import logging
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -14,6 +15,7 @@ from fedplat.core.errors import DivergedError, RunError
 from fedplat.core.files import write_atomically, write_json
 from fedplat.core.run_format import Mode, RoundRecord
 from fedplat.core.threads import torch_threads
+from fedplat.core.weights import assign
 from fedplat.data.federated import label_counts
 from fedplat.data.views import in_round
 from fedplat.reports.html import check_replaceable
@@ -84,7 +86,7 @@ def _restore(prepared: Prepared, checkpoint: Checkpoint | None, folder: Path) ->
     folders.check_same(migrations.identity_then(checkpoint.identity), prepared.identity, folder / run_format.CHECKPOINT)
     folders.check_not_shorter(folder, checkpoint.round, rounds)
     for variant in prepared.variants.values():
-        variants.fill(variant.local.module, checkpoint.model)
+        assign(variant.local.module, checkpoint.model)
     return writer.read_until(folder, checkpoint.round, checkpoint.tasks_bytes)
 
 
@@ -93,6 +95,7 @@ def _write_setup(start: RunStart, mode: Mode, connected: Connected, filters: Seq
     folders.store_experiment(folder, start.experiment)
     for outdated in (run_format.SUMMARY, run_format.REPORT, run_format.CLUSTERS):
         (folder / outdated).unlink(missing_ok=True)
+    shutil.rmtree(folder / run_format.OWN_MODELS, ignore_errors=True)
     engine = {"mode": mode, "engine": choice.engine, "fallback": choice.fallback, "tuning": choice.tuning}
     setup = prepared.description() | engine | connected.facts | {"first_release": migrations.first_release(folder)}
     for record_filter in filters:
@@ -145,6 +148,7 @@ def _runner(
         check_replies=connected.check_replies,
         gather=connected.gather,
         reshape=reshape,
+        hand_over=connected.hand_over if local.is_personal else None,
     )
 
 

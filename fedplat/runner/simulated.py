@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from fedplat.clients.algorithms.base import Plain
 from fedplat.clients.engines import select
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.settings import Choice
@@ -17,12 +18,15 @@ from fedplat.clients.state.spilling import SpillingStore
 from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.core.run_format import FEEDBACK, Mode
+from fedplat.core.weights import WHOLE
 from fedplat.data.views import View
 from fedplat.pipeline.base import Pipeline
 from fedplat.runner.backend import Connected, RunStart
+from fedplat.runner.own_models import write_own_models
 from fedplat.runner.prepare import Prepared, fleet_of
 from fedplat.runner.strategy import pipeline_of, server_of, with_edges
 from fedplat.runner.variants import Variant
+from fedplat.server.client_scores import scored
 from fedplat.server.record_filters import Untrained
 from fedplat.server.state import Server, ServerState
 from fedplat.simulation import heterogeneity
@@ -48,13 +52,20 @@ class Simulator:
             local, up_bytes = variant.local, experiment.strategy.codec.upload_bytes(variant.local.layout)
             engine, pipeline = select.build(choice, local, variant.cost), pipeline_of(experiment, local, True)
             runtime = ClientRuntime(local, engine, pipeline, store, _reporter(experiment, local))
-            return SimulatedClients(fleet_of(experiment, local.data.sizes, variant.cost), runtime, lambda _: up_bytes)
+            return SimulatedClients(fleet_of(experiment, local.data.sizes, variant), runtime, lambda _: up_bytes)
 
         def server(local: LocalTraining, state: ServerState) -> Server:
             return with_edges(server_of(experiment, local, transport), state, experiment.fleet.relay_s)
 
+        def hand_over(state: ServerState) -> None:
+            """The scored clients are together as they were when scored, so that each gets that very model."""
+            first = scored(transport.enrolled(), experiment.seed, experiment.evaluate.clients)
+            groups = [*state.by_model(first), *state.by_model(sorted(set(transport.store.clients) - set(first)))]
+            models = (own for model, members in groups for own in transport.own_models(model, members, state.round))
+            write_own_models(start.folder, start.prepared.local, models)
+
         transport = simulated_transport(start, experiment.fleet, clients_of)
-        yield Connected(server, choice, facts)
+        yield Connected(server, choice, facts, hand_over=hand_over)
 
 
 class DryRun:
@@ -69,9 +80,10 @@ class DryRun:
 
         def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
             local, full = variant.local, codec.upload_bytes(variant.local.layout)
+            idle = replace(local.all_shared(), algorithm=Plain())
             return SimulatedClients(
-                fleet_of(experiment, local.data.sizes, variant.cost),
-                ClientRuntime(local, IdleEngine(), Pipeline(), store, _reporter(experiment, local)),
+                fleet_of(experiment, local.data.sizes, variant),
+                ClientRuntime(idle, IdleEngine(), Pipeline(), store, _reporter(experiment, local)),
                 lambda task: min(full, task.plan.budget_bytes or full) if codec.is_adjustable else full,
             )
 
@@ -91,7 +103,7 @@ def simulated_transport(
 ) -> SimulatedTransport:
     done, budget_bytes = len(start.past), start.experiment.engine.feedback_mb * 1e6
     store = SpillingStore(start.folder / FEEDBACK, budget_bytes, done, start.saved)
-    if done < start.experiment.rounds:
+    if done < start.experiment.rounds or start.experiment.is_personal:
         store.reopen()
 
     def named(name: str) -> SimulatedClients:
@@ -118,7 +130,7 @@ def _reporter(experiment: Experiment, local: LocalTraining) -> Reporter:
 
 def _fleet_facts(start: RunStart) -> dict[str, Any]:
     experiment, data = start.experiment, start.prepared.local.data
-    population = fleet_of(experiment, data.sizes, start.prepared.cost)
+    population = fleet_of(experiment, data.sizes, start.prepared.variants[WHOLE])
     if (asked := experiment.strategy.schedule.cohort_size(experiment.wanted)) > (able := len(population.able)):
         log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
     attackers = sorted(data.attackers.members) if isinstance(data, View) and data.attackers else []

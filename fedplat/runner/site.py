@@ -6,13 +6,15 @@ import hashlib
 import logging
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.settings import find_device
@@ -25,6 +27,7 @@ from fedplat.core import run_format
 from fedplat.core.errors import InputError, JobRefused, describe
 from fedplat.core.files import make_private, write_atomically
 from fedplat.core.threads import torch_threads
+from fedplat.core.weights import Weights
 from fedplat.data.federated import Samples, example, label_counts, single_client_data, zeros_like
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.data.views import training_rows
@@ -32,8 +35,8 @@ from fedplat.deployment.job import JobSpec
 from fedplat.deployment.signature import signature_of
 from fedplat.deployment.site import MissingPreprocessing, OpenJob, Site, SiteConfig
 from fedplat.models.checks import check_fit
-from fedplat.models.cost import ModelCost
 from fedplat.runner.job import policy_of
+from fedplat.runner.own_models import write_site_model
 from fedplat.runner.prepare import fleet_of, local_training
 from fedplat.runner.site_data import held, no_samples
 from fedplat.runner.strategy import pipeline_of
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
     from fedplat.data.tables.summaries import Summary
 
 log = logging.getLogger("fedplat")
+events = logging.getLogger("fedplat.events")
 
 
 @contextmanager
@@ -144,13 +148,18 @@ class ExperimentSite:
             file=file,
             down_codec=strategy.downlink,
             up_bytes=strategy.codec.upload_bytes(local.layout),
-            emulation=self._emulation(variant.cost),
+            emulation=self._emulation(variant),
+            keep_model=partial(self._keep_model, variant),
         )
         try:
             client.warm_up()
         except Exception as error:
             raise InputError(f"model: it cannot be trained on {self._device}: {describe(error)}") from error
         return client
+
+    def _keep_model(self, variant: Variant, model: Weights, own: Mapping[str, Tensor]) -> None:
+        folder = write_site_model(self.config.state, self._experiment, variant, self.config.number, model, own)
+        events.info("This site's own model is in %s.", folder)
 
     def _reporter(self, local: LocalTraining, file: StateFile) -> Reporter:
         noise, seed = self._experiment.strategy.clustering.label_noise, self._experiment.seed
@@ -162,12 +171,12 @@ class ExperimentSite:
             seed = secret + (zlib.crc32(repr(label_counts(local.data, [self.config.number])).encode()) << 64)
         return Reporter(local, noise, seed, self._min_rows)
 
-    def _emulation(self, cost: ModelCost) -> Emulation | None:
+    def _emulation(self, variant: Variant) -> Emulation | None:
         """The client draws the speeds, jitter and dropouts that the simulator would draw for it."""
         if (fleet := self.config.emulated) is None:
             return None
         client = [self.config.number]
-        population = fleet_of(self._experiment.model_copy(update={"fleet": fleet}), np.ones(0, np.int64), cost)
+        population = fleet_of(self._experiment.model_copy(update={"fleet": fleet}), np.ones(0, np.int64), variant)
         (name,), (max_batch,) = population.device_names(client), population.max_batch(client)
         threads = next(device.threads for device in fleet.devices if device.name == name)
         torch.set_num_threads(min(threads or 1024, torch.get_num_threads()))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fedplat.clients.algorithms.stage import AlgorithmStage
 from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.personal.state import OwnStage
 from fedplat.config.experiment import Experiment
 from fedplat.core.transport import Transport
 from fedplat.data.views import View
@@ -22,7 +23,7 @@ from fedplat.strategies.privacy import ClipAndNoise
 def pipeline_of(experiment: Experiment, local: LocalTraining, is_simulated: bool = False) -> Pipeline:
     """The stages, in the order in which a client runs them."""
     codec, algorithm, data = experiment.strategy_at_work.codec, local.algorithm, local.data
-    stages: list[Stage] = []
+    stages: list[Stage] = [OwnStage()] if local.keeps_own else []
     if isinstance(data, View) and data.attackers and experiment.attack.changes_updates:
         stages.append(Tamper(data.attackers))
     if algorithm.defines("finish") or algorithm.defines("train") or local.layout.extras:

@@ -41,12 +41,15 @@ class Trained:
     folder: Path
 
 
-def trained(run: RunLike, model: PassedModel | None, cluster: int | None, layers: list[Layer]) -> Trained:
+def trained(
+    run: RunLike, model: PassedModel | None, cluster: int | None, client: int | None, layers: list[Layer]
+) -> Trained:
     """It runs any code that the run's experiment names for the model."""
     opened = run if isinstance(run, Run) else load_run(run)
-    state, known = opened.state_dict(cluster), Preprocessing.read(opened.path / run_format.PREPROCESSING)
-    if cluster is None and opened.experiment.get("baseline") == "local":
-        raise InputError(f"{opened.path} has a model for each client. Name one by its number with --cluster.")
+    state, known = opened.state_dict(cluster, client=client), Preprocessing.read(opened.path / run_format.PREPROCESSING)
+    is_alone = cluster is None and opened.experiment.get("baseline") == "local"
+    if client is None and (is_alone or opened.setup.get("local")):
+        raise InputError(f"{opened.path} has a model for each client. Name one by its number with --client.")
     # What only training needed may be gone by now.
     stored = {key: value for key, value in opened.experiment.items() if key in ("seed", "data", "model", "task")}
     stored["data"] = {key: value for key, value in stored["data"].items() if key != "partition"}

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.own_steps import with_own_steps
 from fedplat.clients.engines.settings import Choice
 from fedplat.core import seeding
-from fedplat.core.weights import WHOLE, Layout
+from fedplat.core.weights import WHOLE, Layout, assign
 from fedplat.data.federated import Samples
+from fedplat.models.clone import copy_of
 from fedplat.models.cost import ModelCost, measure
 from fedplat.models.transforms.base import Reshaped, Transform
 from fedplat.server.evaluation import GlobalModel
@@ -42,7 +42,7 @@ class Variant:
 
 def variants_of(whole: Variant, transform: Transform, examples: Samples) -> dict[str, Variant]:
     """By name, in the order of their rounds. All are made now, so that what is wrong with one shows before the run."""
-    local, inputs = whole.local, examples.inputs
+    local, inputs = _with_phase_costs(whole.local, whole.cost, examples), examples.inputs
     whole = Variant(local, with_own_steps(whole.cost, local, examples))
     with seeding.seeded_torch(local.seed, "factors"), torch.enable_grad():
         if (reshaped := transform.reshaped(local.module, inputs, local.evaluator)) is None:
@@ -58,17 +58,27 @@ def variant_in(variants: Mapping[str, Variant], round: int) -> Variant:
     return [v for v in variants.values() if v.reshaped is None or v.reshaped.after_round < round][-1]
 
 
-def fill(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Copy in those of `tensors` that the module has. Another variant has the rest."""
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if name in tensors:
-            tensor.detach().copy_(tensors[name])
+def _with_phase_costs(local: LocalTraining, cost: ModelCost, examples: Samples) -> LocalTraining:
+    """A phase needs no gradients of the layers that it leaves as they are."""
+
+    def relative(frozen: frozenset[str]) -> float:
+        module = copy_of(local.module)
+        for name in frozen:
+            module.get_parameter(name).requires_grad_(False)
+        if not (frozen and cost.sample_flops and any(parameter.requires_grad for parameter in module.parameters())):
+            return 1.0
+        with seeding.seeded_torch(local.seed, "phases"), torch.enable_grad():
+            return measure(module, examples.inputs).sample_flops / cost.sample_flops
+
+    if not local.keeps_own:
+        return local
+    return replace(local, phase_costs=tuple(relative(local.frozen_in(phase)) for phase in local.phases))
 
 
 def switch(server: Server, state: ServerState, local: LocalTraining, reshaped: Reshaped) -> None:
     """Go on from the whole model to the variant that `local` trains."""
     state.in_flight.abandon(state.round, server.transport)
-    fill(local.module, reshaped.from_whole(server.layout.views(state.weights.vector) | state.weights.buffers))
+    assign(local.module, reshaped.from_whole(server.layout.views(state.weights.vector) | state.weights.buffers))
     state.weights = local.layout.first(local.module, local.device, state.weights.version + 1)
     # Momentum, speeds, thresholds and missed steps were all of the other shape.
     lasting = ("selector", "clustering", *(stage.name for stage in server.pipeline.stages if stage.outlasts_shape))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedplat.core import run_format, seeding
 from fedplat.core.files import write_atomically, write_json
@@ -25,17 +26,19 @@ from fedplat.server.stopping import Evaluation
 PooledLabels = Callable[[Sequence[int], int], list[int]]
 
 
+def scored(clients: NDArray[np.int64], seed: int, most: int) -> list[int]:
+    """Those of the clients that score the model. They are the same in every round."""
+    if len(clients) > most:
+        clients = np.sort(clients[np.argpartition(seeding.uniform(seed, "scored", 0, clients), most)[:most]])
+    chosen: list[int] = clients.tolist()
+    return chosen
+
+
 def score_clients(
     server: Server, state: ServerState, settings: Evaluation, evaluator: Evaluator, folder: Path
 ) -> dict[str, Any]:
     """Write each client's score with the model that it would be given. Returns the figures for the round's record."""
-    clients = server.transport.enrolled()
-    if len(clients) > (most := settings.clients):
-        clients = np.sort(clients[np.argpartition(seeding.uniform(server.seed, "scored", 0, clients), most)[:most]])
-    models, groups = state.clusters.models, dict[int | None, list[int]]()
-    for client in clients.tolist():
-        groups.setdefault(state.clusters.owners.get(client) if models else None, []).append(client)
-    asked = [(state.weights if cluster is None else models[cluster], members) for cluster, members in groups.items()]
+    asked = state.by_model(scored(server.transport.enrolled(), server.seed, settings.clients))
     scores = dict(sorted(server.transport.evaluate(asked, state.round).items()))
     tallies = [score.tallies for score in scores.values() if score.tallies is not None]
     scores = {client: score for client, score in scores.items() if score.loss_sum <= settings.max_loss * score.samples}

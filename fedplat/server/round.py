@@ -54,6 +54,7 @@ def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
         # Step the model.
         delta = uplink.finish(None if combined is None else part_checks.vector(combined, model, "aggregator"))
         if delta is not None:
+            delta = round.corrected(context("objective"), delta, model, used)
             stepped = strategy.optimizer.step(context("optimizer"), model.vector, delta)
             buffers = round.merge_extras(model, updates.mean_buffers(), used)
             round.publish(group, part_checks.vector(stepped, model, "optimizer"), buffers)

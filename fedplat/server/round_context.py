@@ -16,6 +16,7 @@ from fedplat.core.messages import Account, Task
 from fedplat.core.run_format import Outcome
 from fedplat.core.weights import Weights, as_buffers, extras_in
 from fedplat.pipeline.downlink import Downlink
+from fedplat.server import part_checks
 from fedplat.server.round_records import RoundResult
 from fedplat.server.state import Server, ServerState, state_name
 from fedplat.strategies.clustering.base import ClusterContext, Group
@@ -90,11 +91,21 @@ class RoundContext:
         """The next model's buffers: the `means` of the clients' own, with the client algorithm's extras merged."""
         if not (extras := extras_in(model.buffers)):
             return means
-        transport, algorithm = self.server.transport, self.server.strategy.objective
-        everyone = np.union1d(transport.enrolled(), list(used)).astype(int).tolist()
-        share = sum(used.values()) / sum(transport.population.samples(everyone))
-        merged = algorithm.merge(extras, extras_in(means), share)
+        algorithm = self.server.strategy.objective
+        merged = algorithm.merge(extras, extras_in(means), self._share(used))
         return means | as_buffers(AlgorithmStage(algorithm, self.server.train).checked_extras(extras, merged))
+
+    def corrected(self, context: Context, delta: Tensor, model: Weights, used: Mapping[int, int]) -> Tensor:
+        """The combined delta, once the client algorithm has had its say on the server."""
+        if not (algorithm := self.server.strategy.objective).defines("correct"):
+            return delta
+        return part_checks.vector(algorithm.correct(context, delta, self._share(used)), model, "objective")
+
+    def _share(self, used: Mapping[int, int]) -> float:
+        """Of all clients' samples."""
+        transport = self.server.transport
+        everyone = np.union1d(transport.enrolled(), list(used)).astype(int).tolist()
+        return sum(used.values()) / sum(transport.population.samples(everyone))
 
     def publish(self, group: Group, vector: Tensor, buffers: dict[str, Tensor]) -> None:
         """Make the next version of a group's model, as near to `vector` as the downlink's codec takes it."""

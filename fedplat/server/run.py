@@ -77,6 +77,8 @@ class RoundRunner:
     check_replies: Callable[[bool], None] = lambda is_ending: None
     #: Called before each round. If the model changes its shape there, it gives what goes on with the new one.
     reshape: Callable[[Server], tuple[Server, GlobalModel] | None] = lambda server: None
+    #: Where clients have models of their own, it has those stored once the run has ended.
+    hand_over: Callable[[ServerState], None] | None = None
 
     def __post_init__(self) -> None:
         self._saved_round, self._next_save = self.state.round, 0.0
@@ -181,9 +183,9 @@ class RoundRunner:
                 return record
             if self.evaluation.holdout:
                 scores |= score_clients(self.server, self.state, self.evaluation, self.model.evaluator, self.folder)
-            # One test set cannot be right for clusters whose labels conflict.
-            is_personal = self.evaluation.holdout and self.server.strategy.clustering.has_own_models
-            if self.test is not None and not is_personal:
+            # One test set cannot be right for the models of clusters or clients, and the server lacks local layers.
+            has_many = self.server.strategy.clustering.has_own_models or self.hand_over is not None
+            if self.test is not None and not (self.evaluation.holdout and has_many) and not self.server.layout.local:
                 scores |= self.model.evaluate(self.state.weights, self.test, record.round)
         return replace(record, **scores)
 
@@ -235,5 +237,7 @@ class RoundRunner:
         if self.mode is not Mode.DRY_RUN:
             self.model.save(self.state.weights, self.folder / run_format.MODEL)
         write_clusters(self.server, self.state, self.model, self.labels, self.folder)
+        if self.hand_over is not None and status is not Status.DIVERGED:
+            self.hand_over(self.state)
         summary = self._tally.summary(status, self.mode, self.choice.engine, self.choice.fallback, self.estimated)
         write_json(self.folder / run_format.SUMMARY, summary)

@@ -44,6 +44,13 @@ class ServerState:
     clusters: Clusters = field(default_factory=Clusters)
     in_flight: InFlight = field(default_factory=InFlight)
 
+    def by_model(self, clients: Sequence[int]) -> list[tuple[Weights, list[int]]]:
+        """The clients, in groups with the model that each group would be sent."""
+        models, groups = self.clusters.models, dict[int | None, list[int]]()
+        for client in clients:
+            groups.setdefault(self.clusters.owners.get(client) if models else None, []).append(client)
+        return [(self.weights if cluster is None else models[cluster], members) for cluster, members in groups.items()]
+
     def saved_clusters(self) -> dict[str, Any]:
         return {"owners": self.clusters.owners, "models": {n: vars(m) for n, m in self.clusters.models.items()}}
 

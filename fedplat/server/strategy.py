@@ -53,6 +53,9 @@ class Strategy(Settings):
     preset: NoEffect[str | None] = Field("fedavg", description="a recipe in strategies/, or the path of your own")
     format: Format = FILE_FORMAT
     description: NoEffect[str] = Field("", description="what the recipe does")
+    local: SentToClients[list[str]] = Field(
+        [], description="layers that stay on each client, unless train.local is set"
+    )
     selector: Annotated[Selector, SELECTORS] = Uniform()
     planner: Annotated[Planner, PLANNERS] = Fixed()
     objective: SentToClients[Annotated[Algorithm, ALGORITHMS]] = Plain()
@@ -89,10 +92,6 @@ class Strategy(Settings):
     @property
     def parts(self) -> dict[str, StrategyPart]:
         return {name: part for name, part in self if isinstance(part, StrategyPart)}
-
-    @property
-    def clients_keep_state(self) -> bool:
-        return self.codec.keeps_state or self.objective.keeps_state
 
     def for_run(self, rounds: int) -> Strategy:
         return self.model_copy(update={name: part.for_run(rounds) for name, part in self.parts.items()})

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.base import Starts, no_starts
+from fedplat.clients.engines.base import OwnValues, Starts, no_starts
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
@@ -34,7 +34,9 @@ class _Zeros:
 class IdleEngine:
     """Every client returns the model as it got it."""
 
-    def train(self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts) -> Iterator[Updates]:
+    def train(
+        self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts, own: OwnValues | None = None
+    ) -> Iterator[Updates]:
         size = max(1, int(_BUFFER_BYTES / (1 + sum(buffer.nbytes for buffer in weights.buffers.values()))))
         for first in range(0, len(work), size):
             chunk = list(work[first : first + size])

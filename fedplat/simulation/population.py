@@ -24,9 +24,19 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 class SimulatedPopulation:
     def __init__(
-        self, fleet: Fleet, sizes: NDArray[np.int64], model: ModelCost, moments: int, seed: int, sharing: int = 0
+        self,
+        fleet: Fleet,
+        sizes: NDArray[np.int64],
+        model: ModelCost,
+        moments: int,
+        seed: int,
+        sharing: int = 0,
+        effort: float = 1.0,
     ) -> None:
-        """`sharing` is how many clients at least divide the root's link among them; 0 if edges stand between."""
+        """`sharing` is how many clients at least divide the root's link among them; 0 if edges stand between.
+
+        `effort` is how many of the model's steps a planned step stands for.
+        """
         self._sharing, self._root_byte_s = sharing, 8e-6 / fleet.root_mbps if fleet.root_mbps and sharing else 0.0
         self._fleet, self._sizes, self._seed = fleet, sizes, seed
         devices = fleet.devices
@@ -37,7 +47,7 @@ class SimulatedPopulation:
         costs = [device.step_cost(model) for device in devices]
         self._times = np.array(
             [
-                (c.fixed_s, c.sample_s, 8e-6 / d.down_mbps, 8e-6 / d.up_mbps, d.latency_ms / 1e3)
+                (effort * c.fixed_s, effort * c.sample_s, 8e-6 / d.down_mbps, 8e-6 / d.up_mbps, d.latency_ms / 1e3)
                 for c, d in zip(costs, devices, strict=True)
             ]
         )

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fedplat.clients.devices import Conditions
 from fedplat.clients.runtime import ClientRuntime
@@ -24,6 +25,7 @@ from fedplat.clients.state.spilling import SpillingStore
 from fedplat.core.messages import Event, Failure, Reply, Score, Task, Upload
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
+from fedplat.core.work import base_work
 from fedplat.pipeline.base import Outgoing
 from fedplat.simulation.availability import SLACK_S
 from fedplat.simulation.fleet import Fleet
@@ -51,7 +53,7 @@ class SimulatedTransport:
         clock_s: float,
     ) -> None:
         self._fleet, self._clients_of, self._clock_s = fleet, clients_of, clock_s
-        self.checkpointing = store.checkpointing
+        self.store, self.checkpointing = store, store.checkpointing
         # Simultaneous events come in the order of their submission.
         self._events: list[tuple[float, int, Event]] = []
         self._order, self._round = itertools.count(), 1
@@ -125,12 +127,25 @@ class SimulatedTransport:
     def evaluate(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> dict[int, Score]:
         scores: dict[int, Score] = {}
         for weights, clients in groups:
-            scores |= self._runtime.reporter.scores(clients, weights, round)
+            if self._runtime.local.is_personal:
+                scores |= self._runtime.reporter.own_scores(self.own_models(weights, clients, round), weights, round)
+            else:
+                scores |= self._runtime.reporter.scores(clients, weights, round)
         return scores
 
+    def own_models(
+        self, weights: Weights, clients: Sequence[int], round: int
+    ) -> Iterator[tuple[int, Mapping[str, Tensor]]]:
+        """Each client, with the tensors in which its own model differs from `weights`."""
+        sizes = zip(clients, self.population.samples(clients), self.population.max_batch(clients), strict=True)
+        work = [base_work(self._runtime.local.settings, round, *size) for size in sizes]
+        return self._runtime.personal.models(work, weights, self.store.kept)
+
     def commit(self, round: int, tasks: Sequence[Task], used: Collection[int], refused: Mapping[int, str]) -> None:
-        for task in tasks if self._encoded else ():
-            if self._encoded.pop(task.client, None):
+        # With no encoding, a client has a pending state only if the server asked for its update.
+        may_keep = self._runtime.local.keeps_own and not self._runtime.pipeline.encodes
+        for task in tasks if self._encoded or may_keep else ():
+            if self._encoded.pop(task.client, None) or may_keep:
                 self._runtime.commit(task.client, round, task.client in used)
 
     def _run(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Outgoing]:

@@ -126,6 +126,7 @@ def _prepare_each(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
     Its engine is chosen here too. Timings would differ between nodes, and with them the last bits of the results.
     """
     from fedplat.core.threads import torch_threads
+    from fedplat.core.weights import WHOLE
     from fedplat.runner.prepare import fleet_of, prepare
     from fedplat.runner.simulated import engine_for
 
@@ -141,7 +142,7 @@ def _prepare_each(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
         prepared = prepare(first)
         sizes = prepared.local.data.sizes
         for experiment in group.values():
-            _ = fleet_of(experiment.counted(len(sizes)), sizes, prepared.cost).able
+            _ = fleet_of(experiment.counted(len(sizes)), sizes, prepared.variants[WHOLE]).able
         if not (plan.is_dry or is_for_gpus):
             with torch_threads(first.engine.threads):
                 choice = engine_for(prepared)

@@ -24,6 +24,8 @@ def clashes(one, other):
     part, other_part = PARTS[key, kind], PARTS[other_key, other_kind]
     if other_key == "strategy.schedule":
         return other_part.is_asynchronous and part.needs_cohort and key != "strategy.downlink"
+    if (key, other_key) == ("strategy.objective", "strategy.transform"):
+        return part.has_personal_model and other_part.needs_one_model
     if other_key != "strategy.clustering":
         return False
     if key == "strategy.downlink":
@@ -78,6 +80,13 @@ def test_it_trains_and_resumes(simulate, parts):
     settings = {"rounds": 4, "clients_per_round": 4, "fleet": {"preset": "lognormal", "dropout": 0.1}} | parts
     settings |= {"model": {"kind": "mlp", "hidden": [16]}, "train": {"batch_size": 120}, "evaluate.every": 0}
     settings |= {"strategy.clustering.warmup": 0} if parts["strategy.clustering"] == "similar" else {}
+    if PARTS["strategy.objective", parts["strategy.objective"]].needs_local_layers:
+        settings["train.local"] = ["@last"] * (parts["strategy.transform"] == "none")
+    # The median of very sparse updates is zero.
+    if parts["strategy.aggregator"] == "median" and hasattr(
+        PARTS["strategy.codec", parts["strategy.codec"]], "density"
+    ):
+        settings["strategy.codec.density"] = 0.3
     whole, halfway, resumed = whole_and_resumed(simulate, settings, 2)
     assert whole.summary["aggregated"] >= 4
     assert not whole.summary["refused"]

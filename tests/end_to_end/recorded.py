@@ -30,6 +30,7 @@ _TOPK = {"kind": "topk", "density": 0.05}
 _DEADLINE = {"kind": "deadline", "deadline_s": 0.5}
 
 CASES = {path.stem: {"strategy": path.stem} for path in sorted(ROOT.glob("strategies/*.toml"))} | {
+    "fedbn": {"strategy": "fedbn", "model": {"kind": "tests.helpers:normed_mlp"}},
     "momentum": {"train.momentum": 0.5, "strategy": "scaffold", "strategy.codec": _TOPK},
     "deadline": {"strategy.schedule": _DEADLINE, "strategy.codec": _TOPK},
     "deadline-deft": {"strategy": "deft", "strategy.schedule": _DEADLINE},
@@ -72,7 +73,8 @@ def record_of(finished):
     record = {"cohorts": zlib.crc32(repr(tasks).encode())}
     record |= {key: finished.summary[key] for key in ("clock_s", "up_bytes", "down_bytes")}
     if finished.summary["mode"] != "dry-run":
-        weights = torch.cat([tensor.flatten() for _, tensor in sorted(finished.state_dict().items())]).double()
+        state = finished.state_dict(client=tasks[0][1] if finished.setup["personal"] else None)
+        weights = torch.cat([tensor.flatten() for _, tensor in sorted(state.items())]).double()
         places = torch.arange(len(weights))
         record["weights"] = [round(float(weights @ (places * turn).double().cos()), 5) for turn in (1, 2, 3)]
     return record

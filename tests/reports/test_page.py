@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import fedplat
+from fedplat.reports.personal import against_alone
 from tests.helpers import clients_of
 
 HOSTILE = '=<script>alert(1)</script> $\\x$ & 名, "q"\n_'
@@ -116,3 +117,15 @@ def test_tiers_and_staleness_have_their_sections(simulate):
     titles = ("Compression", "Traffic by tier", "Clusters at the end", "Accuracy on clients' own samples", "Staleness")
     assert [title for title in titles if f"<h2>{title}</h2>" not in page] == []
     assert "<h2>Compression" not in fedplat.report(simulate()).read_text(encoding="utf-8")
+
+
+def test_a_report_counts_the_clients_that_do_better_than_alone(simulate):
+    settings = {"rounds": 2, "data.partition": "dirichlet"}
+    own, alone = (simulate(settings | more) for more in ({"strategy": "finetune"}, {"baseline": "local"}))
+    pairs = [(a["accuracy"], b["accuracy"]) for a, b in zip(own.client_scores(), alone.client_scores(), strict=True)]
+    better, worse = sum(a > b for a, b in pairs), sum(a < b for a, b in pairs)
+    page = Page(fedplat.report([own, alone]))
+    assert f"{better} of 12 ({worse} worse)" in page.text
+    assert all(f"{score:.1%}" in page.text for pair in pairs for score in pair)
+    assert any("points above training alone" in figure for figure in page.figures)
+    assert against_alone(simulate(settings | {"strategy": "finetune", "seed": 1}), [alone]) is None

@@ -2,15 +2,17 @@
 
 By default the engines take each local step themselves, for many clients at once. An algorithm fills in what they add to
 the gradient: `pull` x (w - w_global), a constant `offset`, and the gradient of a `penalty`. One that defines `train`
-takes its own steps, a client at a time.
+takes its own steps, a client at a time. A task may have several `phases`, of which the last makes the update.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
+from fedplat.core.context import Context
 from fedplat.core.traits import StrategyPart
 from fedplat.core.weights import Layout
 from fedplat.core.work import Training, Work
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 class Start:
     """What one client begins a task with. Its tensors are not to be changed in place."""
 
-    #: The global model's trainable parameters, as one flat vector.
+    #: The global model's trainable parameters, as one flat vector. Local layers are not in it.
     vector: Tensor
     #: What the server sent beside the model.
     extras: Mapping[str, Tensor]
@@ -43,6 +45,35 @@ class Finish:
     keep: Mapping[str, Tensor] = field(default_factory=dict)
     #: What it sends beside the update: a tensor for each of the server's extras, of the same shape.
     extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of local training. Its optimiser starts afresh."""
+
+    #: `all` layers, the `shared` or the `local` ones, or the `personal` model, which is a client's own copy of all.
+    trains: Literal["all", "shared", "local", "personal"] = "all"
+    #: Its steps, as a multiple of the task's.
+    work: float = 1.0
+    #: Its learning rate, as a multiple of the task's.
+    lr_factor: float = 1.0
+    #: For the personal model v, the mu of a term mu (v - w_global) in the gradient.
+    pull: float = 0.0
+
+    @property
+    def is_sent(self) -> bool:
+        """Whether it makes the update."""
+        return self.trains in ("all", "shared")
+
+    @property
+    def is_sound(self) -> bool:
+        numbers = (self.work, self.lr_factor, self.pull)
+        return (
+            self.trains in ("all", "shared", "local", "personal")
+            and all(isinstance(number, int | float) and 0 <= number < math.inf for number in numbers)
+            and min(self.work, self.lr_factor) > 0
+            and (self.trains == "personal" or not self.pull)
+        )
 
 
 class LocalTask(Protocol):
@@ -97,6 +128,14 @@ class Algorithm(StrategyPart):
             task.step(loss)
             yield loss
 
+    def phases(self) -> Sequence[Phase]:
+        """What a task consists of. The last phase makes the update, and only it has the methods above."""
+        return [Phase()]
+
+    def adaptation(self) -> Sequence[Phase]:
+        """What a client trains whenever its own model is wanted. None of it lasts into the next task."""
+        return []
+
     def finish(self, start: Start, delta: Tensor, work: Work) -> Finish:
         """Called after a task's last step. `delta` is the trained flat vector less `start.vector`."""
         return Finish(delta, start.kept)
@@ -109,12 +148,20 @@ class Algorithm(StrategyPart):
         """The server's next extras. `mean` is of those that clients sent, and they hold `share` of all samples."""
         return mean
 
+    def correct(self, context: Context, delta: Tensor, share: float) -> Tensor:
+        """What the server's optimiser gets in place of `delta`, whose clients hold `share` of all samples."""
+        return delta
+
     def with_extras(self, layout: Layout) -> Layout:
         return replace(layout, extras=dict(self.extras(layout.size)))
 
     def defines(self, method: str) -> bool:
         """Whether a subclass has its own. What it does not have costs nothing."""
         return getattr(type(self), method) is not getattr(Algorithm, method)
+
+    @property
+    def has_personal_model(self) -> bool:
+        return any(phase.trains == "personal" for phase in (*self.phases(), *self.adaptation()))
 
     @property
     def changes_gradient(self) -> bool:

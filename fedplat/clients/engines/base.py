@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
-from fedplat.clients.algorithms.base import Algorithm, Start
+from fedplat.clients.algorithms.base import Algorithm, Phase, Start
 from fedplat.core import seeding
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Layout, Weights
@@ -35,6 +35,42 @@ class LocalTraining:
     #: 2 if a lone sample must be given to the module twice.
     smallest_batch: int = 1
     evaluator: Evaluator = field(default_factory=Evaluator)
+    #: For each of `phases`, what a step costs against one that trains every layer.
+    phase_costs: tuple[float, ...] = (1.0,)
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether clients have models of their own."""
+        return bool(self.layout.local) or self.algorithm.has_personal_model
+
+    @property
+    def keeps_own(self) -> bool:
+        """Whether a task trains anything that is a client's own."""
+        return bool(self.layout.local) or len(self.phases) > 1
+
+    @property
+    def phases(self) -> list[Phase]:
+        *earlier, last = self.algorithm.phases()
+        return [*self.runnable(earlier), last]
+
+    @property
+    def effort(self) -> float:
+        """What all the phases cost for each planned step, in steps that train every layer."""
+        return sum(phase.work * cost for phase, cost in zip(self.phases, self.phase_costs, strict=False))
+
+    def runnable(self, phases: Sequence[Phase]) -> list[Phase]:
+        """Without those that have nothing to train."""
+        return [phase for phase in phases if phase.trains != "local" or self.layout.local]
+
+    def frozen_in(self, phase: Phase) -> frozenset[str]:
+        """The trainable parameters that it leaves as they are."""
+        if phase.trains == "shared":
+            return frozenset(name for name, _ in self.module.named_parameters() if name in self.layout.local)
+        return frozenset(self.layout.shapes if phase.trains == "local" else ())
+
+    def all_shared(self) -> LocalTraining:
+        """With no local layers, for a trial that must see what becomes of every layer."""
+        return replace(self, layout=Layout.of(self.module)) if self.layout.local else self
 
     def shards(self, work: Sequence[Work]) -> tuple[Samples, list[NDArray[np.int64]]]:
         return in_round(self.data, work[0].round).shards([one.client for one in work])
@@ -48,8 +84,26 @@ def no_starts(client: int) -> None:
     return None
 
 
+@dataclass(frozen=True)
+class OwnValues:
+    """What sets a phase apart where clients have tensors of their own. They come back, trained, as `Updates.own`."""
+
+    #: For each client, the parameters and buffers that it starts from in place of the model's. All have the same names.
+    of: Mapping[int, Mapping[str, Tensor]]
+    #: The parameters that do not train.
+    frozen: frozenset[str] = frozenset()
+    #: For a phase that makes no update, what takes the place of the run's algorithm. Its deltas are then empty.
+    algorithm: Algorithm | None = None
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(next(iter(self.of.values()), ()))
+
+
 class Engine(Protocol):
-    def train(self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts) -> Iterator[Updates]:
+    def train(
+        self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts, own: OwnValues | None = None
+    ) -> Iterator[Updates]:
         """Train one round's clients from `weights`. The chunks may come in any order."""
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from fedplat.clients.algorithms.stage import offset_of
 from fedplat.clients.engines.base import LocalTraining, draw_batches
 from fedplat.clients.engines.replica import Replica
 from fedplat.core.errors import RunError
-from fedplat.core.weights import Weights, extras_in
+from fedplat.core.weights import Weights, assign, extras_in
 from fedplat.core.work import Work, clip_factor
 from fedplat.models.clone import copy_of
 from fedplat.models.single_sample import forward_single
@@ -26,12 +26,22 @@ class SequentialTask:
     """A `LocalTask`."""
 
     def __init__(
-        self, local: LocalTraining, replica: Replica, work: Work, model: Weights, start: Start | None, pace: Pacing
+        self,
+        local: LocalTraining,
+        replica: Replica,
+        work: Work,
+        model: Weights,
+        start: Start | None,
+        pace: Pacing,
+        own: Mapping[str, Tensor],
     ) -> None:
-        self._local, self._replica, self._model, self._pace = local, replica, model, pace
+        """`own` has the tensors that the client starts from in place of the model's."""
+        self._local, self._replica, self._model, self._pace, self._own = local, replica, model, pace, own
         self.work, self.module = work, replica.module
         self.start = start or Start(model.vector, extras_in(model.buffers), {}, local.settings)
-        self._first = local.layout.views(model.vector)
+        # A local layer has no global value to be pulled toward. It stands for itself, so its distance stays zero.
+        self._first = {name: parameter.detach() for name, parameter in replica.parameters.items()}
+        self._first |= local.layout.views(model.vector)
         offset = offset_of(local.algorithm, start)
         self._offsets = {} if offset is None else local.layout.views(offset)
         #: The optimiser's state, by parameter.
@@ -75,9 +85,12 @@ class SequentialTask:
     def frozen(self, vector: Tensor) -> nn.Module:
         module = copy_of(self._local.module, self._local.device)
         self._local.layout.write(module, Weights(vector, self._model.buffers))
+        assign(module, self._own)
         return module.eval().requires_grad_(False)
 
     def step(self, loss: Tensor) -> None:
+        if not self._replica.trains:
+            return
         penalty = self._local.algorithm.penalty(self._replica.parameters, self._first)
         if isinstance(penalty, int | float) and penalty:
             raise RunError("strategy.objective: its penalty is a plain number, which has no gradient. Return a tensor.")
@@ -96,7 +109,7 @@ class SequentialTask:
         for name, parameter in self._replica.parameters.items():
             if parameter.grad is not None:
                 gradient, parameter.grad = parameter.grad.to_dense(), None
-                if self._offsets:
+                if name in self._offsets:
                     gradient = gradient + self._offsets[name]
                 gradients[name] = gradient + pull * (parameter - self._first[name]) if pull else gradient
         return gradients

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from torch import nn
+from collections.abc import Mapping
+
+from torch import Tensor, nn
 
 from fedplat.clients.engines.base import LocalTraining
-from fedplat.core.weights import Weights
+from fedplat.core.weights import Weights, assign
 from fedplat.models.clone import attributes, copy_of, is_stock
 from fedplat.models.evaluation import Evaluator
 
@@ -20,11 +22,12 @@ class Replica:
     def _copy(self) -> None:
         self.module = copy_of(self._local.module, self._local.device)
         self._built = None if self._is_stock else attributes(self.module)
-        named = dict(self.module.named_parameters())
-        self.parameters = {name: named[name] for name in self._local.layout.shapes}
+        named, layout = dict(self.module.named_parameters()), self._local.layout
+        self.parameters = {name: named[name] for name in (*layout.shapes, *layout.local) if name in named}
+        self._frozen = frozenset[str]()
         self.criterion = self._local.evaluator.bound_to(self.module, self._local.device).criterion
 
-    def renew(self) -> None:
+    def renew(self, frozen: frozenset[str] = frozenset()) -> None:
         """Call it before each task. It may replace `module`, `parameters` and `criterion`."""
         # An algorithm's own steps may do anything to the module.
         if self._local.algorithm.defines("train") or (
@@ -34,6 +37,14 @@ class Replica:
         elif self.criterion.own_loss is not self._local.evaluator.criterion.own_loss:
             # A bound loss holds the values that the user's variables had, and a callback may have changed those.
             self.criterion = self._local.evaluator.bound_to(self.module, self._local.device).criterion
+        for name in frozen ^ self._frozen:
+            self.parameters[name].requires_grad_(name not in frozen)
+        self._frozen = frozen
+
+    @property
+    def trains(self) -> bool:
+        """Whether any parameter does. A phase may have only buffers to bring up to date."""
+        return len(self._frozen) < len(self.parameters)
 
 
 class Scorer:
@@ -50,6 +61,8 @@ class Scorer:
         self._local.layout.write(module, weights)
         return module
 
-    def ready(self, weights: Weights) -> tuple[nn.Module, Evaluator]:
-        (module := self.loaded(weights)).train(False)
+    def ready(self, weights: Weights, own: Mapping[str, Tensor] | None = None) -> tuple[nn.Module, Evaluator]:
+        """`own` has the tensors in which a client's model differs."""
+        assign(module := self.loaded(weights), own or {})
+        module.train(False)
         return module, self._local.evaluator.bound_to(module, self._local.device)

@@ -34,6 +34,7 @@ def choose(
     settings: EngineSettings, local: LocalTraining, cost: ModelCost, clients: int, earlier: Choice | None = None
 ) -> Choice:
     """For rounds of so many `clients`. A resumed run keeps its `earlier` choice, but for what the settings name."""
+    local = local.all_shared()
     named = {
         key: value for key in Tuning.__dataclass_fields__ if (value := getattr(settings, key)) not in (None, "auto")
     }

@@ -96,6 +96,10 @@ class SiteStore:
     def put_pending(self, client: int, state: State) -> None:
         self._job["pending"] = state
 
+    def pending(self) -> State | None:
+        state: State | None = self._job.get("pending")
+        return state
+
     def take_pending(self, client: int) -> State | None:
         state: State | None = self._job.pop("pending", None)
         return state

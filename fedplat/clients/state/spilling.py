@@ -79,6 +79,11 @@ class SpillingStore:
         if not self._rounds:
             shutil.rmtree(self._folder, ignore_errors=True)
 
+    @property
+    def clients(self) -> list[int]:
+        """Those that have kept anything."""
+        return sorted(self._rounds)
+
     def kept(self, client: int) -> State:
         """The client's state, which is not to be changed."""
         if client not in self._rounds:

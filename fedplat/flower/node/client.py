@@ -71,10 +71,11 @@ class ClientHandler(Handler):
             return error
         if (client := self._site.open(request.job).clients.get(request.variant)) is None:
             raise MessageError("it was sent a variant of the model that its experiment does not have")
+        client.store.open(request.state_key)
         if isinstance(request, EvaluateRequest):
             model = dense.decode(payload, client.first)
-            return messages.pack_scores(client.reporter.scores([client.number], model, request.round))
-        client.store.open(request.state_key)
+            train = client.local.settings.model_copy(update=request.model_dump(include={"batch_size", "epochs", "lr"}))
+            return messages.pack_scores(client.evaluate(model, request.round, request.used, train, request.is_final))
         if isinstance(request, FollowUpRequest):
             return self._follow_up(client, request, payload, began_s, withdrawn)
         assert isinstance(request, TrainRequest)

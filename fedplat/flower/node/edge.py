@@ -90,6 +90,11 @@ class EdgeHandler(Handler):
             return self._run(request, variant.server, Weights(model.vector, model.buffers, request.version))
         assert isinstance(request, EvaluateRequest)
         asked = [client for client in transport.present if client in request.clients]
+        # After a restart, only the file knows whose updates were used.
+        transport.restore(self._state_before(request, request.round + 1)["clients"], 0.0)
+        if request.is_final:
+            transport.hand_over([(model, asked)], request.round)
+            return messages.pack_scores({})
         return messages.pack_scores(transport.evaluate([(model, asked)], request.round))
 
     def _members(self) -> Members:
@@ -105,7 +110,7 @@ class EdgeHandler(Handler):
         if strangers := plans.keys() - transport.roster.members.keys():
             raise MessageError(f"it has restarted, and client {min(strangers)} is not back yet")
         task = EdgeTask.of(round, self.number, model, plans, assignment.wanted, sent_s=0.0)
-        before = self._state_before(assignment)
+        before = self._state_before(assignment, round)
         state = copy.deepcopy(before)
         transport.restore(state["clients"], task.sent_s)
         parts = defaultdict(dict, state["parts"])
@@ -122,10 +127,10 @@ class EdgeHandler(Handler):
         events.info("Round %d: %d of %d clients took part.", round, len(used), len(plans))
         return pack_report(task, account, delta, transport.watch.raised)
 
-    def _state_before(self, assignment: Assignment) -> dict[str, Any]:
+    def _state_before(self, request: Request, round: int) -> dict[str, Any]:
         """A root that resumes may ask for the last round again, so the state before that is kept too."""
         values = self.file.values
-        if values.get("key") != assignment.state_key:
-            return {"clients": {"run": assignment.job.id}, "parts": {}}
-        state: dict[str, Any] = values["before" if values["round"] >= assignment.round else "after"]
+        if values.get("key") != request.state_key:
+            return {"clients": {"run": request.job.id}, "parts": {}}
+        state: dict[str, Any] = values["before" if values["round"] >= round else "after"]
         return state

@@ -159,6 +159,14 @@ class EvaluateRequest(Request):
     """Asks some clients to score the model in its payload on their held-out samples."""
 
     clients: list[Count]
+    #: As in a task. It tells a client whether its last task changed its own model.
+    used: tuple[Count, Count]
+    #: The server's [train], for a client that must fit its own model first.
+    batch_size: Positive
+    epochs: Annotated[float, Field(gt=0, le=10_000)]
+    lr: Annotated[float, Field(gt=0)]
+    #: The run has ended, so each client stores its own model, and sends no score.
+    is_final: bool
 
 
 class Scores(Header):

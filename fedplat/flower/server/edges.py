@@ -16,6 +16,7 @@ from fedplat.core.messages import EdgeReply, EdgeTask, Reply, Task
 from fedplat.core.transport import Population
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
+from fedplat.core.work import Training
 from fedplat.deployment.settings import Deploy
 from fedplat.flower.protocol import messages
 from fedplat.flower.protocol.edges import Assignment, Listed, Members, planned, read_report
@@ -50,9 +51,16 @@ class Leaves:
 
 class TreeTransport(FlowerTransport):
     def __init__(
-        self, messenger: Messenger, roster: Roster, settings: Deploy, max_loss: float, clients: int, tiers: Tiers
+        self,
+        messenger: Messenger,
+        roster: Roster,
+        settings: Deploy,
+        train: Training,
+        max_loss: float,
+        clients: int,
+        tiers: Tiers,
     ) -> None:
-        super().__init__(messenger, roster, settings, max_loss, is_dense=True)
+        super().__init__(messenger, roster, settings, train, max_loss, is_dense=True)
         self._clients, self._tiers = clients, tiers
         # An edge must be able to give up on a client, and still answer.
         self._score_s += self._score_s + self._settings.silence_s

@@ -28,6 +28,7 @@ from fedplat.core.messages import EdgeTask, Event, Failure, Reply, Score, Task
 from fedplat.core.transport import Population
 from fedplat.core.updates import Updates
 from fedplat.core.weights import WHOLE, Weights
+from fedplat.core.work import Training
 from fedplat.deployment.settings import Deploy
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import messages
@@ -43,14 +44,16 @@ _RAISED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCE
 
 
 class FlowerTransport:
-    def __init__(self, messenger: Messenger, roster: Roster, settings: Deploy, max_loss: float, is_dense: bool) -> None:
+    def __init__(
+        self, messenger: Messenger, roster: Roster, settings: Deploy, train: Training, max_loss: float, is_dense: bool
+    ) -> None:
         """With `is_dense`, no stage of the pipeline decodes the uploads, so the transport does."""
         self.roster, self.watch = roster, ReplyWatch()
         #: Set when whoever asked for the round in hand no longer wants it.
         self.withdrawn = threading.Event()
         self._messenger, self._settings, self._max_loss, self._is_dense = messenger, settings, max_loss, is_dense
         self._clients, self._score_s = roster.expected.clients, settings.score_s
-        self._variant = WHOLE
+        self._variant, self._fitting = WHOLE, train.model_dump(include={"batch_size", "epochs", "lr"})
         self._clock_s = self._running_since_s = 0.0
         #: The last round, and inner round, in which each client's update was used.
         self._used_rounds: dict[int, tuple[int, int]] = {}
@@ -216,20 +219,32 @@ class FlowerTransport:
         ]
 
     def evaluate(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> dict[int, Score]:
+        return self._ask_about(groups, round, is_final=False)
+
+    def hand_over(self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int) -> None:
+        """Send each group the final model, from which every site makes and stores its own."""
+        self.withdraw_all()
+        self._ask_about(groups, round, is_final=True)
+
+    def _ask_about(
+        self, groups: Sequence[tuple[Weights, Sequence[int]]], round: int, is_final: bool
+    ) -> dict[int, Score]:
         scores: dict[int, Score] = {}
         for weights, clients in groups:
             payload, asked, contents = Payload(dense.encode(weights)), {}, {}
             for number, own in self._by_member(clients).items():
                 # One that is at work would keep the server waiting, and with it every other.
                 if (member := self.roster.members[number]).node is not None and not member.busy:
-                    request = EvaluateRequest(**self._request(member, round), clients=own)
+                    fields, used = self._request(member, round) | self._fitting, self._used_rounds.get(number, (0, 0))
+                    request = EvaluateRequest(**fields, clients=own, used=used, is_final=is_final)
                     asked[member.node], contents[member.node] = own, messages.pack(request, payload)
             answers = self._messenger.ask(messages.EVALUATE, contents, self._score_s)
             for node, own in asked.items():
                 try:
                     scores |= read_scores(answers.get(node), own, self._max_loss, self.roster.expected.tally_size)
                 except MessageError as error:
-                    events.warning("Round %d: no score from %s: %s.", round, listed(own), str(error).rstrip("."))
+                    what = "no own model was confirmed by" if is_final else "no score from"
+                    events.warning("Round %d: %s %s: %s.", round, what, listed(own), str(error).rstrip("."))
                 if node not in answers:
                     self.roster.greet_again(node)
         return scores

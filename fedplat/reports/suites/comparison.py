@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, user_path
 from fedplat.core.run_format import RoundRecord, Status, Tally
+from fedplat.reports.personal import against_alone
 from fedplat.reports.suites.estimates import MEASURES, Estimate, Measure, estimate, paired
 from fedplat.reports.suites.manifest import FAILED, Cell, Manifest, Trial
 
@@ -25,7 +26,15 @@ _SUMMARY_KEYS = tuple(
 )
 _OWN_COLUMNS = {
     *("variant", "tuned", "seed", "seeds", "purpose", "folder", "error", "reached", "diverged", "failed", "verdict"),
-    *("speedup", "speedup_low", "speedup_high", *HETEROGENEITY, *_SUMMARY_KEYS, *RoundRecord.__dataclass_fields__),
+    *(
+        "speedup",
+        "speedup_low",
+        "speedup_high",
+        "better_than_alone",
+        *HETEROGENEITY,
+        *_SUMMARY_KEYS,
+        *RoundRecord.__dataclass_fields__,
+    ),
     *(key + end for key in MEASURES for end in ("_ci", "_diff", "_diff_ci")),
 }
 
@@ -75,6 +84,15 @@ class Result:
         """How much better it is than `other`: for a cost as the logarithm of a factor, else as a difference."""
         better, worse = (self, other) if measure.sign > 0 else (other, self)
         return better.difference(worse, measure, ratio=measure.is_cost)
+
+    def better_than_alone(self, cell: Iterable[Result]) -> float | None:
+        """The share of clients that do, over the seeds. None unless a variant in `cell` has them train alone."""
+        alone = [trial.run() for result in cell for trial in result.trials if trial.succeeded and trial.is_alone]
+        if not alone or not all(trial.succeeded for trial in self.trials):
+            return None
+        found = [against_alone(trial.run(), alone) for trial in self.trials]
+        mean = estimate([None if one is None else one.better / len(one.pairs) for one in found])
+        return None if mean is None else mean.mean
 
     def verdict(self, other: Result, measure: Measure) -> str:
         """Better or worse if the paired interval leaves out zero; empty if the two cannot be compared."""
@@ -162,6 +180,7 @@ class Comparison:
         for name in self._metrics:
             values = [trial.summary["metrics"].get(name) if trial.succeeded else None for trial in result.trials]
             row[f"metrics.{name}"], row[f"metrics.{name}_ci"] = estimate(values) or (None, None)
+        row["better_than_alone"] = result.better_than_alone(cell.values())
         row["epsilon"] = max(trial.summary.get("epsilon") or 0 for trial in result.trials) or None
         row["up_bytes_estimated"] = any(trial.summary.get("up_bytes_estimated") for trial in result.trials)
         return row | heterogeneity(result.trials)

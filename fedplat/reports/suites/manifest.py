@@ -43,6 +43,11 @@ class Trial:
     def heterogeneity(self) -> dict[str, float | None]:
         return {} if self.error else dict(read_setup(self.folder).get("heterogeneity", {}))
 
+    @cached_property
+    def is_alone(self) -> bool:
+        """Whether each client trained alone."""
+        return not self.error and read_setup(self.folder)["identity"].get("baseline") == "local"
+
     def run(self) -> Run:
         return load_run(self.folder)
 

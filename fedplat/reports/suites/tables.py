@@ -123,6 +123,7 @@ class Tables:
                         for m in others
                         if m is not main
                     }
+                    | {"better than alone": shown(result.better_than_alone(results.values()), ".0%")}
                 )
         return TextTable.of(rows, "", 2) if only is not None else TextTable.of(rows, self.note(), 2 + len(cell))
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from torch import nn
@@ -48,15 +49,24 @@ class Chunker:
         self._copies = 1 + moments
         self._step_flops = _STEP_FLOPS * (1 if is_cpu else GPU_CORES)
         # Reading layer.weight would run a parametrisation, which may change the module.
-        weights = (layer._parameters.get("weight") for layer in module.modules() if isinstance(layer, nn.Linear))
-        self._matrices = [
-            weight.shape for weight in weights if weight is not None and weight.requires_grad and moments < 2
-        ]
+        linears = ((name, layer) for name, layer in module.named_modules() if isinstance(layer, nn.Linear))
+        weights = ((f"{name}.weight".lstrip("."), layer._parameters.get("weight")) for name, layer in linears)
+        self._matrices = {
+            name: weight.shape
+            for name, weight in weights
+            if weight is not None and weight.requires_grad and moments < 2
+        }
+
+    def with_own(self, names: Collection[str]) -> Chunker:
+        """Where each client starts from its own values of these parameters, which so cannot be factored."""
+        other = copy.copy(self)
+        other._matrices = {name: shape for name, shape in self._matrices.items() if name not in names}
+        return other
 
     def client_bytes(self, work: Work, batch: int | None = None) -> float:
         batch, steps = batch or _width(work), work.steps
         rows, values = batch * steps, self._cost.trainable * self._copies
-        for outputs, inputs in self._matrices:
+        for outputs, inputs in self._matrices.values():
             if rows <= factored_rows(outputs, inputs):
                 values -= outputs * inputs * self._copies - rows * (outputs + inputs)
         return 4 * max(values, 0) + batch * self._cost.sample_bytes

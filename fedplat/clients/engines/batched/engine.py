@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.algorithms.stage import offset_of
-from fedplat.clients.engines.base import LocalTraining, Starts, draw_batches, no_starts
+from fedplat.clients.engines.base import LocalTraining, OwnValues, Starts, draw_batches, no_starts
 from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.chunks import Chunker
 from fedplat.clients.engines.batched.function_mode import suited_to_vmap
@@ -56,14 +56,19 @@ class BatchedEngine:
         self._sequential = SequentialEngine(local)
         self._has_warned = False
 
-    def train(self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts) -> Iterator[Updates]:
-        for wave in self._chunker.waves(work, self._padding is None or self._padding.allows(work)):
+    def train(
+        self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts, own: OwnValues | None = None
+    ) -> Iterator[Updates]:
+        chunker = self._chunker.with_own(own.names) if own else self._chunker
+        for wave in chunker.waves(work, self._padding is None or self._padding.allows(work)):
             if len(wave) == 1 and len(wave[0]) == 1 and not self._chunker.suits_one:
-                yield from self._sequential.train(wave[0], weights, starts)
+                yield from self._sequential.train(wave[0], weights, starts, own)
             else:
-                yield from self._train_wave(wave, weights, starts)
+                yield from self._train_wave(wave, weights, starts, own)
 
-    def _train_wave(self, wave: Sequence[Sequence[Work]], weights: Weights, starts: Starts) -> Iterator[Updates]:
+    def _train_wave(
+        self, wave: Sequence[Sequence[Work]], weights: Weights, starts: Starts, own: OwnValues | None
+    ) -> Iterator[Updates]:
         local, first = self._local, wave[0][0]
         # They may come from a store that only one thread can read.
         offsets = {one.client: offset_of(local.algorithm, starts(one.client)) for chunk in wave for one in chunk}
@@ -72,7 +77,7 @@ class BatchedEngine:
             trainer = self._trainers.get()
             try:
                 pool, shards = local.shards(chunk)
-                return trainer.train(chunk, pool, draw_batches(local.seed, chunk, shards), weights, offsets)
+                return trainer.train(chunk, pool, draw_batches(local.seed, chunk, shards), weights, offsets, own)
             except Exception as error:
                 # Its frames hold the memory that may have run out.
                 return error.with_traceback(None) if is_out_of_memory(error) else error
@@ -88,19 +93,19 @@ class BatchedEngine:
             yield done[0] if len(done) == 1 else _joined(done, self._map)
         for chunk, result in zip(wave, results, strict=True):
             if isinstance(result, Exception):
-                yield from self._try_again(chunk, weights, starts, result)
+                yield from self._try_again(chunk, weights, starts, own, result)
 
     def _try_again(
-        self, chunk: Sequence[Work], weights: Weights, starts: Starts, cause: Exception
+        self, chunk: Sequence[Work], weights: Weights, starts: Starts, own: OwnValues | None, cause: Exception
     ) -> Iterator[Updates]:
         if is_out_of_memory(cause) and len(chunk) > 1:
             self._chunker.most_clients = (len(chunk) + 1) // 2
             log.warning("Memory ran out, so a chunk now has at most %d clients.", self._chunker.most_clients)
-            yield from self.train(chunk, weights, starts)
+            yield from self.train(chunk, weights, starts, own)
             return
         # Clients that agreed on a branch in the self-check may disagree here. If the fault is the module's own, the
         # sequential engine meets it too, and raises it.
-        yield from self._sequential.train(chunk, weights, starts)
+        yield from self._sequential.train(chunk, weights, starts, own)
         if not self._has_warned:
             self._has_warned = True
             log.warning("Some clients are trained one by one, since the batched engine met %s", describe(cause))
@@ -161,4 +166,5 @@ class _ConcatenatedDeltas:
 def _joined(chunks: Sequence[Updates], each: ParallelMap) -> Updates:
     buffers = {name: torch.cat([chunk.buffers[name] for chunk in chunks]) for name in chunks[0].buffers}
     work = [one for chunk in chunks for one in chunk.work]
-    return Updates(work, torch.cat([chunk.losses for chunk in chunks]), buffers, _ConcatenatedDeltas(chunks, each))
+    losses, own = torch.cat([chunk.losses for chunk in chunks]), [one for chunk in chunks for one in chunk.own]
+    return Updates(work, losses, buffers, _ConcatenatedDeltas(chunks, each), own)

@@ -85,7 +85,7 @@ def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
         or criterion.kind != "classification"
         or criterion.own_loss
         or has_hooks
-        or local.layout.buffer_names
+        or local.all_shared().layout.buffer_names
     ):
         return None
     module, inputs = copy_of(module), example(local.data, max(_BATCHES)).inputs
@@ -94,7 +94,10 @@ def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
         traces = without_effects(lambda: [_trace(module, inputs[:count].clone()) for count in _BATCHES])
     first, *others = traces or [None]
     names = {name for linear in first or () for name in linear if name}
-    if not first or any(other != first for other in others) or names != local.layout.shapes.keys():
+    shapes, own = local.all_shared().layout.shapes, local.layout.local
+    if not first or any(other != first for other in others) or names != shapes.keys():
         return None
-    later_weights = sum(math.prod(local.layout.shapes[linear.weight]) for linear in first[1:])
+    if any(linear.bias and (linear.bias in own) != (linear.weight in own) for linear in first):
+        return None
+    later_weights = sum(math.prod(shapes[linear.weight]) for linear in first[1:])
     return first if later_weights <= _MOST_WEIGHTS else None

@@ -11,13 +11,26 @@
 enum { PANEL = 2 * LANES, DEEPEST = 1024, BLOCK = 120 };
 
 typedef struct {
-    int64_t inputs, outputs;
+    int64_t inputs, outputs, trains;
+    double pull;                /* toward `weight` and `bias`, of values that clients are given */
     const float *weight, *bias; /* as the task found them; the bias may be NULL */
     const float *panels;        /* a factored layer's weight again, as (outputs / PANEL, inputs, PANEL) */
     /* A factored layer keeps every row of inputs and errors, and its weight is the shared one plus their product.
      * Any other has `own`, a copy for each client, and keeps only the step in hand. */
     float *seen, *errors, *own, *own_bias;
+    /* Where clients have values of their own, the place of each one's. Those are trained in place of `own`. */
+    float *const *given, *const *given_bias;
 } Layer;
+
+static int is_dense(const Layer *layer) { return layer->own || layer->given; }
+
+static float *weight_of(const Layer *layer, int64_t client) {
+    return layer->given ? layer->given[client] : layer->own ? layer->own + client * layer->inputs * layer->outputs : NULL;
+}
+
+static float *bias_of(const Layer *layer, int64_t client) {
+    return layer->given_bias ? layer->given_bias[client] : layer->own_bias + client * layer->outputs;
+}
 
 typedef struct {
     int64_t clients, depth, all_rows;
@@ -60,8 +73,8 @@ static float squares(const float *values, int64_t count) {
     return sum;
 }
 
-static float *seen_at(const Layer *layer, int64_t row) { return layer->seen + (layer->own ? 0 : row * layer->inputs); }
-static float *errors_at(const Layer *layer, int64_t row) { return layer->errors + (layer->own ? 0 : row * layer->outputs); }
+static float *seen_at(const Layer *layer, int64_t row) { return layer->seen + (is_dense(layer) ? 0 : row * layer->inputs); }
+static float *errors_at(const Layer *layer, int64_t row) { return layer->errors + (is_dense(layer) ? 0 : row * layer->outputs); }
 
 static void gather(const Chunk *chunk, const Layer *layer, int64_t row, int64_t count) {
     int64_t inputs = layer->inputs;
@@ -87,12 +100,12 @@ static void step_forward(const Chunk *chunk, const Layer *layers, int64_t client
         const Layer *layer = layers + l;
         int64_t inputs = layer->inputs, outputs = layer->outputs, is_last = l + 1 == chunk->depth;
         float *x = seen_at(layer, row), *z = is_last ? chunk->scores : seen_at(layer + 1, row);
-        if (!l && layer->own) gather(chunk, layer, row, count);
-        if (layer->own) multiply(count, inputs, outputs, x, inputs, 1, layer->own + client * inputs * outputs, 1, z, 0);
+        if (!l && is_dense(layer)) gather(chunk, layer, row, count);
+        if (is_dense(layer)) multiply(count, inputs, outputs, x, inputs, 1, weight_of(layer, client), 1, z, 0);
         else if (l) times_shared(layer, count, x, z);
         else memcpy(z, chunk->first + row * outputs, count * outputs * sizeof(float));
-        if (!layer->own) correct(chunk, count, row - start, x, seen_at(layer, start), inputs, errors_at(layer, start), outputs, z);
-        const float *bias = layer->own_bias + client * outputs;
+        if (!is_dense(layer) && layer->trains) correct(chunk, count, row - start, x, seen_at(layer, start), inputs, errors_at(layer, start), outputs, z);
+        const float *bias = bias_of(layer, client);
         for (int64_t i = 0; i < count; i++, z += outputs) _Pragma("omp simd") for (int64_t j = 0; j < outputs; j++) {
             float value = z[j] + bias[j];
             z[j] = !is_last & (value < 0) ? 0 : value;
@@ -113,20 +126,28 @@ static double cross_entropy(const float *scores, const int64_t *labels, int64_t 
     return loss;
 }
 
+static void draw(float *values, const float *toward, float share, int64_t count) {
+    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) values[i] += share * (toward[i] - values[i]);
+}
+
 static void step_backward(const Chunk *chunk, const Layer *layers, int64_t client, int64_t start, int64_t row, int64_t count) {
-    for (int64_t l = chunk->depth - 1; l >= 0; l--) {
+    int64_t lowest = 0;
+    while (lowest < chunk->depth && !layers[lowest].trains) lowest++;
+    for (int64_t l = chunk->depth - 1; l >= lowest; l--) {
         const Layer *layer = layers + l;
         int64_t inputs = layer->inputs, outputs = layer->outputs;
-        float *x = seen_at(layer, row), *e = errors_at(layer, row), *own = layer->own ? layer->own + client * inputs * outputs : NULL;
-        if (l) {
+        float *x = seen_at(layer, row), *e = errors_at(layer, row), *own = weight_of(layer, client), *bias = bias_of(layer, client);
+        if (l > lowest) {
             float *earlier = errors_at(layer - 1, row);
             multiply(count, outputs, inputs, e, outputs, 1, own ? own : layer->weight, 0, earlier, 0);
-            if (!own) correct(chunk, count, row - start, e, errors_at(layer, start), outputs, seen_at(layer, start), inputs, earlier);
+            if (!own && layer->trains) correct(chunk, count, row - start, e, errors_at(layer, start), outputs, seen_at(layer, start), inputs, earlier);
             _Pragma("omp simd") for (int64_t i = 0; i < count * inputs; i++) earlier[i] = x[i] <= 0 ? 0 : earlier[i];
         }
+        if (!layer->trains) continue;
+        if (layer->pull) draw(own, layer->weight, chunk->rates[client] * layer->pull, inputs * outputs);
+        if (layer->pull && layer->bias) draw(bias, layer->bias, chunk->rates[client] * layer->pull, outputs);
         if (own) multiply(outputs, count, inputs, e, 1, outputs, x, 0, own, 1);
         else chunk->bounds[client] += squares(x, count * inputs) * squares(e, count * outputs);
-        float *bias = layer->own_bias + client * outputs;
         for (int64_t i = 0; layer->bias && i < count; i++) _Pragma("omp simd") for (int64_t j = 0; j < outputs; j++) bias[j] += e[i * outputs + j];
     }
 }
@@ -142,13 +163,14 @@ void train_mlp(const Chunk *chunk, const Layer *layers) {
     for (int64_t client = 0, row = 0, ready = 0; client < chunk->clients; client++) {
         for (const Layer *layer = layers; layer <= last; layer++) {
             int64_t size = layer->inputs * layer->outputs;
+            if (layer->given) continue;
             if (layer->own) memcpy(layer->own + client * size, layer->weight, size * sizeof(float));
             if (layer->bias) memcpy(layer->own_bias + client * layer->outputs, layer->bias, layer->outputs * sizeof(float));
         }
         int64_t start = row;
         double loss = 0;
         for (int64_t step = 0; step < chunk->steps[client]; step++, row += *count++) {
-            for (; !layers->own && ready < row + *count; ready += BLOCK) {
+            for (; !is_dense(layers) && ready < row + *count; ready += BLOCK) {
                 int64_t block = least(BLOCK, chunk->all_rows - ready);
                 gather(chunk, layers, ready, block);
                 times_shared(layers, block, seen_at(layers, ready), chunk->first + ready * layers->outputs);
@@ -160,6 +182,7 @@ void train_mlp(const Chunk *chunk, const Layer *layers) {
         chunk->losses[client] = loss / (row - start);
         for (const Layer *layer = layers; layer <= last; layer++) {
             int64_t size = layer->inputs * layer->outputs;
+            if (layer->given) continue;
             if (layer->own) subtract(layer->own + client * size, layer->weight, size);
             if (layer->bias) subtract(layer->own_bias + client * layer->outputs, layer->bias, layer->outputs);
         }

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.base import Batches, LocalTraining
+from fedplat.clients.engines.base import Batches, LocalTraining, OwnValues
 from fedplat.clients.engines.batched.mlp_detect import LinearNames
 from fedplat.clients.engines.batched.native import Kernels
-from fedplat.clients.engines.batched.parameters import JoinedDeltas, ParameterDeltas
+from fedplat.clients.engines.batched.parameters import ParameterDeltas, joined
 from fedplat.clients.engines.batched.weight_forms import factored_rows
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples
 
-_LAYER, _CHUNK = struct.Struct("2q7P"), struct.Struct("3q11Pd")
+_LAYER, _CHUNK = struct.Struct("3qd9P"), struct.Struct("3q11Pd")
 
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
@@ -55,13 +55,27 @@ class MLPTrainer:
 
     @torch.no_grad()
     def train(
-        self, chunk: Sequence[Work], pool: Samples, batches: Batches, weights: Weights, offsets: object
+        self,
+        chunk: Sequence[Work],
+        pool: Samples,
+        batches: Batches,
+        weights: Weights,
+        offsets: object,
+        own_values: OwnValues | None = None,
     ) -> Updates:
+        given_values = own_values or OwnValues({})
+        # The kernel trains these copies in place.
+        ends = [
+            {name: value.clone(memory_format=torch.contiguous_format) for name, value in values.items()}
+            for values in (given_values.of[one.client] for one in chunk if own_values)
+        ]
+        pull = given_values.algorithm.pull if given_values.algorithm else 0.0
         start, counts = self._layout.views(weights.vector.contiguous()), torch.from_numpy(batches.counts.T.copy())
         is_real = torch.arange(batches.rows.shape[2]) < counts[:, :, None]
         rows, seen = torch.from_numpy(batches.rows).transpose(0, 1)[is_real], counts.sum(1)
         labels, longest, widest = pool.labels.index_select(0, rows), int(seen.max()), int(counts.max())
-        classes = len(start[self._linears[-1].weight])
+        like = (ends[0] if ends else {}) | start
+        classes = len(like[self._linears[-1].weight])
         if not 0 <= int(labels.min()) <= int(labels.max()) < classes:
             raise IndexError("a label is not one of the model's classes")
         # The kernel takes float32, whatever torch's default is.
@@ -74,8 +88,9 @@ class MLPTrainer:
         # What the kernel writes to must outlive the call, whether or not it is a result.
         kept: list[Tensor | None] = []
         for linear in self._linears:
-            outputs, inputs = (weight := start[linear.weight]).shape
-            is_factored = longest <= factored_rows(outputs, inputs)
+            outputs, inputs = (weight := like[linear.weight]).shape
+            is_own = linear.weight in given_values.names
+            is_factored = not is_own and longest <= factored_rows(outputs, inputs)
             most_past = longest if is_factored else most_past
             errors = empty(len(rows) if is_factored else widest, outputs)
             given, panel = empty(len(errors), inputs), 2 * self._kernels.lanes
@@ -83,11 +98,16 @@ class MLPTrainer:
             panels = weight[: whole * panel].view(whole, panel, inputs).mT.contiguous()
             if is_factored and not layers:
                 first_outputs = torch.empty_like(errors)
-            own, own_bias = None if is_factored else empty(len(chunk), weight.numel()), zeros(len(chunk), outputs)
+            own = None if is_factored else empty(len(chunk) * (not is_own), weight.numel())
+            own_bias = zeros(len(chunk), outputs)
+            places = [
+                torch.tensor([end[name].data_ptr() for end in ends]) if is_own and name else None for name in linear
+            ]
             pieces[linear.weight] = _FactoredDeltas(errors, given, seen, bounds) if own is None else DenseDeltas(own)
             pieces[linear.bias] = DenseDeltas(own_bias)
-            kept += [panels, given, errors, own, own_bias]
-            layers += _LAYER.pack(inputs, outputs, *_addresses(weight, start.get(linear.bias or ""), *kept[-5:]))
+            kept += [panels, given, errors, own, own_bias, *places]
+            rule = linear.weight not in given_values.frozen, pull * (linear.weight in start)
+            layers += _LAYER.pack(inputs, outputs, *rule, *_addresses(weight, like.get(linear.bias or ""), *kept[-7:]))
         plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, losses.new_tensor([one.lr for one in chunk])
         stored, room = pool.inputs.contiguous(), (empty(widest, classes), empty(widest, most_past))
         assert losses.dtype == torch.float32
@@ -96,4 +116,5 @@ class MLPTrainer:
         self._kernels.library.train_mlp(
             _CHUNK.pack(len(chunk), len(self._linears), len(rows), *addresses, pool.full_scale or 0), layers
         )
-        return Updates(list(chunk), losses, {}, JoinedDeltas([pieces[name] for name in self._layout.shapes]))
+        sent = [] if given_values.algorithm else [pieces[name] for name in self._layout.shapes]
+        return Updates(list(chunk), losses, {}, joined(sent, losses), ends)

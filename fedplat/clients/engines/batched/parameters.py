@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.engines.batched.weight_forms import DenseWeight, FactoredWeight, Product, StepRule, factored_rows
-from fedplat.core.updates import DenseDeltas
+from fedplat.core.updates import Deltas, DenseDeltas
 from fedplat.core.work import clip_factor
 
 #: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
@@ -23,10 +23,13 @@ class ChunkParameter:
     Any other use, or more rows than were foreseen, turns it into a full copy for each client.
     """
 
-    def __init__(self, start: Tensor, rule: StepRule, batches_of_first: float) -> None:
-        """`batches_of_first` is the width of all the chunk's steps together, in widths of its first step."""
+    def __init__(self, start: Tensor, rule: StepRule, batches_of_first: float, own: Tensor | None = None) -> None:
+        """`batches_of_first` is the width of all the chunk's steps together, in widths of its first step.
+
+        With `own`, each client begins at its row of that, which is trained in place. The pull is still toward `start`.
+        """
         self._start, self._rule, self._batches = start, rule, batches_of_first
-        self._storage: DenseWeight | FactoredWeight | None = None
+        self._storage: DenseWeight | FactoredWeight | None = None if own is None else DenseWeight(start, rule, own)
         self._leaf: Tensor | None = None
         self.products: list[Product] = []
         #: What it got as a linear layer's bias, which autograd does not follow.
@@ -70,7 +73,7 @@ class ChunkParameter:
             self._dense().step(active, self.products, gradient)
         self._leaf, self.as_bias, self.products = None, None, []
 
-    def take_gradient(self, active: int, pull: float) -> Tensor | None:
+    def take_gradient(self, active: int) -> Tensor | None:
         """In place of `step`: all that the backward pass left, with the algorithm's terms, for each client."""
         gradient = self._autograds()
         if self.products or gradient is not None:
@@ -80,6 +83,7 @@ class ChunkParameter:
             dense.add_products(whole, self.products)
             if self.push is not None:
                 whole += self.push[:active]
+            pull = self._rule.clipped_pull
             gradient = whole.addcmul_(values - self._start, lr, value=-pull) if pull else whole
         self._leaf, self.as_bias, self.products = None, None, []
         return gradient
@@ -91,9 +95,9 @@ class ChunkParameter:
         return self.as_bias if gradient is None else gradient + self.as_bias
 
 
-def clipped_step(parameters: Iterable[ChunkParameter], lr: Tensor, pull: float, clip_norm: float) -> None:
+def clipped_step(parameters: Iterable[ChunkParameter], lr: Tensor, clip_norm: float) -> None:
     """Step the first clients, one for each of `lr`, with each one's whole gradient scaled down to `clip_norm`."""
-    taken = ((parameter, parameter.take_gradient(len(lr), pull)) for parameter in parameters)
+    taken = ((parameter, parameter.take_gradient(len(lr))) for parameter in parameters)
     steps = [(parameter, step) for parameter, step in taken if step is not None]
     squares = sum((step.reshape(len(lr), -1).square().sum(1) for _, step in steps), torch.zeros_like(lr))
     # These are steps, which have the rate in them.
@@ -131,6 +135,11 @@ class ParameterDeltas(Protocol):
     def weighted_sum(self, weights: Tensor) -> Tensor: ...
 
     def dense(self) -> Tensor: ...
+
+
+def joined(pieces: Sequence[ParameterDeltas], losses: Tensor) -> Deltas:
+    """`losses` has an entry for each client."""
+    return JoinedDeltas(pieces) if pieces else DenseDeltas(losses.new_zeros(len(losses), 0))
 
 
 @dataclass

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from fedplat.clients.engines.base import Batches, LocalTraining
+from fedplat.clients.algorithms.base import Algorithm
+from fedplat.clients.engines.base import Batches, LocalTraining, OwnValues
 from fedplat.clients.engines.batched import products
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, PerClient
 from fedplat.clients.engines.batched.function_mode import BatchedMode
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.padding import Padding
-from fedplat.clients.engines.batched.parameters import ChunkParameter, JoinedDeltas, clipped_step
+from fedplat.clients.engines.batched.parameters import ChunkParameter, clipped_step, joined
 from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.batched.weight_forms import StepRule
 from fedplat.clients.engines.replica import Replica
@@ -37,8 +39,8 @@ class Trainer:
     def module(self) -> nn.Module:
         return self._replica.module
 
-    def _renew(self) -> None:
-        self._replica.renew()
+    def _renew(self, frozen: frozenset[str]) -> None:
+        self._replica.renew(frozen)
         self._parameters = self._replica.parameters
         self._buffers = dict(self.module.named_buffers())
         self._buffer_places = [
@@ -55,29 +57,46 @@ class Trainer:
         batches: Batches,
         weights: Weights,
         offsets: Mapping[int, Tensor | None] | None = None,
+        own: OwnValues | None = None,
     ) -> Updates:
         """Train clients that are sorted by their number of steps, most first."""
-        local, settings = self._local, self._local.settings
-        self._renew()
+        local, settings, own = self._local, self._local.settings, own or OwnValues({})
+        self._renew(own.frozen)
+        algorithm = own.algorithm or local.algorithm
         lr = weights.vector.new_tensor([one.lr for one in chunk])
         adam, lr = ((settings, lr), torch.ones_like(lr)) if settings.is_adam else (None, lr)
-        pull, is_clipped = local.algorithm.pull, settings.clip_norm is not None
-        rule = StepRule(
-            lr, settings.momentum, settings.coupled_decay, 0.0 if is_clipped else pull, adam, self._kernels, is_clipped
-        )
+        is_clipped = settings.clip_norm is not None
+        unpulled = StepRule(lr, settings.momentum, settings.coupled_decay, 0.0, adam, self._kernels, is_clipped)
+        rule = replace(unpulled, clipped_pull=algorithm.pull) if is_clipped else replace(unpulled, pull=algorithm.pull)
         widths = batches.counts.max(1).clip(min=local.smallest_batch).tolist()
         start = local.layout.views(weights.vector)
-        parameters = {
-            id(p): ChunkParameter(start[name], rule, sum(widths) / widths[0]) for name, p in self._parameters.items()
+        stacks = {name: torch.stack([own.of[one.client][name].to(local.device) for one in chunk]) for name in own.names}
+        # A local layer has no global value to be pulled toward.
+        trained = {
+            name: ChunkParameter(
+                start.get(name, p.detach()),
+                rule if name in start else unpulled,
+                sum(widths) / widths[0],
+                stacks.get(name),
+            )
+            for name, p in self._parameters.items()
+            if name not in own.frozen
         }
-        if offsets and (vectors := [vector for one in chunk if (vector := offsets[one.client]) is not None]):
+        parameters = {id(self._parameters[name]): parameter for name, parameter in trained.items()}
+        if offsets and start and (vectors := [vector for one in chunk if (vector := offsets[one.client]) is not None]):
             pushes = (torch.stack(vectors) * -lr[:, None]).split(local.layout.sizes, dim=1)
-            for parameter, push, shape in zip(parameters.values(), pushes, local.layout.shapes.values(), strict=True):
-                parameter.push = push.reshape(len(chunk), *shape)
+            for (name, shape), push in zip(local.layout.shapes.items(), pushes, strict=True):
+                trained[name].push = push.reshape(len(chunk), *shape)
         buffers = {
             id(buffer): weights.buffers.get(name, buffer).expand(len(chunk), *buffer.shape).clone()
             for name, buffer in self._buffers.items()
+            if name not in stacks
         }
+        # A client's own value that does not train is to the engine as a buffer is.
+        tensors = self._buffers | self._parameters
+        buffers |= {id(tensors[name]): stack for name, stack in stacks.items() if name not in trained}
+        for name in own.frozen - stacks.keys():
+            tensors[name].detach().copy_(start[name])
 
         rows = torch.from_numpy(batches.rows).to(pool.inputs.device)
         counts = torch.from_numpy(batches.counts).to(local.device)
@@ -92,24 +111,36 @@ class Trainer:
             padded = real[now] if narrowest[number] < width else None
             step = ChunkStep(parameters, buffers, active, padded, self._kernels, self._tuning.layout == "channels-last")
             inputs, labels = products.take(self._kernels, pool, rows[now].flatten())
-            losses[now] = self._backward(step, inputs, labels, shares[now], lr[:active], start)
+            losses[now] = self._backward(step, algorithm, inputs, labels, shares[now], lr[:active], start)
             with torch.no_grad():
                 if settings.clip_norm is not None:
-                    clipped_step(parameters.values(), lr[:active], pull, settings.clip_norm)
+                    clipped_step(parameters.values(), lr[:active], settings.clip_norm)
                     continue
                 # Linear layers go first, since the inputs that they kept may be views of other parameters.
                 for parameter in sorted(parameters.values(), key=lambda p: not p.products):
                     parameter.step(active)
 
+        means, layout = (losses * real).sum((0, 2)) / counts.sum(0), local.layout
+        rows_of = [
+            {name: stack[row].to("cpu", copy=True) for name, stack in stacks.items()} for row in range(len(chunk))
+        ]
         return Updates(
             list(chunk),
-            (losses * real).sum((0, 2)) / counts.sum(0),
-            {name: buffers[id(self._buffers[name])] for name in local.layout.buffer_names},
-            JoinedDeltas([parameter.storage.finish() for parameter in parameters.values()]),
+            means,
+            {name: buffers[id(self._buffers[name])] for name in layout.buffer_names},
+            joined([] if own.algorithm else [trained[name].storage.finish() for name in layout.shapes], means),
+            rows_of if stacks else [],
         )
 
     def _backward(
-        self, step: ChunkStep, inputs: Tensor, labels: Tensor, shares: Tensor, lr: Tensor, start: dict[str, Tensor]
+        self,
+        step: ChunkStep,
+        algorithm: Algorithm,
+        inputs: Tensor,
+        labels: Tensor,
+        shares: Tensor,
+        lr: Tensor,
+        start: dict[str, Tensor],
     ) -> Tensor:
         """One forward and backward pass. Returns each row's loss."""
         batch, width = PerClient(inputs.unflatten(0, shares.shape)), shares.shape[1]
@@ -123,11 +154,13 @@ class Trainer:
                 check.finish()
             mode.check = None
             with mode, self._precision():
-                penalty = self._local.algorithm.penalty(self._parameters, start)
+                local = self._parameters.keys() - start.keys() if algorithm.defines("penalty") else ()
+                penalty = algorithm.penalty(self._parameters, start | {n: self._parameters[n].detach() for n in local})
         finally:
             self._adopt_assigned_buffers(step)
         if penalty is None:
-            losses.backward(shares.flatten())
+            if step.parameters:
+                losses.backward(shares.flatten())
         else:
             torch.autograd.backward([losses, step.stacked(penalty).reshape(-1)], [shares.flatten(), -lr])
         return losses.detach().view_as(shares)

@@ -34,6 +34,8 @@ class StepRule:
     kernels: Kernels | None = None
     #: Whether each step's gradients are formed in full before they are applied, as clipping needs.
     is_clipped: bool = False
+    #: The pull is then part of the gradient that is clipped, and `pull` is 0.
+    clipped_pull: float = 0.0
 
     @property
     def shrinks(self) -> bool:
