@@ -18,6 +18,7 @@ nav:
       - guides/strategies.md
       - guides/compression.md
       - guides/clustering.md
+      - guides/personal-models.md
       - guides/privacy.md
       - guides/suites.md
       - guides/deployment.md
