@@ -18,7 +18,7 @@ log = logging.getLogger("fedplat")
 LOCAL_AND_NO_CODE: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 #: The configuration, the tokenizer and the weights. Code and pickles are never fetched.
-_FETCHED = ["*.json", "vocab.txt", "merges.txt", "*.model", "model*.safetensors"]
+_FETCHED = ["*.json", "vocab.txt", "merges.txt", "chat_template.jinja", "*.model", "model*.safetensors"]
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
 

@@ -79,7 +79,8 @@ def _check_sizes(files: ModelFiles, network: Any, tokenizer: Any, length: int) -
 @torch.no_grad()
 def _check_causal(files: ModelFiles, network: Any) -> None:
     """transformers also loads an encoder such as RoBERTa as a language model, which then sees what it is to predict."""
-    one, other = network(input_ids=torch.tensor([[3, 4], [3, 5]])).logits[:, 0]
+    tokens = torch.tensor([[3, 4], [3, 5]])
+    one, other = network(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits[:, 0]
     if (one - other).norm() > 1e-5 * one.norm():
         raise InputError(
             f"model.kind: {files.name} sees the tokens that it is to predict. Name a causal language model, or set "
