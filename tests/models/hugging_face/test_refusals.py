@@ -8,9 +8,14 @@ from pathlib import Path
 import pytest
 
 import fedplat
+from fedplat.config.load import Layer, resolve
 from fedplat.data.hub import ModelFiles
+from fedplat.deployment.signature import difference
+from fedplat.deployment.site import SiteConfig
+from fedplat.runner.job import offered_job
+from fedplat.runner.site import open_site
 from tests.models.hugging_face.test_training import CLIENTS, settings
-from tests.threads import deploy, site_of
+from tests.threads import site_of
 from tests.tiny_models import save_model, write_reviews
 
 
@@ -75,18 +80,17 @@ def test_a_model_in_the_cache_needs_no_request_and_another_says_that_it_is_missi
         site_of(stack, 0, settings("us/other"), data=write_reviews("own.csv", CLIENTS[:1]))
 
 
-def test_a_site_may_keep_the_model_anywhere_but_not_with_other_weights(bert, caplog):
-    def deployed(folder):
-        with ExitStack() as stack:
-            other = site_of(stack, 1, settings(folder), state=f"state-{folder}")
-            return deploy(
-                settings(bert) | {"data.clients": 2, "deploy.wait_s": 1},
-                alter=lambda sites: sites.__setitem__(1, other),
-            )
+def test_a_site_may_keep_the_model_anywhere_but_not_with_other_weights(bert):
+    experiment = resolve([Layer.of(settings(bert))]).counted(2)
+    job = offered_job(experiment, has_partitions=True).model_copy(update={"classes": 2})
 
-    assert deployed(shutil.copytree(bert, Path("copy"))).summary["rounds"] == 2
-    with pytest.raises(fedplat.RunError, match="differs from the server's in its weights"):
-        deployed(save_model("other", seed=1))
+    def signature(folder):
+        with open_site(resolve([Layer.of(settings(folder))]), SiteConfig(number=0, state=Path("state"))) as site:
+            return site.open(job).signature
+
+    servers = signature(bert)
+    assert difference(servers, signature(shutil.copytree(bert, "copy"))) is None
+    assert "differs from the server's in its weights" in difference(servers, signature(save_model("other", seed=1)))
 
 
 def test_a_run_is_not_used_with_other_weights_than_it_had(bert):

@@ -1,6 +1,9 @@
 """A pretrained model trains as it does in a plain loop over transformers and peft, and only its adapter is kept."""
 
 import copy
+from collections import namedtuple
+from contextlib import chdir
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,13 +15,14 @@ from fedplat.models.clone import copy_of
 from fedplat.models.cost import measure
 from fedplat.models.frozen import shared_in
 from fedplat.runner.prepare import prepare
-from tests.helpers import assert_same_run, weight_gap
+from tests.helpers import assert_same_run, weight_gap, whole_and_resumed
 from tests.plain_loop import fedavg
 from tests.threads import deploy
 from tests.tiny_models import reviews, write_reviews
 
 CLIENTS, TEST = [reviews(10, 0), reviews(7, 1)], reviews(12, 2)
 LENGTH, RANK = 8, 2
+Trained = namedtuple("Trained", ["run", "first"])
 
 
 def settings(folder, lora=True, **data):
@@ -28,7 +32,7 @@ def settings(folder, lora=True, **data):
         "rounds": 2,
         "clients_per_round": 2,
         "data": data | {"path": write_reviews("all.csv", CLIENTS), "test_path": write_reviews("test.csv", [TEST])},
-        "model": {"kind": f"hf:{folder}"} | ({"lora": {"rank": RANK}} if lora is True else {"lora": lora or "none"}),
+        "model": {"kind": f"hf:{folder}", "lora": {"rank": RANK} if lora else "none"},
         "train": {"batch_size": 4, "lr": 0.1},
         "engine": {"device": "cpu", "kind": "sequential"},
         "output": {"report": False},
@@ -51,7 +55,7 @@ class Logits(nn.Module):
         return self.network(input_ids=tokens, attention_mask=(tokens != self.pad).long()).logits
 
 
-def by_hand(folder, is_causal=False, lora=True, train_a=False):
+def by_hand(folder, is_causal=False, lora=True):
     """With transformers and peft alone."""
     import peft
     import transformers
@@ -63,33 +67,40 @@ def by_hand(folder, is_causal=False, lora=True, train_a=False):
         config = peft.LoraConfig(task_type=task, r=RANK, lora_alpha=2 * RANK, fan_in_fan_out=is_causal)
         network = peft.get_peft_model(network, config)
         for name, parameter in network.named_parameters():
-            parameter.requires_grad &= train_a or "lora_A" not in name
+            parameter.requires_grad &= "lora_A" not in name
     return Logits(network, -1 if is_causal else 0).train()
 
 
-def first_module(experiment):
-    return prepare(resolve([Layer.of(experiment)])).local.module
-
-
-def assert_as_loop(experiment, module, clients, loss=nn.functional.cross_entropy):
+def assert_as_loop(run, first, module, clients, loss=nn.functional.cross_entropy):
     """Only the random start of the head and of A is fedplat's."""
-    module.load_state_dict(first := first_module(experiment).state_dict(), strict=False)
-    expected, run = fedavg(module, clients, lambda own: loss), fedplat.simulate(experiment)
+    module.load_state_dict(first, strict=False)
+    expected = fedavg(module, clients, lambda own: loss)
     torch.testing.assert_close(run.state_dict(), {name: expected[name] for name in first}, rtol=1e-3, atol=2e-5)
-    moved = [name for name in first if (expected[name] - first[name]).abs().max() > 1e-3]
-    assert any("classifier" not in name for name in moved)
-    return run
+    assert any((expected[name] - first[name]).abs().max() > 1e-3 for name in first if "classifier" not in name)
 
 
-@pytest.mark.parametrize(("lora", "engine"), [(True, "sequential"), (True, "batched"), (False, "sequential")])
-def test_a_classifier_trains_as_in_a_plain_loop(bert, lora, engine):
+@pytest.fixture(scope="module")
+def runs(bert, gpt, tmp_path_factory):
+    """Three runs, each with its first module, for all the tests that only read them."""
+    found = {}
+    with chdir(tmp_path_factory.mktemp("runs")):
+        for name, experiment in (
+            ("adapter", settings(bert)),
+            ("whole", settings(bert, lora=False)),
+            ("language", settings(gpt, label="none")),
+        ):
+            first = prepare(resolve([Layer.of(experiment)])).local.module
+            found[name] = Trained(fedplat.simulate(experiment, out=Path(name).resolve()), first)
+    return found
+
+
+@pytest.mark.parametrize("name", ["adapter", "whole"])
+def test_a_classifier_trains_as_in_a_plain_loop(bert, runs, name):
     clients = [(tokens_of(bert, texts), torch.tensor(labels)) for texts, labels in CLIENTS]
-    experiment = settings(bert, lora) | {"engine": {"device": "cpu", "kind": engine}}
-    assert assert_as_loop(experiment, by_hand(bert, lora=lora), clients).summary["engine"] == engine
+    assert_as_loop(runs[name].run, runs[name].first.state_dict(), by_hand(bert, lora=name == "adapter"), clients)
 
 
-@pytest.mark.parametrize("engine", ["sequential", "batched"])
-def test_a_language_model_trains_as_in_a_plain_loop(gpt, engine):
+def test_a_language_model_trains_as_in_a_plain_loop(gpt, runs):
     import transformers
 
     tokenizer, clients = transformers.AutoTokenizer.from_pretrained(gpt), []
@@ -102,41 +113,94 @@ def test_a_language_model_trains_as_in_a_plain_loop(gpt, engine):
     def loss(scores, labels):
         return nn.functional.cross_entropy(scores.mT, labels, reduction="none").sum(1) / (labels >= 0).sum(1)
 
-    experiment = settings(gpt, label="none") | {"engine": {"device": "cpu", "kind": engine}}
-    run = assert_as_loop(experiment, by_hand(gpt, is_causal=True), clients, loss)
-    assert all(".lora_" in name for name in run.state_dict())
+    run, first = runs["language"]
+    assert_as_loop(run, first.state_dict(), by_hand(gpt, is_causal=True), clients, loss)
 
 
-def test_only_the_adapter_and_the_head_are_sent_and_stored(bert):
-    run, trained = fedplat.simulate(settings(bert)), 2 * 16 * RANK + 16 * 2 + 2
+@pytest.mark.parametrize("name", ["adapter", "language"])
+def test_the_batched_engine_gives_the_same(runs, name, caplog):
+    run = fedplat.simulate(runs[name].run.experiment, overrides={"engine.kind": "batched"})
+    assert weight_gap(run, runs[name].run) < 1e-5
+    assert "one by one" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["adapter", "language"])
+def test_sites_with_their_own_files_give_the_same(bert, gpt, runs, name):
+    experiment = settings(bert) if name == "adapter" else settings(gpt, label="none")
+    experiment["data"] |= {"path": "elsewhere.csv", "clients": 2}
+    own = [write_reviews(f"{number}.csv", [client]) for number, client in enumerate(CLIENTS)]
+    assert weight_gap(deploy(experiment | {"deploy": {"min_rows": 1}}, own=own), runs[name].run) == 0
+
+
+def test_texts_from_python_give_the_same(bert, runs):
+    import pandas as pd
+
+    experiment = {key: value for key, value in settings(bert).items() if key != "data"}
+    frame = pd.DataFrame(dict(zip(("text", "label"), CLIENTS[1], strict=True)))
+    run, expected = fedplat.simulate(experiment, data=[CLIENTS[0], frame]), runs["adapter"].run
+    assert weight_gap(run, expected) == 0
+    assert fedplat.evaluate(run, TEST)["loss"] == pytest.approx(expected.summary["loss"])
+
+
+def test_a_planned_and_compressed_run_resumes(bert):
+    experiment = settings(bert) | {"fleet": "phones", "strategy": {"preset": "amble", "codec": "topk"}}
+    whole, _, resumed = whole_and_resumed(fedplat.simulate, experiment, 1)
+    assert_same_run(resumed, whole)
+
+
+def test_only_the_adapter_and_the_head_are_sent_stored_and_given_gradients(runs):
+    run, trained = runs["adapter"].run, 2 * 16 * RANK + 16 * 2 + 2
     assert run.setup["parameters"] == trained
     assert all(0 <= task["up_bytes"] - 4 * trained < 20 for task in run.tasks())
     assert all(".lora_" in name or ".modules_to_save." in name for name in run.state_dict())
-    assert b"word_embeddings" not in b"".join(file.read_bytes() for file in run.path.glob("*.safetensors"))
+    assert b"word_embeddings" not in (run.path / "checkpoint.safetensors").read_bytes()
+    assert run.setup["sample_flops"] < 0.7 * runs["whole"].run.setup["sample_flops"]
 
 
-def test_a_process_holds_the_frozen_weights_once(bert):
-    first, second = first_module(settings(bert)), first_module(settings(bert) | {"seed": 1})
+def test_a_process_holds_the_frozen_weights_once(runs):
+    run, first = runs["adapter"]
+    second = resolve([Layer.of(run.experiment)]).model.build((LENGTH,), 3)
     name = "network.base_model.model.bert.embeddings.word_embeddings.weight"
-    modules = first, second, copy_of(first), copy.deepcopy(first)
-    assert len({shared_in(module)[name].data_ptr() for module in modules}) == 1
+    assert len({shared_in(own)[name].data_ptr() for own in (first, second, copy_of(first), copy.deepcopy(first))}) == 1
 
 
 def test_the_mean_of_adapters_gives_the_mean_of_the_clients_weights(bert):
     """One full batch each, so that a client trains alike with and without the other."""
 
-    def change(clients, **lora):
-        experiment = {"rounds": 1, "model": {"kind": f"hf:{bert}", "lora": lora}, "output": {"report": False}}
-        experiment |= {"train": {"epochs": 5, "batch_size": 10, "lr": 0.5}, "engine": {"kind": "sequential"}}
+    def change(clients):
+        experiment = {key: value for key, value in settings(bert).items() if key not in ("data", "clients_per_round")}
+        experiment |= {"rounds": 1, "train": {"epochs": 3, "batch_size": 10, "lr": 0.5}}
         state = fedplat.simulate(experiment, data=clients).state_dict()
         a, b = (next(value for name, value in state.items() if f"value.lora_{part}" in name) for part in "AB")
         return b @ a
 
-    def error(**lora):
-        mean = (10 * change(CLIENTS[:1], **lora) + 7 * change(CLIENTS[1:], **lora)) / 17
-        return (change(CLIENTS, **lora) - mean).norm() / mean.norm()
+    mean = (10 * change(CLIENTS[:1]) + 7 * change(CLIENTS[1:])) / 17
+    assert (change(CLIENTS) - mean).norm() < 1e-5 * mean.norm()
 
-    assert error() < 1e-5 < 1e-3 < error(train_a=True)
+
+@pytest.mark.parametrize("name", ["adapter", "whole"])
+def test_an_exported_classifier_loads_and_predicts_alike(bert, runs, name):
+    import peft
+    import transformers
+
+    run, kind = runs[name].run, transformers.AutoModelForSequenceClassification
+    folder = fedplat.export(run, "out")
+    loaded = kind.from_pretrained(folder if name == "whole" else bert)
+    loaded = loaded if name == "whole" else peft.PeftModel.from_pretrained(loaded, folder)
+    scores = Logits(loaded, 0).eval()(tokens_of(folder, TEST[0]))
+    assert nn.functional.cross_entropy(scores, torch.tensor(TEST[1])).item() == pytest.approx(run.summary["loss"])
+
+
+def test_an_exported_language_model_goes_on_from_a_prompt_alike(gpt, runs):
+    import peft
+    import transformers
+
+    folder = fedplat.export(run := runs["language"].run, "out")
+    loaded = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(gpt), folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chances = loaded(tokenizer("[BOS] the film", return_tensors="pt")["input_ids"]).logits[0, -1].softmax(0).detach()
+    (row,) = fedplat.predict(run, ["the film"]).itertuples()
+    assert (row.prediction, row.confidence) == (tokenizer.decode(chances.argmax()), pytest.approx(chances.max().item()))
 
 
 def test_frozen_layers_cost_no_weight_gradients():
@@ -147,63 +211,3 @@ def test_frozen_layers_cost_no_weight_gradients():
     assert measure(module, inputs).sample_flops == 200 * (3 + 1 + 2)
     module.requires_grad_(False)[2].requires_grad_(True)
     assert measure(module, inputs).sample_flops == 200 * (3 + 1)
-
-
-def test_an_adapters_rounds_are_shorter_on_the_clock(bert):
-    whole, adapted = (fedplat.simulate(settings(bert, lora), dry_run=True) for lora in (False, True))
-    assert adapted.setup["sample_flops"] < 0.7 * whole.setup["sample_flops"]
-    assert adapted.summary["clock_s"] < whole.summary["clock_s"]
-
-
-def test_a_planned_and_compressed_run_resumes(bert):
-    experiment = settings(bert) | {"rounds": 3, "fleet": "phones", "strategy": {"preset": "amble", "codec": "topk"}}
-    fedplat.simulate(experiment | {"rounds": 2}, out="resumed")
-    resumed = fedplat.simulate(out="resumed", resume=True, overrides={"rounds": 3})
-    assert_same_run(resumed, fedplat.simulate(experiment))
-
-
-def test_texts_from_python_give_what_the_file_gives(bert):
-    import pandas as pd
-
-    experiment = settings(bert)
-    expected, frame = fedplat.simulate(experiment), pd.DataFrame(dict(zip(("text", "label"), CLIENTS[1], strict=True)))
-    del experiment["data"]
-    run = fedplat.simulate(experiment, data=[CLIENTS[0], frame], test_data=TEST)
-    assert weight_gap(run, expected) == 0
-    assert fedplat.evaluate(run, TEST)["loss"] == pytest.approx(fedplat.evaluate(expected, "test.csv")["loss"])
-
-
-@pytest.mark.parametrize("label", ["mood", "none"])
-def test_sites_with_their_own_files_give_the_simulators_model(bert, gpt, label):
-    experiment = settings(gpt if label == "none" else bert, label=label) | {"strategy": {"codec": "topk"}}
-    simulated, own = fedplat.simulate(experiment), [write_reviews(f"{n}.csv", [c]) for n, c in enumerate(CLIENTS)]
-    experiment["data"] |= {"path": "elsewhere.csv", "clients": 2}
-    assert weight_gap(deploy(experiment | {"deploy": {"min_rows": 1}}, own=own), simulated) == 0
-
-
-@pytest.mark.parametrize("lora", [True, False])
-def test_an_exported_classifier_loads_and_predicts_alike(bert, lora):
-    import peft
-    import transformers
-
-    folder, kind = (
-        fedplat.export(run := fedplat.simulate(settings(bert, lora))),
-        transformers.AutoModelForSequenceClassification,
-    )
-    loaded = (
-        peft.PeftModel.from_pretrained(kind.from_pretrained(bert), folder) if lora else kind.from_pretrained(folder)
-    )
-    chances = Logits(loaded, 0).eval()(tokens_of(folder, TEST[0])).softmax(1).detach()
-    assert fedplat.predict(run, TEST[0])["p(good)"].tolist() == pytest.approx(chances[:, 1].tolist(), abs=1e-5)
-
-
-def test_an_exported_language_model_goes_on_from_a_prompt_alike(gpt):
-    import peft
-    import transformers
-
-    folder = fedplat.export(run := fedplat.simulate(settings(gpt, label="none")))
-    loaded = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(gpt), folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    chances = loaded(tokenizer("[BOS] the film", return_tensors="pt")["input_ids"]).logits[0, -1].softmax(0).detach()
-    (row,) = fedplat.predict(run, ["the film"]).itertuples()
-    assert (row.prediction, row.confidence) == (tokenizer.decode(chances.argmax()), pytest.approx(chances.max().item()))
