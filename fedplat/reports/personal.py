@@ -72,6 +72,8 @@ class ClientComparison:
     scores: dict[str, dict[int, float]]
     samples: dict[int, int]
     alone: dict[str, AgainstAlone]
+    #: By number, where clients come from files or folders.
+    names: list[str]
 
     @classmethod
     def all_of(cls, runs: Mapping[str, Run]) -> list[ClientComparison]:
@@ -93,10 +95,14 @@ class ClientComparison:
             {name: {row["client"]: row[measure] for row in own} for name, own in rows.items()},
             {row["client"]: row["samples"] for own in rows.values() for row in own},
             {name: found for name, run in runs.items() if (found := against_alone(run, runs.values()))},
+            next(iter(runs.values())).setup.get("client_names") or [],
         )
 
     def _text(self, score: float | None) -> str:
         return shown(score, units.percent if self.measure == "accuracy" else ".3g")
+
+    def _name(self, client: int) -> str:
+        return f"{client} ({self.names[client]})" if client < len(self.names) else str(client)
 
     def overview(self) -> TextTable:
         rows = []
@@ -116,11 +122,11 @@ class ClientComparison:
             else 'To see who does better than alone, report a run with baseline = "local" and one with a strategy '
             "together. They need the same data, seed and evaluate.holdout."
         )
-        return TextTable.of(rows, note)
+        return TextTable.of(rows, f"These scores are on the clients' held-out samples, and never on a test set. {note}")
 
     def by_client(self) -> TextTable:
         rows = [
-            {("", "client"): str(client), ("", "held out"): f"{self.samples[client]:,}"}
+            {("", "client"): self._name(client), ("", "held out"): f"{self.samples[client]:,}"}
             | {("run", name): self._text(scores.get(client)) for name, scores in self.scores.items()}
             for client in sorted(self.samples)[:_MOST_ROWS]
         ]

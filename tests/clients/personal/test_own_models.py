@@ -1,6 +1,7 @@
 """Which layers are local, what a run does with them, and the models that it leaves."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -165,3 +166,15 @@ def test_a_client_that_neither_trained_nor_was_scored_gets_the_common_model_unti
     assert ("--set evaluate.clients=12" in caplog.text) == (recipe != "ditto")
     again = fedplat.simulate(out=run.path, resume=True, overrides={"evaluate.clients": 12})
     assert again.state_dict(client=client)["3.weight"].equal(common["3.weight"]) == (recipe == "ditto")
+
+
+def test_a_suite_gives_the_share_of_clients_that_do_better_than_alone(monkeypatch):
+    monkeypatch.setattr("fedplat.reports.style.saved", lambda draw, *kinds: dict.fromkeys(kinds, b"<svg/>"))
+    base = {"rounds": 2, "data.clients": 6, "model": "linear", "train.batch_size": 60, "engine.kind": "sequential"}
+    variants = ["finetune", {"name": "alone", "set": {"baseline": "local"}}]
+    result = fedplat.bench({"base": base, "variants": variants}, out="suite", jobs=0)
+    own, alone = (fedplat.load_run(Path("suite", folder)).client_scores() for folder in result.frame().folder)
+    better = sum(one["accuracy"] > other["accuracy"] for one, other in zip(own, alone, strict=True))
+    assert better
+    assert [row["better_than_alone"] for row in result.rows] == [better / 6, None]
+    assert "better than alone" in Path("suite/table.md").read_text()
