@@ -37,11 +37,11 @@ def clients_of(sizes, shape=(4,), classes=3, seed=0, tokens=None):
 
 def local_training(module, clients, objective=None, device="cpu", **train):
     data, device = gather(clients, None, 0), torch.device(device)
-    smallest = smallest_batch(module, example(data, 4).inputs)
+    smallest = smallest_batch(module, example(data, 4))
     local = LocalTraining(
         module, Layout.of(module), data.to(device), Training(**train), objective or Plain(), 0, device, smallest
     )
-    return local, measure(module, example(data, 4).inputs)
+    return local, measure(module, example(data, 4))
 
 
 def by_client(chunks):

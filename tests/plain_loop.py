@@ -9,19 +9,29 @@ from fedplat.clients.engines.base import draw_batches
 from fedplat.core.work import Work, steps_for
 
 
-def fedavg(module, clients, loss_of, rounds=2, batch_size=4, epochs=1, lr=0.1):
+def fedavg(module, clients, loss_of, **loop):
     """Each client trains a copy of the global model. `loss_of(copy)` gives the loss for that copy."""
-    module, total = copy.deepcopy(module), sum(len(labels) for _, labels in clients)
+
+    def batch_loss(own, client, rows):
+        inputs, labels = clients[client]
+        return loss_of(own)(own(inputs[rows]), labels[rows])
+
+    return over_batches(module, [len(labels) for _, labels in clients], batch_loss, **loop)
+
+
+def over_batches(module, sizes, batch_loss, rounds=2, batch_size=4, epochs=1, lr=0.1):
+    """`batch_loss(copy, client, rows)` does the forward pass."""
+    module, total = copy.deepcopy(module), sum(sizes)
     for round in range(1, rounds + 1):
         mean = {}
-        for client, (inputs, labels) in enumerate(clients):
-            own, count = copy.deepcopy(module), len(labels)
-            optimizer, loss = torch.optim.SGD([p for p in own.parameters() if p.requires_grad], lr), loss_of(own)
+        for client, count in enumerate(sizes):
+            own = copy.deepcopy(module)
+            optimizer = torch.optim.SGD([p for p in own.parameters() if p.requires_grad], lr)
             work = Work(round, client, count, min(batch_size, count), steps_for(epochs, count, batch_size), lr)
             batches = draw_batches(0, [work], [np.arange(count)])
             for rows, size in zip(batches.rows[:, 0], batches.counts[:, 0], strict=True):
                 optimizer.zero_grad()
-                loss(own(inputs[rows[:size]]), labels[rows[:size]]).mean().backward()
+                batch_loss(own, client, rows[:size]).mean().backward()
                 optimizer.step()
             for name, value in own.state_dict().items():
                 mean[name] = mean.get(name, 0) + value.double() * count / total

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import io
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedplat.core import extras
+from fedplat.core import extras, trees
 from fedplat.core.errors import InputError, describe
 from fedplat.core.files import PathLike, check_new, file_in, user_path, write_new
-from fedplat.data.preprocessing import Preprocessing
+from fedplat.core.trees import Tree
+from fedplat.data.federated import Samples, zero_labels, zeros_like
+from fedplat.data.items import Columns, Items
+from fedplat.data.lazy import LazySamples, Reader
+from fedplat.data.preprocessing import Form, Preprocessing
+from fedplat.models.calling import Call, scores_in
 from fedplat.models.cost import plain_attention
 from fedplat.models.hugging_face import saving
 from fedplat.models.hugging_face.network import TextModel
 from fedplat.models.registry import HuggingFace
 from fedplat.runner.prepare import PassedModel
-from fedplat.runner.trained_model import RunLike, trained
+from fedplat.runner.trained_model import RunLike, stored_run, trained
 
 _OPSET = 17
 #: Of the largest output, or of 1 if that is more.
@@ -48,13 +54,50 @@ def export(
     return export_checked(run, out, model, cluster, client)[0]
 
 
-def _inputs(preprocessing: Preprocessing, count: int) -> Tensor:
-    shape, generator = (count, *preprocessing.input_shape), torch.Generator().manual_seed(count)
-    if preprocessing.input_type == "float32":
-        return (torch.rand if preprocessing.full_scale else torch.randn)(shape, generator=generator)
-    # Unless the inputs are tokens, only 0 and 1 are sure to be in range.
-    tokens = preprocessing.outputs if preprocessing.task == "next-token" else 2
-    return torch.randint(tokens, shape, generator=generator).to(getattr(torch, preprocessing.input_type))
+def _made_up(known: Preprocessing, count: int) -> list[Tensor]:
+    """A tensor for each of the model's inputs."""
+    generator = torch.Generator().manual_seed(count)
+
+    def one(form: Form) -> Tensor:
+        shape, kind = (count, *form.shape), getattr(torch, form.type)
+        if form.type == "float32":
+            return (torch.rand if known.full_scale else torch.randn)(shape, generator=generator)
+        if known.inputs is not None:
+            # It may be a mask or a length.
+            return torch.ones(shape, dtype=kind)
+        # Unless the inputs are tokens, only 0 and 1 are sure to be in range.
+        return torch.randint(known.outputs if known.task == "next-token" else 2, shape, generator=generator).to(kind)
+
+    return list(map(one, known.inputs or [Form(shape=known.input_shape, type=known.input_type)]))
+
+
+def _as_batch(known: Preprocessing, tensors: Sequence[Tensor]) -> Tree:
+    if known.inputs is None:
+        return tensors[0]
+    names = [form.name for form in known.inputs]
+    return dict(zip(names, tensors, strict=True)) if all(names) else tuple(tensors)
+
+
+class _Flat(nn.Module):
+    """It takes each input as an argument, and returns the scores alone."""
+
+    def __init__(self, module: nn.Module, call: Call, known: Preprocessing) -> None:
+        super().__init__()
+        self.module, self.call, self.known, self.training = module, call, known, False
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        labels = zero_labels(self.known, len(inputs[0])) if self.call.labels_as else None
+        scores: Tensor = scores_in(self.call(self.module, _as_batch(self.known, inputs), labels))
+        return scores
+
+
+def _examples(known: Preprocessing) -> Samples:
+    if known.inputs is None:
+        return zeros_like(known)
+    if not known.inputs:
+        raise InputError("model: its inputs are more than a dict or a tuple of tensors, which is all that ONNX takes.")
+    items = Items("inputs", Columns(_as_batch(known, _made_up(known, 4)), torch.zeros(4), 4))
+    return LazySamples(torch.arange(4), torch.zeros(4), reader=Reader([items], known, is_labelled=False))
 
 
 class _PlainRmsNorm(TorchFunctionMode):
@@ -76,15 +119,22 @@ def export_checked(
     run: RunLike, out: PathLike | None, model: PassedModel | None, cluster: int | None, client: int | None
 ) -> tuple[Path, float]:
     """The file, and the largest difference that was found."""
-    loaded, traced = trained(run, model, cluster, client, []), io.BytesIO()
+    stored, traced = stored_run(run, cluster, client, []), io.BytesIO()
+    known, folder = stored.known, stored.run.path
+    loaded = trained(stored, model, _examples(known))
     name = "model" if cluster is None else f"cluster-{cluster}"
     name = name if client is None else f"client-{client}"
-    if isinstance(settings := loaded.experiment.model, HuggingFace) and isinstance(loaded.module, TextModel):
-        path = loaded.folder / name if out is None else user_path(out)
-        return path, saving.save(loaded.module, settings.files, loaded.known, path)
+    if isinstance(settings := stored.experiment.model, HuggingFace) and isinstance(loaded.module, TextModel):
+        path = folder / name if out is None else user_path(out)
+        return path, saving.save(loaded.module, settings.files, known, path)
     extras.require("export", "onnx", "onnx")
-    path = file_in(loaded.folder if out is None else user_path(out), f"{name}.onnx")
+    path = file_in(folder if out is None else user_path(out), f"{name}.onnx")
     check_new(path)
+
+    call = loaded.criterion.call
+    # A module of one tensor is traced as it is, so that its weights keep their names.
+    module = loaded.module if call == Call() and known.inputs is None else _Flat(loaded.module, call, known)
+    names = [form.name or f"inputs_{place}" for place, form in enumerate(known.inputs or ())] or ["inputs"]
 
     # ONNX Runtime would be faster, but it sends telemetry.
     import onnx
@@ -94,21 +144,22 @@ def export_checked(
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), plain_attention():
             with _PlainRmsNorm():
                 torch.onnx.export(
-                    loaded.module,
-                    (_inputs(loaded.known, 2),),
+                    module,
+                    tuple(_made_up(known, 2)),
                     traced,  # type: ignore[arg-type]
-                    input_names=["inputs"],
+                    input_names=names,
                     output_names=["outputs"],
                     opset_version=_OPSET,
                     dynamo=False,
-                    dynamic_axes={"inputs": {0: "batch"}, "outputs": {0: "batch"}},
+                    dynamic_axes={name: {0: "batch"} for name in (*names, "outputs")},
                 )
             graph = onnx.load_from_string(traced.getvalue())
             onnx.checker.check_model(graph)
             reference, gaps = ReferenceEvaluator(graph), []
-            for inputs in (_inputs(loaded.known, count) for count in (1, 3)):
-                expected = loaded.module(inputs.clone()).numpy()
-                found = reference.run(None, {"inputs": inputs.numpy()})[0].reshape(expected.shape)
+            for inputs in (_made_up(known, count) for count in (1, 3)):
+                expected = module(*trees.cloned(inputs)).numpy()
+                given = {name: own.numpy() for name, own in zip(names, inputs, strict=True)}
+                found = reference.run(None, given)[0].reshape(expected.shape)
                 gaps.append(float(np.abs(found - expected).max() / max(1.0, np.abs(expected).max())))
     except Exception as error:
         raise InputError(f"model: it cannot be exported to ONNX and checked: {describe(error)}") from error
@@ -117,6 +168,6 @@ def export_checked(
             f"model: as ONNX its outputs differ from PyTorch's by {max(gaps):.2g}, so nothing was written. Its forward "
             "may branch on values or on the batch's size, or draw random numbers."
         )
-    onnx.helper.set_model_props(graph, {"fedplat.preprocessing": loaded.known.as_json()})
+    onnx.helper.set_model_props(graph, {"fedplat.preprocessing": known.as_json()})
     write_new(path, graph.SerializeToString())
     return path, max(gaps)

@@ -84,7 +84,7 @@ def _grid(
 ) -> Iterator[VirtualGrid]:
     compatibility.check_flower_app(experiment)
     count, seed = experiment.data.clients, experiment.seed
-    tally = Tally(experiment.evaluate.target_accuracy)
+    tally = Tally(experiment.evaluate.goal)
     clients = HostedClients(client_app, count, experiment.fleet, experiment.train, seed, run_config)
     with folders.claimed(folder, resume=False), disk_errors(folder):
         folders.store_experiment(folder, experiment)

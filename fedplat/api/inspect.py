@@ -70,7 +70,7 @@ def _clients(whole: FederatedData, view: FederatedData) -> list[dict[str, Any]]:
     from fedplat.data.federated import label_counts
 
     shown = list(range(min(len(whole.sizes), _MOST_CLIENTS)))
-    has_classes = whole.preprocessing.task == "classification"
+    has_classes = whole.preprocessing.has_class_numbers
     return [
         {
             "client": client,

@@ -18,6 +18,7 @@ from fedplat.simulation.fleet import Fleet
 
 if TYPE_CHECKING:
     from fedplat.data.from_python import ClientData
+    from fedplat.data.items import Collate
     from fedplat.deployment.keys import Credentials
     from fedplat.runner.prepare import PassedModel
 
@@ -31,6 +32,7 @@ def join(
     number: int | None = None,
     model: PassedModel | None = None,
     data: ClientData | PathLike | None = None,
+    collate: Collate | None = None,
     overrides: Mapping[str, Any] | None = None,
     server: str | None = None,
     bundle: PathLike | None = None,
@@ -45,8 +47,9 @@ def join(
         experiment: The server's experiment. Of it, a client uses the seed, data, model and local rule.
         number: Which client this is, from 0. A bundle states it.
         model: As for `simulate`.
-        data: Its own samples: files of the experiment's kind, or else a pair, a Dataset, an .npz file or a folder of
-            IDX files. Without it, the client takes partition `number` of the experiment's data set.
+        data: Its own samples: files of the experiment's kind, an entry of `simulate`'s `data`, an .npz file or a
+            folder of IDX files. Without it, the client takes partition `number` of the experiment's data set.
+        collate: As for `simulate`.
         overrides: Settings to lay over the experiment.
         server: The server's address. A bundle states it; otherwise it is the default on loopback.
         bundle: A file that `make_keys` wrote.
@@ -60,10 +63,13 @@ def join(
         RunError: If the server stays out of reach for `deploy.wait_s`.
     """
     from fedplat.api.simulate import passed_layers
+    from fedplat.data.from_python import train_and_test
+    from fedplat.data.items import Collated
 
     layers = [*([] if experiment is None else [Layer.of(experiment)]), *passed_layers(overrides, model)[0]]
     credentials = credentials_for(server, None if bundle is None else user_path(bundle), insecure, number)
-    return run_client(resolve(layers), credentials, model=model, data=data, device=device, emulate=emulate, state=state)
+    own = Collated.of(train_and_test(data)[0], collate)
+    return run_client(resolve(layers), credentials, model=model, data=own, device=device, emulate=emulate, state=state)
 
 
 def run_client(

@@ -83,11 +83,11 @@ def profile(
 def _timed(prepared: Prepared, seconds: float) -> line_fit.Line:
     from fedplat.clients.engines.sequential import SequentialEngine
     from fedplat.clients.timer import Pace
-    from fedplat.data.federated import example, single_client_data
+    from fedplat.data.federated import example, largest, single_client_data
 
     local, base = prepared.local, min(prepared.experiment.train.batch_size, int(prepared.local.data.sizes.sum()))
     batches = sorted({max(2, base // 2), max(base, 4), max(2 * base, 8)})
-    data = single_client_data(example(local.data, batches[-1]), 0, local.data.preprocessing)
+    data = single_client_data(largest(example(local.data, batches[-1])), 0, local.data.preprocessing)
     engine = SequentialEngine(replace(local, data=data))
     weights = local.layout.first(engine.module, local.device)
 

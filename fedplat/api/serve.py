@@ -32,6 +32,7 @@ from fedplat.strategies.clustering.tiers import Tiers
 
 if TYPE_CHECKING:
     from fedplat.data.from_python import ClientData
+    from fedplat.data.items import Collate
     from fedplat.flower.apps import Config, Grid
     from fedplat.flower.server.superlink import SuperLink
     from fedplat.reports.run import Run
@@ -52,6 +53,7 @@ def serve(
     model: PassedModel | None = None,
     data: Iterable[ClientData] | Mapping[Any, ClientData] | None = None,
     test_data: ClientData | PathLike | None = None,
+    collate: Collate | None = None,
     overrides: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
     resume: bool = False,
@@ -76,15 +78,16 @@ def serve(
         RunError: If the run diverges, cannot write its folder, or waits too long for clients.
     """
     from fedplat.api.simulate import passed_layers
+    from fedplat.data.items import Collated
 
     listening = Listening.of(listen, health, None if keys is None else user_path(keys), insecure)
     if data is not None and isinstance(test_data, str | os.PathLike):
         raise InputError("test_data: beside data=..., pass it in the same form and not as a path.")
     layers, load = passed_layers(
-        overrides, model, data, None if isinstance(test_data, str | os.PathLike) else test_data, on_round
+        overrides, model, data, None if isinstance(test_data, str | os.PathLike) else test_data, on_round, collate
     )
     resolved, folder = folders.choose(experiment, layers, out, resume)
-    own_test = test_data if data is None else None
+    own_test = Collated.of(test_data, collate) if data is None else None
     with folders.discarded_if_unused(folder):
         return run_server(
             resolved, folder, listening, resume, on_round, model=model, load_data=load, test_data=own_test
@@ -178,7 +181,12 @@ def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnR
         experiment.model,
         *(part for _, part in for_clients(experiment).strategy if isinstance(part, Part)),
     )
-    named = (*(part.kind for part in parts), experiment.task.loss or "", *experiment.task.metrics)
+    named = (
+        *(part.kind for part in parts),
+        experiment.task.loss or "",
+        *experiment.task.metrics,
+        *data.augmentations(),
+    )
     if any(name == PASSED or name.startswith(("__main__:", f"{UNNAMED}:")) for name in named):
         raise InputError(
             "launch starts other processes, which cannot be handed objects from Python. Name the model and any part "

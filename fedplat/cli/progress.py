@@ -61,18 +61,20 @@ class RoundDisplay(_Display):
     def __init__(self, rounds: int) -> None:
         super().__init__(rounds, "preparing")
         self._first: RoundRecord | None = None
-        self._accuracy = ""
+        self._score = ""
         self._printed_at = 0.0
 
     def show(self, record: RoundRecord) -> None:
         first = self._first = self._first or record
         if record.accuracy is not None:
-            self._accuracy = f"accuracy {units.percent(record.accuracy)}  "
+            self._score = f"accuracy {units.percent(record.accuracy)}  "
+        elif record.loss is not None:
+            self._score = f"loss {record.loss:.4g}  "
         # The first round also pays for warming up, so it is used only while it is the only one.
         timed = record.round - first.round
         round_s = (record.wall_s - first.wall_s) / timed if timed else record.wall_s / record.round
         left = self._left(record.round, round_s)
-        line = f"round {record.round}/{self._total}  clock {units.duration(record.clock_s)}  {self._accuracy}{left}"
+        line = f"round {record.round}/{self._total}  clock {units.duration(record.clock_s)}  {self._score}{left}"
         if self._has_bar:
             self._keeps_bar = True
             self._update(record.round, line)

@@ -10,7 +10,7 @@ from fedplat.core import run_format, units
 from fedplat.core.errors import printable
 from fedplat.core.status import ServerStatus
 from fedplat.reports.run import Run
-from fedplat.reports.tables import TextTable, is_real, metrics_text, shown, time_to_target, uploaded
+from fedplat.reports.tables import TextTable, by_label, is_real, metrics_text, shown, time_to_target, uploaded
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_NAMES = 20, 60, 8
 _ENDINGS = {
@@ -73,6 +73,8 @@ def show_inspection(found: dict[str, Any]) -> None:
 def show_scores(found: dict[str, Any]) -> None:
     accuracy = "" if found["accuracy"] is None else f"accuracy {units.percent(found['accuracy'])}, "
     say(f"{found['samples']:,} samples: {accuracy}{metrics_text({'loss': found['loss']} | found['metrics'])}")
+    if scores := by_label(found["metrics"]):
+        show_table(scores)
     if (confusion := found["confusion"]) and len(confusion) <= _MOST_ROWS:
         rows = [[name, *(f"{count:,}" for count in row.values())] for name, row in confusion.items()]
         show_table(TextTable(["true \\ predicted", *confusion], rows))
@@ -105,6 +107,8 @@ def show_run(run: Run) -> None:
     for name, text in lines.items():
         if text:
             say(f"  {name:<10} {text}")
+    if (scores := by_label(summary["metrics"])) and len(scores.rows) <= _MOST_ROWS:
+        show_table(scores)
     page = run.path / run_format.REPORT
     say(f"Report: {page}" if page.exists() else f"Run folder: {run.path}")
 

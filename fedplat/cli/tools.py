@@ -71,6 +71,7 @@ def predict(
     with redirect_stdout(sys.stderr):
         frame = fedplat.predict(run, data, cluster=cluster, client=client, overrides=overrides(sets))
     for name in frame.select_dtypes(exclude="number"):
+        frame[name] = frame[name].map(lambda own: own if isinstance(own, str) else json.dumps(own.tolist()))
         frame[name] = frame[name].map(lambda text: text if re.fullmatch(r"[+-]?[\d.]+", text) else as_cell(text))
     text = frame.to_csv(index=False, float_format="%.7g", lineterminator="\n")
     if out is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import Field
@@ -80,6 +81,12 @@ class Conditions(NamedTuple):
     latency_s: float
     #: How far into its task the client drops out, from 0 to 1; None if it does not.
     drops_at: float | None
+    #: The part of a sample's time that is its FLOPs.
+    flops_s: float = 0.0
+
+    def with_flops(self, share: float) -> Conditions:
+        """For a task whose samples have this share of the FLOPs."""
+        return self._replace(cost=replace(self.cost, sample_s=self.cost.sample_s - (1 - share) * self.flops_s))
 
     def download_s(self, size: int) -> float:
         return self.latency_s + size * self.down_byte_s

@@ -148,7 +148,7 @@ class RealClient:
     ) -> tuple[Outgoing, float, float]:
         """Halve the batch until it fits. Also gives the times of the probe and of training."""
         plan, device, lost_s = task.plan, self.local.device, 0.0
-        cost: StepCost | None = self.emulation.conditions(task.stream).cost if self.emulation else None
+        cost: StepCost | None = self._emulated(self.emulation, task).cost if self.emulation else None
         phases = [(phase.work, cost) for phase, cost in zip(self.local.phases, self.local.phase_costs, strict=False)]
         paced = partial(Pace, device, withdrawn, cost, phases=phases)
         while True:
@@ -184,8 +184,12 @@ class RealClient:
         self.file.values["max_batch"] = batch // 2
         self.file.save()
 
+    def _emulated(self, emulation: Emulation, task: Task) -> Conditions:
+        work = task.work(self.samples, *task.plan.fitted(self.samples, self.max_batch))
+        return emulation.conditions(task.stream).with_flops(*self.local.flop_shares([work]))
+
     def _maybe_drop_out(self, emulation: Emulation, task: Task, began_s: float, withdrawn: threading.Event) -> None:
-        device = emulation.conditions(task.stream)
+        device = self._emulated(emulation, task)
         if device.drops_at is not None:
             busy_s = device.play(task, self.samples, self.max_batch, self.up_bytes).busy_s
             wait_until(began_s + device.drops_at * busy_s + emulation.detect_s, withdrawn)

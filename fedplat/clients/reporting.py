@@ -80,12 +80,13 @@ class Reporter:
             return
         module, evaluator = self._scorer.ready(weights, tensors)
         # A user's code may mix the samples of a batch, which must then be one client's.
-        together = _CLIENTS_AT_ONCE if evaluator.criterion.own_loss is None and is_stock(module) else 1
+        is_apart = evaluator.criterion.own_loss is None and is_stock(module) and not data.is_lazy
+        together = _CLIENTS_AT_ONCE if is_apart else 1
         for start in range(0, len(clients), together):
             pool, shards = data.held_out(some := clients[start : start + together])
             if not len(rows := torch.from_numpy(np.concatenate(shards))):
                 continue
-            with seeding.seeded_module(local.seed, "evaluate", round, 0, local.device):
+            with seeding.seeded_module(local.seed, "evaluate", round, some[0] * data.is_lazy, local.device):
                 rated = evaluator.evaluate(module, pool, rows, _BATCH)
             for client, own, end in zip(some, shards, itertools.accumulate(map(len, shards)), strict=True):
                 if len(own) >= self._min_rows:

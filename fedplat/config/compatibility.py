@@ -139,7 +139,7 @@ def _with_own_models(experiment: Experiment) -> Clashes:
             "Train one model privately, and then adapt it in another run, with train.start_from.",
         )
     is_unscored = layers and "holdout" in evaluate.model_fields_set and not evaluate.holdout
-    if is_unscored and (evaluate.target_accuracy or evaluate.plateau_rounds):
+    if is_unscored and evaluate.has_goal:
         yield (
             "evaluate.holdout",
             f"under {key} only clients can score a model, as a target or a plateau needs. Set it above 0.",

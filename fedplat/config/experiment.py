@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
@@ -28,7 +29,7 @@ from fedplat.data.labels import Labels
 from fedplat.data.partitions import PARTITIONS
 from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.registry import SOURCES
-from fedplat.data.sources import Source
+from fedplat.data.sources import FromPython, Source
 from fedplat.deployment.settings import Deploy
 from fedplat.models.registry import MODELS, Mlp, Model
 from fedplat.models.task import TaskSettings
@@ -147,7 +148,13 @@ class Experiment(Settings):
 
     @property
     def reading(self) -> LoadOptions:
-        return LoadOptions(self.task.kind, self.evaluate.holdout, self.deploy.min_rows, self.model.own_tokenizer)
+        options = LoadOptions(self.task.kind, self.evaluate.holdout, self.deploy.min_rows, self.model.own_tokenizer)
+        asks_for_classes = self.strategy.clustering.label_noise is not None
+        options = replace(
+            options, loss=self.task.loss, needs_classes=asks_for_classes or self.labels != Labels() or self.attack.is_on
+        )
+        data = self.data
+        return replace(options, lazy=data.lazy, memory_mb=data.memory_mb) if isinstance(data, FromPython) else options
 
     @property
     def wanted(self) -> int:

@@ -30,10 +30,12 @@ class Layer:
     place: Callable[[str], str]
     #: Whether its tables take the place of those below, where otherwise they merge.
     whole: bool = False
+    #: The keys that such a table keeps of the one below.
+    keeps: tuple[str, ...] = ()
 
     @classmethod
-    def replacing(cls, section: str, table: Table) -> Layer:
-        return cls({section: table}, lambda key: "", whole=True)
+    def replacing(cls, section: str, table: Table, keeps: tuple[str, ...] = ()) -> Layer:
+        return cls({section: table}, lambda key: "", whole=True, keeps=keeps)
 
     @classmethod
     def of(cls, source: Source, origin: str = "", folder: Path = Path()) -> Layer:
@@ -64,6 +66,9 @@ def resolve(layers: Sequence[Layer]) -> Experiment:
             own["fleet"] = with_fleet_keys_pushed_down(wide | fleet)
         elif isinstance(fleet, dict):
             own["fleet"] = dict(fleet)
+        for name in own if layer.keeps else ():
+            below = table[name] if isinstance(table.get(name), dict) else {}
+            own[name] = {key: below[key] for key in layer.keeps if key in below} | own[name]
         table = table | own if layer.whole else overlay(_without_former_presets(table, own), own)
     for section, expand in (("strategy", presets.with_recipe), ("fleet", presets.with_fleet)):
         if isinstance(given := table.get(section, {}), dict):

@@ -28,3 +28,12 @@ class Watcher(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self.after(func.overloadpacket, args, kwargs or {}, result)
         return result
+
+
+class ConstantDraws(Watcher):
+    """Makes every random draw a constant, so that two passes can be compared."""
+
+    def after(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        name = operation.__name__.rstrip("_").removesuffix("_like")
+        if name in ("bernoulli", "normal", "randn", "rand", "uniform", "exponential"):
+            result.fill_(1 if name == "bernoulli" else 0.5)

@@ -218,11 +218,38 @@ def read_rounds(path: Path) -> Iterator[RoundRecord]:
                     raise InputError(f"{path}, line {number}: this is not a round's record ({cause}).") from error
 
 
+@dataclass(frozen=True)
+class Goal:
+    """What a target and a plateau are about."""
+
+    #: "accuracy", "loss", or a key of a record's metrics.
+    metric: str = "accuracy"
+    target: float | None = None
+    is_lower_better: bool = False
+
+    @classmethod
+    def of(cls, table: Mapping[str, Any]) -> Goal:
+        """From the settings of [evaluate], as they are stored."""
+        metric, is_lower = table.get("metric", "accuracy"), table.get("lower_is_better")
+        target = next((own for key in ("target", "target_accuracy") if isinstance(own := table.get(key), float)), None)
+        return cls(metric, target, is_lower if isinstance(is_lower, bool) else metric in ("loss", "rmse", "mae"))
+
+    def merit(self, record: RoundRecord) -> float | None:
+        """The metric's value, with the sign that makes more of it better."""
+        value = ({"accuracy": record.accuracy, "loss": record.loss} | (record.metrics or {})).get(self.metric)
+        return -value if value is not None and self.is_lower_better else value
+
+    def is_reached(self, record: RoundRecord) -> bool:
+        if self.target is None or (merit := self.merit(record)) is None:
+            return False
+        return merit >= (-self.target if self.is_lower_better else self.target)
+
+
 @dataclass
 class Tally:
     """The summary of a run, folded from its rounds."""
 
-    target_accuracy: float | None
+    goal: Goal = Goal()
     last: RoundRecord | None = None
     last_evaluated: RoundRecord | None = None
     at_target: RoundRecord | None = None
@@ -246,10 +273,9 @@ class Tally:
         self.refused += record.refused
         if record.is_evaluated:
             self.last_evaluated = record
-        if record.accuracy is None:
-            return
-        self.best_accuracy = max(record.accuracy, self.best_accuracy or 0.0)
-        if self.at_target is None and self.target_accuracy is not None and record.accuracy >= self.target_accuracy:
+        if record.accuracy is not None:
+            self.best_accuracy = max(record.accuracy, self.best_accuracy or 0.0)
+        if self.at_target is None and self.goal.is_reached(record):
             self.at_target = record
 
     def summary(
@@ -281,7 +307,9 @@ class Tally:
             "late": self.late,
             "dropped": self.dropped,
             "refused": self.refused,
-            "target_accuracy": self.target_accuracy,
+            "target_metric": self.goal.metric,
+            "target": self.goal.target,
+            "target_accuracy": self.goal.target if self.goal.metric == "accuracy" else None,
             "rounds_to_target": reached.round if reached else None,
             "time_to_target_s": reached.clock_s if reached else None,
             "up_bytes_to_target": reached.up_bytes if reached else None,

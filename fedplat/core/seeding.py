@@ -7,7 +7,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -106,6 +106,15 @@ def seeded_module(seed: int, purpose: str, round: int, client: int, device: torc
         random.seed(torch.initial_seed())
         np.random.seed(torch.initial_seed() % 2**32)  # noqa: NPY002
         yield
+
+
+def states() -> bytes:
+    """Differs once a global generator has been drawn from."""
+    import torch
+
+    numpys: Any = np.random.get_state()  # noqa: NPY002
+    places = repr((numpys[2:], hash(random.getstate()[1]))).encode()
+    return torch.get_rng_state().numpy().tobytes() + bytes(numpys[1]) + places
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from pydantic import (
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
+    PlainSerializer,
+    PlainValidator,
     SerializeAsAny,
     model_validator,
 )
@@ -64,6 +66,18 @@ UsersKeys = Annotated[T, Tag.USERS_KEYS]
 def bad_key(key: str, message: str) -> PydanticCustomError:
     """An error for a validator to raise about `key`, a dotted path below the table being validated."""
     return PydanticCustomError("bad_key", "{message}", {"key": key, "message": message})
+
+
+def _named(value: object) -> str:
+    if callable(value):
+        return usercode.PassedFunction.of(value)
+    if not isinstance(value, str):
+        raise bad_key("", f"found {value!r}, but it should be a name, or from Python a function.")
+    return value
+
+
+#: A name, or from Python the function itself.
+Code = Annotated[str, PlainValidator(_named), PlainSerializer(str, return_type=str)]
 
 
 def _known_format(value: object) -> object:

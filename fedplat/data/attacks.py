@@ -74,8 +74,8 @@ class Attackers:
         if not settings.is_on:
             return None
         known, filled = data.preprocessing, np.flatnonzero(data.sizes)
-        if settings.kind in ("label-flip", "backdoor") and known.task != "classification":
-            raise InputError(f"attack.kind: {settings.kind} needs classes, and the task is {known.task}.")
+        if settings.kind in ("label-flip", "backdoor") and not known.has_class_numbers:
+            raise InputError(f"attack.kind: {settings.kind} needs classes, and {known.lack}.")
         if settings.kind == "backdoor" and known.input_type != "float32":
             raise InputError("attack.kind: a backdoor's trigger needs inputs that are not tokens.")
         if settings.kind == "backdoor" and settings.target >= known.outputs:
@@ -92,15 +92,16 @@ class Attackers:
         kind = self.settings.kind
         if kind not in ("label-flip", "backdoor") or not any(self.attacks(client, round) for client in clients):
             return pool, shards
-        inputs, labels = pool.take(np.concatenate(shards))
-        shards = np.split(np.arange(len(labels)), np.cumsum(list(map(len, shards)))[:-1])
+        pool, marked = pool.subset(np.concatenate(shards)), []
+        labels, shards = pool.labels, np.split(np.arange(len(pool)), np.cumsum(list(map(len, shards)))[:-1])
         for client, own in zip(clients, shards, strict=True):
             if not (self.attacks(client, round) and len(own)):
                 continue
             if kind == "backdoor":
                 order = seeding.generator(self.seed, "poison", client=client).permutation(own)
-                rows = order[: math.ceil(self.settings.poison * len(own))]
-                inputs[rows], labels[rows] = with_trigger(inputs[rows]), self.settings.target
+                marked.append(order[: math.ceil(self.settings.poison * len(own))])
+                labels[marked[-1]] = self.settings.target
             else:
                 labels[own] = self.classes - 1 - labels[own]
-        return Samples(inputs, labels), shards
+        pool = pool.relabelled(labels)
+        return pool.marked(np.concatenate(marked), with_trigger) if marked else pool, shards

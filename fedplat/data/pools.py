@@ -9,13 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from fedplat.core.errors import InputError, suggest
+from fedplat.core.errors import InputError
 from fedplat.core.names import natural
+from fedplat.data import tasks
 from fedplat.data.blocks import Block, Names
 from fedplat.data.federated import PartitionedData, Samples, preprocessing_of
 from fedplat.data.memmap import Array, Store
-from fedplat.data.preprocessing import MOST_CLASSES, LoadOptions, Preprocessing, TaskKind
-from fedplat.data.tokenizers import PADDING
+from fedplat.data.preprocessing import LoadOptions, Preprocessing, TaskKind
+
+
+def in_torch_type(array: Array) -> Array:
+    """torch has no arithmetic on wide unsigned types, and reads no foreign byte order."""
+    wide = array.dtype.kind == "u" and array.itemsize > 1
+    kind = np.float32 if array.dtype.kind == "f" else np.int64 if wide else array.dtype.newbyteorder("=")
+    with np.errstate(over="ignore"):
+        return array.astype(kind, copy=False)
 
 
 def _checked(block: Block) -> Block:
@@ -26,7 +34,7 @@ def _checked(block: Block) -> Block:
             inputs = inputs.astype(np.float32)
     if inputs.dtype.kind not in "fiub":
         raise InputError(f"{place}: its inputs are of the type {inputs.dtype}, but they should be numbers.")
-    if inputs.ndim == 0 or (labels is not None and (labels.ndim not in (1, 2) or len(inputs) != len(labels))):
+    if inputs.ndim == 0 or (labels is not None and (labels.ndim == 0 or len(inputs) != len(labels))):
         raise InputError(
             f"{place}: found inputs of shape {inputs.shape} and labels of shape {getattr(labels, 'shape', None)}, "
             "but there should be one label for each input."
@@ -36,49 +44,7 @@ def _checked(block: Block) -> Block:
             block = block._replace(labels=np.char.decode(labels, "utf-8"))
         except UnicodeDecodeError:
             raise InputError(f"{place}: its labels are bytes, and not UTF-8. Save them as str.") from None
-    # torch has no arithmetic on wide unsigned types, and reads no foreign byte order.
-    wide = inputs.dtype.kind == "u" and inputs.itemsize > 1
-    kind = np.float32 if inputs.dtype.kind == "f" else np.int64 if wide else inputs.dtype.newbyteorder("=")
-    with np.errstate(over="ignore"):
-        return block._replace(inputs=inputs.astype(kind, copy=False))
-
-
-def _task_of(labels: Array, inputs: Array, wanted: str) -> TaskKind:
-    if wanted == "regression":
-        return "regression"
-    is_sequence = labels.ndim == 2 and labels.shape[1] > 1 and labels.shape[1:] == inputs.shape[1:2]
-    is_tokens = is_sequence and labels.dtype.kind in "iu" and inputs.dtype.kind in "iu"
-    return "next-token" if wanted == "next-token" or (wanted == "auto" and is_tokens) else "classification"
-
-
-def _label_numbers(place: str, labels: Array, task: TaskKind, classes: Sequence[str] | None) -> Array:
-    """Labels as the loss takes them. Words need `classes`."""
-    if task == "regression":
-        if labels.dtype.kind not in "fiub" or not np.isfinite(labels).all():
-            raise InputError(f"{place}: under regression every label should be a finite number.")
-        return labels.astype(np.float32).reshape(len(labels), -1)
-    if task == "classification" and labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim != (2 if task == "next-token" else 1):
-        wanted = "a row of tokens" if task == "next-token" else "one class number"
-        raise InputError(f"{place}: found labels of shape {labels.shape}, but there should be {wanted} for each input.")
-    if labels.dtype.kind in "US":
-        names, places = np.unique(labels.astype(str), return_inverse=True)
-        known = {name: number for number, name in enumerate(classes or ())}
-        for name in sorted(set(names.tolist()) - known.keys()):
-            raise InputError(f"{place}: found the label {name!r}, which is no class. {suggest(name, list(known)[:20])}")
-        return np.array([known[name] for name in names.tolist()], np.int64)[places].reshape(labels.shape)
-    if labels.dtype.kind not in "fiub":
-        raise InputError(f"{place}: its labels are of the type {labels.dtype}, but they should be numbers or words.")
-    most = len(classes) if classes else MOST_CLASSES
-    with np.errstate(invalid="ignore"):
-        is_padding = (labels.astype(float) == PADDING) & (task == "next-token")
-        wrong = labels[~is_padding & ~((labels >= 0) & (labels.astype(float) < most) & (labels % 1 == 0))]
-    if len(wrong):
-        hint = " To predict a number, set task.kind = 'regression'." if labels.dtype.kind == "f" else ""
-        span = f"0 to {most - 1}" if classes else "0, 1, 2, ..."
-        raise InputError(f"{place}: found the label {wrong[0].item()}, but labels are class numbers: {span}.{hint}")
-    return labels.astype(np.int64)
+    return block._replace(inputs=in_torch_type(inputs))
 
 
 @dataclass
@@ -119,7 +85,7 @@ def _labelled(gathered: _Gathered) -> list[tuple[str, Array]]:
 
 
 def _samples(gathered: _Gathered, task: TaskKind, classes: Sequence[str] | None, full_scale: float | None) -> Samples:
-    parts = [(place, _label_numbers(place, labels, task, classes)) for place, labels in _labelled(gathered)]
+    parts = [(place, tasks.as_kept(place, labels, task, classes)) for place, labels in _labelled(gathered)]
     for place, labels in parts:
         if labels.shape[1:] != parts[0][1].shape[1:]:
             raise InputError(f"{place}: its labels have another shape than those of {parts[0][0]}.")
@@ -153,24 +119,16 @@ def pool_blocks(
     held = None if test is None else _gather(map(matched, test), memory_mb, finite=True, like=train)
     if test is not None and held is None:
         raise InputError("test_data: it should hold at least one sample, and only finite values.")
-    everything = [labels for part in (train, held) if part for _, labels in _labelled(part)]
-    task = _task_of(everything[0], train.inputs, options.task)
-    classes = classes or train.blocks[0].classes
-    if classes is None and (words := [labels.astype(str) for labels in everything if labels.dtype.kind in "US"]):
-        if len(words) < len(everything):
-            raise InputError("data: some labels are words and others numbers. Give all in one form.")
-        classes = sorted({word for labels in words for word in np.unique(labels).tolist()}, key=natural)
+    labels = [own for part in (train, held) if part for own in _labelled(part)]
+    is_whole = train.inputs.dtype.kind in "iu"
+    task = tasks.task_of([own for _, own in labels], train.inputs if is_whole else None, options)
+    token = max(int(part.inputs.max()) for part in (train, held) if part) if task == "next-token" else 0
+    classes = tasks.classes_of(labels, task, classes or train.blocks[0].classes, token)
     full_scale = full_scale if train.inputs.dtype == np.uint8 else None
     pool = _samples(train, task, classes, full_scale)
     held_out = _samples(held, task, classes, full_scale) if held else None
-    if task == "regression":
-        classes = []
-    elif classes is None:
-        parts = [samples for samples in (pool, held_out) if samples]
-        tensors = [part.labels for part in parts] + [part.inputs for part in parts if task == "next-token"]
-        classes = [str(number) for number in range(1 + max(int(tensor.max()) for tensor in tensors))]
     owners, names = _owners(train.blocks)
-    known = preprocessing_of(pool, classes).with_names(*columns)
+    known = preprocessing_of(pool, classes, task).with_names(*columns)
     return PartitionedData.from_owners(pool, owners, len(names), known, held_out, names)
 
 
@@ -205,7 +163,7 @@ def prepare_samples(
                 f"{known.full_scale:g}, or give them as uint8."
             )
         # Classes that are named by numbers go by their names.
-        if labels is not None and labels.dtype.kind in "iu" and known.task == "classification":
+        if labels is not None and labels.dtype.kind in "iu" and known.has_class_numbers:
             is_named = set(np.unique(labels).astype(str)) <= set(known.classes)
             block = block._replace(labels=labels.astype(str) if is_named else labels)
         if len(inputs) and inputs.shape[1:] != shape:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, user_path
 from fedplat.data.blocks import Block
 from fedplat.data.federated import PartitionedData
-from fedplat.data.from_python import ClientData, block_of
+from fedplat.data.from_python import ClientData, Entry, pooled
 from fedplat.data.pools import pool_blocks
 from fedplat.data.preprocessing import LoadOptions
 from fedplat.data.readers import idx, npz
@@ -18,15 +17,9 @@ from fedplat.data.readers import idx, npz
 SiteData = ClientData | PathLike
 
 
-def site_blocks(
-    name: str, given: SiteData, seed: int, options: LoadOptions = LoadOptions(), *, test: bool
-) -> Iterator[Block]:
-    """From Python, an .npz file, or a folder of IDX files, of which it reads the training pair or the `test` pair."""
-    if not isinstance(given, str | os.PathLike):
-        with seeding.seeded_torch(seed, "data"):
-            block = block_of(name, given, "", options)
-        yield block
-    elif (path := user_path(given)).is_dir():
+def file_blocks(given: PathLike, *, test: bool) -> Iterator[Block]:
+    """Of an .npz file, or a folder of IDX files, of which it reads the training pair or the `test` pair."""
+    if (path := user_path(given)).is_dir():
         images, labels = idx.read_set(path, test=test)
         yield Block(str(path), images[:, None], labels)
     else:
@@ -37,8 +30,10 @@ def site_blocks(
 
 def load_site_data(name: str, given: SiteData, seed: int, options: LoadOptions, *, test: bool) -> PartitionedData:
     """As one client's data. From a file, bytes are pixels."""
-    full_scale = 255 if isinstance(given, str | os.PathLike) else None
-    data = pool_blocks(site_blocks(name, given, seed, options, test=test), None, options, full_scale=full_scale)
+    if isinstance(given, str | os.PathLike):
+        data = pool_blocks(file_blocks(given, test=test), None, options, full_scale=255)
+    else:
+        data = pooled([Entry(name, given)], [], seed, options, None)
     is_numbered = all(label == str(number) for number, label in enumerate(data.class_names))
     if data.preprocessing.task == "classification" and not is_numbered:
         advice = (

@@ -32,6 +32,7 @@ _DEVIATIONS = np.arange(1, FEATURES + 1) ** -0.6
 class SyntheticData:
     class_names = tuple(str(label) for label in range(CLASSES))
     names = ()
+    is_lazy = False
     preprocessing = Preprocessing(input_shape=[FEATURES], classes=list(class_names))
 
     def __init__(self, seed: int, clients: int, alpha: float, beta: float, iid: bool, max_samples: int) -> None:

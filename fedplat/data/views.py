@@ -49,6 +49,10 @@ class View:
     def test(self) -> Samples | None:
         return self.whole.test
 
+    @property
+    def is_lazy(self) -> bool:
+        return self.whole.is_lazy
+
     def fingerprint(self) -> str:
         return self.whole.fingerprint()
 
@@ -91,7 +95,7 @@ class View:
         if (shifts := self.groups(clients) * (classes // max(self.labels.groups, 2))).any():
             rows, renamed = np.concatenate(shards), labels.copy()
             renamed[rows] = (labels[rows] + np.repeat(shifts, list(map(len, shards)))) % classes
-            pool = replace(pool, labels=torch.from_numpy(renamed).to(pool.labels.device))
+            pool = pool.relabelled(torch.from_numpy(renamed).to(pool.labels.device))
         mixes = {int(place): number for number, hit in self._changes(clients, "mix") for place in np.flatnonzero(hit)}
         for place, number in mixes.items():
             if len(rows := shards[place]):
@@ -121,8 +125,8 @@ def viewed(
 ) -> FederatedData:
     if not holdout and labels == Labels() and attackers is None:
         return data
-    if labels != Labels() and (task := data.preprocessing.task) != "classification":
-        raise InputError(f"labels: conflicts and drift are between classes, and the task is {task}.")
+    if labels != Labels() and not data.preprocessing.has_class_numbers:
+        raise InputError(f"labels: conflicts and drift are between classes, and {data.preprocessing.lack}.")
     if labels.groups > max(len(data.class_names), 1):
         raise InputError(f"labels.groups: found {labels.groups:,}, but there are only {len(data.class_names)} classes.")
     return View(data, _training_sizes(data.sizes, holdout), labels, seed, attackers=attackers)

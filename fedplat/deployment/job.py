@@ -47,7 +47,9 @@ class ModelSignature(Header):
 
     structure: str
     parameters: Count
+    #: Empty where samples differ in size.
     input_shape: list[int]
+    task: str = "classification"
     #: The sum of the magnitudes in each tensor that never travels.
     frozen: list[float]
     #: A hash of the names of a frame's columns, in the order that the model gets them; empty if they have none.

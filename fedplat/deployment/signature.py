@@ -14,16 +14,17 @@ from fedplat.deployment.job import ModelSignature
 from fedplat.models.clone import structure
 
 
-def signature_of(local: LocalTraining, input_shape: tuple[int, ...]) -> ModelSignature:
-    module, layout = local.module, local.layout
-    names = local.data.preprocessing.input_names, local.data.preprocessing.label_names
+def signature_of(local: LocalTraining) -> ModelSignature:
+    module, layout, known = local.module, local.layout, local.data.preprocessing
+    names = known.input_names, known.label_names
     # Local layers are a site's own from the start, so not even their sum is told.
     trained = {*layout.shapes, *layout.buffer_names, *layout.local}
     staying = [t for name, t in (*module.named_parameters(), *module.named_buffers()) if name not in trained]
     return ModelSignature(
         structure=structure(module),
         parameters=layout.size,
-        input_shape=list(input_shape),
+        input_shape=[] if known.is_ragged else known.input_shape,
+        task=known.task,
         frozen=[
             float(t.detach().to(torch.complex128 if t.is_complex() else torch.float64).abs().nan_to_num(0, 0).sum())
             for t in staying
@@ -40,7 +41,10 @@ def partition_hash(data: FederatedData, client: int) -> str:
 
 def difference(ours: ModelSignature, theirs: ModelSignature) -> str | None:
     """Why a client with the model `theirs` cannot take part; None if it can."""
-    if theirs.input_shape != ours.input_shape:
+    if theirs.task != ours.task:
+        task = printable(theirs.task, 20)
+        return f"its labels look like those of {task}, and the server's of {ours.task}. Set task.kind on both"
+    if theirs.input_shape != ours.input_shape and theirs.input_shape and ours.input_shape:
         shape = printable(str(tuple(theirs.input_shape)), 60)
         return f"its samples have the shape {shape}, and the server's {tuple(ours.input_shape)}"
     (layers, *origin), (their_layers, *their_origin) = ours.structure.split(" "), theirs.structure.split(" ")

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedplat.core import trees
 from fedplat.core.messages import Score
+from fedplat.core.trees import Tree
 from fedplat.data.attacks import with_trigger
+from fedplat.data.collation import joined, main_input, padding_of, with_main_input
 from fedplat.data.federated import Samples
 from fedplat.models.binding import bound_to
+from fedplat.models.calling import Call, scores_in
 from fedplat.models.losses import Criterion
-from fedplat.models.metrics import BackdoorSuccess, Metric, SampleResults, Tally, UsersMetric
-from fedplat.models.single_sample import forward_single
+from fedplat.models.metrics import ClassMetric, Metric, SampleResults, Tally, UsersMetric
 
 Metrics = dict[str, float | None]
 
 
-def run(module: nn.Module, inputs: Tensor) -> Tensor:
-    outputs: Tensor = module(inputs) if len(inputs) > 1 else forward_single(module, inputs, 2)
-    return outputs
+def run(call: Call, module: nn.Module, inputs: Tree, labels: Tree, count: int) -> Any:
+    return call(module, inputs, labels) if count > 1 else call.single(module, inputs, labels, 2)
 
 
 def batches(rows: Tensor, most: int) -> tuple[Tensor, ...]:
@@ -36,6 +41,8 @@ class Evaluator:
     metrics: tuple[Metric, ...] = ()
     #: The module that the user built, if their loss or metrics read it.
     original: nn.Module | None = None
+    #: The classes' names, if metrics are given for each class too.
+    per_class: tuple[str, ...] = ()
 
     def bound_to(self, module: nn.Module, device: torch.device) -> Evaluator:
         """With the user's functions reading `module`, a copy of their own. Metrics are worked out on the CPU."""
@@ -46,7 +53,7 @@ class Evaluator:
             else metric
             for metric in self.metrics
         )
-        return Evaluator(criterion, tuple(metrics))
+        return replace(self, criterion=criterion, metrics=tuple(metrics), original=None)
 
     def with_original(self, original: nn.Module, copy: nn.Module) -> Evaluator:
         """With `original` noted, if any of the user's functions reads it."""
@@ -64,39 +71,81 @@ class Evaluator:
     def evaluate(
         self, module: nn.Module, pool: Samples, rows: Tensor, batch_size: int, keeps: bool = False
     ) -> SampleResults:
-        """With `keeps`, or with any metric, the outputs are kept."""
-        criterion, parts = self.criterion, []
-        has_backdoor = any(isinstance(metric, BackdoorSuccess) for metric in self.metrics)
-        for batch in batches(rows, batch_size):
-            inputs, labels = pool.take(batch)
-            nothing = labels.new_empty(len(labels), 0)
-            triggered = criterion.shaped(run(module, with_trigger(inputs)), labels) if has_backdoor else None
-            outputs = run(module, inputs)
-            is_kept = keeps or self.metrics
-            kept = (labels, outputs, criterion.scores(criterion.shaped(outputs, labels))) if is_kept else (nothing,) * 3
-            classes = nothing if triggered is None else criterion.scores(triggered).argmax(1)
-            parts.append((criterion.correct(outputs, labels), criterion.losses(outputs, labels), *kept, classes))
-        return SampleResults(*(torch.cat(own).cpu() for own in zip(*parts, strict=True)))
+        """With `keeps`, the scores are kept though no metric needs them."""
+        needs = {*(metric.needs for metric in self.metrics), *["scores"] * keeps}
+        parts = [self._rated(module, *pool.take(own), len(own), needs) for own in batches(rows, batch_size)]
+        # Labels and outputs of samples that differ in size are padded, as in one large batch.
+        results: SampleResults = trees.zipped(lambda *own: joined(own, padding_of(own[0], True)).cpu(), *parts)
+        return results
+
+    def _rated(self, module: nn.Module, inputs: Tree, labels: Tree, count: int, needs: set[str]) -> SampleResults:
+        criterion, call, kept = self.criterion, self.criterion.call, dict[str, Any]()
+        if "triggered" in needs and (main := main_input(inputs)) is not None:
+            marked = with_main_input(trees.cloned(inputs), with_trigger(main))
+            kept["triggered"] = criterion.scores(
+                criterion.shaped(run(call, module, marked, labels, count), labels)
+            ).argmax(1)
+        outputs = run(call, module, inputs, labels, count)
+        losses = criterion.losses(outputs, labels, count)
+        if "outputs" in needs:
+            kept |= {"labels": labels, "outputs": scores_in(outputs)}
+        if criterion.kind != "other":
+            shaped, truth = criterion.shaped(outputs, labels), criterion.truth(labels)
+            if needs & {"scores", "triggered"}:
+                kept |= {"truth": truth, "scores": criterion.scores(shaped)}
+            if criterion.has_accuracy:
+                kept["correct"] = criterion.correct(answers := criterion.answers(shaped), truth)
+                kept |= {"counts": criterion.counts(answers, truth)} if "counts" in needs else {}
+        blank = dict.fromkeys(SampleResults._fields, losses.new_empty(count, 0))
+        return SampleResults(**blank | {"correct": torch.zeros_like(losses), "losses": losses} | kept)
 
     def score(self, results: SampleResults) -> Score:
         """A client's."""
         tallies = np.concatenate([metric.tally(results) for metric in self.metrics]) if self.metrics else None
-        return Score(
-            len(results.losses), float(results.correct.double().sum()), float(results.losses.double().sum()), tallies
-        )
+        count, places = len(results.losses), self._place_accuracy(results.counts.sum(0).numpy())
+        correct = float(results.correct.double().sum()) if places is None else count * places
+        return Score(count, correct, float(results.losses.double().sum()), tallies)
 
-    def finish(self, total: Tally) -> Metrics | None:
-        """From the sum of clients' tallies."""
-        parts = np.split(total, np.cumsum([metric.size for metric in self.metrics]))
-        with np.errstate(all="ignore"):
-            return {m.name: _defined(m.finish(own)) for m, own in zip(self.metrics, parts, strict=False)} or None
+    def _place_accuracy(self, counts: Tally) -> float | None:
+        """Under segmentation every pixel counts alike, however many of them a sample has."""
+        if self.criterion.kind != "segmentation" or not counts.size:
+            return None
+        right, present, _ = counts.reshape(3, -1).sum(1)
+        return float(right / max(present, 1))
+
+    def finish(self, total: Tally) -> tuple[float | None, Metrics | None]:
+        """From the sum of clients' tallies: the accuracy, if it is no mean over samples, and the metrics."""
+        split = np.split(total, np.cumsum([metric.size for metric in self.metrics]))
+        parts = {metric.name: own for metric, own in zip(self.metrics, split, strict=False)}
+        counts = next((parts[metric.name] for metric in self.metrics if metric.needs == "counts"), np.zeros(0))
+        metrics = self._named(lambda own: own.finish(parts[own.name]), lambda own: own.each(parts[own.name]))
+        return self._place_accuracy(counts), metrics
 
     def summarise(self, results: SampleResults) -> tuple[float | None, float, Metrics | None]:
         """The accuracy, the loss and the metrics, where all the samples are in one place."""
-        accuracy = None if self.criterion.kind == "regression" else float(results.correct.double().mean())
+        accuracy = self._place_accuracy(results.counts.sum(0).numpy())
+        if accuracy is None and self.criterion.has_accuracy:
+            accuracy = float(results.correct.double().mean())
+        metrics = self._named(lambda metric: metric.exact(results), lambda metric: metric.each_exact(results))
+        return accuracy, float(results.losses.double().mean()), metrics
+
+    def _named(self, whole: Callable[[Metric], float], each: Callable[[ClassMetric], Tally]) -> Metrics | None:
         with np.errstate(all="ignore"):
-            metrics = {metric.name: _defined(metric.exact(results)) for metric in self.metrics}
-        return accuracy, float(results.losses.double().mean()), metrics or None
+            found = {metric.name: whole(metric) for metric in self.metrics}
+            for metric in self.metrics if self.per_class else ():
+                if isinstance(metric, ClassMetric):
+                    found |= dict(zip(class_names(metric.name, self.per_class), each(metric).tolist(), strict=True))
+        return {name: _defined(value) for name, value in found.items()} or None
+
+    @property
+    def names(self) -> list[str]:
+        """Of all that it reports."""
+        each = (class_names(m.name, self.per_class) for m in self.metrics if isinstance(m, ClassMetric))
+        return [*["accuracy"] * self.criterion.has_accuracy, "loss", *(m.name for m in self.metrics), *chain(*each)]
+
+
+def class_names(metric: str, classes: Sequence[str]) -> list[str]:
+    return [f"{metric.replace('miou', 'iou')}/{name}" for name in classes]
 
 
 def _defined(value: float) -> float | None:

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from fedplat.core import trees
+from fedplat.core.trees import Tree
+from fedplat.data.federated import Samples
+from fedplat.models.calling import scores_in
+from fedplat.models.checks import trial_batch
 from fedplat.models.clone import copy_of
 from fedplat.models.losses import Criterion, OutputKind
 
@@ -16,24 +22,30 @@ _DEVIATIONS = (0.3, 1.0, 3.0, 3.0, 10.0, 10.0)
 _TOLERANCE = 1e-2
 
 
-def output_kind(module: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criterion) -> OutputKind:
-    """`criterion` has a loss that can be called."""
-    if criterion.kind == "regression":
+def output_kind(module: nn.Module, examples: Samples, criterion: Criterion) -> OutputKind:
+    """Any loss that `criterion` has can be called."""
+    if not criterion.has_accuracy:
         return OutputKind.SCORES
-    scorer = copy_of(module, training=False)
+    scorer, (inputs, labels) = copy_of(module, training=False), trial_batch(examples, range(4))
     with torch.no_grad():
-        outputs = scorer(inputs.clone())
-    is_single = criterion.shaped(outputs, labels).shape[-1] == 1
-    if criterion.own_loss is not None and _needs_positive_outputs(criterion, outputs, labels):
+        outputs = criterion.call(scorer, *trees.cloned((inputs, labels)))
+    is_tensor = isinstance(outputs, Tensor) and criterion.has_users_loss
+    is_single = criterion.shaped(outputs, labels).shape[-1] == 1 or criterion.kind == "multi-label"
+    if is_tensor and _needs_positive_outputs(criterion, outputs, labels):
         return OutputKind.PROBABILITIES
-    if is_single and _is_aimed_at_zero_and_one(criterion, outputs, labels):
+    if is_tensor and is_single and _is_aimed_at_zero_and_one(criterion, outputs, labels):
         return OutputKind.PROBABILITIES if _range(scorer, inputs, labels, criterion)[1] > 0 else OutputKind.SCORES
-    if not (is_single or (outputs >= 0).any()):
+    if not (is_single or (scores_in(outputs) >= 0).any()):
         return OutputKind.SCORES
     lowest, highest = _range(scorer, inputs, labels, criterion)
     if 0 <= lowest < highest <= 1 + _TOLERANCE:
         return OutputKind.PROBABILITIES
     return OutputKind.LOG_PROBABILITY if is_single and lowest < highest <= 0 else OutputKind.SCORES
+
+
+def _scores(scorer: nn.Module, criterion: Criterion, inputs: Tree, labels: Tensor) -> Tensor:
+    scores: Tensor = scores_in(criterion.call(scorer, *trees.cloned((inputs, labels))))
+    return scores
 
 
 def _is_finite(function: Callable[..., Tensor], *arguments: Tensor) -> bool:
@@ -51,19 +63,21 @@ def _needs_positive_outputs(criterion: Criterion, outputs: Tensor, labels: Tenso
 
 
 @torch.no_grad()
-def _range(scorer: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criterion) -> tuple[float, float]:
+def _range(scorer: nn.Module, inputs: Tree, labels: Tensor, criterion: Criterion) -> tuple[float, float]:
     """The lowest and highest output under wild weights. Only a last layer such as a sigmoid keeps them in bounds."""
     generator, found = torch.Generator().manual_seed(0), list[Tensor]()
-    if inputs.is_floating_point():
+    if isinstance(inputs, Tensor) and inputs.is_floating_point():
         # Made-up inputs are the same at every site, but a module may take only positive ones, or only its own.
         made_up = torch.randn(inputs.shape, generator=generator), torch.rand(inputs.shape, generator=generator)
-        inputs = next((own for own in made_up if _is_finite(scorer, own.clone())), inputs)
+        inputs = next(
+            (own for own in made_up if _is_finite(partial(_scores, scorer, criterion), own.clone(), labels)), inputs
+        )
     for deviation in _DEVIATIONS:
         for parameter in scorer.parameters():
             if parameter.is_floating_point():
                 parameter.normal_(0, deviation, generator=generator)
         try:
-            outputs = criterion.shaped(scorer(inputs.clone()), labels)[..., : criterion.outputs]
+            outputs = criterion.shaped(_scores(scorer, criterion, inputs, labels), labels)[..., : criterion.outputs]
         except Exception:
             # The user's code need not work with weights that no training would give.
             continue

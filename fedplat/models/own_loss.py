@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from fedplat.core import seeding
+from fedplat.core import seeding, trees
 from fedplat.core.dispatch_mode import Watcher
 from fedplat.core.errors import InputError, describe
+from fedplat.data.federated import Samples
 from fedplat.models.checks import foreign_parameter
-from fedplat.models.label_forms import probe_rows
-from fedplat.models.losses import Criterion
+from fedplat.models.label_forms import probe_batch
+from fedplat.models.losses import Criterion, Loss
 
 _LATER_CALLS = (2, 3, 10, 100, 10**4, 10**7)
 
@@ -63,27 +65,54 @@ def _changes_with_use(loss: Any, call: Callable[[], Tensor]) -> bool:
     return not all(torch.allclose(first, value, rtol=1e-6, atol=0, equal_nan=True) for value in values)
 
 
-def check_own_loss(
-    module: nn.Module, inputs: Tensor, labels: Tensor, criterion: Criterion, original: nn.Module
-) -> None:
+class ManyArguments(nn.Module):
+    """One of torch's losses that takes more than outputs and labels, such as CTCLoss or TripletMarginLoss.
+
+    The module's outputs fill its parameters other than the targets, in order. The labels fill those that are left.
+    """
+
+    def __init__(self, loss: Loss, names: Sequence[str]) -> None:
+        super().__init__()
+        self.loss, self.names = loss, names
+
+    @classmethod
+    def around(cls, loss: Loss) -> Loss:
+        """`loss` itself, unless it is such a one."""
+        function = getattr(loss, "forward", loss)
+        if not getattr(function, "__module__", "").startswith("torch.nn") or inspect.isbuiltin(function):
+            return loss
+        names = [name for name, p in inspect.signature(function).parameters.items() if p.default is p.empty]
+        return cls(loss, names) if len(names) > 2 else loss
+
+    def forward(self, outputs: Any, labels: Any) -> Tensor:
+        outputs, labels = (list(own) if isinstance(own, tuple | list) else [own] for own in (outputs, labels))
+        given = dict(zip((name for name in self.names if not name.startswith("target")), outputs, strict=False))
+        given |= zip([name for name in self.names if name not in given], labels, strict=False)
+        loss: Any = self.loss
+        return cast(Tensor, loss(**given))
+
+
+def check_own_loss(module: nn.Module, examples: Samples, criterion: Criterion, original: nn.Module) -> None:
     """`module` is a copy of the user's `original`, and the criterion's loss is bound to that copy."""
     loss = criterion.own_loss
     assert loss is not None
-    rows = probe_rows(module, inputs)
-    outputs, labels = module(inputs[rows]), criterion.users_labels(labels[rows])
+    inputs, labels, count = probe_batch(module, examples)
+    outputs, labels = criterion.call(module, inputs, labels), criterion.users_labels(labels)
 
     def call() -> Tensor:
-        with seeding.seeded_module(0, "loss", 0, 0, outputs.device):
-            return loss(outputs.clone(), labels.clone())
+        with seeding.seeded_module(0, "loss", 0, 0, torch.device("cpu")):
+            return loss(*trees.cloned((outputs, labels)))
 
     try:
         with _ReadWatcher() as operands:
             found = call()
         is_stateful = isinstance(found, Tensor) and _changes_with_use(loss, call)
     except Exception as error:
-        given = f"outputs of shape {tuple(outputs.shape)} and labels of shape {tuple(labels.shape)}, {labels.dtype},"
-        raise InputError(f"task.loss: on {given} it raised {describe(error)}") from error
-    if not (isinstance(found, Tensor) and found.requires_grad and (found.numel() == 1 or len(found) == len(labels))):
+        raise InputError(
+            f"task.loss: on outputs {trees.described(outputs)} and labels {trees.described(labels)} it raised "
+            f"{describe(error)}. Change the module's last layer or the labels to what the loss takes."
+        ) from error
+    if not (isinstance(found, Tensor) and found.requires_grad and (found.numel() == 1 or len(found) == count)):
         raise InputError(
             "task.loss: it should return a tensor with a gradient: the batch's mean, or a value for each sample."
         )

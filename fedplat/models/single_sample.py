@@ -5,17 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-
-
-def forward_single(module: nn.Module, sample: Tensor, copies: int) -> Tensor:
-    """Its outputs, as a batch of one. A module that cannot take a batch of one is given two `copies` of it."""
-    with SingleSampleMode(copies):
-        scores: Tensor = module(sample.repeat_interleave(copies, 0))
-    # A squeeze() may have taken the batch dimension.
-    return scores[:1] if scores.shape[:1] == (copies,) else scores[None]
 
 
 class SingleSampleMode(TorchFunctionMode):

@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, PlainSerializer, PlainValidator, field_validator
+from pydantic import Field, field_validator
 
 from fedplat.core import usercode
 from fedplat.core.errors import suggest
-from fedplat.core.settings import NONE, CodeRef, Settings, bad_key
+from fedplat.core.settings import NONE, Code, CodeRef, Settings, bad_key
+from fedplat.data.preprocessing import TaskKind
 
-#: Each built-in metric, and the task that it is for.
+_WITH_CLASSES = ("classification", "multi-label", "segmentation")
+#: Each built-in metric, and the tasks that it is for.
 METRICS = {
-    "f1": "classification",
-    "auc": "classification",
-    "rmse": "regression",
-    "mae": "regression",
-    "r2": "regression",
+    **dict.fromkeys(("f1", "precision", "recall", "dice", "miou"), _WITH_CLASSES),
+    "auc": _WITH_CLASSES[:2],
+    **dict.fromkeys(("rmse", "mae", "r2"), ("regression",)),
 }
-
-
-def _named(value: object) -> str:
-    if callable(value):
-        return usercode.PassedFunction.of(value)
-    if not isinstance(value, str):
-        raise bad_key("", f"found {value!r}, but it should be a name, or from Python a function.")
-    return value
-
-
-Code = Annotated[str, PlainValidator(_named), PlainSerializer(str, return_type=str)]
+#: The metrics that a task has without being asked.
+ALWAYS = {"regression": ("rmse", "mae", "r2"), "segmentation": ("dice", "miou"), "multi-label": ("f1",)}
 
 
 def metric_name(metric: str) -> str:
@@ -38,15 +29,14 @@ def metric_name(metric: str) -> str:
 class TaskSettings(Settings):
     """What the model is to learn, and how it is judged."""
 
-    kind: Literal["auto", "classification", "regression", "next-token"] = Field(
-        "auto", description="auto is next-token for text, and else classification"
-    )
+    kind: Literal["auto", TaskKind] = Field("auto", description="auto goes by the labels and the loss")
     loss: CodeRef[Code | None] = Field(
-        None, description="file.py:name of your own; none: cross-entropy, or squared error"
+        None, description="file.py:name of your own; none: the module's own, or the task's"
     )
     metrics: CodeRef[list[Code]] = Field(
-        [], description="f1, auc, rmse, mae, r2, or file.py:name; regression has its three anyway"
+        [], description="f1, precision, recall, auc, dice, miou, rmse, mae, r2, or file.py:name"
     )
+    per_label: bool = Field(False, description="give each built-in metric for each class or label too")
 
     @field_validator("loss")
     @classmethod

@@ -16,7 +16,7 @@ from fedplat.core.run_format import Outcome
 from fedplat.reports import style
 from fedplat.reports.run import Run, column
 from fedplat.reports.style import WIDTH, by_round, colour_of, in_percent, legend, line_keys, short, svg
-from fedplat.reports.tables import is_real
+from fedplat.reports.tables import is_real, target_of
 from fedplat.reports.task_stats import DeviceStats, Task
 
 #: What shows progress, of which the first that some run has is drawn. A dry run has only its rounds.
@@ -52,7 +52,7 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
     figure = Figure((WIDTH, 3.6 + 0.2 * (len(runs) // 4)))
     totals = [run.summary["up_bytes"] for run in runs.values() if run.summary["up_bytes"] is not None]
     panels = figure.subplots(1, 3 if totals else 1, sharey=True, squeeze=False)[0]
-    targets = {run.summary["target_accuracy"] for run in runs.values()} - {None} if measure == "accuracy" else set()
+    targets = {own[1] for run in runs.values() if (own := target_of(run.summary)) and own[0] == measure}
     clock = "clock (s)" if any(is_real(run.summary) for run in runs.values()) else "simulated clock (s)"
     labels = {"round": "round", "clock_s": clock, "up_bytes": "bytes uploaded"}
     lines = line_keys(runs)
@@ -73,14 +73,16 @@ def progress(runs: Mapping[str, Run], measure: str) -> Figure:
 
 @svg
 def metrics(runs: Mapping[str, Run]) -> Figure:
-    """A panel for each metric, by round."""
-    names = list({name: None for run in runs.values() for name in run.summary["metrics"]})
+    """A panel for each metric, by round. Those of single classes are left out."""
+    names = list({name: None for run in runs.values() for name in run.summary["metrics"] if "/" not in name})
     rows = -(-len(names) // 4)
     figure = Figure((WIDTH, 0.6 + 2.3 * rows))
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, max(min(len(names), 4), 2), place)
         for index, run in enumerate(runs.values()):
             _curve(axes, index, column(run, "round"), [(found or {}).get(name) for found in column(run, "metrics")])
+        for target in {own[1] for run in runs.values() if (own := target_of(run.summary)) and own[0] == name}:
+            axes.axhline(target, **style.TARGET_LINE)
         by_round(axes, short(name), ticks=5)
     legend(figure, line_keys(runs), 4)
     return figure
@@ -230,5 +232,5 @@ def label_mix(counts: Sequence[Sequence[int]], class_names: Sequence[str]) -> Fi
     for index, (top, height) in enumerate(zip(tops.T, table.T, strict=True)):
         axes.stairs(top, edges, baseline=top - height, fill=True, color=colour_of(index), linewidth=0)
     axes.vlines(edges[1:], 0, tops[:, -1], color="white", linewidth=0.8)
-    axes.set(xlabel="clients, by size", ylabel="samples", xlim=(0, len(table)), ylim=(0, None), xticks=[])
+    axes.set(xlabel="clients, by size", ylabel="labels", xlim=(0, len(table)), ylim=(0, None), xticks=[])
     return figure

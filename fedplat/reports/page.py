@@ -41,6 +41,7 @@ def write_report(opened: Sequence[Run], path: Path, round: int | None = None) ->
         progress=figures.dry_rounds(public) if measure == "round" else figures.progress(runs, measure),
         has_clock=bool(public),
         metrics=any(run.summary["metrics"] for run in opened) and figures.metrics(runs),
+        by_label={name: found for name, run in runs.items() if (found := tables.by_label(run.summary["metrics"]))},
         codecs=codecs,
         traffic=tables.traffic(public),
         compression=codecs and figures.compression(public, measure),

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from fedplat.core import run_format
 from fedplat.core.errors import InputError, unreadable
 from fedplat.core.files import OWN_MODEL, PathLike, user_path
-from fedplat.core.run_format import Mode, Status, Tally
+from fedplat.core.run_format import Goal, Mode, Status, Tally
 from fedplat.core.text import from_cell
 
 if TYPE_CHECKING:
@@ -182,7 +182,9 @@ def read_setup(folder: Path) -> dict[str, Any]:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / run_format.SUMMARY, Tally(None).summary(Status.FINISHED, "", "", None))
+    keys = [key for key in Tally().summary(Status.FINISHED, "", "", None) if key not in ("target_metric", "target")]
+    summary = read_versioned(folder / run_format.SUMMARY, keys)
+    return {"target_metric": "accuracy", "target": summary["target_accuracy"]} | summary
 
 
 def load_run(path: PathLike) -> Run:
@@ -204,8 +206,7 @@ def load_run(path: PathLike) -> Run:
                 f"{folder / run_format.ROUNDS} has {len(rounds)} rounds, but the run had {summary['rounds']}."
             )
     else:
-        target = experiment.get("evaluate", {}).get("target_accuracy") if setup["mode"] != Mode.DRY_RUN else None
-        tally = Tally(target if isinstance(target, float) else None)
+        tally = Tally(Goal.of(experiment.get("evaluate", {})) if setup["mode"] != Mode.DRY_RUN else Goal())
         for record in rounds:
             tally.add(record)
         estimated = setup.get("up_bytes_estimated", False)

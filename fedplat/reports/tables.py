@@ -46,10 +46,19 @@ def is_real(summary: Mapping[str, Any]) -> bool:
     return bool(summary["mode"] == Mode.DEPLOYMENT)
 
 
+def target_of(summary: Mapping[str, Any]) -> tuple[str, float] | None:
+    """The run's target, after the name of its metric."""
+    return None if summary["target"] is None else (summary["target_metric"], summary["target"])
+
+
+def target_text(metric: str, value: float) -> str:
+    return f"{value * 100:.4g}%" if metric == "accuracy" else f"{metric} {value:.4g}"
+
+
 def time_to_target(summary: Mapping[str, Any]) -> str:
-    if summary["target_accuracy"] is None:
+    if (target := target_of(summary)) is None:
         return ""
-    reached = f"{summary['target_accuracy'] * 100:.4g}%"
+    reached = target_text(*target)
     if summary["rounds_to_target"] is None:
         return f"{reached} not reached"
     if summary["time_to_target_s"] is not None:
@@ -58,7 +67,21 @@ def time_to_target(summary: Mapping[str, Any]) -> str:
 
 
 def metrics_text(metrics: Mapping[str, float | None]) -> str:
-    return ", ".join(f"{name} {units.MISSING if value is None else f'{value:.4g}'}" for name, value in metrics.items())
+    """Without those of single classes."""
+    return ", ".join(f"{name} {_score(value)}" for name, value in metrics.items() if "/" not in name)
+
+
+def _score(value: float | None) -> str:
+    return units.MISSING if value is None else f"{value:.4g}"
+
+
+def by_label(metrics: Mapping[str, float | None]) -> TextTable | None:
+    rows: dict[str, dict[str, str]] = {}
+    for key, value in metrics.items():
+        name, slash, label = key.partition("/")
+        if slash:
+            rows.setdefault(label, {"label": label})[name] = _score(value)
+    return TextTable.of(list(rows.values())) if rows else None
 
 
 def uploaded(summary: Mapping[str, Any]) -> str:

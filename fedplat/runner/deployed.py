@@ -147,7 +147,7 @@ def _expectation(prepared: Prepared, has_partitions: bool, for_edges: bool = Fal
     return Expectation(
         clients=experiment.data.clients,
         job=offered_job(experiment, has_partitions, for_edges).model_copy(update=from_data),
-        signature=signature_of(prepared.local, prepared.input_shape),
+        signature=signature_of(prepared.local),
         tally_size=prepared.local.evaluator.tally_size,
         preprocessing=known if is_sent else None,
         partition=partition,

@@ -107,6 +107,8 @@ def _wherever(value: Any) -> Any:
     """What stays the same of a file's path, or of references to code, when they move."""
     if isinstance(value, list):
         return list(map(_wherever, value))
+    if not isinstance(value, str):
+        return value
     if hub_names.is_pretrained(value):
         return hub_names.without_folder(value)
     return usercode.without_folder(value) if ".py:" in value else Path(value).name

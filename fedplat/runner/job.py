@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedplat.config.experiment import Experiment
 from fedplat.config.tags import has_tag
+from fedplat.core import usercode
 from fedplat.core.names import folded
 from fedplat.core.settings import Tag
 from fedplat.data.readers.text import Text
@@ -29,6 +30,7 @@ def _job_of(experiment: Experiment, for_edges: bool, has_partitions: bool) -> Jo
         for key, value in identity_of(experiment).items()
         if has_tag(key, *tags) and (shares_data or not key.startswith("data."))
     }
+    settings["data.augment"] = list(map(usercode.without_folder, experiment.data.augment_names))
     return JobSpec(settings=settings, labels=_label_settings(experiment))
 
 

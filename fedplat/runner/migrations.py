@@ -13,10 +13,12 @@ from fedplat.config.toml_files import Document
 from fedplat.core import run_format
 from fedplat.core.version import __version__
 from fedplat.data.file_sources import TextFiles
+from fedplat.data.sources import FromPython
 from fedplat.reports.run import read_setup
 
 FIRST = "0.1.0"
-#: The settings that parts have gained since the first release, by place and kind, at the values that leave them out.
+#: The settings that parts have gained since the first release, at the values that leave them out. They are listed by
+#: place and kind, where "" is any kind.
 _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("planner", "amble"): {"min_work": 0.0, "max_work": "none"},
     ("optimizer", "adam"): {"paced": False},
@@ -25,6 +27,9 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("data", "text"): {"header": True, "unlabelled": "refuse"}
     | dict.fromkeys(("encoding", "label", "classes", "columns", "missing", "decimal", "separator", "sheet"), "none"),
     ("data", "leaf"): {"encoding": "none"},
+    ("data", ""): {"augment": [], "lazy": "auto"},
+    ("task", ""): {"per_label": False},
+    ("evaluate", ""): {"metric": "accuracy", "target": "none", "lower_is_better": "none"},
     ("privacy", ""): {"keep_records": False},
     ("train", ""): {"clip_norm": "none", "cosine_rounds": "none", "cosine_floor": 0.0, "local": "none"},
     ("strategy", ""): {"local": []},
@@ -34,15 +39,15 @@ _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".md", ".json")
 
 def as_first_released(name: str, table: Any) -> Any:
     """A table of settings without the later ones that leave it as it was. A suite's runs so keep their names."""
-    added = _ADDED.get((name, table.get("kind", "")), {}) if isinstance(table, dict) else {}
+    kinds = ("", table.get("kind", "")) if isinstance(table, dict) else ()
+    added = {key: value for kind in kinds for key, value in _ADDED.get((name, kind), {}).items()}
     return {key: value for key, value in table.items() if key not in added or value != added[key]} if added else table
 
 
 def identity_then(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored run's identity, with the settings that did not exist then, so that a resume cannot add one."""
-    return {
-        f"{name}.{key}": value for name in ("train", "strategy") for key, value in _ADDED[name, ""].items()
-    } | stored
+    added = {f"{name}.{key}": value for name in ("train", "strategy") for key, value in _ADDED[name, ""].items()}
+    return added | {"data.augment": []} | stored
 
 
 def first_release(folder: Path) -> str:
@@ -56,9 +61,12 @@ def first_release(folder: Path) -> str:
 def resumed(layers: Sequence[Layer], folder: Path) -> Experiment:
     """The experiment that `layers` describe, for going on with the run in `folder`."""
     experiment = resolve(layers)
+    stored = Document.read(folder / run_format.EXPERIMENT).table
+    if isinstance(experiment.data, FromPython) and "lazy" not in experiment.data.model_fields_set:
+        # Before this setting, a data set was read once.
+        experiment = resolve(layers := [*layers, Layer.of({"data.lazy": stored["data"].get("lazy", False)})])
     if (release := first_release(folder)) == __version__:
         return experiment
-    stored = Document.read(folder / run_format.EXPERIMENT).table
     if stored["strategy"]["preset"] == (experiment.strategy.preset or "none"):
         # The stored parts stand in for the recipe, which may have changed.
         parts = {name: part for name, part in stored["strategy"].items() if isinstance(part, dict)}

@@ -58,7 +58,7 @@ def write_site_model(
     setup |= {"class_names": list(local.data.class_names), "label_counts": {}, "identity": {}}
     setup |= {"output_kind": local.evaluator.criterion.output_kind, "pretrained": origin_of(local.module) or None}
     write_json(folder / run_format.SETUP, setup)
-    write_json(folder / run_format.SUMMARY, Tally(None).summary(Status.FINISHED, Mode.SITE, "sequential", None))
+    write_json(folder / run_format.SUMMARY, Tally().summary(Status.FINISHED, Mode.SITE, "sequential", None))
     return folder
 
 

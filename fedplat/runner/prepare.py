@@ -6,7 +6,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +19,25 @@ from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.personal.layers import local_names
 from fedplat.compression.base import Codec
 from fedplat.config.experiment import Experiment
-from fedplat.core import provenance, seeding
+from fedplat.core import provenance, seeding, trees
 from fedplat.core.errors import InputError, RunError, describe
 from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT, SETUP
 from fedplat.core.weights import WHOLE, Layout
 from fedplat.data.attacks import Attackers
-from fedplat.data.federated import FederatedData, Samples, example, label_counts
+from fedplat.data.augment import Augmentation
+from fedplat.data.federated import FederatedData, PartitionedData, Samples, example, label_counts
+from fedplat.data.from_python import narrowed
+from fedplat.data.lazy import LazySamples
 from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.views import viewed
 from fedplat.models import cost, pretrained
-from fedplat.models.checks import check_fit, smallest_batch
-from fedplat.models.clone import first_copy, structure
+from fedplat.models.checks import check_fit, smallest_batch, trial_batch
+from fedplat.models.clone import copy_of, first_copy, structure
 from fedplat.models.cost import ModelCost
 from fedplat.models.evaluation import Evaluator
+from fedplat.models.fitting import settled
 from fedplat.models.frozen import check_origin, origin_of, shared_bytes
+from fedplat.models.losses import Criterion
 from fedplat.models.registry import call_builder
 from fedplat.reports.run import read_setup
 from fedplat.runner import privacy, task
@@ -54,7 +59,6 @@ class Prepared:
     #: With the number of clients that the data has.
     experiment: Experiment
     variants: dict[str, Variant]
-    input_shape: tuple[int, ...]
     identity: dict[str, Any]
 
     @property
@@ -69,7 +73,8 @@ class Prepared:
         """What setup.json says of the model, the data and the software."""
         data, sizes, device = self.local.data, self.local.data.sizes, self.local.device
         shown = np.unique(np.linspace(0, len(sizes) - 1, _CLIENTS_SHOWN).astype(int))
-        shown = shown if 0 < len(data.class_names) <= _CLASSES_COUNTED else shown[:0]
+        has_counts = data.preprocessing.has_class_numbers or not data.is_lazy
+        shown = shown if has_counts and 0 < len(data.class_names) <= _CLASSES_COUNTED else shown[:0]
         others = {
             v.name: v.reshaped.facts | {"parameters": v.cost.trainable} for v in self.variants.values() if v.reshaped
         }
@@ -104,22 +109,22 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
     data = (load_data or experiment.data.load)(seed, experiment.reading)
     experiment = experiment.counted(len(data.sizes))
     if data.test is None and not experiment.evaluate.holdout:
-        if experiment.evaluate.target_accuracy or experiment.evaluate.plateau_rounds:
+        if experiment.evaluate.has_goal:
             raise InputError(
                 "evaluate: a target or a plateau needs a test set, or evaluate.holdout. Pass test_data=... as well."
             )
         log.warning("There is no test_data, so the model is not evaluated.")
     elif experiment.local_layers[1] and not experiment.evaluate.holdout:
         log.warning("The server lacks the local layers and evaluate.holdout is 0, so the model is not evaluated.")
-    inputs = (examples := example(data, 4)).inputs
+    examples = example(data, 4)
     local, model_cost = local_training(experiment, model, data, examples, device)
     if experiment.privacy.is_on:
         privacy.check(experiment, local.layout)
-    identity = identity_of(experiment) | {DATA_HASH: data.fingerprint(), "the model": structure(local.module)}
+    identity = identity_of(experiment) | {DATA_HASH: local.data.fingerprint(), "the model": structure(local.module)}
     if (trace := experiment.fleet.availability.trace) and Path(trace).is_file():
         identity["the availability trace"] = hashlib.sha256(Path(trace).read_bytes()).hexdigest()
     variants = variants_of(Variant(local, model_cost), experiment.strategy_at_work.transform, examples)
-    return Prepared(experiment, variants, tuple(inputs.shape[1:]), identity)
+    return Prepared(experiment, variants, identity)
 
 
 def local_training(
@@ -131,11 +136,16 @@ def local_training(
     is_client: bool = False,
 ) -> tuple[LocalTraining, ModelCost]:
     """Build the model, and try it on four `examples`. A client needs the first weights only for what is never sent."""
-    seed, train, inputs, known = experiment.seed, experiment.train, examples.inputs, data.preprocessing
-    criterion = task.criterion_of(experiment, known)
+    seed, train, known = experiment.seed, experiment.train, data.preprocessing
     with seeding.seeded_torch(seed, "model"), torch.enable_grad(), cost.plain_attention():
         module = own_copy(original := built_model(experiment, model, known))
-        check_fit(module, inputs[:3], criterion)
+        criterion = task.criterion_of(experiment, known, module, examples)
+        if isinstance(data, PartitionedData):
+            data = _as_the_module_takes(data, experiment, module, examples, criterion)
+        if data.preprocessing != known:
+            known, examples = data.preprocessing, examples.under(data.preprocessing)
+            criterion = task.criterion_of(experiment, known, module, examples)
+        check_fit(module, examples, criterion)
         if not original.training and any(layer.training for layer in original.modules()):
             log.warning("Some of the model's layers are in eval(), and stay so. To train them all, call model.train().")
         if train.start_from:
@@ -148,14 +158,59 @@ def local_training(
         if train.start_from and not (is_client and is_all_sent):
             pretrained.load_weights(module, Path(train.start_from), train.fresh)
         if train.only or train.start_from:
-            check_fit(module, inputs[:3], criterion)
+            check_fit(module, examples, criterion)
         evaluator = task.evaluator_of(experiment, known, criterion, module, original, examples)
-        model_cost, smallest = cost.measure(module, inputs), smallest_batch(module, inputs)
+        model_cost, smallest = (
+            cost.measure(module, examples, criterion.call),
+            smallest_batch(module, examples, criterion.call),
+        )
         names = local_names(module, *experiment.local_layers, lambda copy: _score(copy, evaluator, examples))
     algorithm = experiment.strategy_at_work.objective
     layout, view = algorithm.with_extras(Layout.of(module, names)), client_view(experiment, data).to(device)
     _try_codecs(experiment, layout)
-    return LocalTraining(module, layout, view, train, algorithm, seed, device, smallest, evaluator), model_cost
+    local = LocalTraining(module, layout, view, train, algorithm, seed, device, smallest, evaluator)
+    return replace(
+        local, augmentation=_augmentation(experiment, local, examples), length_cost=model_cost.by_length
+    ), model_cost
+
+
+def _as_the_module_takes(
+    data: PartitionedData, experiment: Experiment, module: nn.Module, examples: Samples, criterion: Criterion
+) -> PartitionedData:
+    known, call, reading = data.preprocessing, criterion.call, experiment.reading
+    # Sites hash their labels, which for any other task are known only once they are arrays.
+    may_narrow = known.has_class_numbers or reading.lazy is False
+    if isinstance(examples, LazySamples) and (dropped := [key for key in examples.made_keys() if not call.takes(key)]):
+        raise InputError(
+            f"data: its transform makes {dropped[0]!r}, which the module would not be given. Name a parameter of "
+            "forward so, or have the transform return only the module's input and the label."
+        )
+    if may_narrow and call.only is not None:
+        data = narrowed(data, call.only, experiment.seed, reading)
+    is_sampled = isinstance(data.pool, LazySamples) and data.pool.is_sampled
+    return data.under(settled(data.preprocessing, module, examples, criterion, reading.task == "auto", is_sampled))
+
+
+def _augmentation(experiment: Experiment, local: LocalTraining, examples: Samples) -> Augmentation:
+    """It is tried on a batch, and the module and the loss on what comes of that."""
+    batch, criterion = trial_batch(examples), local.evaluator.criterion
+    augmentation = Augmentation.of(experiment.data.augmentations(), batch[0])
+    if not augmentation.functions:
+        return augmentation
+    with seeding.seeded_module(0, "trial", 0, 0, cpu := torch.device("cpu")), torch.no_grad():
+        try:
+            for function in augmentation.functions:
+                batch = function(*batch)
+            bound = local.evaluator.bound_to(module := copy_of(local.module), cpu).criterion
+            bound.loss(criterion.call(module, *batch), batch[1])
+        except RunError as error:
+            raise InputError(str(error)) from error
+        except Exception as error:
+            raise InputError(
+                f"data.augment: it makes a batch of {trees.described(batch)}, on which the module or the loss raised "
+                f"{describe(error)}. Have it keep the shapes and types that it is given."
+            ) from error
+    return augmentation
 
 
 def _score(module: nn.Module, evaluator: Evaluator, examples: Samples) -> None:

@@ -62,7 +62,9 @@ def without_partitions(
             raise InputError("test_data: it should hold at least one sample, and only finite values.")
         return _stand_in(test.preprocessing, test.pool)
 
-    return experiment.model_copy(update={"data": PassedData(clients=experiment.data.clients)}), load
+    kept = {key: value for key, value in source if key in PassedData.model_fields and key != "kind"}
+    kept["augment"] = source.augment_names
+    return experiment.model_copy(update={"data": PassedData().model_copy(update=kept)}), load
 
 
 def _stand_in(known: Preprocessing, test: Samples | None) -> FederatedData:

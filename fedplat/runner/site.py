@@ -38,7 +38,7 @@ from fedplat.models.checks import check_fit
 from fedplat.runner.job import policy_of
 from fedplat.runner.own_models import write_site_model
 from fedplat.runner.prepare import fleet_of, local_training
-from fedplat.runner.site_data import held, no_samples
+from fedplat.runner.site_data import held
 from fedplat.runner.strategy import pipeline_of
 from fedplat.runner.variants import Variant, variants_of
 
@@ -70,7 +70,10 @@ class ExperimentSite:
         make_private(config.state)
         if known := self._held.known:
             # Its best guess, so that a fault shows before any server is there. It may not have seen every class.
-            self._open[known.outputs, ""] = self._prepare(known)
+            guess = self._prepare(known)
+            # The module's outputs may have shown what the labels are.
+            known = next(iter(guess.clients.values())).local.data.preprocessing
+            self._held, self._open[known.outputs, ""] = replace(self._held, known=known), guess
 
     def summary(self, job: JobSpec) -> Summary:
         from fedplat.data.tables.disclosure import warn_of_withheld
@@ -109,19 +112,22 @@ class ExperimentSite:
 
     def _prepare(self, known: Preprocessing) -> OpenJob:
         experiment, own, samples = self._experiment, self._held, self._samples(known)
-        data = single_client_data(samples, self.config.number, known)
+        data = single_client_data(samples.under(known), self.config.number, known)
         examples = own.examples or (example(data, 4) if len(samples) else zeros_like(known))
+        examples = examples.under(known)
+        if own.known and known.outputs < own.known.outputs and (data.is_lazy or known.is_spread):
+            raise InputError(f"its data has {own.known.outputs} classes, and the server's has {known.outputs}")
         local, cost = local_training(experiment, self.config.model, data, examples, self._device, is_client=True)
         if own.known and known.outputs < own.known.outputs:
             criterion = replace(local.evaluator.criterion, outputs=own.known.outputs)
             try:
-                check_fit(local.module, examples.inputs[:3], criterion)
+                check_fit(local.module, examples, criterion)
             except InputError:
                 raise InputError(
                     f"its data has the label {own.known.outputs - 1}, and the server's data, which sizes the model, "
                     f"has labels up to {known.outputs - 1}"
                 ) from None
-        signature = signature_of(local, tuple(known.input_shape))
+        signature = signature_of(local)
         identity = repr((signature.structure, signature.input_shape, str(self._device)))
         file = StateFile(self.config.state, hashlib.sha256(identity.encode()).hexdigest(), self._device)
         variants = variants_of(Variant(local, cost), experiment.strategy.transform, examples)
@@ -133,7 +139,7 @@ class ExperimentSite:
         training = len(training_rows(len(samples), holdout, self._experiment.seed, self.config.number))
         if training < least:
             log.warning("This site has fewer than deploy.min_rows = %d rows to train on, so it does not.", least)
-            return no_samples(known)
+            return samples.subset(np.arange(0))
         if holdout and len(samples) - training < least:
             log.warning("This site holds out fewer than deploy.min_rows = %d rows, so it sends no score.", least)
         return samples
@@ -187,6 +193,6 @@ def _adapted(known: Preprocessing, outputs: int, servers: Preprocessing | None) 
     """With the server's classes, and its order of any frame's columns."""
     if servers is not None:
         known = known.with_names(servers.input_names or known.input_names, servers.label_names or known.label_names)
-    if known.task == "regression" or outputs == known.outputs:
+    if not known.has_classes or outputs == known.outputs:
         return known
     return known.model_copy(update={"classes": [str(label) for label in range(outputs)]})

@@ -70,12 +70,12 @@ def held(experiment: Experiment, client: int, data: SiteData | None) -> Held:
         raise InputError(
             f"data: sample {int(bad[0])} has a value that is not finite, so every update would be refused."
         )
-    return Held(experiment, partial(_in_order, taken.pool, taken.preprocessing), taken.preprocessing)
+    known = taken.preprocessing
+    return Held(experiment, partial(_in_order, taken.pool, known), known, example(taken, 4) if taken.is_lazy else None)
 
 
 def no_samples(known: Preprocessing) -> Samples:
-    zeros = zeros_like(known)
-    return Samples(zeros.inputs[:0], zeros.labels[:0])
+    return zeros_like(known).subset(np.arange(0))
 
 
 def _in_order(pool: Samples, own: Preprocessing, known: Preprocessing) -> Samples:

@@ -16,13 +16,14 @@ from fedplat.data.preprocessing import Preprocessing
 from fedplat.models import metrics
 from fedplat.models.clone import copy_of
 from fedplat.models.evaluation import Evaluator
+from fedplat.models.fitting import criterion_for
 from fedplat.models.label_forms import label_form
-from fedplat.models.losses import Criterion
+from fedplat.models.losses import Criterion, MaskLoss
 from fedplat.models.outputs import output_kind
-from fedplat.models.own_loss import check_own_loss
-from fedplat.models.task import METRICS, metric_name
+from fedplat.models.own_loss import ManyArguments, check_own_loss
+from fedplat.models.task import ALWAYS, METRICS, metric_name
 
-_MOST_AUC_CLASSES = 200
+_MOST_CLASSES = 200
 
 
 def _function(key: str, reference: str) -> Any:
@@ -35,23 +36,16 @@ def _function(key: str, reference: str) -> Any:
     return found() if isinstance(found, type) else found
 
 
-def criterion_of(experiment: Experiment, known: Preprocessing) -> Criterion:
-    task, evaluate = experiment.task, experiment.evaluate
+def criterion_of(experiment: Experiment, known: Preprocessing, module: nn.Module, examples: Samples) -> Criterion:
+    task, clustering = experiment.task, experiment.strategy.clustering
     if task.kind not in ("auto", known.task):
         raise InputError(f"task.kind: found {task.kind!r}, but the data {experiment.data.kind!r} is for {known.task}.")
-    if known.task == "regression" and (evaluate.target_accuracy or evaluate.plateau_rounds):
-        raise InputError("evaluate: a target or a plateau is of accuracy, which regression does not have.")
-    if known.task == "regression" and experiment.strategy.clustering.label_noise is not None:
-        kind = experiment.strategy.clustering.kind
-        raise InputError(f"strategy.clustering: {kind} needs classes, which regression does not have. Use random.")
-    return Criterion(known.task, known.outputs, None if task.loss is None else _function("task.loss", task.loss))
-
-
-def shape_of(experiment: Experiment, known: Preprocessing) -> Criterion:
-    """What outputs mean, for a use that takes no loss. A user's own may then be out of reach."""
-    return Criterion(
-        known.task, known.outputs, None if experiment.task.loss is None else lambda outputs, labels: outputs
-    )
+    if clustering.label_noise is not None and not (
+        known.has_classes and (known.has_class_numbers or not examples.is_lazy)
+    ):
+        raise InputError(f"strategy.clustering: {clustering.kind} needs classes, and {known.lack}. Use random.")
+    loss = None if task.loss is None else ManyArguments.around(_function("task.loss", task.loss))
+    return criterion_for(known, module, examples, loss)
 
 
 def evaluator_of(
@@ -64,21 +58,27 @@ def evaluator_of(
 ) -> Evaluator:
     """Try the loss and the metrics on a few `examples`. `module` is a copy of the user's `original`."""
     cpu = torch.device("cpu")
-    inputs, labels = (examples := examples.to(cpu)).take(torch.arange(len(examples)))
+    examples, per_class = examples.to(cpu), tuple(known.classes) if experiment.task.per_label else ()
+    if len(per_class) > _MOST_CLASSES:
+        raise InputError(f"task.per_label: it takes at most {_MOST_CLASSES} classes, and there are {len(per_class):,}.")
     evaluator, trial = (
-        Evaluator(criterion, _metrics_of(experiment, known)).with_original(original, module),
+        Evaluator(criterion, _metrics_of(experiment, known), per_class=per_class).with_original(original, module),
         copy_of(module),
     )
     bound = evaluator.bound_to(trial, cpu)
     own = bound.criterion
-    if own.own_loss is not None:
-        own = replace(own, label_form=label_form("task.loss", own.own_loss, trial, inputs, criterion))
-        check_own_loss(trial, inputs, labels, own, original)
-    criterion = replace(criterion, label_form=own.label_form, output_kind=output_kind(module, inputs, labels, own))
+    if own.own_loss is not None and own.has_users_loss:
+        own = replace(own, label_form=label_form("task.loss", own.own_loss, trial, examples, criterion))
+        check_own_loss(trial, examples, own, original)
+    criterion = replace(criterion, label_form=own.label_form, output_kind=output_kind(module, examples, own))
+    if isinstance(criterion.own_loss, MaskLoss):
+        criterion = replace(criterion, own_loss=MaskLoss(criterion))
+    for_metrics = replace(criterion, call=replace(criterion.call, gives_loss=False, gives_all=False))
     with torch.no_grad():
         formed = tuple(
             replace(
-                metric, label_form=label_form(f"task.metrics: {metric.name}", tried.function, trial, inputs, criterion)
+                metric,
+                label_form=label_form(f"task.metrics: {metric.name}", tried.function, trial, examples, for_metrics),
             )
             if isinstance(metric, metrics.UsersMetric) and isinstance(tried, metrics.UsersMetric)
             else metric
@@ -93,25 +93,33 @@ def evaluator_of(
     except RunError as error:
         if not isinstance(error.__cause__, ValueError):
             raise InputError(str(error)) from error
+    goal = experiment.evaluate
+    if (goal.has_goal or goal.metric != "accuracy") and goal.metric not in evaluator.names:
+        raise InputError(
+            f"evaluate.metric: a target or a plateau is of {goal.metric}, which this run of {known.task} does not "
+            f"have. Name one of {', '.join(evaluator.names[:12])}, or add it to task.metrics."
+        )
     return evaluator
 
 
 def _metrics_of(experiment: Experiment, known: Preprocessing) -> tuple[metrics.Metric, ...]:
-    given = [*(name for name, task in METRICS.items() if task == known.task == "regression"), *experiment.task.metrics]
+    always = ALWAYS.get(known.task, ()) if known.outputs <= _MOST_CLASSES or not known.has_classes else ()
+    given = [*always, *experiment.task.metrics]
+    if experiment.task.per_label and not (known.task in METRICS["f1"] and METRICS.keys() & given):
+        given.append("f1")
     found, classes = dict[str, metrics.Metric](), known.outputs
     for name in given:
         if name not in METRICS:
             found[metric_name(name)] = metrics.UsersMetric(metric_name(name), classes, _function("task.metrics", name))
-        elif METRICS[name] != known.task:
-            raise InputError(f"task.metrics: {name} is for {METRICS[name]}, and the task is {known.task}.")
-        elif name == "auc" and classes > _MOST_AUC_CLASSES:
-            raise InputError(
-                f"task.metrics: auc takes at most {_MOST_AUC_CLASSES:,} classes, and there are {classes:,}."
-            )
+        elif known.task not in METRICS[name]:
+            raise InputError(f"task.metrics: {name} is for {' or '.join(METRICS[name])}, and the task is {known.task}.")
+        elif name == "auc" and classes > _MOST_CLASSES:
+            raise InputError(f"task.metrics: auc takes at most {_MOST_CLASSES:,} classes, and there are {classes:,}.")
         elif known.task == "regression":
             found[name] = metrics.Error(name, classes, known.label_scale.deviation if known.label_scale else 1.0)
         else:
-            found[name] = (metrics.F1 if name == "f1" else metrics.Auc)(name, classes)
+            overlap = metrics.Overlap if known.task == "classification" else metrics.PlaceOverlap
+            found[name] = (metrics.Auc if name == "auc" else overlap)(name, classes, known.task == "multi-label")
     if experiment.attack.kind == "backdoor":
         found["backdoor_success"] = metrics.BackdoorSuccess("backdoor_success", classes, experiment.attack.target)
     return tuple(found.values())

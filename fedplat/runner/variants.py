@@ -42,14 +42,14 @@ class Variant:
 
 def variants_of(whole: Variant, transform: Transform, examples: Samples) -> dict[str, Variant]:
     """By name, in the order of their rounds. All are made now, so that what is wrong with one shows before the run."""
-    local, inputs = _with_phase_costs(whole.local, whole.cost, examples), examples.inputs
+    local = _with_phase_costs(whole.local, whole.cost, examples)
     whole = Variant(local, with_own_steps(whole.cost, local, examples))
     with seeding.seeded_torch(local.seed, "factors"), torch.enable_grad():
-        if (reshaped := transform.reshaped(local.module, inputs, local.evaluator)) is None:
+        if (reshaped := transform.reshaped(local.module, examples, local.evaluator)) is None:
             return {WHOLE: whole}
-        cost = measure(reshaped.module, inputs)
+        cost = measure(reshaped.module, examples, local.evaluator.criterion.call)
     layout = local.algorithm.with_extras(Layout.of(reshaped.module))
-    local = replace(local, module=reshaped.module, layout=layout)
+    local = replace(local, module=reshaped.module, layout=layout, length_cost=cost.by_length)
     variant = Variant(local, with_own_steps(cost, local, examples), reshaped)
     return {WHOLE: whole, variant.name: variant}
 
@@ -68,7 +68,7 @@ def _with_phase_costs(local: LocalTraining, cost: ModelCost, examples: Samples) 
         if not (frozen and cost.sample_flops and any(parameter.requires_grad for parameter in module.parameters())):
             return 1.0
         with seeding.seeded_torch(local.seed, "phases"), torch.enable_grad():
-            return measure(module, examples.inputs).sample_flops / cost.sample_flops
+            return measure(module, examples, local.evaluator.criterion.call).sample_flops / cost.sample_flops
 
     if not local.keeps_own:
         return local

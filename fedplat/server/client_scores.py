@@ -46,7 +46,7 @@ def score_clients(
         return {}
     text = io.StringIO()
     cluster_of = partial(server.strategy.clustering.cluster_of, RoundContext(server, state).cluster_context())
-    has_classes = evaluator.criterion.kind != "regression"
+    has_classes = evaluator.criterion.has_accuracy
     rows = csv.writer(text, lineterminator="\n")
     rows.writerow(run_format.SCORE_COLUMNS)
     for (client, score), device in zip(
@@ -62,14 +62,12 @@ def score_clients(
         np.sort(correct / samples),
         samples.clip(max=(trained + 1) * settings.holdout / (1 - settings.holdout) + 1),
     )
-    figures = {
-        "loss": float(np.average(losses / samples, weights=weights)),
-        "metrics": evaluator.finish(sum(tallies, np.zeros(evaluator.tally_size))),
-    }
+    pooled, metrics = evaluator.finish(sum(tallies, np.zeros(evaluator.tally_size)))
+    figures = {"loss": float(np.average(losses / samples, weights=weights)), "metrics": metrics}
     if not has_classes:
         return figures
     return figures | {
-        "accuracy": float(np.average(correct / samples, weights=weights)),
+        "accuracy": float(np.average(correct / samples, weights=weights)) if pooled is None else pooled,
         "client_accuracy": float(accuracies.mean()),
         "worst_tenth": float(accuracies[: math.ceil(len(accuracies) / 10)].mean()),
         "client_spread": float(accuracies.std()),

@@ -19,6 +19,7 @@ from fedplat.core import seeding
 from fedplat.core.files import write_atomically
 from fedplat.core.weights import Weights
 from fedplat.data.federated import Samples
+from fedplat.models.calling import Call
 from fedplat.models.clone import is_stock
 from fedplat.models.cost import ModelCost
 
@@ -37,7 +38,8 @@ class GlobalModel:
         is_self_contained = is_stock(local.module) or not (
             local.evaluator.criterion.own_loss or local.evaluator.original
         )
-        self._kernels = native.chosen(choice.tuning.get("kernels")) if is_self_contained else None
+        is_plain = local.evaluator.criterion.call == Call() and local.data.preprocessing.inputs is None
+        self._kernels = native.chosen(choice.tuning.get("kernels")) if is_self_contained and is_plain else None
 
     def evaluate(self, weights: Weights, test: Samples, round: int) -> dict[str, Any]:
         """The accuracy, the mean loss and the metrics, over samples."""

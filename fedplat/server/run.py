@@ -163,7 +163,7 @@ class RoundRunner:
     def _replay(self, past: Sequence[RoundRecord], writer: RecordWriter) -> None:
         past = [*past[:-1], self._evaluated(past[-1])] if past else []
         writer.rewrite(past)
-        self._tally, self._watch = Tally(self.evaluation.target_accuracy), Watch(self.evaluation)
+        self._tally, self._watch = Tally(self.evaluation.goal), Watch(self.evaluation)
         for record in past:
             self._note(record)
 

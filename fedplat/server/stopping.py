@@ -6,7 +6,7 @@ import math
 
 from pydantic import Field, model_validator
 
-from fedplat.core.run_format import RoundRecord, Status
+from fedplat.core.run_format import Goal, RoundRecord, Status
 from fedplat.core.settings import FreeOnResume, SentToClients, Settings, bad_key
 
 # One client with bad data must not end a run, so refusals count as divergence only when there is nothing else.
@@ -19,14 +19,21 @@ class Evaluation(Settings):
 
     every: int = Field(1, ge=0, description="rounds between evaluations; 0: only after the last round")
     target_accuracy: FreeOnResume[float | None] = Field(
-        None, gt=0, le=1, description="from 0 to 1; the time to it is reported"
+        None, gt=0, le=1, description="the target, if the metric is accuracy"
+    )
+    metric: FreeOnResume[str] = Field(
+        "accuracy", description="what a target or a plateau is of: accuracy, loss, or one of task.metrics"
+    )
+    target: FreeOnResume[float | None] = Field(None, description="a value of that metric; the time to it is reported")
+    lower_is_better: FreeOnResume[bool | None] = Field(
+        None, description="of that metric; none: only for loss, rmse and mae"
     )
     stop_at_target: FreeOnResume[bool] = Field(False, description="end the run once the target is reached")
     plateau_rounds: FreeOnResume[int | None] = Field(
         None, ge=1, description="end the run after this many rounds with no gain"
     )
     plateau_delta: FreeOnResume[float] = Field(
-        0.001, ge=0, le=1, description="the smallest rise in accuracy that counts as a gain"
+        0.001, ge=0, description="the smallest change in the metric that counts as a gain"
     )
     holdout: SentToClients[float] = Field(
         0.0, ge=0, lt=1, description="share of each client's samples that it scores the model on"
@@ -38,11 +45,28 @@ class Evaluation(Settings):
 
     @model_validator(mode="after")
     def _can_stop(self) -> Evaluation:
-        if self.stop_at_target and self.target_accuracy is None:
-            raise bad_key("stop_at_target", "there is no target to stop at. Set evaluate.target_accuracy.")
+        if self.target_accuracy is not None and (self.target is not None or self.metric != "accuracy"):
+            raise bad_key(
+                "target_accuracy", "it is a second target, beside evaluate.metric or evaluate.target. Set one."
+            )
+        if self.metric == "accuracy" and self.target is not None and not 0 < self.target <= 1:
+            raise bad_key("target", f"found {self.target:g}, but an accuracy is from 0 to 1. Name evaluate.metric.")
+        if self.stop_at_target and self.goal.target is None:
+            raise bad_key(
+                "stop_at_target", "there is no target to stop at. Set evaluate.target_accuracy or evaluate.target."
+            )
         if self.every == 0 and (self.stop_at_target or self.plateau_rounds):
             raise bad_key("every", "found 0, but stopping early needs evaluations on the way. Use 1 or more.")
         return self
+
+    @property
+    def goal(self) -> Goal:
+        return Goal.of(dict(self))
+
+    @property
+    def has_goal(self) -> bool:
+        """Whether anything is asked of the scores."""
+        return self.goal.target is not None or self.plateau_rounds is not None
 
     def is_regular(self, round: int) -> bool:
         return self.every > 0 and round % self.every == 0
@@ -52,7 +76,7 @@ class Watch:
     """Follows a run's rounds. Its state derives from them alone, so a resume replays them."""
 
     def __init__(self, settings: Evaluation) -> None:
-        self._settings = settings
+        self._settings, self._goal = settings, settings.goal
         self._best, self._best_round = -math.inf, 0
         self._refused_rounds = self._refused_updates = 0
         self.ever_aggregated = False
@@ -65,11 +89,11 @@ class Watch:
         elif record.refused:
             self._refused_rounds += 1
             self._refused_updates += record.refused
-        if record.accuracy is None:
+        if (merit := self._goal.merit(record)) is None:
             return
-        if record.accuracy > self._best + settings.plateau_delta:
-            self._best, self._best_round = record.accuracy, record.round
-        if settings.stop_at_target and record.accuracy >= (settings.target_accuracy or 1):
+        if merit > self._best + settings.plateau_delta:
+            self._best, self._best_round = merit, record.round
+        if settings.stop_at_target and self._goal.is_reached(record):
             self.stop = Status.TARGET
         elif self.stop is not Status.TARGET:
             flat = settings.plateau_rounds and record.round - self._best_round >= settings.plateau_rounds

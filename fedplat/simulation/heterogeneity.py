@@ -28,9 +28,9 @@ def measure(data: FederatedData, population: SimulatedPopulation, batch_size: in
     """Of up to 1,000 clients that can train, with their devices as they are in round 1."""
     able = population.able
     clients = np.random.default_rng(0).choice(able, min(len(able), _MOST_CLIENTS), replace=False).tolist()
-    devices = population.conditions(clients, 1)
+    devices, counts = population.conditions(clients, 1), label_counts(data, clients)
     return {
-        "label_distance": label_distance(label_counts(data, clients)) if data.class_names else None,
+        "label_distance": label_distance(counts) if any(map(any, counts)) else None,
         "size_spread": spread(population.samples(clients)),
         "speed_spread": spread([device.cost.step_s(batch_size) for device in devices]),
         "link_spread": spread([device.up_byte_s for device in devices]),

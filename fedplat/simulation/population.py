@@ -51,6 +51,7 @@ class SimulatedPopulation:
                 for c, d in zip(costs, devices, strict=True)
             ]
         )
+        self._flops_s = effort * np.array([c.sample_s - d.sample_ms / 1e3 for c, d in zip(costs, devices, strict=True)])
         self._chances = np.array([(d.jitter, d.dropout, d.speed_spread, d.link_spread) for d in devices])
         self._heat = np.array([(math.inf if d.hot_after_s is None else d.hot_after_s, d.hot_factor) for d in devices])
         pins = sorted((client, place) for place, device in enumerate(devices) for client in device.clients or ())
@@ -131,9 +132,10 @@ class SimulatedPopulation:
         )
         columns = (fixed_s * slowness, sample_s * slowness, *self._heat[classes].T, down_s, up_s, latency_s)
         return [
-            Conditions(StepCost(fixed, sample, hot_after, hot_factor), down, up, latency, at if drops else None)
-            for fixed, sample, hot_after, hot_factor, down, up, latency, at, drops in zip(
-                *(c.tolist() for c in (*columns, moment, chance < dropout)), strict=True
+            Conditions(StepCost(fixed, sample, hot_after, hot_factor), down, up, latency, at if drops else None, flops)
+            for fixed, sample, hot_after, hot_factor, down, up, latency, at, drops, flops in zip(
+                *(c.tolist() for c in (*columns, moment, chance < dropout, self._flops_s[classes] * slowness)),
+                strict=True,
             )
         ]
 

@@ -91,6 +91,11 @@ class SimulatedTransport:
             events = list(map(self._answer, tasks, devices))
         else:
             samples, max_batch = self.population.samples(clients), self.population.max_batch(clients)
+            if self._runtime.local.length_cost:
+                work = [
+                    t.work(n, *t.plan.fitted(n, most)) for t, n, most in zip(tasks, samples, max_batch, strict=True)
+                ]
+                devices = list(map(Conditions.with_flops, devices, self._runtime.local.flop_shares(work)))
             events = list(map(self._play, tasks, samples, max_batch, devices))
             if self._runtime.pipeline.encodes:
                 self._encode(events, devices, weights)

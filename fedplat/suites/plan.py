@@ -139,13 +139,13 @@ def _combinations(suite: Suite, variant: Variant) -> list[dict[str, Any]]:
 
 
 def _best_by(suite: Suite, experiments: Sequence[Experiment], document: Document) -> str:
-    has_target = all(experiment.evaluate.target_accuracy for experiment in experiments)
-    is_regression = any(experiment.task.kind == "regression" for experiment in experiments)
+    has_target = all(experiment.evaluate.goal.target is not None for experiment in experiments)
+    by_loss = any(e.task.kind in ("regression", "other") or e.evaluate.metric == "loss" for e in experiments)
     has_clock = not any(experiment.privacy.withholds_records for experiment in experiments)
     to_target = "time_to_target_s" if has_clock else "rounds_to_target"
-    best_by = suite.best_by or (to_target if has_target else "loss" if is_regression else "accuracy")
+    best_by = suite.best_by or (to_target if has_target else "loss" if by_loss else "accuracy")
     if best_by.endswith(("_target", "_target_s")) and not has_target:
-        problem = f"{best_by} needs a target. Set evaluate.target_accuracy in the base."
+        problem = f"{best_by} needs a target. Set evaluate.target_accuracy or evaluate.target in the base."
     elif best_by in ("time_to_target_s", "up_bytes_to_target") and not has_clock:
         problem = f"a private run records no {best_by}. If the data is public, set privacy.keep_records in the base."
     elif best_by in ("client_accuracy", "worst_tenth") and not all(e.evaluate.holdout for e in experiments):

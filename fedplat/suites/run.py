@@ -115,7 +115,7 @@ def _preparation_key(e: Experiment) -> str:
     """What decides whether it can be prepared, and which engine suits it."""
     limited = e.privacy.max_epsilon and (e.privacy, e.rounds)
     train = e.train.start_from, e.train.fresh, e.train.only, e.train.batch_size, e.train.epochs, e.train.step_copies
-    scoring = e.task, e.evaluate.holdout, bool(e.evaluate.target_accuracy or e.evaluate.plateau_rounds), e.attack
+    scoring = e.task, e.evaluate.holdout, e.evaluate.has_goal and e.evaluate.metric, e.attack
     parts = e.strategy.transform, e.strategy.clustering.label_noise is None, e.privacy.noise is None
     return repr((e.data, e.labels, e.model, e.engine, e.wanted, limited, train, scoring, parts))
 

@@ -62,7 +62,7 @@ X, Y = torch.zeros(3, 4), torch.tensor([0, 1, 2])
         ({"data": {"a": (X, Y), "b": (X[:, :2], Y)}}, r"data\['b'\].*\(2,\).*\(4,\)"),
         ({"data": [(X, Y - 1)]}, "label -1"),
         ({"data": [(X, Y / 2)]}, "label 0.5"),
-        ({"data": [(X, [[1], [1, 2], []])]}, r"data\[0\]: could not read"),
+        ({"data": [(X, [[1], [1, 2], []])]}, r"returned the shape \(3, 3\), but 3 classes need"),
         ({"data": [(X, Y)], "test_data": (X / 0, Y)}, "test_data.*finite"),
         ({"data": [(X, Y)], "overrides": {"data.partition": "iid"}}, "no effect"),
         ({"test_data": (X, Y)}, "goes with data"),

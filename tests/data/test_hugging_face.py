@@ -49,10 +49,10 @@ def test_the_items_are_a_data_loaders(build, key):
     torch.testing.assert_close((pool.inputs, pool.labels), (batch[key], batch["label"]))
 
 
-def test_items_with_two_tensors_that_could_be_the_input_are_refused():
+def test_what_a_transform_makes_is_never_dropped_silently(simulate):
     masked = table().with_transform(lambda batch: doubled(batch) | {"mask": torch.ones(len(batch["label"]), 4)})
-    with pytest.raises(fedplat.InputError, match="a module takes one input"):
-        gather([masked], None, 0)
+    with pytest.raises(fedplat.InputError, match="which the module would not be given"):
+        simulate(data=[masked])
 
 
 def test_flwr_datasets_as_a_partition_and_as_data(simulate, monkeypatch):

@@ -5,9 +5,14 @@ import torch
 from torch import nn
 
 import fedplat
+from fedplat.data.federated import Samples
 from fedplat.models.cost import measure
 from fedplat.models.registry import LeNet, Linear, Mlp
 from tests import zoo
+
+
+def zeros(*shape):
+    return Samples(torch.zeros(4, *shape), torch.zeros(4))
 
 
 @pytest.mark.parametrize(("kind", "parameters"), [(Linear, 7850), (Mlp, 199_210), (LeNet, 44_426)])
@@ -19,15 +24,15 @@ def test_the_reference_models(kind, parameters):
 
 def test_flops_worked_by_hand():
     # Two FLOPs a weight in each of three products. The first layer's input needs no gradient.
-    cost = measure(Mlp().build((784,), 10), torch.zeros(4, 784))
+    cost = measure(Mlp().build((784,), 10), zeros(784))
     assert cost.sample_flops == 4 * 784 * 200 + 6 * (200 * 200 + 200 * 10)
     assert cost.sample_bytes == 2 * 4 * (784 + 200 + 200)
     convolution = nn.Sequential(nn.Conv2d(2, 3, 5), nn.Flatten())
-    assert measure(convolution, torch.zeros(4, 2, 8, 8)).sample_flops == 4 * (2 * 25) * (3 * 16)
+    assert measure(convolution, zeros(2, 8, 8)).sample_flops == 4 * (2 * 25) * (3 * 16)
 
 
 def test_recurrent_layers_are_counted():
-    assert measure(zoo.Recurrent(torch.nn.LSTM(2, 4)), torch.zeros(4, 6)).sample_flops >= 4 * 3 * (16 * (2 + 4))
+    assert measure(zoo.Recurrent(torch.nn.LSTM(2, 4)), zeros(6)).sample_flops >= 4 * 3 * (16 * (2 + 4))
 
 
 class Closure(nn.Module):
@@ -66,7 +71,7 @@ def with_gradient_hook():
         (with_gradient_hook, r"1\.bias has a gradient hook"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), r"does not fit.*\(3, 1, 8, 8\).*784"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 5)), r"\(3, 5\), but 10 classes"),
-        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10), zoo.Apply(lambda x: (x, x))), "returned a tuple"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10), zoo.Apply(lambda x: x.tolist())), "returned a list"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10)).double(), "float32"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10)).requires_grad_(False), "no trainable"),
         (

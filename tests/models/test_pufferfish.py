@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import fedplat
+from fedplat.core.weights import assign
 from fedplat.models.transforms import low_rank
-from fedplat.runner.variants import fill
 from tests import zoo
 from tests.helpers import assert_same_run, clients_of
 
@@ -28,7 +28,7 @@ def test_full_rank_gives_the_same_outputs_and_less_loses_the_dropped_singular_va
 
     def at(rank):
         low_rank.factorise(split := copy.deepcopy(module), {"0": rank})
-        fill(split, low_rank.split_weights(module.state_dict(), {"0": rank}))
+        assign(split, low_rank.split_weights(module.state_dict(), {"0": rank}))
         return split
 
     torch.testing.assert_close(at(len(values))(inputs), module(inputs))

@@ -137,7 +137,7 @@ def test_a_model_that_onnx_would_change_is_not_exported():
     ("settings", "message"),
     [
         ({"task.loss": lambda outputs, labels: 1.0}, "a tensor with a gradient"),
-        ({"task.loss": nn.MSELoss}, r"task\.loss: on outputs of shape \(7, 10\)"),
+        ({"task.loss": nn.MSELoss}, r"task\.loss: on outputs float32 of shape \(7, 10\)"),
         ({"task.metrics": ["acu"]}, "Did you mean 'auc'"),
         ({"task.metrics": ["mae"]}, "mae is for regression"),
         ({"task.metrics": [lambda outputs: 0]}, "should give one number"),
@@ -176,6 +176,6 @@ def test_the_local_baseline_shares_nothing(simulate):
 def test_auc_holds_for_timid_and_for_confident_models(scale, shift):
     labels = torch.arange(4000) % 2
     odds = (torch.randn(4000) + 1.5 * labels) * scale + shift
-    rated, metric = SampleResults(*[labels] * 4, torch.stack([0 * odds, odds], 1), labels), Auc("auc", 2)
+    rated, metric = SampleResults(*[labels] * 3, torch.stack([0 * odds, odds], 1), *[labels] * 4), Auc("auc", 2)
     expected = reference.roc_auc_score(labels, odds)
     assert (metric.exact(rated), metric.finish(metric.tally(rated))) == pytest.approx((expected, expected), abs=2e-3)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from fedplat.core.context import Context
 from fedplat.core.traits import StrategyPart
@@ -85,13 +85,13 @@ class LocalTask(Protocol):
     #: The client's own copy of the module, which has the global model's weights. What it then holds is the result.
     module: nn.Module
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self) -> Iterator[tuple[Any, Any]]:
         """The inputs and labels of each step. It can be gone through once, and ends early if the time is up."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """`module(inputs)`, which here also works for a last batch of one sample, as BatchNorm would not."""
+    def forward(self, inputs: Any) -> Any:
+        """The module's outputs for the loss. It passes a dict as keywords, and takes a last batch of one sample."""
 
-    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, outputs: Any, labels: Any) -> Tensor:
         """The experiment's loss, as a scalar."""
 
     def step(self, loss: Tensor) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -16,8 +17,10 @@ from fedplat.core import seeding
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Layout, Weights
 from fedplat.core.work import Training, Work, steps_per_epoch
+from fedplat.data.augment import Augmentation
 from fedplat.data.federated import FederatedData, Samples
 from fedplat.data.views import in_round
+from fedplat.models.cost import LengthCost
 from fedplat.models.evaluation import Evaluator
 
 
@@ -37,6 +40,14 @@ class LocalTraining:
     evaluator: Evaluator = field(default_factory=Evaluator)
     #: For each of `phases`, what a step costs against one that trains every layer.
     phase_costs: tuple[float, ...] = (1.0,)
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    #: None unless a sample's FLOPs depend on its size.
+    length_cost: LengthCost | None = None
+
+    @cached_property
+    def runs_data_code(self) -> bool:
+        """Whether a batch comes through the user's code, which may draw from the global generators."""
+        return bool(self.augmentation.functions) or self.data.is_lazy
 
     @property
     def is_personal(self) -> bool:
@@ -74,6 +85,15 @@ class LocalTraining:
 
     def shards(self, work: Sequence[Work]) -> tuple[Samples, list[NDArray[np.int64]]]:
         return in_round(self.data, work[0].round).shards([one.client for one in work])
+
+    def flop_shares(self, work: Sequence[Work]) -> list[float]:
+        """For each task, the FLOPs of its real batches over those of as many of the largest samples."""
+        pool, shards = self.shards(work) if self.length_cost else (None, [])
+        if self.length_cost is None or pool is None or pool.lengths is None:
+            return [1.0] * len(work)
+        batches = draw_batches(self.seed, work, shards)
+        shares: list[float] = self.length_cost.mean(pool.lengths[batches.rows], batches.counts).tolist()
+        return shares
 
 
 #: Gives what a client begins its task with; None if the algorithm has no use for it.

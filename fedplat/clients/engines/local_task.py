@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from fedplat.clients.algorithms.base import Start
 from fedplat.clients.algorithms.stage import offset_of
 from fedplat.clients.engines.base import LocalTraining, draw_batches
+from fedplat.clients.engines.feed import Batch, Feed
 from fedplat.clients.engines.replica import Replica
 from fedplat.core.errors import RunError
+from fedplat.core.trees import Tree
 from fedplat.core.weights import Weights, assign, extras_in
 from fedplat.core.work import Work, clip_factor
 from fedplat.models.clone import copy_of
-from fedplat.models.single_sample import forward_single
 
 #: It is given each step's batch size, and passes on those of the steps to take.
 Pacing = Callable[[list[int]], Iterator[int]]
@@ -48,6 +49,8 @@ class SequentialTask:
         self._moments: dict[str, Any] = {}
         #: The batches that have been handed out, and the size of the last.
         self.steps = self._count = 0
+        #: Those of the last batch, for a module that takes them.
+        self._labels: Tree = None
         self._batches = self._draw()
 
     def run(self) -> Tensor:
@@ -62,24 +65,25 @@ class SequentialTask:
             raise RunError("strategy.objective: its train should go through task.batches(), and yield each one's loss.")
         return total / samples
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self) -> Iterator[Batch]:
         return self._batches
 
-    def _draw(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _draw(self) -> Iterator[Batch]:
         pool, shards = self._local.shards([self.work])
         batches = draw_batches(self._local.seed, [self.work], shards)
-        rows = torch.from_numpy(batches.rows[:, 0])
+        feed = Feed(self._local, [self.work], pool, batches)
         for count in self._pace(batches.counts[:, 0].tolist()):
             self.steps, self._count = self.steps + 1, count
-            yield pool.take(rows[self.steps - 1, :count])
+            inputs, self._labels = feed.one(self.steps - 1, 0)
+            yield inputs, self._labels
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = (
-            self.module(inputs) if len(inputs) > 1 else forward_single(self.module, inputs, self._local.smallest_batch)
-        )
-        return outputs
+    def forward(self, inputs: Tree) -> Any:
+        call = self._replica.criterion.call
+        if len(inputs) > 1 if isinstance(inputs, Tensor) and not self._local.data.is_lazy else self._count > 1:
+            return call(self.module, inputs, self._labels)
+        return call.single(self.module, inputs, self._labels, self._local.smallest_batch)
 
-    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, outputs: Any, labels: Tree) -> Tensor:
         return self._replica.criterion.loss(outputs, labels)
 
     def frozen(self, vector: Tensor) -> nn.Module:

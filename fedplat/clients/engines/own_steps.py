@@ -10,7 +10,7 @@ from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.core.errors import InputError, RunError, describe
 from fedplat.core.work import Work
-from fedplat.data.federated import Samples, single_client_data
+from fedplat.data.federated import Samples, largest, single_client_data
 from fedplat.models.cost import FlopCount, ModelCost, unfused
 
 
@@ -19,7 +19,7 @@ def with_own_steps(cost: ModelCost, local: LocalTraining, examples: Samples) -> 
     if not local.algorithm.defines("train"):
         return cost
     cpu = torch.device("cpu")
-    data = single_client_data(examples.to(cpu), 0, local.data.preprocessing)
+    data = single_client_data(largest(examples.to(cpu)), 0, local.data.preprocessing)
     engine = SequentialEngine(replace(local, data=data, device=cpu))
     weights = local.layout.first(engine.module, cpu)
 

@@ -59,7 +59,7 @@ def choose(
     first = Tuning("native", chunk_mb=min(Tuning.chunk_mb if is_cpu else memory_mb, memory_mb), memory_mb=memory_mb)
     first = replace(first, workers=torch.get_num_threads() if is_large else 1)
     first = _possible(replace(first, **named), local, is_insisted="kernels" in named)
-    reason, needs_one_worker = self_check.compare_engines(local, first)
+    reason, needs_one_worker = self_check.compare_engines(local, first, settings.kind == "batched")
     if reason is not None:
         choice = _sequential(settings, reason)
         log.warning("Using the sequential engine, since %s.", reason)
@@ -111,6 +111,9 @@ def _options(first: Tuning, local: LocalTraining, client_mb: float) -> dict[str,
 
 
 def _possible(tuning: Tuning, local: LocalTraining, is_insisted: bool) -> Tuning:
+    if local.runs_data_code:
+        # Threads would share the generators that the user's code draws from.
+        tuning = replace(tuning, workers=1)
     if local.device.type != "cpu":
         return replace(tuning, kernels="portable", workers=1)
     try:

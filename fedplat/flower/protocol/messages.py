@@ -71,7 +71,7 @@ class Introduction(Header):
 
     def seal(self) -> str:
         """Differs if a client comes back as another than the one that the server accepted."""
-        lasting = self.model_dump(exclude={"max_batch": True, "label_counts": True, "signature": {"frozen"}})
+        lasting = self.model_dump(exclude={"max_batch": True, "label_counts": True, "signature": {"frozen", "task"}})
         return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -36,7 +36,7 @@ class TextModel(Trimming):
             tokens = tokens[:, : int((tokens >= 0).sum(1).max())]
         is_real = tokens >= 0
         inputs = {"input_ids": tokens.masked_fill(~is_real, self.pad_token), "attention_mask": is_real.long()}
-        if self.is_causal and not has_values:
+        if self.is_causal and (self.training or not has_values):
             # In training the padding comes last, where no real token sees it.
             inputs["attention_mask"] = torch.tensor(1, device=tokens.device).expand(tokens.shape)
         elif self.is_causal and self.takes_positions:

@@ -11,6 +11,7 @@ from fedplat.core.traits import StrategyPart
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from fedplat.data.federated import Samples
     from fedplat.models.evaluation import Evaluator
 
 
@@ -33,7 +34,7 @@ class Reshaped:
 class Transform(StrategyPart):
     dp_safe: ClassVar[bool] = True
 
-    def reshaped(self, module: nn.Module, inputs: Tensor, evaluator: Evaluator) -> Reshaped | None:
+    def reshaped(self, module: nn.Module, examples: Samples, evaluator: Evaluator) -> Reshaped | None:
         """The variant of `module`, which is left as it is. Raises InputError if it cannot have one."""
         return None
 

@@ -7,12 +7,14 @@ stride and padding, and then U sqrt(S) with a kernel of one.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fedplat.models.calling import scores_in
 
 Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 _TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -56,10 +58,10 @@ def factors(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return first.reshape(rank, *weight.shape[1:]), second.reshape(len(weight), rank, *[1] * (weight.ndim - 2))
 
 
-def choose_ranks(module: nn.Module, inputs: Tensor, ratio: float, keep_first: int) -> dict[str, int]:
+def choose_ranks(module: nn.Module, run: Callable[[nn.Module], Any], ratio: float, keep_first: int) -> dict[str, int]:
     """The layers that factorising shrinks. The last to be called, and any as wide as the scores, are classifiers.
 
-    `module` is run, so it should be a copy.
+    `module` is `run` on a batch, so it should be a copy.
     """
     called = list[str]()
     uses = Counter(id(p) for layer in module.modules() for p in layer.parameters(recurse=False))
@@ -67,7 +69,7 @@ def choose_ranks(module: nn.Module, inputs: Tensor, ratio: float, keep_first: in
         for name, layer in module.named_modules():
             if isinstance(layer, _TYPES):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: called.append(name)))
-        classes = module(inputs.clone()).shape[1]
+        classes = (*scores_in(run(module)).shape, 1, 1)[1]
     ranks = {}
     for name in list(dict.fromkeys(called))[keep_first:]:
         layer = module.get_submodule(name)

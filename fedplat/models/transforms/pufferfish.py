@@ -15,8 +15,9 @@ from fedplat.core.settings import SentToClients
 from fedplat.models.transforms.base import Reshaped, Transform
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
+    from fedplat.data.federated import Samples
     from fedplat.models.evaluation import Evaluator
 
 
@@ -37,8 +38,8 @@ class Pufferfish(Transform):
     def for_run(self, rounds: int) -> Self:
         return self.model_copy(update={"warmup": rounds // 4}) if self.warmup is None else self
 
-    def reshaped(self, module: nn.Module, inputs: Tensor, evaluator: Evaluator) -> Reshaped:
-        from fedplat.models.checks import check_fit
+    def reshaped(self, module: nn.Module, examples: Samples, evaluator: Evaluator) -> Reshaped:
+        from fedplat.models.checks import check_fit, trial_batch
         from fedplat.models.clone import copy_of
         from fedplat.models.transforms import low_rank
 
@@ -47,7 +48,9 @@ class Pufferfish(Transform):
                 "strategy.transform: pufferfish replaces layers that task.loss or task.metrics reads. Write the "
                 "penalty as a fedplat.parts.Objective, which is given the parameters by name."
             )
-        ranks = low_rank.choose_ranks(copy_of(module), inputs, self.rank_ratio, self.keep_first)
+        inputs, labels = trial_batch(examples)
+        run = partial(evaluator.criterion.call, inputs=inputs, labels=labels)
+        ranks = low_rank.choose_ranks(copy_of(module), run, self.rank_ratio, self.keep_first)
         if any(".lora_" in name for name in ranks):
             raise InputError("strategy.transform: pufferfish would factorise a LoRA adapter, which is factors already.")
         if not ranks:
@@ -57,7 +60,7 @@ class Pufferfish(Transform):
             )
         low_rank.factorise(factorised := copy_of(module), ranks)
         try:
-            check_fit(factorised, inputs[:3], evaluator.criterion)
+            check_fit(factorised, examples, evaluator.criterion)
         except InputError as error:
             raise InputError(f"strategy.transform: with {', '.join(ranks)} factorised, this fails: {error}") from error
         from_whole = partial(low_rank.split_weights, ranks=ranks)

@@ -16,14 +16,13 @@ from fedplat.core.run_format import RoundRecord, Status, Tally
 from fedplat.reports.personal import against_alone
 from fedplat.reports.suites.estimates import MEASURES, Estimate, Measure, estimate, paired
 from fedplat.reports.suites.manifest import FAILED, Cell, Manifest, Trial
+from fedplat.reports.tables import target_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 HETEROGENEITY = ("label_distance", "size_spread", "speed_spread", "link_spread")
-_SUMMARY_KEYS = tuple(
-    key for key in Tally(None).summary(Status.FINISHED, "", "", None) if key not in ("format", "metrics")
-)
+_SUMMARY_KEYS = tuple(key for key in Tally().summary(Status.FINISHED, "", "", None) if key not in ("format", "metrics"))
 _OWN_COLUMNS = {
     *("variant", "tuned", "seed", "seeds", "purpose", "folder", "error", "reached", "diverged", "failed", "verdict"),
     *(
@@ -58,8 +57,8 @@ class Result:
         return self.trials[0].variant
 
     @property
-    def target(self) -> float | None:
-        return next((trial.summary["target_accuracy"] for trial in self.trials if not trial.error), None)
+    def target(self) -> tuple[str, float] | None:
+        return next((target_of(trial.summary) for trial in self.trials if not trial.error), None)
 
     def count(self, status: str) -> int:
         return sum(trial.summary["status"] == status for trial in self.trials)
@@ -163,7 +162,9 @@ class Comparison:
         main, baseline = MEASURES[self._manifest.best_by], cell[self._manifest.baseline]
         row = self._names(result.trials[0]) | {
             "seeds": len(result.trials),
-            "target_accuracy": result.target,
+            "target_accuracy": result.target[1] if result.target and result.target[0] == "accuracy" else None,
+            "target_metric": result.target and result.target[0],
+            "target": result.target and result.target[1],
             "reached": result.reached,
             "diverged": result.count(Status.DIVERGED),
             "failed": result.count(FAILED),

@@ -150,8 +150,8 @@ def _curves(axes: Axes, results: Mapping[str, Result], x: str, y: str) -> None:
             axes.xaxis.set_major_formatter(EngFormatter("B"))
     if y == "accuracy":
         in_percent(axes.yaxis)
-        for target in {result.target for result in results.values() if result.target}:
-            axes.axhline(target, **TARGET_LINE)
+    for target in {result.target[1] for result in results.values() if result.target and result.target[0] == y}:
+        axes.axhline(target, **TARGET_LINE)
     axes.grid(True)
 
 

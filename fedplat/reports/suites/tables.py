@@ -12,7 +12,7 @@ from fedplat.core.run_format import Status
 from fedplat.reports.suites.comparison import Comparison, Result, heterogeneity, rank
 from fedplat.reports.suites.estimates import MEASURES, Estimate, Measure
 from fedplat.reports.suites.manifest import FAILED, Cell, Manifest
-from fedplat.reports.tables import TextTable, shown
+from fedplat.reports.tables import TextTable, shown, target_text
 
 
 def missing(result: Result, measure: Measure) -> str:
@@ -75,8 +75,8 @@ class Tables:
         return self.manifest.best_by == "clock_s"
 
     def name(self, measure: Measure) -> str:
-        targets = {result.target for result in self.results} - {None}
-        criterion = f"{(targets.pop() or 0) * 100:.4g}%" if len(targets) == 1 else "target"
+        targets = {result.target for result in self.results if result.target}
+        criterion = target_text(*targets.pop()) if len(targets) == 1 else "target"
         return measure.name.replace("target", criterion)
 
     def ranking(self, cell: Cell) -> list[Result]:

@@ -11,6 +11,7 @@ from torch import nn
 
 import fedplat
 from fedplat.config.load import Layer, resolve
+from fedplat.data.federated import Samples
 from fedplat.models.clone import copy_of
 from fedplat.models.cost import measure
 from fedplat.models.frozen import shared_in
@@ -206,8 +207,8 @@ def test_an_exported_language_model_goes_on_from_a_prompt_alike(gpt, runs):
 def test_frozen_layers_cost_no_weight_gradients():
     """A product takes 2 FLOPs a weight, as does the gradient of its weight, and that of its inputs."""
     module, inputs = nn.Sequential(*(nn.Linear(10, 10) for _ in range(3))), torch.zeros(4, 10)
-    assert measure(module, inputs).sample_flops == 200 * (3 + 3 + 2)
+    assert measure(module, Samples(inputs, inputs)).sample_flops == 200 * (3 + 3 + 2)
     module[1:].requires_grad_(False)
-    assert measure(module, inputs).sample_flops == 200 * (3 + 1 + 2)
+    assert measure(module, Samples(inputs, inputs)).sample_flops == 200 * (3 + 1 + 2)
     module.requires_grad_(False)[2].requires_grad_(True)
-    assert measure(module, inputs).sample_flops == 200 * (3 + 1)
+    assert measure(module, Samples(inputs, inputs)).sample_flops == 200 * (3 + 1)

@@ -54,6 +54,8 @@ class CallCheck:
     calls: Sequence[Call]
     recorded_size: int
     size: int
+    #: Whether samples differ in length, which whole numbers among the arguments may then follow.
+    is_ragged: bool = False
     _made: int = 0
 
     def see(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -71,6 +73,11 @@ class CallCheck:
             return True
         if found.function != recorded.function or len(found.arguments) != len(recorded.arguments):
             return False
+        if self.is_ragged:
+            return all(
+                one == other or type(one) is type(other) is int
+                for one, other in zip(found[1], recorded[1], strict=True)
+            )
         return found.function.__name__ in _SIZED and all(map(self._scales, found.arguments, recorded.arguments))
 
     def _scales(self, found: Any, recorded: Any) -> bool:

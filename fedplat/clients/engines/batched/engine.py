@@ -47,6 +47,8 @@ class BatchedEngine:
         )
         self._trainers = queue.SimpleQueue[Trainer | MLPTrainer]()
         self._padding = None if linears else Padding(local)
+        if self._padding is not None and self._padding.stacked.obstacle:
+            self._chunker.most_clients = 1
         for _ in range(tuning.workers):
             if self._padding is not None:
                 self._trainers.put(Trainer(local, kernels, tuning, self._padding))

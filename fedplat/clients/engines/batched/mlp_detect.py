@@ -84,6 +84,9 @@ def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
         not is_plain
         or criterion.kind != "classification"
         or criterion.own_loss
+        or criterion.is_spread
+        or local.augmentation
+        or local.data.is_lazy
         or has_hooks
         or local.all_shared().layout.buffer_names
     ):
@@ -98,6 +101,8 @@ def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
     if not first or any(other != first for other in others) or names != shapes.keys():
         return None
     if any(linear.bias and (linear.bias in own) != (linear.weight in own) for linear in first):
+        return None
+    if shapes[first[-1].weight][0] < (criterion.outputs or 0):
         return None
     later_weights = sum(math.prod(shapes[linear.weight]) for linear in first[1:])
     return first if later_weights <= _MOST_WEIGHTS else None

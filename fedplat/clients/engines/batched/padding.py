@@ -22,11 +22,15 @@ from fedplat.clients.engines.batched.call_trace import Call, CallCheck, CallObse
 from fedplat.clients.engines.batched.client_tensor import PYTHON_VALUES, Function
 from fedplat.clients.engines.batched.function_mode import suited_to_vmap
 from fedplat.clients.engines.batched.sample_tracking import Axis, SampleTracker, Unproven
+from fedplat.clients.engines.batched.stacking import Stacker
+from fedplat.clients.engines.feed import Batch
 from fedplat.clients.engines.replica import Replica
-from fedplat.core import seeding
+from fedplat.core import seeding, trees
 from fedplat.core.errors import describe
+from fedplat.core.trees import Tree
 from fedplat.core.work import Work, batch_sizes
 from fedplat.data.federated import example
+from fedplat.models.calling import returned, scores_in
 from fedplat.models.clone import attributes, is_stock
 from fedplat.models.cost import unfused
 from fedplat.models.single_sample import SingleSampleMode
@@ -38,7 +42,9 @@ class Padding:
     def __init__(self, local: LocalTraining) -> None:
         self._local = replace(local, device=torch.device("cpu"))
         self._replica, self._examples = Replica(self._local), example(local.data, 4).to(self._local.device)
-        tensors = (*local.module.parameters(), *local.module.buffers(), self._examples.inputs, self._examples.labels)
+        #: Joins batches that are made one by one.
+        self.stacked = Stacker(local)
+        tensors = (*local.module.parameters(), *local.module.buffers(), *trees.tensors(self._batch(4)))
         sizes = {size for tensor in tensors for size in tensor.shape if size}
         self._size = next((prime for prime in _PRIMES if all(size % prime for size in sizes)), _PRIMES[-1])
         self._calls: list[Call] = []
@@ -47,7 +53,7 @@ class Padding:
         self.takes_loss = local.evaluator.criterion.own_loss is not None
         #: Why no batch may be padded; None if they may.
         self.obstacle = self._examine()
-        if self.obstacle and self.takes_loss and not self._loss_reads_more():
+        if self.obstacle and self.takes_loss and self._has_rows() and not self._loss_reads_more():
             self.takes_loss = False
             self.obstacle = self._examine()
         self._has_users_code = self.takes_loss or not is_stock(local.module)
@@ -63,21 +69,27 @@ class Padding:
 
     def check(self, width: int) -> CallCheck | None:
         """For a step whose batches are padded to `width`."""
-        return CallCheck(self._calls, self._size, width) if self._has_users_code and not self.obstacle else None
+        return self._check(width) if self._has_users_code and not self.obstacle else None
 
-    def _batch(self, size: int) -> tuple[Tensor, Tensor]:
+    def _check(self, size: int) -> CallCheck:
+        return CallCheck(self._calls, self._size, size, self._local.data.preprocessing.is_ragged)
+
+    def _batch(self, size: int) -> Batch:
         self._replica.renew()
-        inputs, labels = self._examples.take(torch.arange(size) % len(self._examples))
-        return inputs, self._replica.criterion.users_labels(labels).contiguous()
+        with seeding.seeded_module(self._local.seed, "padding", 0, 0, self._local.device):
+            inputs, labels = self._examples.take(torch.arange(size) % len(self._examples))
+        batch: Batch = trees.mapped(Tensor.contiguous, (inputs, self._replica.criterion.users_labels(labels)))
+        return batch
 
-    def _forward(self, inputs: Tensor, labels: Tensor) -> Any:
-        outputs, loss = self._replica.module(inputs), self._replica.criterion.own_loss
-        return loss(outputs, labels) if self.takes_loss and loss is not None else outputs
+    def _forward(self, inputs: Tree, labels: Tree) -> Any:
+        criterion = self._replica.criterion
+        outputs = criterion.call(self._replica.module, inputs, labels)
+        return criterion.own_loss(outputs, labels) if self.takes_loss and criterion.own_loss is not None else outputs
 
     @torch.enable_grad()
     def _examine(self) -> str | None:
         inputs, labels = self._batch(self._size)
-        tracker = SampleTracker(self._size, inputs, labels)
+        tracker = SampleTracker(self._size, *trees.tensors((inputs, labels)))
         self._calls = []
 
         def on_call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -91,10 +103,10 @@ class Padding:
             with seeding.seeded_torch(self._local.seed, "padding"), suited_to_vmap(), unfused():
                 with tracker, CallObserver(on_call):
                     result = self._forward(inputs, labels)
-                if tracker.axis(result) not in (Axis(0, self._size, 1), Axis(0, self._size, None)):
+                if {*map(tracker.axis, trees.tensors(result))} - {Axis(0, self._size, 1), Axis(0, self._size, None)}:
                     raise Unproven("the order of its outputs")
                 before = attributes(self._replica.module, tensors=False)
-                self._forward(inputs[:2].clone(), labels[:2].clone())
+                self._forward(*trees.mapped(lambda tensor: tensor[:2].clone(), (inputs, labels)))
         except Unproven as error:
             return f"{error} may mix the samples of a batch"
         except Exception as error:
@@ -104,7 +116,7 @@ class Padding:
 
     @torch.enable_grad()
     def _makes_the_same_calls(self, size: int) -> bool:
-        batch, check = self._batch(size), CallCheck(self._calls, self._size, size)
+        batch, check = self._batch(size), self._check(size)
         try:
             with seeding.seeded_torch(self._local.seed, "padding"), SingleSampleMode(1), CallObserver(check.see):
                 self._forward(*batch)
@@ -112,6 +124,12 @@ class Padding:
         except Exception:
             return False
         return True
+
+    def _has_rows(self) -> bool:
+        """Whether the real samples' outputs can be cut from those of a padded batch."""
+        call = self._replica.criterion.call
+        outputs = returned(call, self._local.module, *self._batch(self._size))
+        return not call.gives_loss and trees.has_rows(outputs if call.gives_all else scores_in(outputs), self._size)
 
     @torch.enable_grad()
     def _loss_reads_more(self) -> bool:
@@ -121,5 +139,5 @@ class Padding:
         inputs, labels = self._batch(4)
         assert self._replica.criterion.own_loss is not None
         with seeding.seeded_torch(self._local.seed, "padding"):
-            outputs = self._replica.module(inputs).detach()
+            outputs = trees.mapped(Tensor.detach, self._replica.criterion.call(self._replica.module, inputs, labels))
             return self._replica.criterion.own_loss(outputs, labels).requires_grad

@@ -10,6 +10,7 @@ from fedplat.clients.engines.batched.chunks import has_convolutions
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, PerClient
 from fedplat.clients.engines.batched.function_mode import BatchedMode, suited_to_vmap
 from fedplat.clients.engines.batched.native import Kernels
+from fedplat.models.calling import scores_in
 
 
 class _NativeModule(nn.Module):
@@ -28,7 +29,7 @@ class _NativeModule(nn.Module):
                 with suited_to_vmap(), BatchedMode(self._step):
                     outputs = self.module(batch)
                 if all(layer._buffers[name] is own[name] for layer, own in buffers for name in own):
-                    return self._step.stacked(outputs)[0]
+                    return self._step.stacked(scores_in(outputs))[0]
             # A buffer that it has assigned would stay a stand-in.
             for layer, own in buffers:
                 layer._buffers.update(own)

@@ -13,7 +13,6 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,12 +27,13 @@ from fedplat.clients.engines.batched.trainer import Trainer
 from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.core import seeding
-from fedplat.core.dispatch_mode import Watcher
+from fedplat.core.dispatch_mode import ConstantDraws
 from fedplat.core.errors import describe
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import PartitionedData, example
+from fedplat.models.calling import scores_in
 
 log = logging.getLogger("fedplat")
 # The first client is padded in its first step, so its layers' outputs show where padding leaks.
@@ -49,26 +49,20 @@ _EQUAL_WORK = [replace(work, samples=11, batch_size=5, steps=work.steps + 1) for
 _WHY = "the module may mix the samples of a batch, depend on their number, or keep state outside its buffers"
 
 
-class _ConstantDraws(Watcher):
-    def after(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        name = operation.__name__.rstrip("_").removesuffix("_like")
-        if name in ("bernoulli", "normal", "randn", "rand", "uniform", "exponential"):
-            result.fill_(1 if name == "bernoulli" else 0.5)
-
-
-def compare_engines(local: LocalTraining, tuning: Tuning) -> tuple[str | None, bool]:
+def compare_engines(local: LocalTraining, tuning: Tuning, is_insisted: bool = False) -> tuple[str | None, bool]:
     """Why the batched engine cannot train this module, naming the layer, or None; and whether it needs one worker.
 
-    Threads would share torch's one generator, whose draws would then not repeat, and whatever hooks write to.
+    If it `is_insisted` on, it takes batches that cannot be joined one client at a time. Threads would share torch's one
+    generator, whose draws would then not repeat, and whatever hooks write to.
     """
     has_hooks = any(layer._forward_hooks for layer in local.module.modules())
     with seeding.seeded_torch(local.seed, "self_check"):
         before = torch.get_rng_state()
-        obstacle = _obstacle(local, replace(tuning, precision="float32"))
+        obstacle = _obstacle(local, replace(tuning, precision="float32"), is_insisted)
         return obstacle, has_hooks or not torch.get_rng_state().equal(before)
 
 
-def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
+def _obstacle(local: LocalTraining, tuning: Tuning, is_insisted: bool) -> str | None:
     for name, layer in local.module.named_modules():
         if isinstance(layer, torch.jit.ScriptModule):
             return f"{_name(local.module, name)} is compiled by TorchScript"
@@ -76,6 +70,8 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
             return f"{_name(local.module, name)} has a backward hook"
     cpu, padding = torch.device("cpu"), Padding(local)
     work = _EQUAL_WORK if padding.takes_loss and padding.obstacle else _WORK
+    if padding.stacked.obstacle:
+        return None if is_insisted else padding.stacked.obstacle
     owners = np.repeat([w.client for w in work], [w.samples for w in work])
     pool = example(local.data, len(owners)).to(cpu)
     data = PartitionedData.from_owners(pool, owners, len(_WORK), local.data.preprocessing)
@@ -90,7 +86,7 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
     is_padding = np.arange(batches.rows.shape[2]) >= batches.counts[:, :, None]
     repadded = Batches(np.where(is_padding, len(pool) - 1, batches.rows), batches.counts)
 
-    with _ConstantDraws():
+    with ConstantDraws():
         with _first_outputs(sequential.module) as expected_outputs:
             expected = list(sequential.train(work, weights))
         try:
@@ -103,10 +99,10 @@ def _obstacle(local: LocalTraining, tuning: Tuning) -> str | None:
             layer = _layer_that_raised(batched.module, error)
             return f"{_name(batched.module, layer)} cannot be batched: {reason.rstrip('.')}"
 
-    real = _WORK[0].batch_size
+    real, is_ragged = _WORK[0].batch_size, local.data.preprocessing.is_ragged
     # Other padding must change nothing at all. Against the other engine there is rounding to allow for.
     for reference, tolerance in ((other_outputs, 1e-6), (expected_outputs, 1e-3)):
-        if not _close(outputs[""][:real], reference[""][:real], tolerance):
+        if not _close(*_overlap(outputs[""], reference[""], real, is_ragged), tolerance):
             layer = _first_to_differ(outputs, reference, tolerance)
             return f"{_name(batched.module, layer)} gives other outputs when batched: {_WHY}"
     wrong = _wrong_entry(local, found, expected, weights)
@@ -123,7 +119,7 @@ def _first_outputs(module: nn.Module) -> Iterator[dict[str, Tensor]]:
     outputs: dict[str, Tensor] = {}
 
     def keep(name: str, output: object) -> None:
-        if isinstance(output, Tensor) and name not in outputs:
+        if isinstance(output := output if name else scores_in(output), Tensor) and name not in outputs:
             with torch._C.DisableTorchFunction():
                 outputs[name] = (output.stack[0] if isinstance(output, PerClient) else output).detach().clone()
 
@@ -136,6 +132,15 @@ def _first_outputs(module: nn.Module) -> Iterator[dict[str, Tensor]]:
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _overlap(found: Tensor, expected: Tensor, samples: int, is_ragged: bool) -> tuple[Tensor, Tensor]:
+    """The first samples of both. Where they differ in size, one may have been padded further."""
+    if not found.ndim or found.ndim != expected.ndim:
+        return found, expected
+    sizes = map(min, found.shape[1:], expected.shape[1:]) if is_ragged else ()
+    within = slice(samples), *map(slice, sizes)
+    return found[within], expected[within]
 
 
 def _close(found: Tensor, expected: Tensor, tolerance: float, floor: float = 0.0) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +21,10 @@ from fedplat.clients.engines.batched.padding import Padding
 from fedplat.clients.engines.batched.parameters import ChunkParameter, clipped_step, joined
 from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.batched.weight_forms import StepRule
+from fedplat.clients.engines.feed import Feed
 from fedplat.clients.engines.replica import Replica
+from fedplat.core import trees
+from fedplat.core.trees import Tree
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
@@ -98,7 +103,7 @@ class Trainer:
         for name in own.frozen - stacks.keys():
             tensors[name].detach().copy_(start[name])
 
-        rows = torch.from_numpy(batches.rows).to(pool.inputs.device)
+        feed = Feed(local, chunk, pool, batches)
         counts = torch.from_numpy(batches.counts).to(local.device)
         real = (torch.arange(max(widths), device=local.device) < counts[:, :, None]).float()
         # With -lr in the loss, what the backward pass gives is each client's step.
@@ -110,7 +115,11 @@ class Trainer:
             now = (number, slice(active), slice(width))
             padded = real[now] if narrowest[number] < width else None
             step = ChunkStep(parameters, buffers, active, padded, self._kernels, self._tuning.layout == "channels-last")
-            inputs, labels = products.take(self._kernels, pool, rows[now].flatten())
+            if local.runs_data_code:
+                own_batches = [feed.one(number, place) for place in range(active)]
+                inputs, labels = self._padding.stacked(own_batches, batches.counts[number, :active].tolist(), width)
+            else:
+                inputs, labels = feed.together(number, active, width, partial(products.take, self._kernels))
             losses[now] = self._backward(step, algorithm, inputs, labels, shares[now], lr[:active], start)
             with torch.no_grad():
                 if settings.clip_norm is not None:
@@ -136,19 +145,21 @@ class Trainer:
         self,
         step: ChunkStep,
         algorithm: Algorithm,
-        inputs: Tensor,
-        labels: Tensor,
+        inputs: Tree,
+        labels: Tree,
         shares: Tensor,
         lr: Tensor,
         start: dict[str, Tensor],
     ) -> Tensor:
         """One forward and backward pass. Returns each row's loss."""
-        batch, width = PerClient(inputs.unflatten(0, shares.shape)), shares.shape[1]
+        call, width = self._replica.criterion.call, shares.shape[1]
+        given = inputs, labels if call.labels_as else None
+        batch = trees.mapped(lambda tensor: PerClient(tensor.unflatten(0, shares.shape)), given)
         check = self._padding.check(width) if self._is_checked and step.real is not None else None
         mode = BatchedMode(step, check)
         try:
             with mode, self._precision():
-                scores = self.module(batch)
+                scores = call(self.module, *batch)
             losses = self._losses(mode, step, scores, labels, width)
             if check is not None:
                 check.finish()
@@ -169,26 +180,44 @@ class Trainer:
         is_mixed = self._tuning.precision == "mixed"
         return torch.autocast(self._local.device.type, torch.bfloat16) if is_mixed else nullcontext()
 
-    def _losses(self, mode: BatchedMode, step: ChunkStep, scores: Tensor, labels: Tensor, width: int) -> Tensor:
-        """Of every row, client after client. A user's loss is given one client's batch."""
-        criterion, outputs = self._replica.criterion, step.stacked(scores).float()
+    def _losses(self, mode: BatchedMode, step: ChunkStep, scores: Any, labels: Tree, width: int) -> Tensor:
+        """Of every row, client after client. A loss of a whole batch is given one client's."""
+        criterion = self._replica.criterion
         if criterion.own_loss is None:
-            return criterion.losses(outputs, labels)
-        # A squeeze() may have taken the dimension of a lone sample.
-        outputs = outputs if outputs.shape[1:2] == (width,) else outputs[:, None]
-        labels = criterion.users_labels(labels).unflatten(0, (step.active, width))
+            return criterion.losses(step.stacked(scores).float(), labels, step.active * width)
         counts = [width] * step.active if step.real is None else step.real.sum(1).int().tolist()
+
+        def of_clients(tensor: Tensor) -> Tensor:
+            stack = step.stacked(tensor)
+            # A squeeze() may have taken the dimension of a lone sample.
+            stack = stack[:, None] if width == 1 and 1 not in stack.shape[1:3] else stack
+            return stack.float() if stack.is_floating_point() else stack
+
+        stacks = (
+            trees.mapped(of_clients, scores),
+            trees.mapped(lambda own: own.unflatten(0, (step.active, width)), criterion.users_labels(labels)),
+        )
         if self._padding.takes_loss:
             # Unless padding is proven harmless, all have one count, and padding only repeats a lone sample.
             count = counts[0] if self._padding.obstacle else width
-            batch = PerClient(outputs[:, :count]), PerClient(labels[:, :count])
+            batch = trees.mapped(
+                lambda stack: PerClient(stack[:, :count] if stack.shape[1:2] == (width,) else stack), stacks
+            )
             with mode:
                 found = criterion.own_loss(*batch)
             found = step.stacked(found).reshape(step.active, -1)
-            rows = found.view(step.active, count, -1).mean(2) if found.shape[1] > 1 else found
+            is_each = found.shape[1] > 1 and not self._padding.obstacle
+            rows = found.view(step.active, count, -1).mean(2) if is_each else found.mean(1, keepdim=True)
         else:
-            batches = zip(outputs.unbind(), labels.unbind(), counts, strict=True)
-            rows = torch.stack([criterion.own_loss(own[:n], right[:n]).mean() for own, right, n in batches])[:, None]
+            # Unbound first, since the gradient of each client's slice would be as large as all of them.
+            apart = {id(stack): stack.unbind() for stack in trees.tensors(stacks)}
+
+            def of_one(place: int, stack: Tensor) -> Tensor:
+                own: Tensor = apart[id(stack)][place]
+                return own[: counts[place]] if own.shape[:1] == (width,) else own
+
+            batches = (trees.mapped(partial(of_one, place), stacks) for place in range(step.active))
+            rows = torch.stack([criterion.own_loss(*batch).mean() for batch in batches])[:, None]
         return rows.expand(-1, width).flatten()
 
     def _adopt_assigned_buffers(self, step: ChunkStep) -> None:
