@@ -11,7 +11,9 @@ nav:
   - Guides:
       - guides/experiments.md
       - guides/data.md
+      - guides/batches.md
       - guides/models.md
+      - guides/tasks.md
       - guides/pretrained.md
       - guides/python.md
       - guides/fleets.md

@@ -20,6 +20,7 @@ def follow(monkeypatch):
     def run(name):
         shutil.copytree(EXAMPLES / name, name, ignore=shutil.ignore_patterns("runs"))
         monkeypatch.chdir(name)
+        monkeypatch.syspath_prepend(Path.cwd())
         outputs = {}
         for line in re.search(rf"(?s)```sh\ncd {name}\n(.*?)```", (EXAMPLES / "README.md").read_text())[1].splitlines():
             program, first, *rest = line.split()
@@ -49,6 +50,18 @@ def test_a_users_model_and_loss(follow):
     metrics = run.summary["metrics"]
     assert (run.summary["engine"], run.summary["accuracy"], run.summary["loss"] < 0) == ("batched", None, True)
     assert (metrics["r2"] > 0.7, 0.9 < metrics["coverage"] < 1, (run.path / "model.onnx").exists()) == (True,) * 3
+
+
+def test_segmentation(follow):
+    run, outputs = follow("segmentation")
+    assert (run.summary["status"], run.summary["metrics"]["iou/disc"] > 0.7) == ("target", True)
+    assert re.search(r"(?s)miou 0.85 at.*\n *disc +0\.\d+ +0\.\d+", outputs["simulate"])
+    assert "Scores for each label" in (run.path / "report.html").read_text()
+
+
+def test_moving_from_flower(follow):
+    run, _ = follow("from_flower")
+    assert (run.summary["accuracy"] > 0.9, run.summary["engine"], run.setup["samples"]) == (True, "batched", 1437)
 
 
 def test_lora_on_text(follow, capsys):
