@@ -70,6 +70,14 @@ def test_lora_on_text(follow, capsys):
     assert "brilliant. positive\nThe toaster is dreadful. negative" in capsys.readouterr().out
 
 
+def test_images_with_fedbn(follow):
+    run, outputs = follow("images_fedbn")
+    assert (run.summary["engine"], run.summary["worst_tenth"] > 0.9) == ("batched", True)
+    assert re.search(r"60 samples: accuracy (9\d|100)", outputs["evaluate"])
+    assert fedplat.evaluate(run, "new-dim", client=0)["accuracy"] < 0.7
+    assert "1 (dim)" in (run.path / "report.html").read_text()
+
+
 def test_a_users_part(follow):
     run, _ = follow("own_part")
     turns = Counter(task["client"] for task in run.tasks())
