@@ -92,7 +92,18 @@ class Divided(Source):
         return PartitionedData.from_owners(pool, owners, self.clients, known, test)
 
 
-class Own(Source):
+class FromPython(Source):
+    """Data that may be PyTorch's data sets."""
+
+    lazy: bool | Literal["auto"] = Field(
+        "auto", description="read a Dataset's items each time that they are used; auto: unless a copy would do"
+    )
+    memory_mb: FreeOnResume[float | None] = Field(
+        None, ge=0, le=1e12, description="a larger Dataset is never copied, and larger arrays are mapped from a file"
+    )
+
+
+class Own(FromPython):
     """For a deployment in which each client brings its own data, and the server has none."""
 
     kind: str = "own"
@@ -122,17 +133,6 @@ class Own(Source):
             label=label,
             is_spread=task == "multi-label",
         )
-
-
-class FromPython(Source):
-    """Data that may be PyTorch's data sets."""
-
-    lazy: bool | Literal["auto"] = Field(
-        "auto", description="read a Dataset's items each time that they are used; auto: unless a copy would do"
-    )
-    memory_mb: FreeOnResume[float | None] = Field(
-        None, ge=0, le=1e12, description="a larger Dataset is never copied, and larger arrays are mapped from a file"
-    )
 
 
 class PassedData(FromPython):

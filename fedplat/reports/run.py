@@ -183,8 +183,7 @@ def read_setup(folder: Path) -> dict[str, Any]:
 
 def read_summary(folder: Path) -> dict[str, Any]:
     keys = [key for key in Tally().summary(Status.FINISHED, "", "", None) if key not in ("target_metric", "target")]
-    summary = read_versioned(folder / run_format.SUMMARY, keys)
-    return {"target_metric": "accuracy", "target": summary["target_accuracy"]} | summary
+    return read_versioned(folder / run_format.SUMMARY, keys)
 
 
 def load_run(path: PathLike) -> Run:

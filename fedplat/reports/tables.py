@@ -48,7 +48,8 @@ def is_real(summary: Mapping[str, Any]) -> bool:
 
 def target_of(summary: Mapping[str, Any]) -> tuple[str, float] | None:
     """The run's target, after the name of its metric."""
-    return None if summary["target"] is None else (summary["target_metric"], summary["target"])
+    value = summary.get("target", summary["target_accuracy"])
+    return None if value is None else (summary.get("target_metric", "accuracy"), value)
 
 
 def target_text(metric: str, value: float) -> str:

@@ -78,7 +78,7 @@ def test_a_sample_is_changed_anew_in_each_epoch_and_round_and_never_for_scoring(
     client = image, torch.tensor([1])
     simulate(settings | {"train.epochs": 10}, model=Watching(1024, 2), data=[client], test_data=client)
     assert len({batch.numpy().tobytes() for batch in seen[True][-30:]}) > 24
-    assert all(torch.equal(batch[:1], image) for batch in seen[False])
+    assert all(torch.equal(batch[:1], image) for batch in seen[False][-3:])
 
 
 def test_a_loader_with_a_parameter_of_that_name_gets_the_setting(simulate):

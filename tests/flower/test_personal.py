@@ -78,7 +78,7 @@ def test_a_site_refuses_a_server_that_would_have_its_local_layers_sent(own):
 def test_what_a_site_says_of_its_model_does_not_depend_on_its_local_layers():
     experiment = resolve([Layer.of({"strategy": "fedper", "model.hidden": [4]})])
     one, other = (prepare(experiment.model_copy(update={"seed": seed})).local for seed in (0, 1))
-    assert signature_of(one, (1, 8, 8)) == signature_of(other, (1, 8, 8))
+    assert signature_of(one) == signature_of(other)
 
 
 def test_scores_and_models_behind_edges_are_the_simulators_across_restarts(simulate):

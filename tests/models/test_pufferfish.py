@@ -75,7 +75,7 @@ def test_layers_that_must_stay_whole(simulate):
     masked.register_buffer("mask", torch.ones(8))
     tied.weight, frozen.weight.requires_grad = first.weight, False
     module = nn.Sequential(first, tied, frozen, nn.Linear(8, 8), masked, nn.Linear(8, 7), nn.Linear(7, 7))
-    assert low_rank.choose_ranks(module, torch.randn(2, 8), 0.25, 0) == {"3": 2}
+    assert low_rank.choose_ranks(module, lambda own: own(torch.randn(2, 8)), 0.25, 0) == {"3": 2}
 
 
 @pytest.mark.parametrize("name", [name for name in zoo.BATCHABLE if name not in NOTHING_TO_SHRINK])
