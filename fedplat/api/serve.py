@@ -199,7 +199,7 @@ def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnR
 def for_clients(experiment: Experiment) -> Experiment:
     """Without the server's own parts, which may be objects that no other process can import."""
     tags = [Tag.SENT_TO_CLIENTS, Tag.KIND_SENT_TO_CLIENTS, *[Tag.SENT_TO_EDGES] * experiment.deploy.edges]
-    shared = {name: part for name, part in experiment.strategy.parts.items() if has_tag(f"strategy.{name}", *tags)}
+    shared = {name: setting for name, setting in experiment.strategy if has_tag(f"strategy.{name}", *tags)}
     # The server reads the same files, so there is nothing to keep from it.
     deploy = experiment.deploy.model_copy(update={"min_rows": 1})
     return experiment.model_copy(update={"strategy": Strategy(preset=None).model_copy(update=shared), "deploy": deploy})
