@@ -27,7 +27,9 @@ def first_copy(module: nn.Module) -> nn.Module:
     """The first copy of a user's module. Layers in eval() stay so in training, unless the whole module is in eval()."""
     own = _deep_copy(module, shared := frozen.stand_ins(module))
     frozen.share(own, shared)
-    if any(layer.training for layer in own.modules()):
+    # from_pretrained leaves a model in eval(), and peft then adds layers that are not. The user chose neither.
+    is_as_loaded = (base := frozen.adapted_in(own)) is not None and not base.training
+    if not is_as_loaded and any(layer.training for layer in own.modules()):
         for layer in own.modules():
             if not layer.training:
                 setattr(layer, _STAYS_IN_EVAL, True)

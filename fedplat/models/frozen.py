@@ -55,11 +55,16 @@ def _digest_of(tensor: Tensor) -> str:
     return digest.hexdigest()
 
 
+def adapted_in(module: nn.Module) -> nn.Module | None:
+    """The model that peft has wrapped; None if `module` is not peft's."""
+    peft = sys.modules.get("peft")
+    return module.get_base_model() if peft and isinstance(module, peft.PeftModel) else None
+
+
 def stand_ins(module: nn.Module) -> dict[int, Shared]:
     """For the frozen weights of a transformers model, with or without peft, by their ids. Other modules have none."""
-    peft, transformers = sys.modules.get("peft"), sys.modules.get("transformers")
-    plain = module.get_base_model() if peft and isinstance(module, peft.PeftModel) else module
-    if not (transformers and isinstance(plain, transformers.PreTrainedModel)):
+    transformers = sys.modules.get("transformers")
+    if not (transformers and isinstance(adapted_in(module) or module, transformers.PreTrainedModel)):
         return {}
     found, excluded = dict[int, nn.Parameter](), set[int]()
     for name, layer in module.named_modules():

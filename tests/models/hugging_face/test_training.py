@@ -12,12 +12,12 @@ from torch import nn
 import fedplat
 from fedplat.config.load import Layer, resolve
 from fedplat.data.federated import Samples
-from fedplat.models.clone import copy_of
+from fedplat.models.clone import copy_of, first_copy
 from fedplat.models.cost import measure
 from fedplat.models.frozen import shared_in
 from fedplat.runner.prepare import prepare
 from tests.helpers import assert_same_run, weight_gap, whole_and_resumed
-from tests.plain_loop import fedavg
+from tests.plain_loop import fedavg, over_batches
 from tests.threads import deploy
 from tests.tiny_models import reviews, write_reviews
 
@@ -141,6 +141,25 @@ def test_texts_from_python_give_the_same(bert, runs):
     run, expected = fedplat.simulate(experiment, data=[CLIENTS[0], frame]), runs["adapter"].run
     assert weight_gap(run, expected) == 0
     assert fedplat.evaluate(run, TEST)["loss"] == pytest.approx(expected.summary["loss"])
+
+
+def test_a_users_own_peft_model_trains_as_in_a_plain_loop_and_its_base_is_never_copied(bert):
+    import transformers
+
+    tokenizer, module = transformers.AutoTokenizer.from_pretrained(bert), by_hand(bert).network
+    clients = [[{**tokenizer(text), "labels": label} for text, label in zip(*own, strict=True)] for own in CLIENTS]
+    collate = transformers.DataCollatorWithPadding(tokenizer)
+    expected = over_batches(module, [10, 7], lambda own, n, rows: own(**collate([clients[n][r] for r in rows])).loss)
+    experiment = {key: value for key, value in settings(bert).items() if key not in ("data", "model")}
+    state = fedplat.simulate(experiment, model=module, data=clients).state_dict()
+    adapter = {name: value for name, value in expected.items() if ".lora_" in name or ".modules_to_save." in name}
+    torch.testing.assert_close(state, adapter, rtol=1e-3, atol=2e-5)
+
+    # As from_pretrained leaves it.
+    module.get_base_model().eval()
+    own, name = copy_of(first_copy(module)), "base_model.model.bert.embeddings.word_embeddings.weight"
+    assert shared_in(own)[name].data_ptr() == module.get_parameter(name).data_ptr()
+    assert all(layer.training for layer in own.modules())
 
 
 def test_a_planned_and_compressed_run_resumes(bert):
