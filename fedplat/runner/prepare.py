@@ -19,28 +19,24 @@ from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.personal.layers import local_names
 from fedplat.compression.base import Codec
 from fedplat.config.experiment import Experiment
-from fedplat.core import provenance, seeding, trees
+from fedplat.core import provenance, seeding
 from fedplat.core.errors import InputError, RunError, describe
 from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT, SETUP
 from fedplat.core.weights import WHOLE, Layout
 from fedplat.data.attacks import Attackers
-from fedplat.data.augment import Augmentation
 from fedplat.data.federated import FederatedData, PartitionedData, Samples, example, label_counts
-from fedplat.data.from_python import narrowed
-from fedplat.data.lazy import LazySamples
 from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.views import viewed
 from fedplat.models import cost, pretrained
-from fedplat.models.checks import check_fit, smallest_batch, trial_batch
-from fedplat.models.clone import copy_of, first_copy, structure
+from fedplat.models.checks import check_fit, smallest_batch
+from fedplat.models.clone import first_copy, structure
 from fedplat.models.cost import ModelCost
 from fedplat.models.evaluation import Evaluator
-from fedplat.models.fitting import settled
 from fedplat.models.frozen import check_origin, origin_of, shared_bytes
-from fedplat.models.losses import Criterion
 from fedplat.models.registry import call_builder
 from fedplat.reports.run import read_setup
 from fedplat.runner import privacy, task
+from fedplat.runner.batches import as_the_module_takes, augmentation_of
 from fedplat.runner.folder import DATA_HASH, identity_of
 from fedplat.runner.variants import Variant, variants_of
 from fedplat.simulation.population import SimulatedPopulation
@@ -141,7 +137,7 @@ def local_training(
         module = own_copy(original := built_model(experiment, model, known))
         criterion = task.criterion_of(experiment, known, module, examples)
         if isinstance(data, PartitionedData):
-            data = _as_the_module_takes(data, experiment, module, examples, criterion)
+            data = as_the_module_takes(data, experiment, module, examples, criterion)
         if data.preprocessing != known:
             known, examples = data.preprocessing, examples.under(data.preprocessing)
             criterion = task.criterion_of(experiment, known, module, examples)
@@ -170,47 +166,8 @@ def local_training(
     _try_codecs(experiment, layout)
     local = LocalTraining(module, layout, view, train, algorithm, seed, device, smallest, evaluator)
     return replace(
-        local, augmentation=_augmentation(experiment, local, examples), length_cost=model_cost.by_length
+        local, augmentation=augmentation_of(experiment, local, examples), length_cost=model_cost.by_length
     ), model_cost
-
-
-def _as_the_module_takes(
-    data: PartitionedData, experiment: Experiment, module: nn.Module, examples: Samples, criterion: Criterion
-) -> PartitionedData:
-    known, call, reading = data.preprocessing, criterion.call, experiment.reading
-    # Sites hash their labels, which for any other task are known only once they are arrays.
-    may_narrow = known.has_class_numbers or reading.lazy is False
-    if isinstance(examples, LazySamples) and (dropped := [key for key in examples.made_keys() if not call.takes(key)]):
-        raise InputError(
-            f"data: its transform makes {dropped[0]!r}, which the module would not be given. Name a parameter of "
-            "forward so, or have the transform return only the module's input and the label."
-        )
-    if may_narrow and call.only is not None:
-        data = narrowed(data, call.only, experiment.seed, reading)
-    is_sampled = isinstance(data.pool, LazySamples) and data.pool.is_sampled
-    return data.under(settled(data.preprocessing, module, examples, criterion, reading.task == "auto", is_sampled))
-
-
-def _augmentation(experiment: Experiment, local: LocalTraining, examples: Samples) -> Augmentation:
-    """It is tried on a batch, and the module and the loss on what comes of that."""
-    batch, criterion = trial_batch(examples), local.evaluator.criterion
-    augmentation = Augmentation.of(experiment.data.augmentations(), batch[0])
-    if not augmentation.functions:
-        return augmentation
-    with seeding.seeded_module(0, "trial", 0, 0, cpu := torch.device("cpu")), torch.no_grad():
-        try:
-            for function in augmentation.functions:
-                batch = function(*batch)
-            bound = local.evaluator.bound_to(module := copy_of(local.module), cpu).criterion
-            bound.loss(criterion.call(module, *batch), batch[1])
-        except RunError as error:
-            raise InputError(str(error)) from error
-        except Exception as error:
-            raise InputError(
-                f"data.augment: it makes a batch of {trees.described(batch)}, on which the module or the loss raised "
-                f"{describe(error)}. Have it keep the shapes and types that it is given."
-            ) from error
-    return augmentation
 
 
 def _score(module: nn.Module, evaluator: Evaluator, examples: Samples) -> None:
