@@ -105,6 +105,36 @@ class LikeTransformers(Masked):
         return SimpleNamespace(loss=loss, logits=logits)
 
 
+class LossOnlyWithLabels(nn.Linear):
+    def forward(self, x, targets=None):
+        logits = super().forward(x)
+        if targets is None:
+            return logits
+        return {"logits": logits, "class_loss": cross_entropy(logits, targets), "size_loss": logits.square().mean()}
+
+
+class WithMargin(nn.Linear):
+    def forward(self, x, labels=None):
+        return super().forward(x) - (0 if labels is None else torch.eye(3)[labels])
+
+
+class FeaturesFirst(nn.Sequential):
+    def forward(self, x):
+        features = self[0](x)
+        return {"features": features, "output": self[1](features)}
+
+
+class Auxiliary(nn.Linear):
+    def forward(self, x):
+        main, other = super().forward(x).chunk(2, 1)
+        return (main, other) if self.training else main
+
+
+def both_heads(outputs, labels):
+    main, other = outputs
+    return cross_entropy(main, labels) + 0.4 * cross_entropy(other, labels)
+
+
 class Packed(Masked):
     def __init__(self):
         super().__init__()
@@ -138,6 +168,11 @@ class Towers(nn.Module):
 
     def forward(self, *inputs):
         return self.join(*(tower(own) for tower, own in zip(self.towers, inputs, strict=False)))
+
+
+class TwoKinds(Towers):
+    def forward(self, image=None, text=None):
+        return self.towers[0](image) if text is None else self.towers[1](text)
 
 
 class TakesDict(nn.Linear):
@@ -293,6 +328,27 @@ BATCHES = {
     "the module's own loss": lambda: Workload(
         LikeTransformers(), with_mask, lambda module, batch: module(**batch).loss, collate=padded_dicts
     ),
+    "losses that need labels": lambda: Workload(
+        LossOnlyWithLabels(4, 3),
+        lambda: (torch.randn(4), label()),
+        lambda module, batch: (found := module(*batch))["class_loss"] + found["size_loss"],
+    ),
+    "a margin": lambda: Workload(
+        WithMargin(4, 3),
+        lambda: (torch.randn(4), label()),
+        lambda module, batch: cross_entropy(module(*batch), batch[1]),
+    ),
+    "a lone keyword": lambda: Workload(
+        TwoKinds(None),
+        lambda: {"text": torch.randn(4), "label": label()},
+        lambda module, batch: cross_entropy(module(text=batch["text"]), batch["label"]),
+    ),
+    "features before the scores": lambda: Workload(
+        FeaturesFirst(nn.Linear(4, 5), nn.Linear(5, 3)),
+        lambda: (torch.randn(4), label()),
+        lambda module, batch: cross_entropy(module(batch[0])["output"], batch[1]),
+    ),
+    "an auxiliary head": lambda: rows(label, Auxiliary(4, 6), both_heads, "classification"),
     "a list of sequences": lambda: Workload(
         Masked(),
         lambda: (tokens(), label()),
@@ -359,6 +415,15 @@ TASKS = {
         lambda module, batch: cross_entropy(module(batch[0]).mT, batch[1]),
         "segmentation",
         collate=padded_pairs,
+    ),
+    "a loss's own void": lambda: images(
+        lambda: torch.randint(4, (6, 6)), convolutions(3), nn.CrossEntropyLoss(ignore_index=3), is_passed=True
+    ),
+    "tokens as their own labels": lambda: Workload(
+        Tagger(),
+        lambda: {"input_ids": (ids := torch.randint(3, (6,))), "labels": ids},
+        lambda module, batch: cross_entropy(module(batch["input_ids"])[:, :-1].mT, batch["labels"][:, 1:]),
+        "next-token",
     ),
     "an autoencoder": lambda: Workload(
         convolutions(2),

@@ -22,7 +22,7 @@ from fedplat.data.federated import Samples, zero_labels, zeros_like
 from fedplat.data.items import Columns, Items
 from fedplat.data.lazy import LazySamples, Reader
 from fedplat.data.preprocessing import Form, Preprocessing
-from fedplat.models.calling import Call, scores_in
+from fedplat.models.calling import Call
 from fedplat.models.cost import plain_attention
 from fedplat.models.hugging_face import saving
 from fedplat.models.hugging_face.network import TextModel
@@ -87,7 +87,7 @@ class _Flat(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         labels = zero_labels(self.known, len(inputs[0])) if self.call.labels_as else None
-        scores: Tensor = scores_in(self.call(self.module, _as_batch(self.known, inputs), labels))
+        scores: Tensor = self.call.scores(self.call(self.module, _as_batch(self.known, inputs), labels))
         return scores
 
 

@@ -32,7 +32,6 @@ from fedplat.data.readers.text import Text
 from fedplat.data.site_data import file_blocks
 from fedplat.data.tables.source import Table
 from fedplat.models import evaluation
-from fedplat.models.calling import scores_in
 from fedplat.runner import migrations, task
 from fedplat.runner.prepare import PassedModel
 from fedplat.runner.trained_model import RunLike, Stored, Trained, stored_run, trained
@@ -112,7 +111,7 @@ def predict(
     loaded = trained(stored, model, _examples(samples, known))
     are_arrays = known.task in ("segmentation", "other") or bool(known.label and len(known.label.shape) > 1)
     # No prediction should have another sample's padding.
-    size = 1 if known.is_ragged and (are_arrays or known.task == "next-token") else loaded.batch_size
+    size = 1 if known.is_ragged else loaded.batch_size
     with seeding.seeded_module(stored.experiment.seed, "evaluate", 0, 0, torch.device("cpu")), torch.no_grad():
         batches = evaluation.batches(torch.arange(len(samples)), size)
         parts = [_predicted(loaded, known, samples.take(rows)[0], len(rows), are_arrays) for rows in batches]
@@ -141,7 +140,7 @@ def _examples(samples: Samples, known: Preprocessing) -> Samples:
 def _predicted(loaded: Trained, known: Preprocessing, inputs: Tree, count: int, are_arrays: bool) -> Tensor:
     """A row of scores for each sample, or else its array."""
     criterion, labels = loaded.criterion, zero_labels(known, count)
-    outputs: Tensor = scores_in(evaluation.run(criterion.call, loaded.module, inputs, labels, count))
+    outputs: Tensor = criterion.call.scores(evaluation.run(criterion.call, loaded.module, inputs, labels, count))
     if known.task == "other":
         if outputs.shape[:1] != (count,):
             raise InputError(

@@ -95,14 +95,26 @@ class Augmentation:
     functions: tuple[UsersAugment, ...] = ()
 
     @classmethod
-    def of(cls, names: Sequence[str], example: Tree) -> Augmentation:
-        """`example` is a batch of inputs."""
+    def of(cls, names: Sequence[str], example: Tree, labels: Tree) -> Augmentation:
+        """`example` is a batch of inputs, with its `labels`."""
         geometry, main = Geometry("crop" in names, "flip" in names), main_input(example)
         if geometry and (main is None or main.ndim < 3 or min(main.shape[-2:]) < 5):
             raise InputError(
                 "data.augment: crop and flip take images, with their height and width last and of at least 5 pixels, "
                 f"and a batch is {trees.described(example)}. Name a function of your own as 'file.py:name'."
             )
+        for other in trees.tensors((example, labels)) if geometry else ():
+            if (
+                other.ndim > 2
+                and min(other.shape[-2:]) >= 5
+                and main is not None
+                and other.shape[-2:] != main.shape[-2:]
+            ):
+                raise InputError(
+                    f"data.augment: a batch has images of {trees.described(main)} and others of "
+                    f"{trees.described(other)}, which crop and flip could not move alike. Name a function that takes "
+                    "the inputs and the labels."
+                )
         return cls(geometry, tuple(UsersAugment.of(name) for name in names if usercode.is_reference(name)))
 
     def __bool__(self) -> bool:

@@ -34,7 +34,8 @@ def as_tensors(value: Any) -> Tree:
     if isinstance(value, Mapping):
         return {key: as_tensors(branch) for key, branch in value.items()}
     is_numbers = isinstance(value, tuple) and all(isinstance(branch, numbers.Number) for branch in value)
-    if isinstance(value, list | np.ndarray | np.generic | numbers.Number) or is_numbers:
+    is_array = not isinstance(value, Tensor) and (hasattr(value, "__array__") or is_image(value))
+    if isinstance(value, list | numbers.Number) or is_numbers or is_array:
         with suppress(ValueError, TypeError, RuntimeError):
             if (array := np.array(value)).dtype.kind in "fiub":
                 value = torch.from_numpy(in_torch_type(array))
@@ -98,8 +99,6 @@ def collated(place: str, values: Sequence[Tree], are_labels: bool = False) -> Tr
 
     def stack(*own: Any) -> Any:
         if not all(isinstance(value, Tensor) for value in own):
-            if is_image(own[0]):
-                raise InputError(f"{place}: an item has a PIL image. Have the data set's transform make it a tensor.")
             return np.array(own) if all(isinstance(value, str | bytes) for value in own) else list(own)
         return joined([value[None] for value in own], padding_of(own[0], are_labels))
 

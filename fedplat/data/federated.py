@@ -176,7 +176,7 @@ class PartitionedData:
         return self.pool, [self.order[start : start + size] for start, size in spans]
 
     def fingerprint(self) -> str:
-        known = self.preprocessing.with_names(None, None)
+        known = self.preprocessing.with_names(None, None).model_copy(update={"input_key": None})
         digest = hashlib.sha256(self.order.tobytes() + self.sizes.tobytes() + known.digest().encode())
         for samples in (self.pool, self.test):
             for content in samples.content() if samples is not None else ():

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -97,9 +98,22 @@ def gather(
 def pooled(
     entries: Sequence[Entry], tests: Sequence[Entry], seed: int, options: LoadOptions, classes: Sequence[str] | None
 ) -> PartitionedData:
-    with suppress(NotArrays):
+    try:
         _check_size([*entries, *tests], options)
-        return _as_arrays(entries, tests, seed, options, classes)
+        data = _as_arrays(entries, tests, seed, options, classes)
+    except NotArrays:
+        data = None
+    data = data or _as_lazy(entries, tests, seed, options, classes)
+    entry = entries[int(np.flatnonzero(data.sizes)[0])]
+    if _is_arrays(entry.given) or options.tokenizer:
+        return data
+    with seeding.seeded_module(seed, "probe", 0, 0, torch.device("cpu")), (items := entry.items()).reading():
+        return data.under(data.preprocessing.model_copy(update={"input_key": items.lone_key()}))
+
+
+def _as_lazy(
+    entries: Sequence[Entry], tests: Sequence[Entry], seed: int, options: LoadOptions, classes: Sequence[str] | None
+) -> PartitionedData:
     sources = _readable([*entries, *tests], seed, options)
     sources, held_out = sources[: len(entries)], [own for own in sources[len(entries) :] if len(own)]
     if not any(map(len, sources)):

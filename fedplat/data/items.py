@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -165,9 +166,21 @@ class Items:
             return self.batch(self.fetch(rows))
         return self._split(self.dataset[torch.as_tensor(rows, dtype=torch.int64)])
 
+    def lone_key(self) -> str | None:
+        """The key of the only input, if items are dicts."""
+        first = list(itertools.islice(self.each(), 1))
+        found = self.collate(first) if self.collate and first else first[0] if first else None
+        if isinstance(found, Mapping) and hugging_face.is_plain_table(self.table):
+            found = {key: 0 if is_image(value) else value for key, value in found.items()}
+        inputs, _ = split(self.place, found, *self._columns)
+        return str(next(iter(inputs))) if isinstance(inputs, Mapping) and len(inputs) == 1 else None
+
+    @property
+    def _columns(self) -> tuple[Any, Any]:
+        return getattr(self.table, "column_names", None), getattr(self.table, "features", None)
+
     def _split(self, found: Any) -> Batch:
-        stored, features = (getattr(self.table, name, None) for name in ("column_names", "features"))
-        inputs, labels = split(self.place, found, stored, features)
+        inputs, labels = split(self.place, found, *self._columns)
         if isinstance(inputs, Mapping) and (self.key or len(inputs) == 1):
             inputs = inputs[self.key or next(iter(inputs))]
         if self.collate is not None and isinstance(inputs, list) and trees.tensors(inputs):
@@ -236,7 +249,7 @@ def _is_dataset(entry: Any) -> bool:
     if isinstance(entry, Dataset | Columns) or hugging_face.is_table(entry):
         return True
     if isinstance(entry, list):
-        return all(isinstance(item, tuple | Mapping) for item in entry)
+        return all(isinstance(item, tuple | Mapping | torch.Tensor) for item in entry)
     is_other = isinstance(entry, Sequence | Mapping) or hasattr(entry, "shape")
     return hasattr(entry, "__getitem__") and hasattr(entry, "__len__") and not is_other
 
@@ -258,6 +271,7 @@ def _of_loader(place: str, loader: DataLoader[Any], collate: Collate | None) -> 
             f"{place}: its DataLoader has {found}, but fedplat draws the batches, and takes each sample once in an "
             "epoch. Pass the data set, or a Subset of it. To balance classes, give the loss their weights."
         )
+    dataset = TensorDataset(dataset) if isinstance(dataset, torch.Tensor) else dataset
     return dataset, collate or (None if loader.collate_fn is torch_data.default_collate else loader.collate_fn)
 
 

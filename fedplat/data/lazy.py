@@ -60,7 +60,9 @@ class Reader:
             return trees.cloned(main_input(inputs))
         if self.known.task == "other":
             return labels
-        return torch.from_numpy(tasks.as_kept(place, np.asarray(labels), self.known.task, self.known.classes))
+        return torch.from_numpy(
+            tasks.as_kept(place, np.asarray(labels), self.known.task, self.known.classes, self.known.void)
+        )
 
     def held(self, numbers: NDArray[np.int64]) -> Reader:
         """Of these items alone, which are read now and kept."""

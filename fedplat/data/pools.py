@@ -84,8 +84,10 @@ def _labelled(gathered: _Gathered) -> list[tuple[str, Array]]:
     return [(b.place, b.labels) for b in gathered.blocks if b.labels is not None and len(b.labels)]
 
 
-def _samples(gathered: _Gathered, task: TaskKind, classes: Sequence[str] | None, full_scale: float | None) -> Samples:
-    parts = [(place, tasks.as_kept(place, labels, task, classes)) for place, labels in _labelled(gathered)]
+def _samples(
+    gathered: _Gathered, task: TaskKind, classes: Sequence[str] | None, full_scale: float | None, void: int | None
+) -> Samples:
+    parts = [(place, tasks.as_kept(place, labels, task, classes, void)) for place, labels in _labelled(gathered)]
     for place, labels in parts:
         if labels.shape[1:] != parts[0][1].shape[1:]:
             raise InputError(f"{place}: its labels have another shape than those of {parts[0][0]}.")
@@ -123,12 +125,13 @@ def pool_blocks(
     is_whole = train.inputs.dtype.kind in "iu"
     task = tasks.task_of([own for _, own in labels], train.inputs if is_whole else None, options)
     token = max(int(part.inputs.max()) for part in (train, held) if part) if task == "next-token" else 0
-    classes = tasks.classes_of(labels, task, classes or train.blocks[0].classes, token)
+    void = tasks.void_of(task, options)
+    classes = tasks.classes_of(labels, task, classes or train.blocks[0].classes, token, void)
     full_scale = full_scale if train.inputs.dtype == np.uint8 else None
-    pool = _samples(train, task, classes, full_scale)
-    held_out = _samples(held, task, classes, full_scale) if held else None
+    pool = _samples(train, task, classes, full_scale, void)
+    held_out = _samples(held, task, classes, full_scale, void) if held else None
     owners, names = _owners(train.blocks)
-    known = preprocessing_of(pool, classes, task).with_names(*columns)
+    known = preprocessing_of(pool, classes, task).with_names(*columns).model_copy(update={"void": void})
     return PartitionedData.from_owners(pool, owners, len(names), known, held_out, names)
 
 
@@ -177,7 +180,7 @@ def prepare_samples(
     full_scale = known.full_scale if found.inputs.dtype == np.uint8 else None
     if not labelled:
         return Samples.of(found.inputs, np.zeros(len(found.inputs), np.int64), full_scale)
-    samples = _samples(found, known.task, known.classes, full_scale)
+    samples = _samples(found, known.task, known.classes, full_scale, known.void)
     if known.task == "regression" and samples.labels.shape[1] != known.values:
         raise InputError(f"data: a label has {samples.labels.shape[1]} values, and the model predicts {known.values}.")
     return samples

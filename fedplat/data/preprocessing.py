@@ -115,6 +115,10 @@ class Preprocessing(_Stored):
     is_spread: bool = False
     #: Whether samples differ in size. The shapes are then those of the largest.
     is_ragged: bool = False
+    #: Where the items are dicts with one input, its key.
+    input_key: str | None = None
+    #: The label that the user's loss passes over. It is kept as -100.
+    void: int | None = None
 
     @property
     def outputs(self) -> int:
@@ -148,8 +152,8 @@ class Preprocessing(_Stored):
         return bool(self.input_names or self.label_names)
 
     def as_json(self) -> str:
-        optional = ("input_names", "label_names", "inputs", "label", "is_spread", "is_ragged")
-        unset = {key for key in optional if getattr(self, key) in (None, False)}
+        optional = ("input_names", "label_names", "inputs", "label", "is_spread", "is_ragged", "input_key", "void")
+        unset = {key for key in optional if getattr(self, key) is None or getattr(self, key) is False}
         return self.model_dump_json(indent=1, exclude=unset) + "\n"
 
     def with_names(self, inputs: list[str] | None, labels: list[str] | None) -> Preprocessing:

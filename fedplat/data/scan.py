@@ -96,7 +96,7 @@ class Scan:
                 scan.singles.append([])
                 scan.sizes.append([])
                 with source.reading():
-                    for batch, own in _batches(source, np.linspace(0, len(source) - 1, count).round().astype(int)):
+                    for batch, own in _batches(source, _spread(count, len(source))):
                         scan._add(source.place, batch, own, is_repeatable)
         return scan
 
@@ -116,7 +116,9 @@ class Scan:
             self.digest.update(_hashed(batch))
         if (main := main_input(inputs)) is not None and not main.is_floating_point() and main.numel():
             self.highest_token = max(self.highest_token, int(main.max()))
-        if isinstance(labels, Tensor | np.ndarray) and (own := np.asarray(labels)).shape[:1] == (count,):
+        if isinstance(labels, Tensor | np.ndarray) and labels.shape[:1] == (count,):
+            # A tensor that is kept from each item would keep the memory around it from being used again.
+            own = np.asarray(labels).copy()
             if own.size == count:
                 self.singles[-1].append(own.reshape(-1))
             top = own.max(initial=0, where=own != tasks.VOID) if own.dtype.kind in "iu" else 0
@@ -135,33 +137,33 @@ class Scan:
         tokens = None if main is None or main.is_floating_point() else main.numpy()
         return tasks.task_of([own, *(part for _, part in self.labels)], tokens, options)
 
-    def form(self, task: TaskKind, classes: Sequence[str]) -> Preprocessing:
+    def form(self, task: TaskKind, classes: Sequence[str], void: int | None) -> Preprocessing:
         inputs, labels = self.largest
         main = main_input(inputs)
         if task != "other":
-            labels = torch.from_numpy(tasks.as_kept(self.sources[0].place, np.asarray(labels), task, classes))
+            labels = torch.from_numpy(tasks.as_kept(self.sources[0].place, np.asarray(labels), task, classes, void))
         entries = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs)) if type(inputs) is tuple else {}
         is_flat = all(isinstance(part, Tensor) and part.shape[:1] == (1,) for part in entries.values())
         parts = [Form.of(part, name) for name, part in entries.items()] if is_flat else []
         main = torch.zeros(1) if main is None or not main.numel() else main
         known = preprocessing_of(Samples(main, labels if isinstance(labels, Tensor) else main), classes, task)
-        return known.model_copy(update={"inputs": None if inputs is main else parts, "is_ragged": self.is_ragged})
+        return known.model_copy(
+            update={"inputs": None if inputs is main else parts, "is_ragged": self.is_ragged, "void": void}
+        )
 
     def samples(self, known: Preprocessing, is_labelled: bool = True) -> LazySamples:
-        """What was read of a data set is repeated to stand for all of it."""
+        """An item that was not read is taken to be like the last one before it that was."""
         counts = list(map(len, self.sources))
         classes = np.full(sum(counts), -1)
         if is_labelled and known.has_class_numbers:
             classes = np.concatenate(
                 [
-                    np.resize(tasks.as_kept(source.place, np.concatenate(own), known.task, known.classes), len(source))
+                    _filled(tasks.as_kept(source.place, np.concatenate(own), known.task, known.classes), len(source))
                     for source, own in zip(self.sources, self.singles, strict=True)
                     if own
                 ]
             )
-        sizes = np.concatenate(
-            [np.resize(np.array(own, np.int64), n) for own, n in zip(self.sizes, counts, strict=True)]
-        )
+        sizes = np.concatenate([_filled(np.array(own, np.int64), n) for own, n in zip(self.sizes, counts, strict=True)])
         return LazySamples(
             torch.arange(len(classes)),
             torch.from_numpy(classes),
@@ -170,6 +172,14 @@ class Scan:
             is_sampled=self.is_sampled,
             digest=self.digest.digest(),
         )
+
+
+def _spread(count: int, total: int) -> Array:
+    return np.linspace(0, total - 1, count).round().astype(int)
+
+
+def _filled(read: Array, total: int) -> Array:
+    return np.repeat(read, np.diff(_spread(len(read), total), append=total))
 
 
 def _batches(source: Items, rows: Array) -> Iterator[tuple[Batch, int]]:
@@ -204,5 +214,6 @@ def pooled_lazily(
         raise InputError(f"test_data: a sample and its label are {found}, but those of the clients are {first}.")
     task, labels = train.task(options), [part for scan in scans for part in scan.labels]
     tokens = max(scan.highest_token for scan in scans)
-    known = train.form(task, tasks.classes_of(labels, task, classes, tokens))
+    void = tasks.void_of(task, options)
+    known = train.form(task, tasks.classes_of(labels, task, classes, tokens, void), void)
     return train.samples(known), held.samples(known) if test else None, known

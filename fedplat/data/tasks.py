@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedplat.core import usercode
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.names import natural
 from fedplat.data.memmap import Array
@@ -63,6 +64,17 @@ def task_of(parts: Sequence[Array], tokens: Array | None, options: LoadOptions) 
     return "other" if loss else "classification"
 
 
+def void_of(task: TaskKind, options: LoadOptions) -> int | None:
+    """The `ignore_index` of the user's loss, where it is no class of the task."""
+    if options.loss is None or task not in ("segmentation", "next-token"):
+        return None
+    try:
+        void = getattr(usercode.load(options.loss), "ignore_index", None)
+    except InputError:
+        return None
+    return void if isinstance(void, int) and void != PADDING and (void < 0 or task == "segmentation") else None
+
+
 def _sums_to_one(labels: Array) -> bool:
     return labels.ndim > 1 and labels.shape[1] > 1 and bool(np.allclose(labels.sum(1), 1, atol=1e-3))
 
@@ -75,7 +87,11 @@ def is_spread(labels: Array, task: TaskKind) -> bool:
 
 
 def classes_of(
-    parts: Sequence[tuple[str, Array]], task: TaskKind, given: Sequence[str] | None, highest_token: int
+    parts: Sequence[tuple[str, Array]],
+    task: TaskKind,
+    given: Sequence[str] | None,
+    highest_token: int,
+    void: int | None,
 ) -> Sequence[str]:
     """Their names. `parts` are batches of labels as they came, each with what errors call it by."""
     if task in ("regression", "other"):
@@ -86,7 +102,7 @@ def classes_of(
         given = sorted({word for labels in words for word in np.unique(labels).tolist()}, key=natural)
     if task == "segmentation":
         _check_masks(parts)
-    highest = max(_highest_class(as_kept(place, labels, task, given), task) for place, labels in parts)
+    highest = max(_highest_class(as_kept(place, labels, task, given, void), task) for place, labels in parts)
     if given is not None and is_spread(parts[0][1], task) and highest + 1 != len(given):
         raise InputError(f"data: {len(given)} classes are named, but a label has a value for {highest + 1}.")
     return given or [str(number) for number in range(1 + max(highest, highest_token * (task == "next-token")))]
@@ -107,8 +123,10 @@ def _check_masks(parts: Sequence[tuple[str, Array]]) -> None:
         )
 
 
-def as_kept(place: str, labels: Array, task: TaskKind, classes: Sequence[str] | None) -> Array:
+def as_kept(place: str, labels: Array, task: TaskKind, classes: Sequence[str] | None, void: int | None = None) -> Array:
     """Labels as the loss takes them. Words need `classes`."""
+    if void is not None and labels.dtype.kind in "iu":
+        labels = np.where(labels.astype(np.int64) == void, PADDING, labels.astype(np.int64))
     if labels.dtype.kind in "US" and task in ("classification", "next-token"):
         return _class_numbers(place, _numbered(place, labels, classes), task, classes)
     if task == "regression":

@@ -12,7 +12,7 @@ from fedplat.core import seeding, trees
 from fedplat.core.errors import InputError, describe
 from fedplat.core.trees import Tree
 from fedplat.data.federated import Samples
-from fedplat.models.calling import Call, parameters_of, scores_in, total_of
+from fedplat.models.calling import Call, parameters_of, total_of
 from fedplat.models.clone import copy_of
 from fedplat.models.losses import Criterion
 
@@ -93,7 +93,7 @@ def smallest_batch(module: nn.Module, examples: Samples, call: Call = Call()) ->
 
 
 def _check_outputs(outputs: Any, labels: Tree, criterion: Criterion) -> None:
-    scores = scores_in(outputs)
+    scores = criterion.call.scores(outputs)
     if isinstance(scores, Tensor) and fits(tuple(scores.shape), labels, criterion):
         return
     found = f"the shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"

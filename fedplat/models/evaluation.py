@@ -19,7 +19,7 @@ from fedplat.data.attacks import with_trigger
 from fedplat.data.collation import joined, main_input, padding_of, with_main_input
 from fedplat.data.federated import Samples
 from fedplat.models.binding import bound_to
-from fedplat.models.calling import Call, scores_in
+from fedplat.models.calling import Call
 from fedplat.models.losses import Criterion
 from fedplat.models.metrics import ClassMetric, Metric, SampleResults, Tally, UsersMetric
 
@@ -43,6 +43,10 @@ class Evaluator:
     original: nn.Module | None = None
     #: The classes' names, if metrics are given for each class too.
     per_class: tuple[str, ...] = ()
+    #: Where padding may change a score, the most samples in a batch.
+    most_batch: int | None = None
+    #: Whether the task's default loss is reported, since the user's takes only what the module returns in training.
+    has_default_loss: bool = False
 
     def bound_to(self, module: nn.Module, device: torch.device) -> Evaluator:
         """With the user's functions reading `module`, a copy of their own. Metrics are worked out on the CPU."""
@@ -73,7 +77,8 @@ class Evaluator:
     ) -> SampleResults:
         """With `keeps`, the scores are kept though no metric needs them."""
         needs = {*(metric.needs for metric in self.metrics), *["scores"] * keeps}
-        parts = [self._rated(module, *pool.take(own), len(own), needs) for own in batches(rows, batch_size)]
+        size = min(batch_size, self.most_batch or batch_size)
+        parts = [self._rated(module, *pool.take(own), len(own), needs) for own in batches(rows, size)]
         # Labels and outputs of samples that differ in size are padded, as in one large batch.
         results: SampleResults = trees.zipped(lambda *own: joined(own, padding_of(own[0], True)).cpu(), *parts)
         return results
@@ -86,9 +91,9 @@ class Evaluator:
                 criterion.shaped(run(call, module, marked, labels, count), labels)
             ).argmax(1)
         outputs = run(call, module, inputs, labels, count)
-        losses = criterion.losses(outputs, labels, count)
+        losses = (criterion.with_default_loss() if self.has_default_loss else criterion).losses(outputs, labels, count)
         if "outputs" in needs:
-            kept |= {"labels": labels, "outputs": scores_in(outputs)}
+            kept |= {"labels": labels, "outputs": call.scores(outputs)}
         if criterion.kind != "other":
             shaped, truth = criterion.shaped(outputs, labels), criterion.truth(labels)
             if needs & {"scores", "triggered"}:

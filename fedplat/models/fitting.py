@@ -14,9 +14,10 @@ from fedplat.core.trees import Tree
 from fedplat.data.collation import main_input
 from fedplat.data.federated import Samples
 from fedplat.data.preprocessing import Form, Preprocessing
-from fedplat.models.calling import Call, find_call, module_loss, returned, scores_in
+from fedplat.models.calling import Call, candidates_in, find_call, module_loss, parameters_of, returned
 from fedplat.models.checks import fits, places_of, trial_batch
 from fedplat.models.losses import Criterion, LabelForm, Loss, MaskLoss
+from fedplat.models.own_loss import ManyArguments
 
 _FORMS = (LabelForm(None, False), LabelForm(None, True), LabelForm(True, True), LabelForm(False, True))
 
@@ -24,16 +25,23 @@ _FORMS = (LabelForm(None, False), LabelForm(None, True), LabelForm(True, True), 
 def criterion_for(known: Preprocessing, module: nn.Module, examples: Samples, loss: Loss | None) -> Criterion:
     """`loss` is the user's, if they have one. Whatever does not work is left for `check_fit` to report."""
     inputs, labels = trial_batch(examples)
-    call, outputs = find_call(module, inputs, labels, loss is not None)
+    takes_no_labels = isinstance(loss, ManyArguments) and not loss.has_targets
+    call, outputs = find_call(module, inputs, labels, loss is not None, known.input_key, takes_no_labels)
+    _check_lengths(module, inputs)
+    criterion = Criterion(
+        known.task, known.outputs, module_loss if call.gives_loss else loss, is_spread=known.is_spread
+    )
+    call = replace(call, scores_at=_place_of_scores(outputs, labels, criterion))
     if loss is not None and outputs is not None and not isinstance(outputs, Tensor):
-        call = replace(call, gives_all=_takes_all(loss, outputs, labels))
-    criterion = Criterion(known.task, known.outputs, module_loss if call.gives_loss else loss, call=call)
-    criterion = replace(criterion, is_spread=known.is_spread)
-    if known.task == "next-token" and (call.gives_loss or known.inputs is not None):
+        call = replace(call, gives_all=_takes_all(loss, outputs, call.scores(outputs), labels))
+    criterion = replace(criterion, call=call)
+    if known.task in ("next-token", "segmentation"):
+        criterion = replace(criterion, ignored=getattr(loss, "ignore_index", None))
+    if known.task == "next-token" and (call.gives_loss or known.inputs is not None or known.input_key):
         criterion = replace(criterion, shifts=_are_its_inputs(labels, main_input(inputs)))
     if known.task == "segmentation":
-        criterion = replace(criterion, class_dim=_class_dim(scores_in(outputs), labels, criterion))
-        return criterion if criterion.own_loss else replace(criterion, own_loss=MaskLoss(criterion))
+        criterion = replace(criterion, class_dim=_class_dim(call.scores(outputs), labels, criterion))
+        return criterion if criterion.own_loss else criterion.with_default_loss()
     if known.task == "other" and criterion.own_loss is None and outputs is not None:
         given = "no labels" if _are_its_inputs(labels, main_input(inputs)) else f"the labels {trees.described(labels)}"
         raise InputError(
@@ -43,7 +51,34 @@ def criterion_for(known: Preprocessing, module: nn.Module, examples: Samples, lo
     return criterion
 
 
-def _takes_all(loss: Loss, outputs: Any, labels: Tree) -> bool:
+def _check_lengths(module: nn.Module, inputs: Tree) -> None:
+    """A batch of (inputs, targets, lengths) would train without an error, on the lengths."""
+    for name, given in zip(parameters_of(module), inputs if type(inputs) is tuple else (), strict=False):
+        if name.endswith(("lengths", "lens")) and isinstance(given, Tensor) and (given % 1 != 0).any():
+            raise InputError(
+                f"data: the module's {name} would be {trees.described(given)}, with fractions. A tuple must have its "
+                "labels last, as in (inputs, lengths, labels)."
+            )
+
+
+def _place_of_scores(outputs: Any, labels: Tree, criterion: Criterion) -> int:
+    """Of several tensors, the smallest that the task can read. A module may return its features beside its scores."""
+
+    def misfit(scores: Tensor) -> tuple[bool, bool, int]:
+        own = criterion
+        if own.kind == "segmentation":
+            own = replace(own, class_dim=_class_dim(scores, labels, own))
+        if not fits(tuple(scores.shape), labels, own):
+            return True, True, 0
+        return False, own.shaped(scores, labels).shape[-1] < (own.outputs or 0), scores.numel()
+
+    found = candidates_in(outputs)
+    if len(found) < 2 or criterion.kind == "other":
+        return 0
+    return min(range(len(found)), key=lambda place: misfit(found[place]))
+
+
+def _takes_all(loss: Loss, outputs: Any, scores: Any, labels: Tree) -> bool:
     """Whether the loss is for all that the module returns. Otherwise it is for the scores among that."""
 
     def works(given: Any) -> bool:
@@ -56,7 +91,7 @@ def _takes_all(loss: Loss, outputs: Any, labels: Tree) -> bool:
             return True
         return False
 
-    return works(outputs) or not works(scores_in(outputs))
+    return works(outputs) or not works(scores)
 
 
 def _are_its_inputs(labels: Tree, inputs: Tensor | None) -> bool:
@@ -84,7 +119,7 @@ def settled(
     if criterion.call == Call() and known.has_class_numbers and not is_sampled:
         return known
     inputs, labels = trial_batch(examples)
-    scores = scores_in(returned(criterion.call, module, inputs, labels))
+    scores = criterion.call.scores(returned(criterion.call, module, inputs, labels))
     if not isinstance(scores, Tensor) or not known.has_classes:
         return known
     shape = tuple(scores.shape)
@@ -94,20 +129,17 @@ def settled(
         return known.with_classes(max(width, known.outputs)) if is_open and not known.is_spread else known
     if not is_auto:
         return known
-    if (
-        labels.ndim == 2
-        and shape[:2] == labels.shape
-        and len(shape) == 3
-        and known.task in ("next-token", "multi-label")
-    ):
+    is_last, is_first = (len(shape) == 3 and own == labels.shape for own in (shape[:2], shape[::2]))
+    if (is_last or is_first) and known.task in ("next-token", "multi-label"):
         # A class for each token, such as its part of speech.
-        classes = max(shape[2], 2, int(labels.max()) + 1)
+        seen = (label for label in labels.long().unique().tolist() if label != criterion.ignored)
+        classes = max(shape[2 if is_last else 1], 2, *(label + 1 for label in seen))
         tags = known.model_copy(
             update={"task": "segmentation", "classes": [], "is_spread": False, "label": Form.of(labels)}
         )
         main = main_input(inputs)
         is_text = criterion.shifts or (main is not None and _are_its_inputs(labels[:, :-1], main[:, 1:]))
-        return known if is_text else tags.with_classes(classes)
+        return known if is_text and is_last else tags.with_classes(classes)
     # Scores for too few classes are a mistake, whatever the loss.
     is_narrow = fits(shape, labels, replace(criterion, outputs=1)) and known.task != "multi-label"
     if criterion.own_loss is None or isinstance(criterion.own_loss, MaskLoss) or is_narrow:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedplat.core.trees import Tree
-from fedplat.models.calling import Call, module_loss, scores_in
+from fedplat.models.calling import Call, module_loss
 
 Loss = Callable[[Any, Any], Tensor]
 #: Nearer to 0 or 1 than this, a probability in float32 says no more.
@@ -61,6 +61,8 @@ class Criterion:
     class_dim: int | None = 1
     #: Whether the labels are the inputs' own tokens, so that each output is judged by the next label.
     shifts: bool = False
+    #: The label that the user's loss passes over, in a mask or a row of tokens.
+    ignored: int | None = None
 
     @property
     def has_accuracy(self) -> bool:
@@ -72,12 +74,16 @@ class Criterion:
             self.own_loss is not None and self.own_loss is not module_loss and not isinstance(self.own_loss, MaskLoss)
         )
 
+    def with_default_loss(self) -> Criterion:
+        plain = replace(self, own_loss=None, label_form=None)
+        return replace(plain, own_loss=MaskLoss(plain)) if self.kind == "segmentation" else plain
+
     def shaped(self, outputs: Any, labels: Tensor) -> Tensor:
         """As (samples, outputs), or (samples, places, classes) where places are tokens or pixels.
 
         This undoes a squeeze(), and joins clients' batches.
         """
-        scores: Tensor = scores_in(outputs)
+        scores: Tensor = self.call.scores(outputs)
         if self.kind == "next-token":
             return scores.reshape(*labels.shape, -1)[:, : -1 if self.shifts else None]
         if self.kind == "multi-label":
@@ -92,6 +98,7 @@ class Criterion:
         if self.kind == "multi-label":
             return (self.shaped(labels, labels) >= 0.5).long()
         labels = labels.argmax(1) if self.is_spread else labels
+        labels = labels if self.ignored is None else labels.masked_fill(labels == self.ignored, _IGNORED)
         if self.kind == "segmentation":
             labels = labels.reshape(len(labels), -1).long()
             return labels.masked_fill((labels < 0) | (labels >= (self.outputs or 0)), _IGNORED)
@@ -102,9 +109,14 @@ class Criterion:
         if self.kind == "multi-label":
             return (self.scores(shaped) > 0).long()
         # Under cross-entropy every output is a class, even one that the data does not have.
-        return (shaped if self.own_loss is None and shaped.shape[-1] > 1 else self.scores(shaped)).argmax(-1)
+        is_stock = isinstance(self.own_loss, nn.CrossEntropyLoss | nn.NLLLoss) and self.kind == "classification"
+        return (shaped if (self.own_loss is None or is_stock) and shaped.shape[-1] > 1 else self.scores(shaped)).argmax(
+            -1
+        )
 
     def users_labels(self, labels: Tree) -> Tree:
+        if self.ignored not in (None, _IGNORED):
+            labels = labels.masked_fill(labels == _IGNORED, self.ignored)
         return self.label_form.of(labels) if self.label_form else labels
 
     def losses(self, outputs: Any, labels: Tree, count: int) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fedplat.core import trees
 from fedplat.core.trees import Tree
 from fedplat.data.federated import Samples
-from fedplat.models.calling import scores_in
 from fedplat.models.checks import trial_batch
 from fedplat.models.clone import copy_of
 from fedplat.models.losses import Criterion, OutputKind
@@ -35,7 +34,7 @@ def output_kind(module: nn.Module, examples: Samples, criterion: Criterion) -> O
         return OutputKind.PROBABILITIES
     if is_tensor and is_single and _is_aimed_at_zero_and_one(criterion, outputs, labels):
         return OutputKind.PROBABILITIES if _range(scorer, inputs, labels, criterion)[1] > 0 else OutputKind.SCORES
-    if not (is_single or (scores_in(outputs) >= 0).any()):
+    if not (is_single or (criterion.call.scores(outputs) >= 0).any()):
         return OutputKind.SCORES
     lowest, highest = _range(scorer, inputs, labels, criterion)
     if 0 <= lowest < highest <= 1 + _TOLERANCE:
@@ -44,7 +43,7 @@ def output_kind(module: nn.Module, examples: Samples, criterion: Criterion) -> O
 
 
 def _scores(scorer: nn.Module, criterion: Criterion, inputs: Tree, labels: Tensor) -> Tensor:
-    scores: Tensor = scores_in(criterion.call(scorer, *trees.cloned((inputs, labels))))
+    scores: Tensor = criterion.call.scores(criterion.call(scorer, *trees.cloned((inputs, labels))))
     return scores
 
 

@@ -75,6 +75,10 @@ class ManyArguments(nn.Module):
         super().__init__()
         self.loss, self.names = loss, names
 
+    @property
+    def has_targets(self) -> bool:
+        return any(name.startswith("target") for name in self.names)
+
     @classmethod
     def around(cls, loss: Loss) -> Loss:
         """`loss` itself, unless it is such a one."""

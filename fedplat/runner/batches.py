@@ -40,7 +40,7 @@ def as_the_module_takes(
 def augmentation_of(experiment: Experiment, local: LocalTraining, examples: Samples) -> Augmentation:
     """It is tried on a batch, and the module and the loss on what comes of that."""
     batch, criterion = trial_batch(examples), local.evaluator.criterion
-    augmentation = Augmentation.of(experiment.data.augmentations(), batch[0])
+    augmentation = Augmentation.of(experiment.data.augmentations(), *batch)
     if not augmentation.functions:
         return augmentation
     with seeding.seeded_module(0, "trial", 0, 0, cpu := torch.device("cpu")), torch.no_grad():

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from fedplat.config.experiment import Experiment
-from fedplat.core import usercode
-from fedplat.core.errors import InputError, RunError
+from fedplat.core import trees, usercode
+from fedplat.core.errors import InputError, RunError, describe
 from fedplat.data.federated import Samples
 from fedplat.data.preprocessing import Preprocessing
 from fedplat.models import metrics
+from fedplat.models.checks import trial_batch
 from fedplat.models.clone import copy_of
 from fedplat.models.evaluation import Evaluator
 from fedplat.models.fitting import criterion_for
@@ -72,7 +73,7 @@ def evaluator_of(
         check_own_loss(trial, examples, own, original)
     criterion = replace(criterion, label_form=own.label_form, output_kind=output_kind(module, examples, own))
     if isinstance(criterion.own_loss, MaskLoss):
-        criterion = replace(criterion, own_loss=MaskLoss(criterion))
+        criterion = criterion.with_default_loss()
     for_metrics = replace(criterion, call=replace(criterion.call, gives_loss=False, gives_all=False))
     with torch.no_grad():
         formed = tuple(
@@ -84,7 +85,10 @@ def evaluator_of(
             else metric
             for metric, tried in zip(evaluator.metrics, bound.metrics, strict=True)
         )
-    evaluator = replace(evaluator, criterion=criterion, metrics=formed)
+    most_batch = experiment.train.batch_size if known.is_ragged else None
+    evaluator = replace(evaluator, criterion=criterion, metrics=formed, most_batch=most_batch)
+    if criterion.has_users_loss and criterion.call.gives_all:
+        evaluator = replace(evaluator, has_default_loss=not _takes_scoring_outputs(evaluator, module, examples))
     # A metric may be undefined on so few samples, and raise a ValueError to say so. Any other error is a fault.
     try:
         if evaluator.metrics:
@@ -100,6 +104,23 @@ def evaluator_of(
             f"have. Name one of {', '.join(evaluator.names[:12])}, or add it to task.metrics."
         )
     return evaluator
+
+
+def _takes_scoring_outputs(evaluator: Evaluator, module: nn.Module, examples: Samples) -> bool:
+    """A module may return more in training, such as an auxiliary head's scores."""
+    criterion = evaluator.bound_to(scorer := copy_of(module, training=False), torch.device("cpu")).criterion
+    inputs, labels = trial_batch(examples)
+    outputs = criterion.call(scorer, inputs, labels)
+    if isinstance(outputs, torch.Tensor) and criterion.kind != "other":
+        return False
+    try:
+        criterion.loss(outputs, labels)
+    except Exception as error:
+        raise InputError(
+            f"task.loss: after eval() the module returns {trees.described(outputs)}, on which it raised "
+            f"{describe(error)}. Have the loss take those outputs too."
+        ) from error
+    return True
 
 
 def _metrics_of(experiment: Experiment, known: Preprocessing) -> tuple[metrics.Metric, ...]:

@@ -54,6 +54,7 @@ def stored_run(run: RunLike, cluster: int | None, client: int | None, layers: li
         raise InputError(f"{opened.path} has a model for each client. Name one by its number with --client.")
     # What only training needed may be gone by now.
     stored = {key: value for key, value in opened.experiment.items() if key in ("seed", "data", "model", "task")}
+    stored["train"] = {"batch_size": opened.experiment["train"]["batch_size"]}
     stored["data"] = {key: value for key, value in stored["data"].items() if key != "partition"}
     return Stored(opened, resolve([Layer.of(stored), *layers]), known, state)
 

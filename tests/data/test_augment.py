@@ -81,6 +81,15 @@ def test_a_sample_is_changed_anew_in_each_epoch_and_round_and_never_for_scoring(
     assert all(torch.equal(batch[:1], image) for batch in seen[False][-3:])
 
 
+def test_a_target_of_another_size_is_refused(simulate):
+    module, client = (
+        nn.Sequential(nn.Conv2d(1, 4, 1), nn.PixelShuffle(2)),
+        (torch.rand(4, 1, 8, 8), torch.rand(4, 1, 16, 16)),
+    )
+    with pytest.raises(fedplat.InputError, match="could not move alike"):
+        simulate({"data.augment": "flip", "task.loss": nn.MSELoss()}, model=module, data=[client])
+
+
 def test_a_loader_with_a_parameter_of_that_name_gets_the_setting(simulate):
     Path("own.py").write_text(
         "import torch\n"

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -35,6 +36,9 @@ FORMS = {
     "own dataset": Items,
     "iterable dataset": Stream,
     "float64 arrays": lambda x, y: (x.double().numpy(), y.numpy().astype(np.int32)),
+    "rows of a frame": lambda x, y: [
+        (row, int(own)) for (_, row), own in zip(pd.DataFrame(x).iterrows(), y, strict=True)
+    ],
     "lists": lambda x, y: [x.tolist(), y.tolist()],
     "column of float labels": lambda x, y: (x, y.float()[:, None]),
 }

@@ -13,6 +13,7 @@ import fedplat
 from fedplat.data.views import training_rows
 from tests.threads import deploy
 from tests.workloads import WORKLOADS
+from tests.zoo import Apply
 
 BY_SKLEARN = {
     "f1": metrics.f1_score,
@@ -154,3 +155,21 @@ def test_a_module_of_several_inputs_predicts_and_is_exported(simulate):
     (found,) = onnx.reference.ReferenceEvaluator(graph).run(None, {key: own.numpy() for key, own in batch.items()})
     np.testing.assert_allclose(found, module(**batch).detach(), atol=1e-5)
     assert [own["name"] for own in json.loads(graph.metadata_props[0].value)["inputs"]] == list(batch)
+
+
+def test_what_a_loss_ignores_is_not_scored(simulate):
+    module = torch.nn.Embedding.from_pretrained(9 * torch.eye(4)[[1, 1, 2, 3, 1, 2, 3]], freeze=False)
+    module, ids = torch.nn.Sequential(module, Apply(lambda scores: scores.mT)), torch.randint(7, (8, 6))
+    client = ids, torch.tensor([0, 1, 2, 3, 1, 2, 3])[ids]
+    run = simulate(
+        {"task.loss": torch.nn.CrossEntropyLoss(ignore_index=0)}, model=module, data=[client], test_data=client
+    )
+    assert (run.summary["accuracy"], run.summary["metrics"]["dice"]) == (1, 1)
+
+
+def test_samples_are_padded_for_scoring_no_further_than_for_training(simulate):
+    workload = WORKLOADS["padding that counts"]()
+    run = simulate({"train.batch_size": 1}, model=workload.module, data=workload.clients, test_data=workload.test)
+    workload.module.load_state_dict(run.state_dict())
+    losses = [workload.plain_loss(workload.module, workload.collate([item])).item() for item in workload.items[3]]
+    assert run.summary["loss"] == pytest.approx(np.mean(losses))

@@ -51,6 +51,15 @@ def test_the_clock_charges_for_the_flops_that_pytorch_counts(simulate, kind, col
         assert task["compute_s"] == pytest.approx((counter.get_total_flops() + updates) / 1e6, rel=1e-4)
 
 
+def test_the_cost_is_fitted_to_items_that_were_read(simulate):
+    clients = [Items([item for _ in range(20) for item in texts(2, 60)])]
+    runs = [
+        simulate({"rounds": 1, "data.memory_mb": own}, model=Attending(), data=clients, dry_run=True)
+        for own in (9, 0.01)
+    ]
+    assert runs[1].setup["sample_flops"] == pytest.approx(runs[0].setup["sample_flops"], rel=0.15)
+
+
 def test_an_emulating_client_takes_as_long(simulate):
     module, clients = Attending(), [Items([*texts(2, 8), (torch.ones(60).long(), 0)])]
     settings = {"rounds": 1, "train.batch_size": 1, "fleet.devices": [DEVICE]}

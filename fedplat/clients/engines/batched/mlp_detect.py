@@ -16,6 +16,7 @@ from fedplat.clients.engines.batched.client_tensor import DESCRIPTIONS, RELUS
 from fedplat.clients.engines.batched.side_effects import without_effects
 from fedplat.core import seeding
 from fedplat.data.federated import example
+from fedplat.models.calling import Call
 from fedplat.models.clone import copy_of
 
 _RESHAPES = (torch.flatten, Tensor.flatten, torch.reshape, Tensor.reshape, Tensor.view)
@@ -85,6 +86,7 @@ def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
         or criterion.kind != "classification"
         or criterion.own_loss
         or criterion.is_spread
+        or criterion.call != Call()
         or local.augmentation
         or local.data.is_lazy
         or has_hooks
