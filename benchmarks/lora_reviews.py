@@ -2,7 +2,7 @@
 
 The data is a table with the columns category, text and sentiment, from the Multi-Domain Sentiment Dataset (Blitzer,
 Dredze and Pereira, 2007). Each run is scored on the fifth of the reviews that the clients hold out. A seed takes about
-16 minutes on one core, and --tune about 22. Give it the same --out again to go on after a break.
+24 minutes on one core, and --tune about 25. Give it the same --out again to go on after a break.
 """
 
 from __future__ import annotations
@@ -16,15 +16,27 @@ from peaks import peak_mb_of
 import fedplat
 from fedplat.data.hub import ModelFiles
 
-Settings = dict[str, float]
+Settings = dict[str, float | str]
 EXPERIMENT = Path(__file__).with_suffix(".toml")
-#: What --tune tries, as often for the one as for the other.
+#: Clients take one plain step in a round, and the server's Adam does what the pooled run's does. 49 rounds are a pass.
+SERVER_ADAM: Settings = {
+    "train.optimizer": "sgd",
+    "train.lr": 1.0,
+    "train.batch_size": 4,
+    "train.epochs": 0.001,
+    "rounds": 49,
+    "strategy.optimizer.lr": 0.01,
+    "strategy.optimizer.kind": "adam",
+    "strategy.optimizer.tau": 1e-6,
+}
+#: What --tune tries.
 TRIED: dict[str, dict[str, Settings]] = {
     "federated": {
         "0.003": {"train.lr": 0.003},
         "0.01": {"train.lr": 0.01},
         "quarters": {"train.lr": 0.003, "train.batch_size": 4, "train.epochs": 0.25, "strategy.optimizer.lr": 4.0},
         "eighths": {"train.lr": 0.01, "train.batch_size": 4, "train.epochs": 0.125, "strategy.optimizer.momentum": 0.8},
+        "server-adam": SERVER_ADAM,
     },
     "pooled": {
         "0.001": {"train.lr": 0.001},
@@ -34,14 +46,14 @@ TRIED: dict[str, dict[str, Settings]] = {
     },
 }
 #: Those that gave the lowest loss there.
-CHOSEN = {"federated": "eighths", "pooled": "0.003"}
+CHOSEN = {"federated": "server-adam", "pooled": "0.003"}
 
 
 def simulate(data: Path, name: str, settings: Settings, passes: int, out: Path) -> tuple[fedplat.Run, float]:
     """A run of so many `passes` over the data, and its peak memory."""
-    rounds = round(1 / settings.get("train.epochs", 1))
-    whole = {"rounds": passes * rounds, "evaluate.every": rounds, "data.path": data.resolve()}
-    whole |= {"baseline": "pooled" if name == "pooled" else "none"} | settings
+    rounds = round(float(settings.get("rounds", 1 / float(settings.get("train.epochs", 1)))))
+    whole = {"evaluate.every": rounds, "data.path": data.resolve()}
+    whole |= {"baseline": "pooled" if name == "pooled" else "none"} | settings | {"rounds": passes * rounds}
     options = [word for key, value in whole.items() for word in ("--set", f"{key}={value}")]
     command = [sys.executable, "-m", "fedplat", "simulate", str(EXPERIMENT), "--out", str(out), "--resume", *options]
     peak_mb = peak_mb_of(command)
@@ -57,8 +69,8 @@ def tune(data: Path, out: Path) -> None:
             print(f"{name}, {label}: loss {summary['loss']:.3f}, accuracy {summary['accuracy']:.1%}", flush=True)
 
 
-def compare(data: Path, seed: int, passes: int, out: Path) -> None:
-    for name, label in CHOSEN.items():
+def compare(data: Path, seed: int, each_passes: list[int], out: Path) -> None:
+    for (name, label), passes in zip(CHOSEN.items(), each_passes, strict=True):
         run, peak_mb = simulate(
             data, name, TRIED[name][label] | {"seed": seed}, passes, out / f"{name}-{seed}-{passes}"
         )
@@ -73,7 +85,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the table of reviews")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1])
-    parser.add_argument("--passes", type=int, default=2, help="over the training data")
+    parser.add_argument("--passes", nargs=2, type=int, default=[4, 2], help="over the data: federated, and pooled")
     parser.add_argument("--tune", action="store_true", help="try the settings instead")
     parser.add_argument("--out", type=Path, default=Path("runs/lora-reviews"))
     arguments = parser.parse_args()
