@@ -21,8 +21,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Many tests wait for other processes, so two cores keep three workers busy.
 pytest: install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist worksteal
 
 docs: install
 	$(BIN)/mkdocs build
