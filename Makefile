@@ -5,7 +5,7 @@ QUICK := $(addprefix tests/,core config data compression pipeline simulation ser
 # The theme otherwise prints a notice about its successor on every build.
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: demo test quick lint pytest docs serve-docs cuda install
+.PHONY: demo test quick slow lint pytest docs serve-docs cuda install
 
 demo: install
 	$(BIN)/fedplat bench demo
@@ -23,7 +23,10 @@ lint: install
 
 # Many tests wait for other processes, so two cores keep three workers busy.
 pytest: install
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal -m "not slow"
+
+slow: install
+	$(BIN)/pytest -n 2 -m slow
 
 docs: install
 	$(BIN)/mkdocs build

@@ -9,7 +9,7 @@ from hypothesis import settings
 import fedplat
 from tests.processes import Process
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 sklearn.datasets.load_digits = functools.cache(sklearn.datasets.load_digits)

@@ -280,6 +280,7 @@ def family(pid):
     return [child for child in psutil.Process(pid).children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_launch_starts_a_tree_emulates_the_fleet_and_leaves_no_process(start):
     Path("fleet.toml").write_text(
         "dropout = 0.25\nstep_ms = 2\n[[devices]]\nname = 'small'\nmemory_mb = 0.0125\n[[devices]]\nname = 'large'\n"
@@ -343,6 +344,7 @@ def test_amble_clustered_under_flower(start):
     assert all(task["budget_s"] for task in run.tasks() if task["round"] > 1)
 
 
+@pytest.mark.slow
 def test_a_tree_with_keys_goes_on_when_an_edge_is_killed_and_takes_it_back(start):
     tree, ports = sets({"strategy.clustering": "edges", "deploy.silence_s": 4}), [free_port() for _ in range(2)]
     for name, port in zip(("root", "lower"), ports, strict=True):

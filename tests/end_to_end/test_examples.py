@@ -64,6 +64,7 @@ def test_moving_from_flower(follow):
     assert (run.summary["accuracy"] > 0.9, run.summary["engine"], run.setup["samples"]) == (True, "batched", 1437)
 
 
+@pytest.mark.slow
 def test_lora_on_text(follow, capsys):
     run, _ = follow("lora_text")
     assert (run.summary["accuracy"] > 0.9, run.setup["parameters"]) == (True, 12 * 384 * 8 + 384 * 2 + 2)

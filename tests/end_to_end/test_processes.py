@@ -67,6 +67,7 @@ def test_an_interrupt_exits_130_and_loses_no_round(expected, running, number):
     assert rounds[0] == done + 1
 
 
+@pytest.mark.slow
 def test_two_processes_cannot_write_one_folder(expected, running):
     os.kill((process := running(5)).pid, signal.SIGSTOP)
     with pytest.raises(fedplat.InputError, match="another process"):

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+
 import fedplat
 from tests.helpers import weight_gap
 from tests.stock_flower import stock_flower
 
 
+@pytest.mark.slow
 def test_flwr_run_with_a_stock_node_and_a_fedplat_client(start):
     Path("app").mkdir()
     Path("app/experiment.toml").write_text(

@@ -54,7 +54,12 @@ def test_the_batched_engine_takes_unequal_batches_apart_if_it_is_insisted_on(sim
     assert_right(simulate(workload.settings | {"engine.kind": "batched"}, **arguments(workload)), workload)
 
 
-@pytest.mark.parametrize("name", [*BATCHES, *TASKS])
+ALWAYS_DEPLOYED = ("the module's own loss", "bags with offsets", "one entry of a dict", "multi-label", "tags")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in ALWAYS_DEPLOYED else pytest.param(n, marks=pytest.mark.slow) for n in BATCHES | TASKS]
+)
 def test_a_deployment_matches_a_plain_loop(name):
     workload = WORKLOADS[name]()
     settings = workload.settings | {"data.clients": 3, "deploy.min_rows": 1}

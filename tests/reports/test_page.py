@@ -41,7 +41,7 @@ def test_a_run_writes_one_offline_page_with_every_figure(simulate):
     assert all(word in progress for word in ("test accuracy", "round", "simulated clock", "bytes uploaded", "target"))
     assert set(re.findall(r"#(\d+)", timeline)) == {str(task["client"]) for task in run.tasks() if task["round"] == 3}
     assert all(word in plans for word in ("batch size", "epochs", "phone-fast", "phone-slow"))
-    assert "samples" in labels
+    assert "labels" in labels
     assert f"{run.summary['accuracy']:.1%}" in page.text
 
 

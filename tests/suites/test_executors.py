@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 import fedplat
 from tests.helpers import FEDPLAT, assert_same_run
@@ -63,6 +64,7 @@ def test_a_crashed_run_is_marked_and_a_killed_suite_resumes(start, monkeypatch):
     assert_as_in_one_process("out", monkeypatch)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_workers_with_no_traceback():
     write_suite("(HERE / 'stuck').touch(), time.sleep(600)")
     command = [*FEDPLAT, "bench", "suite.toml", "--out", "out", "--jobs", "2"]
@@ -78,6 +80,7 @@ def test_ctrl_c_ends_the_workers_with_no_traceback():
     assert errors.endswith("Interrupted. To go on, run the same command.\n")
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_a_crash_costs_one_run():
     write_suite("context.seed == 0 and os.kill(os.getpid(), 9)")
     Path("script.py").write_text(
@@ -88,11 +91,13 @@ def test_a_script_needs_no_main_guard_and_a_crash_costs_one_run():
     assert runs[2]["error"].startswith("its process ended with signal 9, as when memory runs out.")
 
 
+@pytest.mark.slow
 def test_a_users_file_does_not_hide_the_standard_library_from_workers():
     Path("random.py").write_text("raise SystemExit(1)")
     assert fedplat.bench({"base": {"rounds": 1, "model": "linear"}}, jobs=1).runs[0]["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_numbers_though_a_node_is_killed(monkeypatch):
     with ray_cluster() as nodes:
         write_suite(
