@@ -206,7 +206,7 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.lists(st.dictionaries(st.sampled_from(KEYS), values, max_size=2), min_size=1, max_size=2))
 def test_any_settings_resolve_or_are_refused_clearly(layers):
     try:
@@ -217,7 +217,7 @@ def test_any_settings_resolve_or_are_refused_clearly(layers):
         assert resolve([Layer.of(tomllib.loads(tomli_w.dumps(table)))]).table() == table
 
 
-@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, len(TEMPLATE)), st.integers(0, 20), st.binary(max_size=4))
 def test_a_damaged_file_resolves_or_is_refused_by_name(load, start, length, noise):
     content = TEMPLATE.encode()

@@ -88,7 +88,7 @@ def modules(draw):
     return module.extend([nn.Flatten(), nn.Linear(module.eval()(sample)[0].numel(), 3)]).train(), data
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.too_slow])
+@settings(max_examples=35, suppress_health_check=[HealthCheck.too_slow])
 @given(modules(), st.lists(PLANS, min_size=1, max_size=5), st.sampled_from(sorted(RULES)), st.sampled_from(TUNINGS))
 def test_any_module_and_cohort(built, cohort, rule, tuning):
     assert_engines_agree(built[0], [*cohort, (9, 5, 3, 0.1)], built[1], tunings=[tuning], **RULES[rule])

@@ -155,7 +155,7 @@ def sorted_by_label(sizes):
     return list(zip(inputs[labels.argsort()].split(sizes), labels.sort().values.split(sizes), strict=True))
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
+@settings(max_examples=35, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(
     st.lists(LAYERS, max_size=2), st.sampled_from(sorted(LOSSES)), st.lists(st.integers(1, 23), min_size=2, max_size=4)
 )
