@@ -21,9 +21,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Many tests wait for other processes, so two cores keep three workers busy.
 pytest: install
-	$(BIN)/pytest -n 3 --dist worksteal -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow"
 
 slow: install
 	$(BIN)/pytest -n 2 -m slow

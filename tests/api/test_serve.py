@@ -28,6 +28,7 @@ def net(seed=0):
     return module
 
 
+@pytest.mark.slow
 def test_own_modules_and_data_give_the_simulators_model(simulate):
     """One client a round, since dropout draws from a generator that threads would share."""
     (*own, test), settings = clients_of([30, 41, 25, 60]), {"rounds": 6, "clients_per_round": 1}
@@ -121,6 +122,7 @@ def test_a_diverged_run_dismisses_its_clients():
     assert fedplat.load_run("out").summary["status"] == "diverged"
 
 
+@pytest.mark.slow
 def test_join_and_status(start):
     Path("e.toml").write_text('rounds = 2\ndata.clients = 1\nengine.device = "cpu"\noutput.report = false\n')
     server = start("server", "server", "e.toml", "--listen", "0")

@@ -111,6 +111,7 @@ IN_FLIGHT = {"strategy": "fedbuff", "strategy.schedule.size": 6, "fleet.jitter":
 
 
 @pytest.mark.parametrize("own", [*OWN.values(), IN_FLIGHT | {"strategy.codec": Smoothed(), "engine.feedback_mb": 9}])
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit(simulate, own):
     settings = {"rounds": 5, "clients_per_round": 8, "fleet.dropout": 0.2, "engine.feedback_mb": 0.01} | own
     whole, _, resumed = whole_and_resumed(simulate, settings, 3)

@@ -101,6 +101,7 @@ def test_deployed_equals_simulated_across_a_killed_server(start):
         fedplat.simulate(out="out", resume=True)
 
 
+@pytest.mark.slow
 def test_clients_that_join_late_raise_die_restart_and_freeze(start):
     server, address = serve(start, "--min-clients", 1, "--set", "deploy.silence_s=4")
     steady = join(start, address, 0)
@@ -152,6 +153,7 @@ def test_clients_that_join_late_raise_die_restart_and_freeze(start):
         ({"deploy.task_s": 2}, "dropped", "client 1 dropped out: it did not reply within 2 s, by deploy.task_s"),
     ],
 )
+@pytest.mark.slow
 def test_a_task_that_takes_too_long_is_given_up_on_both_sides(start, limit, outcome, message):
     server, address = serve(start, *sets(limit))
     _, slow = (join(start, address, number) for number in (0, 1))
@@ -176,6 +178,7 @@ def test_no_wait_is_endless(start):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_server_whose_clients_all_leave_saves_its_rounds(start):
     address = f"127.0.0.1:{free_port()}"
     only = join(start, address, 0)

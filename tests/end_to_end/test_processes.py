@@ -47,6 +47,7 @@ def running(start):
     return run
 
 
+@pytest.mark.slow
 def test_kill_9_again_and_again(expected, running):
     for rounds, options in ((10, []), (40, ["--set", "output.checkpoint_every=1"]), (70, [])):
         (process := running(rounds, *options)).kill()

@@ -16,6 +16,7 @@ from tests.threads import deploy
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sites"
 
 
+@pytest.mark.slow
 def test_sites_that_the_server_cannot_read_give_the_simulators_model(start):
     runpy.run_path(str(EXAMPLE / "make_files.py"))
     shutil.copy(EXAMPLE / "experiment.toml", "experiment.toml")

@@ -60,6 +60,7 @@ def deploy_tree(overrides, out="root", alter=None, **arguments):
         },
     ],
 )
+@pytest.mark.slow
 def test_real_edges_equal_the_simulator_across_a_resume(simulate, settings):
     deploy_tree(settings | {"rounds": 2})
     run, simulated = (
@@ -74,6 +75,7 @@ def test_real_edges_equal_the_simulator_across_a_resume(simulate, settings):
     ]
 
 
+@pytest.mark.slow
 def test_a_round_that_the_root_runs_again_starts_from_the_same_state(simulate):
     settings = {"strategy.codec": "micro", "rounds": 4}
 
@@ -91,6 +93,7 @@ def test_amble_learns_from_what_edges_report():
     assert {task["budget_s"] is None for task in run.tasks() if task["round"] > 1} == {False}
 
 
+@pytest.mark.slow
 def test_a_bad_report_costs_only_that_edges_share(monkeypatch, caplog):
     def lines(change):
         return lambda header, payload: (header | {"lines": change(header["lines"])}, payload)

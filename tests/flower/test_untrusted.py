@@ -95,6 +95,7 @@ def tampering(change):
     return alter
 
 
+@pytest.mark.slow
 def test_each_bad_reply_is_refused_and_recorded_with_its_client(caplog):
     rounds = {"rounds": len(BAD)}
     run = deploy(rounds, alter=tampering(lambda reply, number: BAD[number][0](reply.content)))

@@ -110,6 +110,7 @@ def test_a_damaged_record_is_named(simulate, name, damage, message):
         fedplat.report(run.path)
 
 
+@pytest.mark.slow
 def test_tiers_and_staleness_have_their_sections(simulate):
     settings = {"fleet": "phones", "evaluate.holdout": 0.2}
     runs = [simulate(settings | {"strategy": name}) for name in ("amble-clustered", "fedasync", "micro")]

@@ -50,6 +50,7 @@ def assert_as_in_one_process(folder, monkeypatch):
         assert_same_run(*(fedplat.load_run(result.path / run["folder"]) for result in (found, expected)))
 
 
+@pytest.mark.slow
 def test_a_crashed_run_is_marked_and_a_killed_suite_resumes(start, monkeypatch):
     write_suite(
         "context.round < 3 or (os._exit(7) if context.seed == 0 else (HERE / 'stuck').touch() or time.sleep(600))"

@@ -74,6 +74,7 @@ def host(strategy, overrides=None, out="out", timeout=3600):
     return run, result
 
 
+@pytest.mark.slow
 def test_the_clock_charges_the_steps_that_the_app_took():
     run, result = host(FedAvg())
     training_s, evaluation_s = 4 * (0.030 + 10 * 0.003), (0.030 + 40 * 0.003) / 3

@@ -5,6 +5,7 @@ from tests.browser import CHROMIUM, browser
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+@pytest.mark.slow
 def test_the_page_in_a_browser():
     name = "<img src=x onerror=alert(1)> $x^$"
     base = {"rounds": 2, "data.clients": 6, "model": "linear", "evaluate": {"target_accuracy": 0.2, "holdout": 0.2}}
