@@ -7,6 +7,8 @@ from typing import Any
 
 #: A tensor, or any nesting of them. It may hold other values too, which are passed on as they are.
 Tree = Any
+#: Inputs, and labels or None.
+Batch = tuple[Tree, Tree]
 
 
 def is_tensor(value: object) -> bool:

@@ -104,8 +104,6 @@ def collated(place: str, values: Sequence[Tree], are_labels: bool = False) -> Tr
 
     try:
         return trees.zipped(stack, *values)
-    except InputError:
-        raise
     except (KeyError, TypeError, ValueError, RuntimeError, IndexError):
         forms = list(dict.fromkeys(map(trees.described, values)))
         raise InputError(

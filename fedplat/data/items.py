@@ -16,15 +16,13 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 from fedplat.core import trees
 from fedplat.core.errors import InputError, describe
-from fedplat.core.trees import Tree
+from fedplat.core.trees import Batch, Tree
 from fedplat.data import hugging_face
 from fedplat.data.collation import as_tensors, collated, is_image, label_key, split
 from fedplat.data.preprocessing import Preprocessing
 
 FORMS = "a pair (inputs, labels), a Dataset or a DataLoader"
 Collate = Callable[[list[Any]], Any]
-#: Inputs, and labels or None.
-Batch = tuple[Tree, Tree]
 #: Items that are asked for at once, of a data set that can give several.
 _FETCHED = 256
 _MOST_PARTS = 8

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from fedplat.core import seeding, trees
 from fedplat.core.errors import RunError
-from fedplat.core.trees import Tree
+from fedplat.core.trees import Batch, Tree
 from fedplat.data import tasks
-from fedplat.data.collation import main_input, with_main_input
+from fedplat.data.collation import main_input
 from fedplat.data.federated import Rows, Samples, zero_labels
-from fedplat.data.items import Batch, Items
+from fedplat.data.items import Items
 from fedplat.data.preprocessing import Preprocessing
 
 _CPU = torch.device("cpu")
@@ -96,7 +96,6 @@ class LazySamples(Samples):
         inputs, labels = self.reader.batch(self.inputs[rows].numpy())
         if self.marks and (are_marked := self.marks[0][rows]).any() and (main := main_input(inputs)) is not None:
             main[are_marked] = self.marks[1](main[are_marked])
-            inputs = with_main_input(inputs, main)
         own = self.labels[rows.to(self.labels.device)]
         return trees.moved(inputs, own.device), own if self.is_relabelled else trees.moved(labels, own.device)
 

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from fedplat.core import seeding, trees
 from fedplat.core.errors import InputError
-from fedplat.core.trees import Tree
+from fedplat.core.trees import Batch, Tree
 from fedplat.data import tasks
 from fedplat.data.collation import main_input
 from fedplat.data.federated import Samples, preprocessing_of
-from fedplat.data.items import Batch, Items
+from fedplat.data.items import Items
 from fedplat.data.lazy import LazySamples, Reader
 from fedplat.data.memmap import Array
 from fedplat.data.preprocessing import Form, LoadOptions, Preprocessing, TaskKind

@@ -14,6 +14,7 @@ from fedplat.core.trees import Tree
 from fedplat.data.collation import main_input
 from fedplat.data.federated import Samples
 from fedplat.data.preprocessing import Form, Preprocessing
+from fedplat.data.tokenizers import PADDING
 from fedplat.models.calling import Call, candidates_in, find_call, module_loss, parameters_of, returned
 from fedplat.models.checks import fits, places_of, trial_batch
 from fedplat.models.losses import Criterion, LabelForm, Loss, MaskLoss
@@ -97,7 +98,7 @@ def _takes_all(loss: Loss, outputs: Any, scores: Any, labels: Tree) -> bool:
 def _are_its_inputs(labels: Tree, inputs: Tensor | None) -> bool:
     """But for padding."""
     is_alike = isinstance(labels, Tensor) and inputs is not None and labels.shape == inputs.shape
-    return is_alike and bool(((labels == inputs) | (labels == -100)).all())
+    return is_alike and bool(((labels == inputs) | (labels == PADDING)).all())
 
 
 def _class_dim(scores: Any, labels: Tensor, criterion: Criterion) -> int | None:

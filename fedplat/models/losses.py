@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedplat.core.trees import Tree
+from fedplat.data.tokenizers import PADDING
 from fedplat.models.calling import Call, module_loss
 
 Loss = Callable[[Any, Any], Tensor]
 #: Nearer to 0 or 1 than this, a probability in float32 says no more.
 _EPSILON = 1e-7
-_IGNORED = -100
 
 
 class OutputKind(StrEnum):
@@ -98,10 +98,10 @@ class Criterion:
         if self.kind == "multi-label":
             return (self.shaped(labels, labels) >= 0.5).long()
         labels = labels.argmax(1) if self.is_spread else labels
-        labels = labels if self.ignored is None else labels.masked_fill(labels == self.ignored, _IGNORED)
+        labels = labels if self.ignored is None else labels.masked_fill(labels == self.ignored, PADDING)
         if self.kind == "segmentation":
             labels = labels.reshape(len(labels), -1).long()
-            return labels.masked_fill((labels < 0) | (labels >= (self.outputs or 0)), _IGNORED)
+            return labels.masked_fill((labels < 0) | (labels >= (self.outputs or 0)), PADDING)
         return labels[:, 1:] if self.shifts else labels
 
     def answers(self, shaped: Tensor) -> Tensor:
@@ -115,8 +115,8 @@ class Criterion:
         )
 
     def users_labels(self, labels: Tree) -> Tree:
-        if self.ignored not in (None, _IGNORED):
-            labels = labels.masked_fill(labels == _IGNORED, self.ignored)
+        if self.ignored not in (None, PADDING):
+            labels = labels.masked_fill(labels == PADDING, self.ignored)
         return self.label_form.of(labels) if self.label_form else labels
 
     def losses(self, outputs: Any, labels: Tree, count: int) -> Tensor:

@@ -46,13 +46,17 @@ def _curve(axes: Axes, index: int, x: Iterable[float | None], y: Iterable[float 
     axes.plot(*points.T, marker="o" if len(points) < 15 else "", markersize=3, **style.line_style(index))
 
 
+def _targets(runs: Mapping[str, Run], metric: str) -> set[float]:
+    return {own[1] for run in runs.values() if (own := target_of(run.summary)) and own[0] == metric}
+
+
 @svg
 def progress(runs: Mapping[str, Run], measure: str) -> Figure:
     """`measure` by round, by the clock and by bytes. Private runs may have only the first."""
     figure = Figure((WIDTH, 3.6 + 0.2 * (len(runs) // 4)))
     totals = [run.summary["up_bytes"] for run in runs.values() if run.summary["up_bytes"] is not None]
     panels = figure.subplots(1, 3 if totals else 1, sharey=True, squeeze=False)[0]
-    targets = {own[1] for run in runs.values() if (own := target_of(run.summary)) and own[0] == measure}
+    targets = _targets(runs, measure)
     clock = "clock (s)" if any(is_real(run.summary) for run in runs.values()) else "simulated clock (s)"
     labels = {"round": "round", "clock_s": clock, "up_bytes": "bytes uploaded"}
     lines = line_keys(runs)
@@ -81,7 +85,7 @@ def metrics(runs: Mapping[str, Run]) -> Figure:
         axes = figure.add_subplot(rows, max(min(len(names), 4), 2), place)
         for index, run in enumerate(runs.values()):
             _curve(axes, index, column(run, "round"), [(found or {}).get(name) for found in column(run, "metrics")])
-        for target in {own[1] for run in runs.values() if (own := target_of(run.summary)) and own[0] == name}:
+        for target in _targets(runs, name):
             axes.axhline(target, **style.TARGET_LINE)
         by_round(axes, short(name), ticks=5)
     legend(figure, line_keys(runs), 4)

@@ -14,11 +14,9 @@ from numpy.typing import NDArray
 
 from fedplat.clients.engines.base import Batches, LocalTraining
 from fedplat.core import seeding
-from fedplat.core.trees import Tree
+from fedplat.core.trees import Batch
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples
-
-Batch = tuple[Tree, Tree]
 
 
 class Feed:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from fedplat.clients.algorithms.base import Start
 from fedplat.clients.algorithms.stage import offset_of
 from fedplat.clients.engines.base import LocalTraining, draw_batches
-from fedplat.clients.engines.feed import Batch, Feed
+from fedplat.clients.engines.feed import Feed
 from fedplat.clients.engines.replica import Replica
 from fedplat.core.errors import RunError
-from fedplat.core.trees import Tree
+from fedplat.core.trees import Batch, Tree
 from fedplat.core.weights import Weights, assign, extras_in
 from fedplat.core.work import Work, clip_factor
 from fedplat.models.clone import copy_of

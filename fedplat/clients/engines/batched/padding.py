@@ -23,11 +23,10 @@ from fedplat.clients.engines.batched.client_tensor import PYTHON_VALUES, Functio
 from fedplat.clients.engines.batched.function_mode import suited_to_vmap
 from fedplat.clients.engines.batched.sample_tracking import Axis, SampleTracker, Unproven
 from fedplat.clients.engines.batched.stacking import Stacker
-from fedplat.clients.engines.feed import Batch
 from fedplat.clients.engines.replica import Replica
 from fedplat.core import seeding, trees
 from fedplat.core.errors import describe
-from fedplat.core.trees import Tree
+from fedplat.core.trees import Batch, Tree
 from fedplat.core.work import Work, batch_sizes
 from fedplat.data.federated import example
 from fedplat.models.calling import returned, scores_in

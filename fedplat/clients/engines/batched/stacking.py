@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.batched.client_tensor import NotBatchable
-from fedplat.clients.engines.feed import Batch
 from fedplat.clients.engines.replica import Replica
 from fedplat.core import seeding, trees
 from fedplat.core.dispatch_mode import ConstantDraws
+from fedplat.core.trees import Batch
 from fedplat.data.collation import joined
 from fedplat.data.federated import Samples, example
 
