@@ -79,9 +79,9 @@ def passed_layers(
     if on_round is not None and not callable(on_round):
         raise InputError(f"on_round: found a {type(on_round).__name__}, but it should be a function of one argument.")
     layers = [Layer.of(overrides or {}, "overrides")]
-    for section, passed in (("model", model), ("data", data)):
+    for section, passed, kept in (("model", model, ()), ("data", data, _OF_ANY_DATA)):
         given = layers[0].table.get(section, {})
-        if passed is not None and (not isinstance(given, dict) or given.keys() - set(_OF_ANY_DATA)):
+        if passed is not None and (not isinstance(given, dict) or given.keys() - set(kept)):
             raise InputError(f"overrides: {section}: these settings have no effect when {section}=... is passed.")
     if model is not None:
         layers.append(Layer.replacing("model", {"kind": PASSED}))

@@ -49,8 +49,12 @@ class Evaluation(Settings):
             raise bad_key(
                 "target_accuracy", "it is a second target, beside evaluate.metric or evaluate.target. Set one."
             )
-        if self.metric == "accuracy" and self.target is not None and not 0 < self.target <= 1:
-            raise bad_key("target", f"found {self.target:g}, but an accuracy is from 0 to 1. Name evaluate.metric.")
+        if self.metric == "accuracy":
+            advice = "an accuracy is from 0 to 1. Name evaluate.metric."
+            if self.target is not None and not 0 < self.target <= 1:
+                raise bad_key("target", f"found {self.target:g}, but {advice}")
+            if self.plateau_delta > 1:
+                raise bad_key("plateau_delta", f"found {self.plateau_delta:g}, but {advice}")
         if self.stop_at_target and self.goal.target is None:
             raise bad_key(
                 "stop_at_target", "there is no target to stop at. Set evaluate.target_accuracy or evaluate.target."

@@ -41,6 +41,7 @@ def load(tmp_path):
         ("train = 3", "train: found 3, but it should be a table of settings."),
         ("format = 2", "format: found 2, and this release reads format 1."),
         ("evaluate.target_accuracy = 80", "found 80, but it should be less than or equal to 1."),
+        ("evaluate.plateau_delta = 2", "plateau_delta: found 2, but an accuracy is from 0 to 1."),
         ("evaluate.stop_at_target = true", "Set evaluate.target_accuracy or"),
         ("clients_per_round = 51", "clients_per_round: found 51, but there are only 50 clients."),
         ("engine.kind = 'fast'", "engine.kind: found 'fast', but it should be 'auto', 'batched' or 'sequential'."),

@@ -69,6 +69,7 @@ X, Y = torch.zeros(3, 4), torch.tensor([0, 1, 2])
         ({"data": [(X, [[1], [1, 2], []])]}, r"returned the shape \(3, 3\), but 3 classes need"),
         ({"data": [(X, Y)], "test_data": (X / 0, Y)}, "test_data.*finite"),
         ({"data": [(X, Y)], "overrides": {"data.partition": "iid"}}, "no effect"),
+        ({"model": torch.nn.Linear(4, 3), "overrides": {"model.lazy": True}}, "no effect"),
         ({"test_data": (X, Y)}, "goes with data"),
         ({"data": [(X, Y)], "overrides": {"evaluate.target_accuracy": 0.5}}, "needs a test set"),
         ({"data": [(X, Y)], "overrides": {"clients_per_round": 2}}, "only 1 clients"),
