@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := $(addprefix tests/,core config data compression pipeline simulation server)
+QUICK := $(addprefix tests/,core config compression pipeline simulation server)
 
 # The theme otherwise prints a notice about its successor on every build.
 export NO_MKDOCS_2_WARNING := 1
