@@ -22,7 +22,11 @@ class Plan:
     it always takes one step. It expects the upload to last `upload_s`, plus `upload_factor` times as long as the
     download did. With `probe_batch`, it first times one step on that many samples and throws the step away. With
     `budget_bytes`, a codec that can do so sends a message of at most that length, or else of a single entry. A
-    schedule with a `grace` waits at least `wait_s` for the reply.
+    schedule with a `grace` waits at least `wait_s` for the reply. `round_s` is how long the planner means a round
+    to be, which under the schedule `overlap` may be less than the budget.
+
+    Where the model can be narrowed, the client trains the widest one that is within `width` and fits in its memory.
+    Where the downlink rounds the model, each value is sent in `down_bits`, or with None in the downlink's own `bits`.
     """
 
     batch_size: int
@@ -34,6 +38,9 @@ class Plan:
     upload_s: float = 0.0
     budget_bytes: int | None = None
     wait_s: float = 0.0
+    round_s: float | None = None
+    width: float = 1.0
+    down_bits: int | None = None
 
     def fitted(self, samples: int, max_batch: int) -> tuple[int, int]:
         """The batch size and steps for a client. A batch that it had to halve still covers the planned samples."""
@@ -79,7 +86,7 @@ class Task:
         return stream_of(self.round, self.inner)
 
     def work(self, samples: int, batch_size: int, steps: int) -> Work:
-        return Work(self.round, self.client, samples, batch_size, steps, self.plan.lr, self.inner)
+        return Work(self.round, self.client, samples, batch_size, steps, self.plan.lr, self.inner, self.plan.width)
 
     def follow_up(self, exchange: int, stage: str, request: bytes, now_s: float) -> Task:
         return replace(

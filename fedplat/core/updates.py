@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from fedplat.core.weights import Weights
@@ -46,6 +46,43 @@ class DenseDeltas:
 
 
 @dataclass
+class _ScaledDeltas:
+    inner: Deltas
+    #: One for each client.
+    factors: Tensor
+
+    def finite(self) -> Tensor:
+        return self.inner.finite()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return self.inner.weighted_sum(weights * self.factors)
+
+    def dense(self) -> Tensor:
+        return self.inner.dense() * self.factors[:, None]
+
+
+@dataclass
+class _WidenedDeltas:
+    inner: Deltas
+    held: Tensor
+    #: One for each place that is held.
+    factors: Tensor
+    size: int
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return values.new_zeros(*values.shape[:-1], self.size).index_copy_(-1, self.held, values * self.factors)
+
+    def finite(self) -> Tensor:
+        return self.inner.finite()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return self._spread(self.inner.weighted_sum(weights))
+
+    def dense(self) -> Tensor:
+        return self._spread(self.inner.dense())
+
+
+@dataclass
 class Updates:
     """What some clients learnt. `work`, `losses` and each of `buffers` have an entry for each client."""
 
@@ -55,6 +92,8 @@ class Updates:
     _deltas: Deltas
     #: From an engine that was given values of each client's own, what they have become. They are never passed on.
     own: list[dict[str, Tensor]] = field(default_factory=list)
+    #: From clients of a narrow model, the places in the flat vector that they held. Their deltas are zero elsewhere.
+    held: Tensor | None = None
 
     @classmethod
     def of_one(cls, work: Work, loss: float, delta: Weights) -> Updates:
@@ -63,7 +102,15 @@ class Updates:
 
     def with_deltas(self, rows: Tensor) -> Updates:
         """The same clients' updates, with `rows` as their deltas."""
-        return Updates(self.work, self.losses, self.buffers, DenseDeltas(rows))
+        return replace(self, _deltas=DenseDeltas(rows), own=[])
+
+    def scaled(self, factors: Sequence[float]) -> Updates:
+        """The same clients' updates, each times its factor."""
+        return replace(self, _deltas=_ScaledDeltas(self._deltas, self.losses.new_tensor(factors)))
+
+    def widened(self, held: Tensor, factors: Tensor, size: int, buffers: dict[str, Tensor]) -> Updates:
+        """A narrow model's updates as the whole model's: times `factors`, and at the places `held` among `size`."""
+        return replace(self, buffers=buffers, _deltas=_WidenedDeltas(self._deltas, held, factors, size), held=held)
 
     def weighted_sum(self, weights: Sequence[float] | Tensor) -> Tensor:
         """The sum of weight x delta. Much cheaper than `deltas`, since it need not form them."""
@@ -85,4 +132,5 @@ class Updates:
             self.losses[keep],
             {name: buffer[keep] for name, buffer in self.buffers.items()},
             DenseDeltas(self.deltas()[keep]),
+            held=self.held,
         )

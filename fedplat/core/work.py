@@ -142,6 +142,8 @@ class Work:
     lr: float
     #: Which of an edge's inner rounds it is, from 0.
     inner: int = 0
+    #: The share of each hidden layer's channels that it trained.
+    width: float = 1.0
 
     @property
     def stream(self) -> int:

@@ -17,7 +17,7 @@ from fedplat.core.messages import Plan, Score
 from fedplat.deployment.job import Count, Header, JobSpec, ModelSignature, Positive
 
 #: The version of the headers below. Both sides must have the same.
-PROTOCOL = 3
+PROTOCOL = 4
 
 #: A greeting's header is the `JobSpec`, and its payload the preprocessing as JSON, for a client with files of its own.
 HELLO = "query.hello"
@@ -111,6 +111,9 @@ class Planned(Header):
     upload_s: float
     budget_bytes: Positive | None
     wait_s: float
+    round_s: float | None
+    width: Annotated[float, Field(gt=0, le=1)]
+    down_bits: Annotated[int, Field(ge=2, le=32)] | None
 
     def plan(self) -> Plan:
         return Plan(**{name: getattr(self, name) for name in Planned.model_fields})
