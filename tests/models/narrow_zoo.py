@@ -162,6 +162,7 @@ OTHERS = {
     "squeezing": zoo.BATCHABLE["squeezing"],
     "tied": (zoo.TiedText, zoo.TOKENS),
     "changes-its-input": (lambda: nn.Sequential(zoo.Apply(lambda x: x.mul_(2)), zoo.around(nn.ReLU())), zoo.VECTOR),
+    "standardising": (lambda: between(lambda _, x: x / x.std(1, keepdim=True)), zoo.VECTOR),
     "noisy": (lambda: between(lambda _, x: x + torch.randn_like(x)), zoo.VECTOR),
     "auxiliary-head": (
         lambda: Net(_with_auxiliary_head, first=nn.Linear(6, 8), head=nn.Linear(8, 3), auxiliary=nn.Linear(8, 3)),

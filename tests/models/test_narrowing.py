@@ -73,7 +73,7 @@ def test_the_narrowest_copy_trains_and_the_module_is_left_alone(name):
     outputs = trees.tensors(narrow(inputs.clone()))
     assert [own.shape for own in outputs] == [own.shape for own in trees.tensors(whole(inputs))]
     sum(own.sum() for own in outputs).backward()
-    assert all(own.grad is not None for own in narrow.parameters())
+    assert all(own.grad.isfinite().all() for own in narrow.parameters())
 
 
 def stack(a, b, c):

@@ -22,10 +22,10 @@ class Grouping:
                 raise CannotNarrow(obstacle.reason)
         hidden = roots_in(trace.written) & roots_in(trace.read)
         hidden -= roots_in(axis for obstacle in trace.obstacles for axis in obstacle.axes)
-        squeezed = roots_in(trace.squeezed)
+        plural = roots_in(trace.plural)
         norms = [(norm, roots_in([norm.axis])) for norm in trace.group_norms]
         self._groups = {
-            root: _group(root, [norm for norm, roots in norms if root in roots], root in squeezed) for root in hidden
+            root: _group(root, [norm for norm, roots in norms if root in roots], root in plural) for root in hidden
         }
 
     def dims(self, axes: Iterable[Axis]) -> tuple[Dim, ...]:
@@ -67,12 +67,12 @@ def _block_size(root: Axis, norm: Normalised) -> int | None:
     return math.lcm(*(each // math.gcd(each, repeats) for part, repeats in parts if part is root))
 
 
-def _group(root: Axis, norms: Sequence[Normalised], is_squeezed: bool) -> Group:
+def _group(root: Axis, norms: Sequence[Normalised], is_plural: bool) -> Group:
     """GroupNorm loses whole groups, or else the same channels of each, whichever allows more widths.
 
     Either way, channels that are normalised together in a narrow copy are so in the whole module too.
     """
-    ways, fewest = [], 1 + is_squeezed
+    ways, fewest = [], 1 + is_plural
     counts, sizes = [_sections(root, norm) for norm in norms], [_block_size(root, norm) for norm in norms]
     if all(counts):
         sections = math.lcm(*filter(None, counts))

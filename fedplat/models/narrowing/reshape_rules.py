@@ -61,7 +61,7 @@ def _reshape(trace: Trace, call: Operation) -> list[list[Axis]] | None:
 
 def _squeeze(trace: Trace, call: Operation) -> list[list[Axis]] | None:
     axes, dims = trace.axes(call.inputs[0]), call.argument(1, "dim")
-    trace.squeezed += axes if dims is None or not axes else [axes[dim] for dim in trees.leaves(dims)]
+    trace.plural += axes if dims is None or not axes else [axes[dim] for dim in trees.leaves(dims)]
     return _reshape(trace, call)
 
 

@@ -84,7 +84,10 @@ def _reduce(trace: Trace, call: Operation) -> list[list[Axis]] | None:
         return pointwise(trace, call)
     before, dims = trace.axes(call.inputs[0]), call.argument(1 + ("norm" in call.name), "dim", "axis")
     is_of_all = dims is None or isinstance(dims, bool) or dims in ((), [])
-    return _without(before, range(len(before)) if is_of_all else list(trees.leaves(dims)), call)
+    dims = range(len(before)) if is_of_all else list(trees.leaves(dims))
+    if call.name.startswith(("std", "var")):
+        trace.plural += [before[dim] for dim in dims]
+    return _without(before, dims, call)
 
 
 def _along(trace: Trace, call: Operation, dims: Sequence[int], why: str) -> list[list[Axis]]:

@@ -45,8 +45,8 @@ class Trace(Watcher):
         self.written: list[Axis] = []
         self.read: list[Axis] = []
         self.returned: list[Axis] = []
-        #: The channels that must not shrink to one, since squeeze() would then drop their dimension.
-        self.squeezed: list[Axis] = []
+        #: The channels that must not shrink to one, since squeeze() would drop them or their variance is taken.
+        self.plural: list[Axis] = []
         #: Each weight's input channels, by its name.
         self.fan_in: dict[str, Axis] = {}
         #: The channels of each normalisation layer, which may have no tensor to show them.
