@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.simulation.fleet import Availability
+from fedplat.simulation.tie import Ties
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -28,17 +29,25 @@ class OnlineTimes(Protocol):
 
 
 class Daily:
-    """Each client is online for the same hours of every day."""
+    """Each client is online for the same hours of every day, or never."""
 
-    def __init__(self, settings: Availability, seed: int) -> None:
-        self._settings, self._seed = settings, seed
+    def __init__(self, settings: Availability, seed: int, ties: Ties) -> None:
+        self._settings, self._seed, self._ties = settings, seed, ties
 
     def window(self, clients: Ints, now_s: float) -> tuple[Floats, Floats]:
         own, hour_s = self._settings, self._settings.day_s / 24
-        middles = own.peak_hour + own.spread_hours * seeding.normal(self._seed, "online", 0, clients)[0]
+        ties, draws = self._ties, seeding.normal(self._seed, "online", 0, clients)[0]
+        middles = own.peak_hour + own.spread_hours * ties.normal(ties.availability, clients, draws)
         first_close = (middles + own.hours / 2 - own.start_hour) * hour_s
         closes = first_close + (np.floor((now_s + _LEAST_S - first_close) / own.day_s) + 1) * own.day_s
-        return closes - own.hours * hour_s, closes
+        opens = closes - own.hours * hour_s
+        if own.never:
+            is_away = (
+                ties.uniform(ties.availability, clients, seeding.uniform(self._seed, "never", 0, clients))
+                > 1 - own.never
+            )
+            return np.where(is_away, np.inf, opens), np.where(is_away | (own.hours == 24), np.inf, closes)
+        return opens, closes
 
 
 class Trace:
@@ -103,7 +112,7 @@ def _read(path: Path) -> tuple[Ints, Floats, Floats]:
     return devices.ranks(), starts, ends
 
 
-def online_times_of(settings: Availability, seed: int) -> OnlineTimes | None:
+def online_times_of(settings: Availability, seed: int, ties: Ties) -> OnlineTimes | None:
     if settings.trace is not None:
         return Trace(Path(settings.trace), settings.period_s)
-    return Daily(settings, seed) if settings.hours < 24 else None
+    return Daily(settings, seed, ties) if settings.varies else None

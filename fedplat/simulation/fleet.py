@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from fedplat.clients.devices import Device
 from fedplat.core.errors import suggest
 from fedplat.core.settings import FILE_FORMAT, Format, InputPath, NoEffect, Settings, bad_key
+from fedplat.simulation.tie import Tie
 
 #: Keys of a device that, set directly in [fleet], apply to every class of device in it.
 FLEET_WIDE = tuple(key for key in Device.model_fields if key not in ("format", "description", "source"))
@@ -46,6 +47,7 @@ class Availability(Settings):
     spread_hours: float = Field(3.0, ge=0, le=1000, description="the deviation of that middle among clients")
     start_hour: float = Field(0.0, ge=0, le=24, description="the time of day at which the run begins")
     day_s: float = Field(86_400.0, ge=1, le=1e9, description="the length of a day on the clock")
+    never: float = Field(0.0, ge=0, lt=1, description="share of the clients that are never online")
     trace: InputPath[str | None] = Field(None, description="a table with the columns client, start_s and end_s")
     period_s: float | None = Field(
         None, gt=0, le=1e9, description="the trace repeats after this; none: at its last end"
@@ -53,12 +55,14 @@ class Availability(Settings):
 
     @property
     def varies(self) -> bool:
-        return self.trace is not None or self.hours < 24
+        return self.trace is not None or self.hours < 24 or self.never > 0
 
     @model_validator(mode="after")
     def _one_source(self) -> Availability:
-        if self.trace is not None and self.hours < 24:
-            raise bad_key("hours", "the trace says when clients are online. Give one or the other.")
+        if self.trace is not None and (self.hours < 24 or self.never):
+            raise bad_key(
+                "never" if self.never else "hours", "the trace says when clients are online. Give one or the other."
+            )
         return self
 
 
@@ -78,6 +82,7 @@ class Fleet(Settings):
     joins: list[Change] = Field([], description="clients that are away until a round")
     leaves: list[Change] = Field([], description="clients that are gone from a round on")
     availability: Availability = Availability()
+    tie: Tie = Tie()
 
     @property
     def changes(self) -> dict[str, Change]:
@@ -97,6 +102,17 @@ class Fleet(Settings):
     @classmethod
     def _unknown_key(cls, key: str) -> str:
         return f"unknown key. {suggest(key, [*cls.model_fields, *FLEET_WIDE])}"
+
+    @model_validator(mode="after")
+    def _check_ties(self) -> Fleet:
+        """A tie with nothing to act on would seem to make a fleet harder, and leave it as it is."""
+        if self.tie.speed and len(self.devices) == 1 and not self.devices[0].speed_spread:
+            raise bad_key("tie.speed", "all devices are equally fast. Set fleet.speed_spread, or list several.")
+        if self.tie.link and not any(device.link_spread for device in self.devices):
+            raise bad_key("tie.link", "it acts on the spread of links within a class. Set fleet.link_spread.")
+        if self.tie.availability and (self.availability.trace or not self.availability.varies):
+            raise bad_key("tie.availability", "it acts on fleet.availability's hours and never. Set one of those.")
+        return self
 
     @model_validator(mode="after")
     def _check_names(self) -> Fleet:

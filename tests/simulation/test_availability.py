@@ -14,13 +14,16 @@ from fedplat.api.line_fit import fit
 from fedplat.config.load import Layer, resolve
 from fedplat.simulation.availability import Daily, OnlineClients, Trace
 from fedplat.simulation.fleet import Availability
+from fedplat.simulation.tie import Tie, Ties
 from tests.helpers import assert_same_run, whole_and_resumed
 
 PLAIN = {"engine.kind": "sequential", "clients_per_round": 12}
 
+UNTIED = Ties(Tie(), None)
+
 
 def test_a_day_worked_by_hand():
-    daily = Daily(Availability(hours=6, peak_hour=1, spread_hours=0, start_hour=12, day_s=24), 0)
+    daily = Daily(Availability(hours=6, peak_hour=1, spread_hours=0, start_hour=12, day_s=24), 0, UNTIED)
     assert [np.ravel(daily.window(np.array([5]), now)).tolist() for now in (0, 15, 16)] == [
         [10, 16],
         [10, 16],
@@ -43,7 +46,7 @@ def test_a_trace_is_its_rows_repeated(rows, now):
 @given(st.lists(st.sampled_from([0, 1e-9, 0.3, 1, 2.5, 24, 100]), max_size=30), st.booleans())
 def test_the_roll_is_what_asking_everyone_gives(waits, is_traced):
     Path("t.csv").write_text("client,start_s,end_s\na,0,1\na,2.5,7\nb,0,0\nc,0,7\nd,6,7\n")
-    times = Trace(Path("t.csv"), None) if is_traced else Daily(Availability(hours=6, day_s=24), 0)
+    times = Trace(Path("t.csv"), None) if is_traced else Daily(Availability(hours=6, day_s=24), 0, UNTIED)
     roll = OnlineClients(times, clients := np.arange(3, 90, 5))
     for now in np.cumsum(waits):
         assert roll.online(now).tolist() == clients[times.window(clients, now)[0] <= now + 1e-7].tolist()
