@@ -27,6 +27,7 @@ class Device(Settings):
     step_ms: float = Field(30.0, ge=1e-6, le=1e9, description="fixed cost of a step")
     sample_ms: float = Field(0.0, ge=0, le=1e9, description="cost of each sample, whatever the model")
     gflops: float | None = Field(None, ge=1e-6, description="sustained training rate; none: the model costs nothing")
+    codec_ns: float = Field(0.0, ge=0, le=1e9, description="time to encode or decode, for each value of the model")
     memory_mb: float | None = Field(None, gt=0, le=1e12, description="memory for training; none: no limit")
     threads: FreeOnResume[int | None] = Field(
         None, ge=1, le=1024, description="CPU threads of a client that emulates it"
@@ -83,6 +84,10 @@ class Conditions(NamedTuple):
     drops_at: float | None
     #: The part of a sample's time that is its FLOPs.
     flops_s: float = 0.0
+    #: The time to encode an update, and to decode a model, for each of its values; and how many it has.
+    encode_value_s: float = 0.0
+    decode_value_s: float = 0.0
+    values: int = 0
 
     def with_flops(self, share: float) -> Conditions:
         """For a task whose samples have this share of the FLOPs."""
@@ -94,13 +99,22 @@ class Conditions(NamedTuple):
     def upload_s(self, size: int) -> float:
         return self.latency_s + size * self.up_byte_s
 
+    def receive_s(self, task: Task) -> float:
+        """A task's download, with its decoding. Many steps of the model cost by their length."""
+        coded = 0 if task.catch_up is None else max(self.values, task.down_bytes)
+        return self.download_s(task.down_bytes) + coded * self.decode_value_s
+
+    def send_s(self, task: Task, size: int) -> float:
+        """An upload, with its encoding."""
+        return self.upload_s(size) + (0.0 if task.exchange or task.is_lossless else self.encode_value_s * self.values)
+
     def play(self, task: Task, samples: int, max_batch: int, up_bytes: int, overhead_s: float = 0.0) -> Timing:
         """The task's course on this device. Each transfer bears half of the protocol's overhead."""
         plan, cost = task.plan, self.cost
         batch, steps = plan.fitted(samples, max_batch)
-        download_s = self.download_s(task.down_bytes) + overhead_s / 2
+        download_s = self.receive_s(task) + overhead_s / 2
         probe_s = cost.step_s(plan.probe_batch) if plan.probe_batch else 0.0
         if (left_s := plan.training_s(download_s, probe_s)) < math.inf:
             steps = cost.steps_within(cost.without_heat(left_s), samples, batch, steps)
         compute_s = cost.with_heat(cost.train_s(samples, batch, steps))
-        return Timing(batch, steps, download_s, probe_s, compute_s, self.upload_s(up_bytes) + overhead_s / 2)
+        return Timing(batch, steps, download_s, probe_s, compute_s, self.send_s(task, up_bytes) + overhead_s / 2)

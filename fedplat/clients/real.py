@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch import Tensor
@@ -45,6 +45,8 @@ class Emulation:
     max_batch: int
     #: How long a dropout stays unnoticed.
     detect_s: float
+    #: Of the widest model that fits in its memory.
+    width: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class RealClient:
     emulation: Emulation | None = None
     #: Stores the client's own model for the site's operator, given the global one and the tensors that differ.
     keep_model: Callable[[Weights, Mapping[str, Tensor]], None] = lambda model, own: None
+    #: The same client with each narrow model, by its width, from the widest down.
+    narrower: Mapping[float, RealClient] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         local = self.local
@@ -88,18 +92,43 @@ class RealClient:
         learnt: int = self.file.values.get("max_batch", UNLIMITED_BATCH)
         return min(learnt, self.emulation.max_batch) if self.emulation else learnt
 
+    @property
+    def width(self) -> float:
+        """Of the widest model that it can train."""
+        learnt: float = self.file.values.get("width", 1.0) if self.narrower else 1.0
+        return min(learnt, self.emulation.width) if self.emulation else learnt
+
+    def at_width(self, width: float) -> RealClient:
+        if width > self.width or not (width == 1 or width in self.narrower):
+            raise MessageError(f"it was sent a model of width {width:g}, which it does not train")
+        return self.narrower.get(width, self)
+
     def label_counts(self, round: int) -> list[float] | None:
         return self.reporter.label_counts([self.number], round)[0] if self.reporter.reports_labels else None
 
     def warm_up(self) -> None:
-        """Take a step, since a process's first is far slower than the rest and would spoil the speed estimate."""
-        if self.samples:
-            self._engine.train_one(Work(0, self.number, self.samples, min(2, self.samples), 1, 0.0), self.first)
+        """Take a step, since a process's first is far slower than the rest and would spoil the speed estimate.
+
+        It takes one with each model that it can train, and so finds the widest that fits in its memory.
+        """
+        clients, work = {1.0: self, **self.narrower}, Work(0, self.number, self.samples, min(2, self.samples), 1, 0.0)
+        self.file.values.pop("width", None)
+        for width, own in clients.items() if self.samples else ():
+            try:
+                if width <= self.width:
+                    own._engine.train_one(work, own.first)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or width == min(clients):
+                    raise
+                self.file.values["width"] = max(other for other in clients if other < width)
+                events.warning("The model of width %g does not fit in memory, so it trains a narrower one.", width)
 
     def receive(self, payload: bytes, version: int) -> Weights:
         copy = self.store.model_copy()
-        model = downlink.receive(self.down_codec, payload, version, copy, self.first, self.local.seed)
-        if not self.down_codec.is_plain:
+        model = downlink.receive(
+            self.down_codec, payload, version, copy, self.first, self.local.layout.shapes, self.local.seed
+        )
+        if self.down_codec.sends_steps:
             self.store.keep_model_copy(model)
         return model
 
@@ -197,14 +226,14 @@ class RealClient:
 
     def _download(self, task: Task, began_s: float, withdrawn: threading.Event) -> float:
         if self.emulation:
-            wait_until(time.monotonic() + self.emulation.conditions(task.stream).download_s(task.down_bytes), withdrawn)
+            wait_until(time.monotonic() + self.emulation.conditions(task.stream).receive_s(task), withdrawn)
         return time.monotonic() - began_s
 
     def _upload(self, task: Task, upload: Upload, withdrawn: threading.Event) -> None:
         if self.store.has_state:
             self.file.save()
         if self.emulation:
-            upload_s = self.emulation.conditions(task.stream).upload_s(len(upload.payload))
+            upload_s = self.emulation.conditions(task.stream).send_s(task, len(upload.payload))
             wait_until(time.monotonic() + upload_s, withdrawn)
 
 

@@ -81,6 +81,8 @@ class Codec(StrategyPart):
     asks_again: ClassVar[bool] = False
     #: Whether it sends every value as it is, so that nothing need be encoded to know the length.
     is_plain: ClassVar[bool] = False
+    #: As the downlink: whether it compresses the model's steps, for clients that keep an earlier version.
+    sends_steps: ClassVar[bool] = True
 
     @abstractmethod
     def encode(self, update: Floats, context: CodecContext) -> bytes:
@@ -144,6 +146,10 @@ class Codec(StrategyPart):
 
     def decoder(self, cohort: Cohort) -> Decoder:
         return Decoder(self, cohort)
+
+    def for_dry_run(self) -> Codec:
+        """Without whatever follows from the model's steps, of which a dry run has none."""
+        return self
 
     def k(self, size: int) -> int | None:
         """How many entries it aims to send; None if it sends all."""

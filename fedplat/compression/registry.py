@@ -7,6 +7,7 @@ from fedplat.compression.deft import Deft
 from fedplat.compression.micro import ExDyna, Micro
 from fedplat.compression.nested import NestedDithered
 from fedplat.compression.quantised import Bf16, Dithered, Fp16, Qsgd, Sign
+from fedplat.compression.rounded import Rounded
 from fedplat.compression.sparsifiers import Changes, RandK, Sage, TopK
 from fedplat.compression.wire_codec import Dense
 from fedplat.core.settings import Slot
@@ -29,4 +30,4 @@ CODECS: Slot[Codec] = Slot(
     ExDyna,
     base=Codec,
 )
-DOWNLINKS: Slot[Codec] = Slot("strategy.downlink", Dense, Changes, TopK, Qsgd, Sign, Dithered, base=Codec)
+DOWNLINKS: Slot[Codec] = Slot("strategy.downlink", Dense, Rounded, Changes, TopK, Qsgd, Sign, Dithered, base=Codec)

@@ -19,12 +19,14 @@ _MOST_NUMBERS = 2**20
 
 
 class Indexing(IntEnum):
-    """The upper half of a message's second byte. The last four are whole kinds of message."""
+    """The upper half of a message's second byte. The last five are whole kinds of message."""
 
     ALL = 0
     PLAIN = 1
     GAPS = 2
     SEEDED = 3
+    #: A whole model with its weights rounded.
+    ROUNDED = 11
     #: What follows is in the format of a user's own codec.
     OWN = 12
     BRIEF = 13

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -29,7 +30,7 @@ class Packing:
     @property
     def value_bits(self) -> float:
         scale = 32 / self.bucket if self.form >= Form.SIGN else 0
-        return scale + _VALUE_BITS.get(self.form, (2 * self.levels).bit_length())
+        return scale + _VALUE_BITS.get(self.form, math.log2(2 * self.levels + 1))
 
     def pack(self, update: Floats, indices: Ints | None, place: Place, *, seeded: bool = False) -> Encoded:
         coded = quantise(update if indices is None else update[indices], self.form, self.levels, self.bucket, place)
@@ -71,6 +72,7 @@ class Dense(WireCodec):
     feedback: ClassVar[bool] = False  # type: ignore[misc]
     decay: ClassVar[float] = 0.0  # type: ignore[misc]
     is_plain: ClassVar[bool] = True
+    sends_steps: ClassVar[bool] = False
 
     @property
     def packing(self) -> Packing:

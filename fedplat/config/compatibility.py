@@ -32,7 +32,7 @@ _REPLACED = {
 
 def check(experiment: Experiment, place: Callable[[str], str]) -> None:
     """For any run. `place` says where a key was set."""
-    checks = (_of_phases, _among_parts, _with_own_models, _with_settings)
+    checks = (_of_phases, _among_parts, _with_own_models, _with_required_narrowing, _with_settings)
     for key, problem in (clash for clashes in checks for clash in clashes(experiment)):
         raise InputError(located(place(key), key, problem))
 
@@ -73,9 +73,11 @@ def check_edge(experiment: Experiment) -> None:
 
 
 def check_steady(experiment: Experiment, who: str) -> None:
-    """Refuse clients that come and go, where the simulator does not choose the cohorts."""
+    """Refuse clients that come and go or are tied to their data, where the simulator does not choose the cohorts."""
     if not experiment.fleet.is_steady:
         raise InputError(f"fleet: its clients come and go, which {who} cannot follow. Use `fedplat simulate`.")
+    if experiment.fleet.tie.is_on:
+        raise InputError(f"fleet.tie: it needs every client's labels, which {who} lacks. Use `fedplat simulate`.")
 
 
 def check_flower_app(experiment: Experiment) -> None:
@@ -89,10 +91,10 @@ def check_flower_app(experiment: Experiment) -> None:
 def _parts(
     experiment: Experiment, has_trait: Callable[[StrategyPart], bool], downlink: bool = False
 ) -> Iterable[tuple[str, StrategyPart]]:
-    """The parts with a trait. A codec's traits are of the uplink, so `downlink` says if a compressed one has it."""
+    """The parts with a trait. A codec's traits are of the uplink, so `downlink` says if one with steps has it."""
     strategy = experiment.strategy
     for name, part in strategy.parts.items():
-        if (downlink and not strategy.downlink.is_plain) if name == "downlink" else has_trait(part):
+        if (downlink and strategy.downlink.sends_steps) if name == "downlink" else has_trait(part):
             yield f"strategy.{name}", part
 
 
@@ -147,9 +149,16 @@ def _with_own_models(experiment: Experiment) -> Clashes:
 
 
 def _among_parts(experiment: Experiment) -> Clashes:
-    schedule, clustering = experiment.strategy.schedule, experiment.strategy.clustering
+    strategy = experiment.strategy.for_run(experiment.rounds)
+    schedule, clustering = strategy.schedule, strategy.clustering
+    if strategy.selector.gives_weights:
+        for key, part in _parts(experiment, lambda part: part.weighs_clients):
+            yield (
+                key,
+                f"{part.kind} weighs clients in its own way, and would lose the weights of {strategy.selector.kind}.",
+            )
     if schedule.is_asynchronous:
-        why = f"and the schedule {schedule.kind!r} sends tasks one at a time. Choose another, or use a barrier."
+        why = f"and under the schedule {schedule.kind!r} tasks outlast their round. Choose another, or use a barrier."
         for key, part in _parts(experiment, lambda part: part.needs_cohort):
             yield key, f"{part.kind} needs a cohort that trains together, {why}"
     if clustering.has_own_models:
@@ -164,6 +173,24 @@ def _among_parts(experiment: Experiment) -> Clashes:
             yield "strategy.objective", f"{algorithm.kind} has extras that one server must merge, {why}"
         if algorithm.defines("correct"):
             yield "strategy.objective", f"{algorithm.kind} corrects the step of one server, {why}"
+
+
+def with_narrow_models(experiment: Experiment) -> Clashes:
+    """What keeps a run from having narrow models."""
+    strategy, (key, layers) = experiment.strategy, experiment.local_layers
+    why = "and under the transform narrow some clients train only a part of it."
+    for name, part in _parts(experiment, lambda part: part.needs_whole_model):
+        yield name, f"{part.kind} needs updates of the whole model, {why}"
+    if (clustering := strategy.clustering).has_own_models or clustering.has_edges:
+        yield "strategy.clustering", f"{clustering.kind} needs updates of the whole model, {why}"
+    if experiment.is_personal:
+        cause = (key, "a local layer") if layers else ("strategy.objective", strategy.objective.kind)
+        yield cause[0], f"{cause[1]} keeps a client's own values for the whole model, {why}"
+
+
+def _with_required_narrowing(experiment: Experiment) -> Clashes:
+    if (narrowing := experiment.strategy_at_work.transform.narrowing) and narrowing.required:
+        yield from with_narrow_models(experiment)
 
 
 def _with_settings(experiment: Experiment) -> Clashes:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,12 @@ class Traffic:
     is_adjustable: bool = False
     #: The part of an upload that no codec shortens.
     buffer_bytes: int = 0
+    #: Where the downlink rounds the model: a download's length, for each of the `down_bits` that a plan may have.
+    rounded_bytes: Mapping[int, int] = field(default_factory=dict)
+    #: The same for each narrow model, by its width, from the widest down.
+    narrower: Mapping[float, Traffic] = field(default_factory=dict)
+    #: A narrow model's FLOPs, over the whole one's.
+    flops_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Context:
     seed: int
     #: The experiment's [train] settings.
     train: Training
-    #: Gives `samples(clients)`, `max_batch(clients)` and `device_names(clients)`, each as a list.
+    #: Gives `samples(clients)`, `max_batch(clients)`, `widths(clients)` and `device_names(clients)`, each as a list.
     population: Population
     state: dict[str, Any]
     #: The longest that the schedule lets an exchange last.
@@ -54,6 +60,10 @@ class Context:
     turn: int = 0
     #: How many rounds it takes for each client to be selected once, on average. It is 1 if all train in every round.
     rounds_per_pass: float = math.inf
+    #: Whether the schedule lets a task outlast its round.
+    may_span: bool = False
+    #: For the optimiser: how many steps the model has taken since the updates' tasks were sent, on average.
+    staleness: float = 0.0
 
     @property
     def lr(self) -> float:

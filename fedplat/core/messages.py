@@ -67,7 +67,7 @@ class Task:
     down_bytes: int
     #: What a stage of the update pipeline tells this client, or asks of it.
     brief: bytes = field(default=b"", repr=False)
-    #: What is sent in place of the whole model, to a client that has an earlier version.
+    #: What is sent in place of the dense model: the steps since a version that the client has, or a rounded model.
     catch_up: bytes | None = field(default=None, repr=False)
     #: When it was sent, on the run's clock.
     sent_s: float = 0.0
@@ -80,13 +80,19 @@ class Task:
     #: 0 asks for training. A later exchange asks the pipeline's `stage` for another message about the same update.
     exchange: int = 0
     stage: str = ""
+    #: What the selector has its update count for in place of its samples. It stays on the server.
+    weight: float | None = None
+    #: An answer by this time is sure to come within the task's own round, so a resume would not send it again.
+    in_round_until_s: float = math.inf
 
     @property
     def stream(self) -> int:
         return stream_of(self.round, self.inner)
 
     def work(self, samples: int, batch_size: int, steps: int) -> Work:
-        return Work(self.round, self.client, samples, batch_size, steps, self.plan.lr, self.inner, self.plan.width)
+        return Work(
+            self.round, self.client, samples, batch_size, steps, self.plan.lr, self.inner, self.plan.width, self.weight
+        )
 
     def follow_up(self, exchange: int, stage: str, request: bytes, now_s: float) -> Task:
         return replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import ClassVar, Self
 
 from fedplat.core.settings import Part
@@ -18,6 +19,10 @@ class StrategyPart(Part):
     needs_one_model: ClassVar[bool] = False
     #: It does not work if edges stand between the server and the clients.
     needs_one_server: ClassVar[bool] = False
+    #: It does not work if some clients train a narrow model.
+    needs_whole_model: ClassVar[bool] = False
+    #: It weighs clients in its own way, whatever weights a selector gives them.
+    weighs_clients: ClassVar[bool] = False
     #: Its effect on the clock depends on what training gives, so a dry run cannot have it.
     needs_training: ClassVar[bool] = False
     #: Clients must train by SGD.
@@ -37,4 +42,8 @@ class StrategyPart(Part):
 
     def for_run(self, rounds: int) -> Self:
         """With the settings filled in that follow from a run's length, so that extending the run keeps them."""
+        return self
+
+    def beside(self, parts: Iterable[StrategyPart]) -> Self:
+        """With the settings filled in that follow from the traits of the strategy's other parts."""
         return self

@@ -22,7 +22,10 @@ class Population(Protocol):
         """How many training samples each client holds."""
 
     def max_batch(self, clients: Sequence[int]) -> list[int]:
-        """The largest batch that fits in each client's memory."""
+        """The largest batch that fits in each client's memory, with the widest model that does."""
+
+    def widths(self, clients: Sequence[int]) -> list[float]:
+        """The width of the widest model that each client can train. It is 1 unless the model is narrowed."""
 
     def device_names(self, clients: Sequence[int]) -> list[str]:
         """Each client's class of device, as a label for the records."""
@@ -45,7 +48,7 @@ class Transport(Protocol):
         """The clients that could take a task now, in ascending order."""
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
-        """Send tasks that start from `weights`."""
+        """Send tasks that start from `weights`. All of them have the width of that model."""
 
     def next_event(self, until_s: float) -> Event | None:
         """Wait for the next reply or failure. Return None if `until_s` comes first."""

@@ -144,6 +144,13 @@ class Work:
     inner: int = 0
     #: The share of each hidden layer's channels that it trained.
     width: float = 1.0
+    #: What the selector has it count for in place of its samples.
+    weight: float | None = None
+
+    @property
+    def counts_for(self) -> float:
+        """Its weight in a mean by samples."""
+        return self.samples if self.weight is None else self.weight
 
     @property
     def stream(self) -> int:

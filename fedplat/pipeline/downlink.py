@@ -1,7 +1,8 @@
-"""Compresses the steps of the global model, so that a client with an earlier version needs only those that it missed.
+"""The model's way to the clients. A downlink either rounds the whole model, or compresses its steps.
 
-The global model takes each step as clients decode it, so every copy is the same, bit for bit. With feedback, the
-server keeps what a step left out and adds it to the next.
+With steps, a client that has an earlier version needs only those that it missed. The global model takes each step
+as clients decode it, so every copy is the same, bit for bit. With feedback, the server keeps what a step left out and
+adds it to the next.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedplat.compression import bits, dense, wire
+from fedplat.compression import bits, dense, rounded, wire
 from fedplat.compression.base import Codec, CodecContext
 from fedplat.compression.quantisers import Place
+from fedplat.compression.rounded import Rounded, Shapes
 from fedplat.compression.wire import Indexing
 from fedplat.compression.wire_codec import Dense
 from fedplat.core.errors import MessageError
@@ -78,15 +80,22 @@ class Downlink:
 
     def note_received(self, versions: Mapping[int, int]) -> None:
         """A reply shows that a client has its task's version. One that did not reply is sent its steps again."""
-        if not self._codec.is_plain:
+        if self._codec.sends_steps:
             held, oldest = self._state.setdefault("held", {}), self._weights.version - len(self._state.get("steps", ()))
             held.update({client: version for client, version in versions.items() if version >= oldest})
 
-    def publish(self, vector: Tensor) -> Tensor:
-        """The next version of the model, as near to `vector` as the codec takes it."""
-        if self._codec.is_plain:
+    def precisions(self) -> list[int]:
+        """The `down_bits` that a plan may have, in ascending order. There are none unless the model is rounded."""
+        return self._codec.precisions(self._state.get("step")) if isinstance(self._codec, Rounded) else []
+
+    def publish(self, vector: Tensor, before: Tensor) -> Tensor:
+        """The version of the model that follows `before`, as near to `vector` as the codec takes it."""
+        state, version = self._state, self._weights.version + 1
+        if isinstance(self._codec, Rounded) and (length := float(before.norm())):
+            step = float((vector - before).norm()) / length
+            state["step"] = (state.get("step", step) + step) / 2
+        if not self._codec.sends_steps:
             return vector
-        state, before, version = self._state, self._weights.vector, self._weights.version + 1
         feedback = ErrorFeedback(self._codec, [len(vector)])
         draft = feedback.compress((vector - before).cpu().numpy(), state.get("kept", {}), _place(self._seed, version))
         if draft.pending is None:
@@ -105,11 +114,16 @@ class Stale(MessageError):
     """The client's copy of the model is not one that the steps start from, so it needs the whole model."""
 
 
-def receive(codec: Codec, payload: bytes, version: int, copy: Weights | None, like: Weights, seed: int) -> Weights:
+def receive(
+    codec: Codec, payload: bytes, version: int, copy: Weights | None, like: Weights, shapes: Shapes, seed: int
+) -> Weights:
     """A client's side: the model of `version`, from a whole one or from its `copy` and the steps since."""
     message, buffers = dense.split(payload, like)
     reader = bits.Reader(message)
-    if wire.read_start(reader)[0] is not Indexing.CATCH_UP:
+    if (kind := wire.read_start(reader)[0]) is Indexing.ROUNDED:
+        vector = torch.from_numpy(rounded.read_model(reader, shapes, seed)).to(like.vector.device)
+        return Weights(vector, dense.read_buffers(buffers, like), version)
+    if kind is not Indexing.CATCH_UP:
         whole = dense.decode(payload, like)
         return Weights(whole.vector, whole.buffers, version)
     since, count = reader.varint(), reader.varint()

@@ -21,8 +21,11 @@ FIRST = "0.1.0"
 #: place and kind, where "" is any kind.
 _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("planner", "amble"): {"min_work": 0.0, "max_work": "none"},
-    ("optimizer", "adam"): {"paced": False},
-    ("optimizer", "yogi"): {"paced": False},
+    ("optimizer", "adam"): {"paced": False, "damping": 0.0},
+    ("optimizer", "yogi"): {"paced": False, "damping": 0.0},
+    ("fleet", ""): {"tie": {"speed": 0.0, "link": 0.0, "availability": 0.0}},
+    ("availability", ""): {"never": 0.0},
+    ("devices", ""): {"codec_ns": 0.0},
     ("data", "table"): {"categories": {}, "not_identifiers": []},
     ("data", "text"): {"header": True, "unlabelled": "refuse"}
     | dict.fromkeys(("encoding", "label", "classes", "columns", "missing", "decimal", "separator", "sheet"), "none"),
@@ -39,6 +42,12 @@ _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".md", ".json")
 
 def as_first_released(name: str, table: Any) -> Any:
     """A table of settings without the later ones that leave it as it was. A suite's runs so keep their names."""
+    if name == "devices":
+        return [_without_added(name, device) for device in table]
+    return _without_added(name, table)
+
+
+def _without_added(name: str, table: Any) -> Any:
     kinds = ("", table.get("kind", "")) if isinstance(table, dict) else ()
     added = {key: value for kind in kinds for key, value in _ADDED.get((name, kind), {}).items()}
     return {key: value for key, value in table.items() if key not in added or value != added[key]} if added else table
@@ -65,6 +74,9 @@ def resumed(layers: Sequence[Layer], folder: Path) -> Experiment:
     if isinstance(experiment.data, FromPython) and "lazy" not in experiment.data.model_fields_set:
         # Before this setting, a data set was read once.
         experiment = resolve(layers := [*layers, Layer.of({"data.lazy": stored["data"].get("lazy", False)})])
+    if not any("codec_ns" in device for device in stored["fleet"]["devices"]):
+        # Before this setting, codecs took no time.
+        experiment = resolve(layers := [Layer.of({"fleet.codec_ns": 0.0}), *layers])
     if (release := first_release(folder)) == __version__:
         return experiment
     if stored["strategy"]["preset"] == (experiment.strategy.preset or "none"):

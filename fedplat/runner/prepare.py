@@ -38,8 +38,10 @@ from fedplat.reports.run import read_setup
 from fedplat.runner import privacy, task
 from fedplat.runner.batches import as_the_module_takes, augmentation_of
 from fedplat.runner.folder import DATA_HASH, identity_of
+from fedplat.runner.narrow import with_narrower
 from fedplat.runner.variants import Variant, variants_of
-from fedplat.simulation.population import SimulatedPopulation
+from fedplat.simulation.population import Load, SimulatedPopulation
+from fedplat.simulation.tie import label_scores
 
 log = logging.getLogger("fedplat")
 
@@ -47,7 +49,7 @@ log = logging.getLogger("fedplat")
 PassedModel = nn.Module | Callable[..., nn.Module]
 #: Loads the clients' data, given the seed.
 LoadData = Callable[[int, LoadOptions], FederatedData]
-_CLIENTS_SHOWN, _CLIENTS_NAMED, _CLASSES_COUNTED = 100, 100_000, 10_000
+_CLIENTS_SHOWN, _CLIENTS_NAMED, _CLIENTS_COUNTED, _CLASSES_COUNTED = 100, 100_000, 1000, 10_000
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,10 @@ class Prepared:
             "fitted": bool(self.local.layout.local or self.local.algorithm.adaptation()),
             "factorised": None,
             **others,
+            "narrow": [
+                {"width": width, "parameters": own.cost.trainable, "sample_flops": own.cost.sample_flops}
+                for width, own in self.variants[WHOLE].narrower.items()
+            ],
             "output_kind": self.local.evaluator.criterion.output_kind,
             "sample_flops": self.cost.sample_flops,
             "clients": len(sizes),
@@ -119,8 +125,14 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
     identity = identity_of(experiment) | {DATA_HASH: local.data.fingerprint(), "the model": structure(local.module)}
     if (trace := experiment.fleet.availability.trace) and Path(trace).is_file():
         identity["the availability trace"] = hashlib.sha256(Path(trace).read_bytes()).hexdigest()
-    variants = variants_of(Variant(local, model_cost), experiment.strategy_at_work.transform, examples)
-    return Prepared(experiment, variants, identity)
+    return Prepared(experiment, all_variants(experiment, local, model_cost, examples), identity)
+
+
+def all_variants(
+    experiment: Experiment, local: LocalTraining, cost: ModelCost, examples: Samples
+) -> dict[str, Variant]:
+    whole = with_narrower(Variant(local, cost), experiment, examples)
+    return variants_of(whole, experiment.strategy_at_work.transform, examples)
 
 
 def local_training(
@@ -210,7 +222,18 @@ def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], variant: Variant)
     # A device holds a personal model beside the one that it trains.
     copies = experiment.train.moments + any(phase.trains == "personal" for phase in local.phases)
     sharing = 0 if strategy.clustering.has_edges else strategy.schedule.cohort_size(experiment.wanted)
-    return SimulatedPopulation(experiment.fleet, sizes, variant.cost, copies, experiment.seed, sharing, local.effort)
+    load = Load(
+        narrower={width: narrow.cost for width, narrow in variant.narrower.items()},
+        effort=local.effort,
+        batch_size=experiment.train.batch_size,
+        encodes=not strategy.codec.is_plain,
+    )
+    scores = None
+    if experiment.fleet.tie.is_on:
+        pieces = np.array_split(np.arange(len(sizes)), len(sizes) // _CLIENTS_COUNTED + 1)
+        counts = np.concatenate([np.array(label_counts(local.data, piece.tolist()), float) for piece in pieces])
+        scores = label_scores(counts, experiment.seed)
+    return SimulatedPopulation(experiment.fleet, sizes, variant.cost, copies, experiment.seed, sharing, load, scores)
 
 
 def client_view(experiment: Experiment, data: FederatedData) -> FederatedData:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from fedplat.clients.algorithms.base import Plain
@@ -17,6 +18,7 @@ from fedplat.clients.runtime import ClientRuntime
 from fedplat.clients.state.spilling import SpillingStore
 from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
+from fedplat.core.messages import Task
 from fedplat.core.run_format import FEEDBACK, Mode
 from fedplat.core.weights import WHOLE
 from fedplat.data.views import View
@@ -49,13 +51,23 @@ class Simulator:
         choice = engine_for(start.prepared, earlier)
 
         def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
-            local, up_bytes = variant.local, experiment.strategy.codec.upload_bytes(variant.local.layout)
-            engine, pipeline = select.build(choice, local, variant.cost), pipeline_of(experiment, local, True)
-            runtime = ClientRuntime(local, engine, pipeline, store, _reporter(experiment, local))
-            return SimulatedClients(fleet_of(experiment, local.data.sizes, variant), runtime, lambda _: up_bytes)
+            @cache
+            def runtime(width: float) -> ClientRuntime:
+                own = variant.widths[width]
+                engine, pipeline = (
+                    select.build(choice, own.local, own.cost),
+                    pipeline_of(experiment, own.local, True, variant.windows),
+                )
+                return ClientRuntime(own.local, engine, pipeline, store, _reporter(experiment, own.local))
+
+            lengths, population = (
+                _upload_bytes(experiment, variant),
+                fleet_of(experiment, variant.local.data.sizes, variant),
+            )
+            return SimulatedClients(population, runtime(1.0), lambda task: lengths[task.plan.width], runtime)
 
         def server(local: LocalTraining, state: ServerState) -> Server:
-            return with_edges(server_of(experiment, local, transport), state, experiment.fleet.relay_s)
+            return with_edges(server_of(experiment, local, transport, start.variant), state, experiment.fleet.relay_s)
 
         def hand_over(state: ServerState) -> None:
             """The scored clients are together as they were when scored, so that each gets that very model."""
@@ -79,19 +91,30 @@ class DryRun:
         codec = experiment.strategy.codec
 
         def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
-            local, full = variant.local, codec.upload_bytes(variant.local.layout)
-            idle = replace(local.all_shared(), algorithm=Plain())
-            return SimulatedClients(
-                fleet_of(experiment, local.data.sizes, variant),
-                ClientRuntime(idle, IdleEngine(), Pipeline(), store, _reporter(experiment, local)),
-                lambda task: min(full, task.plan.budget_bytes or full) if codec.is_adjustable else full,
+            @cache
+            def runtime(width: float) -> ClientRuntime:
+                local = variant.widths[width].local
+                idle = replace(local.all_shared(), algorithm=Plain())
+                return ClientRuntime(idle, IdleEngine(), Pipeline(), store, _reporter(experiment, local))
+
+            def up_bytes(task: Task) -> int:
+                full = lengths[task.plan.width]
+                return min(full, task.plan.budget_bytes or full) if codec.is_adjustable else full
+
+            lengths, population = (
+                _upload_bytes(experiment, variant),
+                fleet_of(experiment, variant.local.data.sizes, variant),
             )
+            return SimulatedClients(population, runtime(1.0), up_bytes, runtime)
 
         def server(local: LocalTraining, state: ServerState) -> Server:
-            real = server_of(experiment, local, transport)
+            real = server_of(experiment, local, transport, start.variant)
             # These only touch updates, and others could cost time or fail on zeros.
             strategy = real.strategy.model_copy(update={"aggregator": Mean(), "optimizer": Sgd()})
-            return with_edges(replace(real, strategy=strategy, pipeline=Pipeline()), state, experiment.fleet.relay_s)
+            strategy = strategy.model_copy(update={"downlink": strategy.downlink.for_dry_run()})
+            narrower = {width: shape._replace(pipeline=Pipeline()) for width, shape in real.narrower.items()}
+            dry = replace(real, strategy=strategy, pipeline=Pipeline(), narrower=narrower)
+            return with_edges(dry, state, experiment.fleet.relay_s)
 
         transport = simulated_transport(start, experiment.fleet, clients_of)
         facts = _fleet_facts(start) | {"up_bytes_estimated": not codec.is_plain}
@@ -122,6 +145,10 @@ def engine_for(prepared: Prepared, earlier: Choice | None = None) -> Choice:
         if choice.engine != "batched":
             break
     return choice
+
+
+def _upload_bytes(experiment: Experiment, variant: Variant) -> dict[float, int]:
+    return {width: experiment.strategy.codec.upload_bytes(own.local.layout) for width, own in variant.widths.items()}
 
 
 def _reporter(experiment: Experiment, local: LocalTraining) -> Reporter:

@@ -21,6 +21,7 @@ from fedplat.clients.engines.settings import find_device
 from fedplat.clients.real import Emulation, RealClient
 from fedplat.clients.reporting import Reporter
 from fedplat.clients.state.site_file import StateFile
+from fedplat.compression.wire_codec import Dense
 from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.core import run_format
@@ -37,10 +38,10 @@ from fedplat.deployment.site import MissingPreprocessing, OpenJob, Site, SiteCon
 from fedplat.models.checks import check_fit
 from fedplat.runner.job import policy_of
 from fedplat.runner.own_models import write_site_model
-from fedplat.runner.prepare import fleet_of, local_training
+from fedplat.runner.prepare import all_variants, fleet_of, local_training
 from fedplat.runner.site_data import held
 from fedplat.runner.strategy import pipeline_of
-from fedplat.runner.variants import Variant, variants_of
+from fedplat.runner.variants import Variant
 
 if TYPE_CHECKING:
     from fedplat.data.tables.summaries import Summary
@@ -130,7 +131,7 @@ class ExperimentSite:
         signature = signature_of(local)
         identity = repr((signature.structure, signature.input_shape, str(self._device)))
         file = StateFile(self.config.state, hashlib.sha256(identity.encode()).hexdigest(), self._device)
-        variants = variants_of(Variant(local, cost), experiment.strategy.transform, examples)
+        variants = all_variants(experiment, local, cost, examples)
         return OpenJob({name: self._client(v, file) for name, v in variants.items()}, signature, own.partition)
 
     def _samples(self, known: Preprocessing) -> Samples:
@@ -145,18 +146,24 @@ class ExperimentSite:
         return samples
 
     def _client(self, variant: Variant, file: StateFile) -> RealClient:
-        local, strategy = variant.local, self._experiment.strategy
-        client = RealClient(
-            number=self.config.number,
-            local=local,
-            pipeline=pipeline_of(self._experiment, local),
-            reporter=self._reporter(local, file),
-            file=file,
-            down_codec=strategy.downlink,
-            up_bytes=strategy.codec.upload_bytes(local.layout),
-            emulation=self._emulation(variant),
-            keep_model=partial(self._keep_model, variant),
-        )
+        strategy, reporter = self._experiment.strategy, self._reporter(variant.local, file)
+        clients = {
+            width: RealClient(
+                number=self.config.number,
+                local=own.local,
+                pipeline=pipeline_of(self._experiment, own.local, windows=variant.windows),
+                reporter=reporter,
+                file=file,
+                # The model's steps are the whole one's.
+                down_codec=strategy.downlink if width == 1 else Dense(),
+                up_bytes=strategy.codec.upload_bytes(own.local.layout),
+                emulation=self._emulation(variant, width),
+                keep_model=partial(self._keep_model, variant),
+            )
+            for width, own in variant.widths.items()
+        }
+        client = clients.pop(1.0)
+        client.narrower = clients
         try:
             client.warm_up()
         except Exception as error:
@@ -177,7 +184,7 @@ class ExperimentSite:
             seed = secret + (zlib.crc32(repr(label_counts(local.data, [self.config.number])).encode()) << 64)
         return Reporter(local, noise, seed, self._min_rows)
 
-    def _emulation(self, variant: Variant) -> Emulation | None:
+    def _emulation(self, variant: Variant, width: float) -> Emulation | None:
         """The client draws the speeds, jitter and dropouts that the simulator would draw for it."""
         if (fleet := self.config.emulated) is None:
             return None
@@ -186,7 +193,10 @@ class ExperimentSite:
         (name,), (max_batch,) = population.device_names(client), population.max_batch(client)
         threads = next(device.threads for device in fleet.devices if device.name == name)
         torch.set_num_threads(min(threads or 1024, torch.get_num_threads()))
-        return Emulation(name, lambda round: population.conditions(client, round)[0], max_batch, fleet.detect_s)
+        (widest,) = population.widths(client)
+        return Emulation(
+            name, lambda round: population.conditions(client, round, width)[0], max_batch, fleet.detect_s, widest
+        )
 
 
 def _adapted(known: Preprocessing, outputs: int, servers: Preprocessing | None) -> Preprocessing:

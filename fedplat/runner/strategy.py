@@ -10,17 +10,22 @@ from fedplat.clients.personal.state import OwnStage
 from fedplat.config.experiment import Experiment
 from fedplat.core.transport import Transport
 from fedplat.data.views import View
+from fedplat.models.windows import Windows
 from fedplat.pipeline import device_topk
 from fedplat.pipeline.attack import Tamper
 from fedplat.pipeline.base import Pipeline, Stage
 from fedplat.pipeline.encode import Encode
+from fedplat.pipeline.move_residual import MoveResidual
 from fedplat.runner.privacy import private_server
+from fedplat.runner.variants import Variant
 from fedplat.server.edges import EdgeTransport, RelayTime, as_root
-from fedplat.server.state import Server, ServerState
+from fedplat.server.state import Server, ServerState, Shape
 from fedplat.strategies.privacy import ClipAndNoise
 
 
-def pipeline_of(experiment: Experiment, local: LocalTraining, is_simulated: bool = False) -> Pipeline:
+def pipeline_of(
+    experiment: Experiment, local: LocalTraining, is_simulated: bool = False, windows: Windows | None = None
+) -> Pipeline:
     """The stages, in the order in which a client runs them."""
     codec, algorithm, data = experiment.strategy_at_work.codec, local.algorithm, local.data
     stages: list[Stage] = [OwnStage()] if local.keeps_own else []
@@ -30,6 +35,8 @@ def pipeline_of(experiment: Experiment, local: LocalTraining, is_simulated: bool
         stages.append(AlgorithmStage(algorithm, local.settings))
     if experiment.privacy.is_on:
         stages.append(ClipAndNoise(experiment.privacy, experiment.wanted))
+    if windows and codec.feedback:
+        stages.append(MoveResidual(windows))
     # A client that keeps state must be trained whether or not it replies in time, as a real one is.
     if algorithm.keeps_state or not codec.is_plain:
         encode = device_topk.DeviceTopK if is_simulated and device_topk.suits(codec, local.device) else Encode
@@ -37,9 +44,17 @@ def pipeline_of(experiment: Experiment, local: LocalTraining, is_simulated: bool
     return Pipeline(stages)
 
 
-def server_of(experiment: Experiment, local: LocalTraining, transport: Transport) -> Server:
-    """A server that talks to the clients themselves."""
-    strategy = experiment.strategy_at_work
+def server_of(
+    experiment: Experiment, local: LocalTraining, transport: Transport, whole: Variant | None = None
+) -> Server:
+    """A server that talks to the clients themselves. It has any narrow models that `whole` has."""
+    strategy, narrower = experiment.strategy_at_work, {}
+    for width, narrow in whole.narrower.items() if whole else ():
+        layout, flops = narrow.local.layout, whole.cost.sample_flops if whole else 0.0
+        share = narrow.cost.sample_flops / flops if flops and narrow.cost.sample_flops else 1.0
+        narrower[width] = Shape(
+            pipeline_of(experiment, narrow.local), layout, strategy.codec.upload_bytes(layout), share
+        )
     server = Server(
         strategy=strategy,
         pipeline=pipeline_of(experiment, local),
@@ -50,6 +65,8 @@ def server_of(experiment: Experiment, local: LocalTraining, transport: Transport
         clients=experiment.data.clients,
         clients_per_round=experiment.wanted,
         up_bytes=strategy.codec.upload_bytes(local.layout),
+        narrower=narrower,
+        windows=whole.windows if whole else None,
     )
     return private_server(server) if experiment.privacy.is_on else server
 

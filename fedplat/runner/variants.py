@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -18,6 +18,7 @@ from fedplat.data.federated import Samples
 from fedplat.models.clone import copy_of
 from fedplat.models.cost import ModelCost, measure
 from fedplat.models.transforms.base import Reshaped, Transform
+from fedplat.models.windows import Windows
 from fedplat.server.evaluation import GlobalModel
 from fedplat.server.state import Server, ServerState
 
@@ -30,6 +31,13 @@ class Variant:
     cost: ModelCost
     #: None for the model as the user built it.
     reshaped: Reshaped | None = None
+    #: The narrow models by their widths, from the widest down, and where they lie in this one.
+    narrower: Mapping[float, Variant] = field(default_factory=dict)
+    windows: Windows | None = None
+
+    @property
+    def widths(self) -> dict[float, Variant]:
+        return {1.0: self, **self.narrower}
 
     @property
     def name(self) -> str:
@@ -43,7 +51,7 @@ class Variant:
 def variants_of(whole: Variant, transform: Transform, examples: Samples) -> dict[str, Variant]:
     """By name, in the order of their rounds. All are made now, so that what is wrong with one shows before the run."""
     local = _with_phase_costs(whole.local, whole.cost, examples)
-    whole = Variant(local, with_own_steps(whole.cost, local, examples))
+    whole = replace(whole, local=local, cost=with_own_steps(whole.cost, local, examples))
     with seeding.seeded_torch(local.seed, "factors"), torch.enable_grad():
         if (reshaped := transform.reshaped(local.module, examples, local.evaluator)) is None:
             return {WHOLE: whole}

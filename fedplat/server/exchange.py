@@ -1,18 +1,19 @@
-"""Sends one group's tasks and gathers the answers: behind a barrier, or one at a time."""
+"""Sends one group's tasks and gathers the answers: behind a barrier, one at a time, or in overlapping rounds."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
-from fedplat.core.messages import Account, EdgeTask, Plan, Reply, Task
-from fedplat.core.run_format import Outcome
+from fedplat.compression import dense, rounded
+from fedplat.core.messages import Account, EdgeTask, Failure, Plan, Reply, Task
+from fedplat.core.run_format import Outcome, mean_of
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
-from fedplat.pipeline.base import Uplink
+from fedplat.server.copies import Copies, Uplinks, grouped
 from fedplat.server.round_context import RoundContext
 from fedplat.server.task_records import Outcomes, account_of
 from fedplat.server.waiting import Wait, Waiting
@@ -23,18 +24,19 @@ from fedplat.strategies.schedules import Exchange
 _FIRST_CLUSTER_MODEL = 2
 
 
-def exchanges_for(round: RoundContext, group: Group, model: Weights, uplink: Uplink) -> Exchanges:
-    kind = OneAtATime if round.server.strategy.schedule.is_asynchronous else Exchanges
+def exchanges_for(round: RoundContext, group: Group, model: Weights, uplink: Uplinks) -> Exchanges:
+    schedule = round.server.strategy.schedule
+    kind = OneAtATime if schedule.replaces_at_once else Overlapping if schedule.is_asynchronous else Exchanges
     return kind(round, group, model, uplink)
 
 
 class Exchanges:
     """A group's exchanges in one round. The first has the tasks, and each later one a stage's requests."""
 
-    def __init__(self, round: RoundContext, group: Group, model: Weights, uplink: Uplink) -> None:
+    def __init__(self, round: RoundContext, group: Group, model: Weights, uplink: Uplinks) -> None:
         self._round, self._group, self._model, self._uplink = round, group, model, uplink
         self._transport, self._schedule = round.server.transport, round.server.strategy.schedule
-        self._exchanges: list[Exchange] = []
+        self._exchanges, self._copies = list[Exchange](), Copies(round.server)
 
     @property
     def tasks(self) -> Sequence[Task]:
@@ -47,6 +49,10 @@ class Exchanges:
     @property
     def latest_replies(self) -> list[Reply]:
         return self._exchanges[-1].in_order()
+
+    @property
+    def staleness(self) -> float:
+        return mean_of(self._model.version - reply.task.version for reply in self._exchanges[0].replies) or 0.0
 
     def send(self, plans: Mapping[int, Plan]) -> None:
         self._open(self._tasks_for(plans), self._group.wanted)
@@ -67,9 +73,8 @@ class Exchanges:
         self._open([task.follow_up(number, stage, requests[task.client], now_s) for task in asked], len(asked))
         yield from Exchanges.wait(self)
 
-    def dense_updates(self) -> Iterator[Updates]:
-        if replies := self.replies:
-            yield from self._transport.updates(replies, self._model)
+    def dense_updates(self, replies: Sequence[Reply]) -> Iterator[Updates]:
+        return self._copies.updates(replies, self._model)
 
     def discounted(self, chunks: Iterable[Updates]) -> Iterable[Updates]:
         return chunks
@@ -94,9 +99,15 @@ class Exchanges:
             return tasks
         model = 0 if group.cluster is None else _FIRST_CLUSTER_MODEL + group.cluster
         for client, plan in plans.items():
-            task = Task(round.number, client, version, plan, round.downlink.size(client), sent_s=now_s, model=model)
-            task.catch_up, task.inner = round.downlink.catch_up(client), round.server.inner
-            task.is_lossless = group.is_lossless
+            if group.is_lossless and plan.down_bits:
+                plan = replace(plan, down_bits=rounded.EXACT)
+            task = Task(round.number, client, version, plan, 0, sent_s=now_s, model=model, inner=round.server.inner)
+            if plan.width == 1 and plan.down_bits is None:
+                task.catch_up, task.down_bytes = round.downlink.catch_up(client), round.downlink.size(client)
+            else:
+                copy = self._copies.of(task, self._model)
+                task.down_bytes = len(copy.message) if copy.message else dense.length(copy.weights)
+            task.is_lossless, task.weight = group.is_lossless, round.weights.get(client)
             tasks.append(task)
         self._uplink.prepare(tasks)
         return tasks
@@ -105,7 +116,7 @@ class Exchanges:
         # A whole update may never fit a deadline that was set for compressed ones. An edge keeps its own time.
         is_patient = self._group.is_lossless or self._group.edges is not None
         self._exchanges.append(Exchange(self._transport.now(), wanted, tasks, is_patient=is_patient))
-        self._transport.submit(tasks, self._model)
+        self._copies.submit(tasks, self._model)
 
     def _closes_at(self, exchange: Exchange) -> float | None:
         if not exchange.unanswered:
@@ -117,42 +128,64 @@ class Exchanges:
 
     def _end(self, exchange: Exchange) -> bool:
         exchange.end_s = self._transport.now()
-        self._round.downlink.note_received({reply.task.client: reply.task.version for reply in exchange.in_order()})
+        whole = (reply.task for reply in exchange.in_order() if reply.task.plan.width == 1)
+        self._round.downlink.note_received({task.client: task.version for task in whole})
         return False
 
 
-class OneAtATime(Exchanges):
-    """Under an asynchronous schedule. The first exchange has the tasks that ended in this round, whenever they began.
+class _Outlasting(Exchanges):
+    """Under an asynchronous schedule. The first exchange has the tasks that end in this round, whenever they began."""
 
-    It closes when the schedule has replies enough, or no client is left to wait for.
-    """
-
-    def __init__(self, round: RoundContext, group: Group, model: Weights, uplink: Uplink) -> None:
+    def __init__(self, round: RoundContext, group: Group, model: Weights, uplink: Uplinks) -> None:
         super().__init__(round, group, model, uplink)
         self._in_flight, self._ended = round.state.in_flight, list[Task]()
         self._exchanges.append(Exchange(round.start_s, group.wanted, self._ended))
 
+    def _next_answer(self, until_s: float) -> Waiting[bool]:
+        """Returns whether one came. A place at work is idle while it is empty, or its client has dropped out."""
+        exchange, out, since_s = self._exchanges[0], self._in_flight.tasks, self._transport.now()
+        event = yield Wait(until_s, out)
+        now_s, due_s = self._transport.now(), self._schedule.due_s
+        places = max(
+            min(exchange.wanted, len(self._transport.available())), sum(due_s(t) > since_s for t in out.values()), 1
+        )
+        busy_s = sum(max(min(due_s(task), now_s) - since_s, 0.0) for task in out.values())
+        if isinstance(event, Failure):
+            exchange.noticed_s = self._in_flight.noticed_s = max(self._in_flight.noticed_s, now_s - event.task.sent_s)
+            busy_s -= max(min(due_s(event.task), now_s) - event.left_s, 0.0)
+        self._round.idle_s = (self._round.idle_s or 0.0) + now_s - since_s - busy_s / places
+        exchange.now_s = now_s
+        if event is not None:
+            self._ended.append(out.pop(event.task.client))
+            exchange.add(event)
+        return event is not None
+
+    def dense_updates(self, replies: Sequence[Reply]) -> Iterator[Updates]:
+        for _, together in sorted(grouped(replies, lambda reply: reply.task.round).items()):
+            yield from self._copies.updates(together, self._in_flight.versions[together[0].task.version])
+
+    def close(self, losses: Mapping[int, float], used: Collection[int], refused: Mapping[int, str]) -> Account:
+        account, in_flight = super().close(losses, used, refused), self._in_flight
+        account.late = []
+        in_flight.forget_unused()
+        benched = [record.client for record in account.records if record.outcome is Outcome.REFUSED]
+        in_flight.benched = benched + ([] if used else in_flight.benched)
+        return account
+
+
+class OneAtATime(_Outlasting):
+    """Each client that answers is replaced. It closes when the schedule has replies enough, or no client is left."""
+
     def send(self, plans: Mapping[int, Plan]) -> None:
+        # Each goes on its own, so that a resume sends it in the same company.
         for task in self._tasks_for(plans):
-            self._in_flight.send(task, self._model, self._transport)
+            self._in_flight.send([task], self._model, self._copies.submit)
 
     def wait(self) -> Waiting[bool]:
-        exchange, out, since_s = self._exchanges[0], self._in_flight.tasks, self._transport.now()
-        places = max(min(exchange.wanted, len(self._transport.available())), len(out))
-        if not out or (event := (yield Wait(math.inf, out))) is None:
+        exchange = self._exchanges[0]
+        if not (self._in_flight.tasks and (yield from self._next_answer(math.inf))):
             return self._end(exchange)
-        self._round.idle_s = (self._round.idle_s or 0.0) + (self._transport.now() - since_s) * (1 - len(out) / places)
-        self._ended.append(out.pop(event.task.client))
-        exchange.add(event)
         return self._schedule.closes_at(exchange) is not None or self._end(exchange)
-
-    def dense_updates(self) -> Iterator[Updates]:
-        def round_sent(reply: Reply) -> int:
-            return reply.task.round
-
-        for _, replies in itertools.groupby(sorted(self.replies, key=round_sent), round_sent):
-            together = list(replies)
-            yield from self._transport.updates(together, self._in_flight.versions[together[0].task.version])
 
     def discounted(self, chunks: Iterable[Updates]) -> Iterator[Updates]:
         now, versions = self._model, {task.client: task.version for task in self._ended}
@@ -164,9 +197,36 @@ class OneAtATime(Exchanges):
             ]
             yield chunk.with_deltas(torch.stack(rows))
 
-    def close(self, losses: Mapping[int, float], used: Collection[int], refused: Mapping[int, str]) -> Account:
-        account, in_flight = super().close(losses, used, refused), self._in_flight
-        in_flight.forget_unused()
-        benched = [record.client for record in account.records if record.outcome is Outcome.REFUSED]
-        in_flight.benched = benched + ([] if used else in_flight.benched)
-        return account
+
+class Overlapping(_Outlasting):
+    """Free places are filled when a round begins. It closes when the schedule says, whatever is still out."""
+
+    def send(self, plans: Mapping[int, Plan]) -> None:
+        exchange, in_flight, tasks = self._exchanges[0], self._in_flight, self._tasks_for(plans)
+        if tasks:
+            in_flight.round_s = max(plan.round_s or plan.budget_s or 0.0 for plan in plans.values()) or None
+        for task in tasks:
+            is_for_one_round = (task.plan.budget_s or math.inf) <= (in_flight.round_s or 0.0)
+            task.in_round_until_s = self._schedule.due_s(task) if is_for_one_round else task.sent_s
+        in_flight.send(tasks, self._model, self._copies.submit)
+        exchange.unanswered, exchange.round_s, exchange.noticed_s = (
+            in_flight.tasks,
+            in_flight.round_s,
+            in_flight.noticed_s,
+        )
+        exchange.round, exchange.rounds_per_pass = self._round.number, self._round.rounds_per_pass
+
+    def wait(self) -> Waiting[bool]:
+        exchange = self._exchanges[0]
+        while exchange.unanswered and (until_s := self._schedule.closes_at(exchange)) is not None:
+            if not (yield from self._next_answer(until_s)):
+                break
+        return self._end(exchange)
+
+    def discounted(self, chunks: Iterable[Updates]) -> Iterator[Updates]:
+        ages, passes = (
+            {task.client: self._model.version - task.version for task in self._ended},
+            self._round.rounds_per_pass,
+        )
+        for chunk in chunks:
+            yield chunk.scaled([self._schedule.weight(ages[work.client], passes) for work in chunk.work])

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fedplat.core.messages import Plan, Task
 from fedplat.core.transport import Transport
 from fedplat.core.weights import Weights
+
+#: Sends tasks that start from a version of the model.
+Submit = Callable[[Sequence[Task], Weights], None]
 
 
 @dataclass
@@ -20,24 +23,28 @@ class InFlight:
     benched: list[int] = field(default_factory=list)
     #: False after a resume, until the tasks have been sent again.
     are_out: bool = True
+    #: How long the planner last meant a round to be.
+    round_s: float | None = None
+    #: The longest that a task has been out before it was known to have failed.
+    noticed_s: float = 0.0
 
     @property
     def down_bytes(self) -> int:
         return sum(task.down_bytes for task in self.tasks.values())
 
-    def send(self, task: Task, weights: Weights, transport: Transport) -> None:
-        """Each goes on its own, so that a resume sends it in the same company."""
-        self.tasks[task.client], self.versions[task.version] = task, weights
-        transport.submit([task], weights)
+    def send(self, tasks: Sequence[Task], weights: Weights, submit: Submit) -> None:
+        for task in tasks:
+            self.tasks[task.client], self.versions[task.version] = task, weights
+        submit(tasks, weights)
 
-    def resume(self, transport: Transport) -> None:
+    def resume(self, submit: Submit) -> None:
         """Call it when a round begins."""
         if not self.tasks:
             self.benched = []
         if not self.are_out:
             self.are_out = True
             for task in list(self.tasks.values()):
-                self.send(task, self.versions[task.version], transport)
+                self.send([task], self.versions[task.version], submit)
 
     def forget_unused(self) -> None:
         self.versions = {task.version: self.versions[task.version] for task in self.tasks.values()}
@@ -50,7 +57,12 @@ class InFlight:
 
     def saved(self) -> dict[str, Any]:
         return {
-            "tasks": [asdict(task) for task in self.tasks.values()],
+            # A rounded model is made again from its version.
+            "tasks": [
+                asdict(task) | ({"catch_up": None} if task.plan.down_bits else {}) for task in self.tasks.values()
+            ],
+            "round_s": self.round_s,
+            "noticed_s": self.noticed_s,
             "benched": self.benched,
             "versions": [vars(weights) for weights in self.versions.values()],
         }
@@ -64,4 +76,6 @@ class InFlight:
             {weights.version: weights for weights in versions},
             saved.get("benched", []),
             False,
+            saved.get("round_s"),
+            saved.get("noticed_s", 0.0),
         )

@@ -41,6 +41,8 @@ def plans(planned: Iterable[Plan], clients: Sequence[int]) -> dict[int, Plan]:
             plan.budget_bytes is None or (isinstance(plan.budget_bytes, int | np.integer) and plan.budget_bytes > 0)
         ):
             raise RunError(f"strategy.planner made {plan}. A byte budget is a whole number from 1, or None.")
+        if not (0 < plan.width <= 1 and (plan.down_bits is None or isinstance(plan.down_bits, int | np.integer))):
+            raise RunError(f"strategy.planner made {plan}. A width is above 0 and at most 1, and bits are whole.")
     return dict(zip(clients, checked, strict=True))
 
 

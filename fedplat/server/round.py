@@ -11,6 +11,7 @@ from functools import partial
 from fedplat.core.errors import NOT_FINITE
 from fedplat.core.messages import Account, Plan, Task
 from fedplat.server import part_checks
+from fedplat.server.copies import Uplinks
 from fedplat.server.exchange import exchanges_for
 from fedplat.server.round_context import RoundContext
 from fedplat.server.round_records import RoundResult
@@ -27,16 +28,18 @@ def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
     def select_and_plan(ended: Sequence[Task] = ()) -> dict[int, Plan]:
         free, count = round.vacancies(ended)
         selected = strategy.selector.select(round.context("selector", turn=len(ended)), free, count) if count else []
-        cohort = strategy.clustering.extend(round.cluster_context(), part_checks.cohort(selected, free), free)
+        cohort = strategy.clustering.extend(
+            round.cluster_context(), round.weighed(part_checks.cohort(selected, free)), free
+        )
         plans = strategy.planner.plan(round.context("planner", turn=len(ended)), cohort) if cohort else []
-        return part_checks.plans(plans, cohort)
+        return round.within_reach(part_checks.plans(plans, cohort))
 
     def train(group: Group) -> Waiting[Account]:
         model, context = round.model_of(group), partial(round.context, cluster=group.cluster)
-        uplink = server.pipeline.uplink(context, model)
+        uplink = Uplinks(server, context, model)
         exchanges = exchanges_for(round, group, model, uplink)
 
-        # Send the model, and wait. An asynchronous schedule replaces each client that answers.
+        # Send the model, and wait. An asynchronous schedule may replace each client that answers.
         exchanges.send({client: plans[client] for client in group.clients})
         while (yield from exchanges.wait()):
             exchanges.send(select_and_plan(exchanges.tasks))
@@ -46,7 +49,7 @@ def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
 
         # Decode the updates, refuse what is not finite, and combine the rest.
         screen = partial(strategy.clustering.observe_updates, round.cluster_context(), group)
-        updates = Validated(uplink.updates(exchanges.dense_updates()), model, screen)
+        updates = Validated(uplink.updates(exchanges.replies, exchanges.dense_updates), model, screen)
         chunks = exchanges.discounted(updates)
         combined = strategy.aggregator.combine(context("aggregator"), chunks) if exchanges.replies else None
         used = {} if combined is None else updates.passed
@@ -55,7 +58,7 @@ def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
         delta = uplink.finish(None if combined is None else part_checks.vector(combined, model, "aggregator"))
         if delta is not None:
             delta = round.corrected(context("objective"), delta, model, used)
-            stepped = strategy.optimizer.step(context("optimizer"), model.vector, delta)
+            stepped = strategy.optimizer.step(context("optimizer", staleness=exchanges.staleness), model.vector, delta)
             buffers = round.merge_extras(model, updates.mean_buffers(), used)
             round.publish(group, part_checks.vector(stepped, model, "optimizer"), buffers)
 

@@ -4,22 +4,35 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from fedplat.clients.algorithms.stage import AlgorithmStage
+from fedplat.compression import rounded
+from fedplat.compression.wire_codec import Dense
 from fedplat.core.context import Context, Traffic
 from fedplat.core.errors import DivergedError
-from fedplat.core.messages import Account, Task
+from fedplat.core.messages import Account, Plan, Task
 from fedplat.core.run_format import Outcome
 from fedplat.core.weights import Weights, as_buffers, extras_in
 from fedplat.pipeline.downlink import Downlink
 from fedplat.server import part_checks
+from fedplat.server.copies import Copies
 from fedplat.server.round_records import RoundResult
 from fedplat.server.state import Server, ServerState, state_name
 from fedplat.strategies.clustering.base import ClusterContext, Group
+
+_SAME_S = 1e-9
+
+
+def _without(clients: NDArray[np.int64], others: Sequence[int]) -> NDArray[np.int64]:
+    """Both are in ascending order."""
+    places = np.searchsorted(clients, others)
+    places = places[places < len(clients)]
+    return np.delete(clients, places[clients[places] == others[: len(places)]])
 
 
 class RoundContext:
@@ -30,17 +43,51 @@ class RoundContext:
         #: Under an asynchronous schedule, the mean time that a place at work has stood empty.
         self.idle_s = 0.0 if strategy.schedule.is_asynchronous else None
         self.downlink = Downlink(strategy.downlink, state.weights, server.seed, state.parts["downlink"])
-        self._traffic = Traffic(
-            model_bytes=self.downlink.full_bytes,
-            down_bytes=self.downlink.size,
-            up_bytes=server.up_bytes,
-            is_adjustable=strategy.codec.is_adjustable,
-            buffer_bytes=server.layout.buffer_bytes,
-        )
-        self._rounds_per_pass = max(len(transport.enrolled()) / server.clients_per_round, 1.0)
+        self.weights: dict[int, float] = {}
+        self._precisions = self.downlink.precisions()
+        self._traffic = replace(self._traffic_at(1.0), narrower={w: self._traffic_at(w) for w in server.narrower})
+        self.rounds_per_pass = max(len(transport.enrolled()) / server.clients_per_round, 1.0)
         self._in_flight_bytes = state.in_flight.down_bytes
 
-    def context(self, part: str, cluster: int | None = None, turn: int = 0) -> Context:
+    def _traffic_at(self, width: float) -> Traffic:
+        _, layout, up_bytes, flops_share = self.server.at_width(width)
+        lengths = {bits: rounded.expected_bytes(layout.shapes, bits) + layout.buffer_bytes for bits in self._precisions}
+        full = lengths[self._bits(None)] if lengths else Dense().upload_bytes(layout)
+        return Traffic(
+            model_bytes=full,
+            down_bytes=self.downlink.size if width == 1 and not lengths else lambda client: full,
+            up_bytes=up_bytes,
+            is_adjustable=self.server.strategy.codec.is_adjustable,
+            buffer_bytes=layout.buffer_bytes,
+            rounded_bytes=lengths,
+            flops_share=flops_share,
+        )
+
+    def _bits(self, wanted: int | None) -> int:
+        least, most = self._precisions[0], self._precisions[-1]
+        return most if wanted is None else int(min(max(wanted, least), most))
+
+    def weighed(self, selected: list[int]) -> list[int]:
+        """Note any weights that the selector gives to the clients that it has just chosen."""
+        if weights := self.server.strategy.selector.weights(self.context("selector"), selected):
+            self.weights.update(zip(selected, weights, strict=True))
+        return selected
+
+    def within_reach(self, plans: dict[int, Plan]) -> dict[int, Plan]:
+        """With widths that exist and fit each client's memory, and precisions that the downlink allows."""
+        server = self.server
+        if server.assigned is not None:
+            return plans
+        widths = [1.0, *server.narrower]
+        widest = server.transport.population.widths(list(plans)) if server.narrower else [1.0] * len(plans)
+        for (client, plan), most in zip(plans.items(), widest, strict=True):
+            width = next((own for own in widths if own <= min(plan.width, most)), widths[-1])
+            bits = self._bits(plan.down_bits) if self._precisions else None
+            if (width, bits) != (plan.width, plan.down_bits):
+                plans[client] = replace(plan, width=width, down_bits=bits)
+        return plans
+
+    def context(self, part: str, cluster: int | None = None, turn: int = 0, staleness: float = 0.0) -> Context:
         server = self.server
         return Context(
             round=self.number,
@@ -51,7 +98,9 @@ class RoundContext:
             deadline_s=server.strategy.schedule.longest_s,
             traffic=self._traffic,
             turn=turn,
-            rounds_per_pass=self._rounds_per_pass,
+            staleness=staleness,
+            rounds_per_pass=self.rounds_per_pass,
+            may_span=server.strategy.schedule.is_asynchronous,
         )
 
     def cluster_context(self) -> ClusterContext:
@@ -75,11 +124,13 @@ class RoundContext:
         if server.assigned is not None:
             return np.sort(server.assigned), len(server.assigned)
         if not ended:
-            in_flight.resume(server.transport)
+            in_flight.resume(Copies(server).submit)
         free = server.transport.available()
         if taken := {*in_flight.tasks, *in_flight.benched, *(task.client for task in ended)}:
-            free = np.setdiff1d(free, list(taken), assume_unique=True)
-        places = server.strategy.schedule.cohort_size(server.clients_per_round) - len(in_flight.tasks)
+            free = _without(free, sorted(taken))
+        schedule, now_s = server.strategy.schedule, server.transport.now()
+        at_work = sum(schedule.due_s(task) > now_s + _SAME_S for task in in_flight.tasks.values())
+        places = schedule.cohort_size(server.clients_per_round) - at_work
         return free, max(min(places, len(free)), 0)
 
     def model_of(self, group: Group) -> Weights:
@@ -109,7 +160,7 @@ class RoundContext:
 
     def publish(self, group: Group, vector: Tensor, buffers: dict[str, Tensor]) -> None:
         """Make the next version of a group's model, as near to `vector` as the downlink's codec takes it."""
-        vector = self.downlink.publish(vector)
+        vector = self.downlink.publish(vector, self.model_of(group).vector)
         if not vector.isfinite().all():
             raise DivergedError(f"the global model is not finite after round {self.number}")
         model = Weights(vector, buffers, self.model_of(group).version + 1)

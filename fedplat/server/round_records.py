@@ -66,7 +66,8 @@ class RoundResult:
     def _idle_share(self) -> float:
         length_s, busy_s = self.end_s - self.start_s, defaultdict[int, float](float)
         if self.idle_s is not None:
-            return self.idle_s / length_s if length_s else 0.0
+            # A dropout is charged to the round in which it is noticed.
+            return min(self.idle_s / length_s, 1.0) if length_s else 0.0
         for task in self.account.records:
             busy_s[task.client] += task.busy_s
         return sum(1 - own / length_s for own in busy_s.values()) / len(busy_s) if busy_s and length_s else 0.0

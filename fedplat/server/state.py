@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedplat.core.transport import Transport
 from fedplat.core.weights import Layout, Weights, as_buffers, extras_in
 from fedplat.core.work import Training
+from fedplat.models.windows import Windows
 from fedplat.pipeline.base import Pipeline
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.in_flight import InFlight
 from fedplat.server.strategy import Strategy
 from fedplat.strategies.clustering.base import Clusters
+
+
+class Shape(NamedTuple):
+    """What a server needs for the model at one width."""
+
+    pipeline: Pipeline
+    layout: Layout
+    up_bytes: int
+    flops_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,12 @@ class Server:
     #: On an edge: the clients that the root chose for it, and which of the round's inner rounds this is.
     assigned: Sequence[int] | None = None
     inner: int = 0
+    #: The narrow models by their widths, from the widest down, and where they lie in the whole one.
+    narrower: Mapping[float, Shape] = field(default_factory=dict)
+    windows: Windows | None = None
+
+    def at_width(self, width: float) -> Shape:
+        return self.narrower[width] if width < 1 else Shape(self.pipeline, self.layout, self.up_bytes)
 
 
 @dataclass

@@ -94,4 +94,6 @@ class Strategy(Settings):
         return {name: part for name, part in self if isinstance(part, StrategyPart)}
 
     def for_run(self, rounds: int) -> Strategy:
-        return self.model_copy(update={name: part.for_run(rounds) for name, part in self.parts.items()})
+        # A codec's traits are of the uplink.
+        others = [part for name, part in self.parts.items() if name != "downlink"]
+        return self.model_copy(update={name: part.for_run(rounds).beside(others) for name, part in self.parts.items()})

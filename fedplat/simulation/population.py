@@ -4,22 +4,44 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedplat.clients.devices import Conditions
+from fedplat.clients.devices import Conditions, Device
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
 from fedplat.core.work import StepCost, round_of
 from fedplat.models.cost import ModelCost
 from fedplat.simulation.availability import OnlineClients, online_times_of
 from fedplat.simulation.fleet import Change, Fleet
+from fedplat.simulation.tie import Ties
 
 log = logging.getLogger("fedplat")
 _GOLDEN = (5**0.5 - 1) / 2
+#: A device trains a narrower model if this one leaves it less than this share of the batch.
+_LEAST_BATCH_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a strategy asks of a device, beyond steps of the model."""
+
+    #: The narrow models by their widths, from the widest down.
+    narrower: Mapping[float, ModelCost] = field(default_factory=dict)
+    #: How many of the model's steps a planned step stands for.
+    effort: float = 1.0
+    batch_size: int = 1
+    #: Whether updates go through a codec.
+    encodes: bool = False
+
+    def widest(self, device: Device, whole: ModelCost, moments: int) -> tuple[float, int]:
+        """The width of the model that a device trains, and its largest batch with that."""
+        options = [(width, device.max_batch(cost, moments)) for width, cost in {1.0: whole, **self.narrower}.items()]
+        return next((own for own in options if own[1] >= max(_LEAST_BATCH_SHARE * self.batch_size, 1)), options[-1])
 
 
 class SimulatedPopulation:
@@ -31,35 +53,40 @@ class SimulatedPopulation:
         moments: int,
         seed: int,
         sharing: int = 0,
-        effort: float = 1.0,
+        load: Load = Load(),
+        scores: NDArray[np.float64] | None = None,
     ) -> None:
         """`sharing` is how many clients at least divide the root's link among them; 0 if edges stand between.
 
-        `effort` is how many of the model's steps a planned step stands for.
+        `scores` has each client's `label_scores`, if the fleet is tied to them.
         """
         self._sharing, self._root_byte_s = sharing, 8e-6 / fleet.root_mbps if fleet.root_mbps and sharing else 0.0
         self._fleet, self._sizes, self._seed = fleet, sizes, seed
         devices = fleet.devices
         shares = np.array([device.share for device in devices])
-        self._edges = np.cumsum(shares / shares.sum())[:-1]
+        self._ties, self._load, self._models = Ties(fleet.tie, scores), load, {1.0: model, **load.narrower}
+        # Where speed is tied to data, the classes of device lie from the fastest to the slowest.
+        step_s = [device.step_cost(model).step_s(load.batch_size) * bool(fleet.tie.speed) for device in devices]
+        self._order = np.argsort(step_s, kind="stable")
+        self._edges = np.cumsum(shares[self._order] / shares.sum())[:-1]
         self._offset = seeding.generator(seed, "device-class").random()
-        self._max_batch = np.array([device.max_batch(model, moments) for device in devices])
-        costs = [device.step_cost(model) for device in devices]
-        self._times = np.array(
-            [
-                (effort * c.fixed_s, effort * c.sample_s, 8e-6 / d.down_mbps, 8e-6 / d.up_mbps, d.latency_ms / 1e3)
-                for c, d in zip(costs, devices, strict=True)
-            ]
+        self._widths, self._max_batch = map(
+            np.array, zip(*(load.widest(d, model, moments) for d in devices), strict=True)
         )
-        self._flops_s = effort * np.array([c.sample_s - d.sample_ms / 1e3 for c, d in zip(costs, devices, strict=True)])
+        self._links = np.array([(8e-6 / d.down_mbps, 8e-6 / d.up_mbps, d.latency_ms / 1e3) for d in devices])
+        self._step_times = {
+            width: np.array([_step_times(device, cost, load.effort) for device in devices])
+            for width, cost in self._models.items()
+        }
         self._chances = np.array([(d.jitter, d.dropout, d.speed_spread, d.link_spread) for d in devices])
         self._heat = np.array([(math.inf if d.hot_after_s is None else d.hot_after_s, d.hot_factor) for d in devices])
         pins = sorted((client, place) for place, device in enumerate(devices) for client in device.clients or ())
         self._pins = np.array([*pins, (2**62, 0)]).T
-        self._online_times = online_times_of(fleet.availability, seed)
+        self._online_times = online_times_of(fleet.availability, seed, self._ties)
         self._enrolled: tuple[object, NDArray[np.int64]] | None = None
         self._online: OnlineClients | None = None
-        self._needed_mb = (model.resident_bytes(moments) + model.sample_bytes) / 1e6
+        smallest = self._models[min(self._models)]
+        self._needed_mb = (smallest.resident_bytes(moments) + smallest.sample_bytes) / 1e6
 
     @cached_property
     def able(self) -> NDArray[np.int64]:
@@ -76,9 +103,10 @@ class SimulatedPopulation:
 
     def classes(self, clients: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
         """Each client's place in the fleet's devices. Golden-ratio steps keep even a few clients near the shares."""
-        points: NDArray[np.float64] = (self._offset + np.asarray(clients) * _GOLDEN) % 1
+        ids = np.asarray(clients, np.int64)
+        points = self._ties.uniform(self._ties.speed, ids, (self._offset + ids * _GOLDEN) % 1)
         pinned, places = self._pins[:, np.searchsorted(self._pins[0], clients)]
-        return np.where(pinned == clients, places, np.searchsorted(self._edges, points, side="right"))
+        return np.where(pinned == clients, places, self._order[np.searchsorted(self._edges, points, side="right")])
 
     def enrolled(self, round: int) -> NDArray[np.int64]:
         """The able clients that have joined by `round`, and have not left."""
@@ -113,16 +141,21 @@ class SimulatedPopulation:
         largest: list[int] = self._max_batch[self.classes(clients)].tolist()
         return largest
 
+    def widths(self, clients: Sequence[int]) -> list[float]:
+        widths: list[float] = self._widths[self.classes(clients)].tolist()
+        return widths
+
     def device_names(self, clients: Sequence[int]) -> list[str]:
         devices = self._fleet.devices
         return [devices[index].name for index in self.classes(clients).tolist()]
 
-    def conditions(self, clients: Sequence[int], round: int) -> list[Conditions]:
+    def conditions(self, clients: Sequence[int], round: int, width: float = 1.0) -> list[Conditions]:
         seed, ids = self._seed, np.asarray(clients)
         classes = self.classes(ids)
-        fixed_s, sample_s, down_s, up_s, latency_s = self._times[classes].T
+        (down_s, up_s, latency_s), ties = self._links[classes].T, self._ties
         jitter, dropout, speed_spread, link_spread = self._chances[classes].T
         lasting, passing = (seeding.normal(seed, "device", 0, ids, 2), seeding.normal(seed, "jitter", round, ids, 3))
+        lasting = np.stack([ties.normal(ties.speed, ids, lasting[0]), ties.normal(ties.link, ids, lasting[1])])
         slowness = np.exp(speed_spread * lasting[0] + jitter * passing[0]) * self._slowdown(ids, round_of(round))
         down_factor, up_factor = np.exp(link_spread * lasting[1] + jitter * passing[1:])
         chance, moment = seeding.uniform(seed, "dropout", round, ids, np.arange(2)[:, None])
@@ -130,14 +163,12 @@ class SimulatedPopulation:
             seconds.clip(min=self._root_byte_s * max(self._sharing, len(ids)))
             for seconds in (down_s * down_factor, up_s * up_factor)
         )
-        columns = (fixed_s * slowness, sample_s * slowness, *self._heat[classes].T, down_s, up_s, latency_s)
-        return [
-            Conditions(StepCost(fixed, sample, hot_after, hot_factor), down, up, latency, at if drops else None, flops)
-            for fixed, sample, hot_after, hot_factor, down, up, latency, at, drops, flops in zip(
-                *(c.tolist() for c in (*columns, moment, chance < dropout, self._flops_s[classes] * slowness)),
-                strict=True,
-            )
-        ]
+        fixed_s, sample_s, flops_s, value_s = self._step_times[width][classes].T * slowness
+        costs = map(StepCost, *(column.tolist() for column in (fixed_s, sample_s, *self._heat[classes].T)))
+        drops_at = np.where(chance < dropout, moment, np.array(None))
+        columns = (down_s, up_s, latency_s, drops_at, flops_s, value_s * self._load.encodes, value_s)
+        values = [self._models[width].trainable] * len(ids)
+        return list(map(Conditions, costs, *(column.tolist() for column in columns), values))
 
     def _slowdown(self, clients: NDArray[np.int64], round: int) -> NDArray[np.float64]:
         factors = np.ones(len(clients))
@@ -151,3 +182,10 @@ class SimulatedPopulation:
         if change.device is not None:
             hit &= self.classes(clients) == [device.name for device in self._fleet.devices].index(change.device)
         return hit if change.clients is None else hit & np.isin(clients, change.clients)
+
+
+def _step_times(device: Device, model: ModelCost, effort: float) -> tuple[float, float, float, float]:
+    """A step's fixed time, a sample's, the part of that which is FLOPs, and a codec's time for a value."""
+    cost = device.step_cost(model)
+    flops_s = cost.sample_s - device.sample_ms / 1e3
+    return effort * cost.fixed_s, effort * cost.sample_s, effort * flops_s, device.codec_ns / 1e9

@@ -41,6 +41,8 @@ class SimulatedClients(NamedTuple):
     runtime: ClientRuntime
     #: An upload's length. Where updates are encoded it is an estimate, and decides only when a dropout happens.
     upload_bytes: Callable[[Task], int]
+    #: Gives the runtime of a narrow model, by its width.
+    narrower: Callable[[float], ClientRuntime] | None = None
 
 
 class SimulatedTransport:
@@ -62,7 +64,10 @@ class SimulatedTransport:
         self.switch(variant)
 
     def switch(self, variant: str) -> None:
-        self.population, self._runtime, self._upload_bytes = self._clients_of(variant)
+        self.population, self._runtime, self._upload_bytes, self._narrower = self._clients_of(variant)
+
+    def _runtime_of(self, task: Task) -> ClientRuntime:
+        return self._narrower(task.plan.width) if self._narrower and task.plan.width < 1 else self._runtime
 
     def now(self) -> float:
         return self._clock_s
@@ -86,23 +91,26 @@ class SimulatedTransport:
         if not tasks:
             return
         clients = [task.client for task in tasks]
-        devices = self.population.conditions(clients, tasks[0].stream)
+        devices, runtime = self._conditions(tasks), self._runtime_of(tasks[0])
         if tasks[0].exchange:
             events = list(map(self._answer, tasks, devices))
         else:
             samples, max_batch = self.population.samples(clients), self.population.max_batch(clients)
-            if self._runtime.local.length_cost:
+            if runtime.local.length_cost:
                 work = [
                     t.work(n, *t.plan.fitted(n, most)) for t, n, most in zip(tasks, samples, max_batch, strict=True)
                 ]
-                devices = list(map(Conditions.with_flops, devices, self._runtime.local.flop_shares(work)))
+                devices = list(map(Conditions.with_flops, devices, runtime.local.flop_shares(work)))
             events = list(map(self._play, tasks, samples, max_batch, devices))
-            if self._runtime.pipeline.encodes:
+            if runtime.pipeline.encodes:
                 self._encode(events, devices, weights)
         for event in self._cut_off(events):
             heapq.heappush(self._events, (event.at_s, next(self._order), event))
             if isinstance(event, Failure):
                 self._stop(event.task.client, event.left_s)
+
+    def _conditions(self, tasks: Sequence[Task]) -> list[Conditions]:
+        return self.population.conditions([task.client for task in tasks], tasks[0].stream, tasks[0].plan.width)
 
     def next_event(self, until_s: float) -> Event | None:
         # A reply that is due exactly at the deadline is in time, whatever rounding did to either.
@@ -154,7 +162,8 @@ class SimulatedTransport:
                 self._runtime.commit(task.client, round, task.client in used)
 
     def _run(self, replies: Sequence[Reply], weights: Weights) -> Iterator[Outgoing]:
-        return self._runtime.run([reply.task for reply in replies], [reply.work for reply in replies], weights)
+        tasks = [reply.task for reply in replies]
+        return self._runtime_of(tasks[0]).run(tasks, [reply.work for reply in replies], weights) if tasks else iter(())
 
     def _play(self, task: Task, samples: int, max_batch: int, device: Conditions) -> Event:
         """What a client does with its task, and when the server hears of it."""
@@ -177,20 +186,32 @@ class SimulatedTransport:
     def _encode(self, events: Sequence[Event], devices: Sequence[Conditions], weights: Weights) -> None:
         device_of = {event.task.client: device for event, device in zip(events, devices, strict=True)}
         replies = {event.task.client: event for event in events if isinstance(event, Reply)}
-        for chunk in self._run(list(replies.values()), weights):
-            for task, upload in zip(chunk.tasks, chunk.uploads, strict=True):
-                self._attach(replies[task.client], upload, device_of[task.client])
+
+        def train(together: Sequence[Reply]) -> None:
+            for chunk in self._run(together, weights):
+                for task, upload in zip(chunk.tasks, chunk.uploads, strict=True):
+                    self._attach(replies[task.client], upload, device_of[task.client])
+
+        def ends_in_round(reply: Reply) -> bool:
+            return reply.at_s <= reply.task.in_round_until_s
+
+        # A resume sends a task that outlasted its round again on its own, and company can change the last bits.
+        train(together := list(filter(ends_in_round, replies.values())))
+        for reply in replies.values():
+            if reply.upload is None or (len(together) > 1 and not ends_in_round(reply)):
+                self._runtime.discard(reply.task.client)
+                train([reply])
         self._encoded |= replies
 
     def _answer(self, task: Task, device: Conditions) -> Event:
         download_s = device.download_s(task.down_bytes) + self._fleet.overhead_ms / 2e3
         reply = replace(self._encoded[task.client], task=task, download_s=download_s, probe_s=0.0, compute_s=0.0)
-        self._attach(reply, self._runtime.answer(task), device)
+        self._attach(reply, self._runtime_of(task).answer(task), device)
         return reply
 
     def _attach(self, reply: Reply, upload: Upload, device: Conditions) -> None:
         reply.upload, reply.up_bytes = upload, len(upload.payload)
-        reply.upload_s = device.upload_s(reply.up_bytes) + self._fleet.overhead_ms / 2e3
+        reply.upload_s = device.send_s(reply.task, reply.up_bytes) + self._fleet.overhead_ms / 2e3
         reply.at_s = reply.task.sent_s + (reply.download_s + reply.probe_s + reply.compute_s + reply.upload_s)
 
     def _cut_off(self, events: list[Event]) -> list[Event]:

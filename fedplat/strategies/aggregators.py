@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field
 
@@ -21,23 +21,33 @@ if TYPE_CHECKING:
 class Aggregator(StrategyPart):
     """Combines a round's updates into one delta."""
 
+    #: An aggregator that takes narrow models averages each entry over the chunks that `held` it.
+    needs_whole_model: ClassVar[bool] = True
+    weighs_clients: ClassVar[bool] = True
+
     @abstractmethod
     def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor | None:
         """One delta of the flat vector, or None to leave the model as it is. Every update is finite."""
 
 
 class Mean(Aggregator):
-    """The weighted mean of the deltas, as in FedAvg."""
+    """The weighted mean of the deltas, as in FedAvg. With narrow models, each entry's is over those who held it."""
 
     kind: str = "mean"
+    needs_whole_model: ClassVar[bool] = False
     weighting: Literal["samples", "processed", "equal"] = Field(
         "samples", description="weight by samples held, by samples processed, or equally"
     )
 
+    @property
+    def weighs_clients(self) -> bool:  # type: ignore[override]
+        """A selector's weights stand in for samples, so they have no place in another weighting."""
+        return self.weighting != "samples"
+
     def weight(self, work: Work) -> float:
         if self.weighting == "processed":
             return work.seen
-        return work.samples if self.weighting == "samples" else 1
+        return work.counts_for if self.weighting == "samples" else 1
 
     def effort(self, context: Context, work: Work) -> float:
         """Each delta is divided by its effort, and the mean is multiplied by the mean effort."""
@@ -45,14 +55,27 @@ class Mean(Aggregator):
 
     def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor | None:
         total: Tensor | None = None
-        weight_sum = effort_sum = 0.0
+        narrow_weights: Tensor | None = None
+        weight_sum = effort_sum = whole_weight = 0.0
         for chunk in chunks:
             pairs = [(self.weight(work), self.effort(context, work)) for work in chunk.work]
             folded = chunk.weighted_sum([weight / effort if effort else 0.0 for weight, effort in pairs])
+            own_weight = sum(weight for weight, _ in pairs)
+            if chunk.held is None:
+                whole_weight += own_weight
+            else:
+                is_held = folded.new_zeros(folded.shape).index_fill_(0, chunk.held, 1.0)
+                folded = folded * is_held
+                narrow_weights = is_held * own_weight + (0.0 if narrow_weights is None else narrow_weights)
             total = folded if total is None else total.add_(folded)
-            weight_sum += sum(weight for weight, _ in pairs)
+            weight_sum += own_weight
             effort_sum += sum(weight * effort for weight, effort in pairs)
-        return None if total is None or weight_sum <= 0 else total.mul_(effort_sum / weight_sum**2)
+        if total is None or weight_sum <= 0:
+            return None
+        if narrow_weights is not None:
+            holders = narrow_weights + whole_weight
+            total *= weight_sum / holders.masked_fill_(holders == 0, weight_sum)
+        return total.mul_(effort_sum / weight_sum**2)
 
 
 class Fair(Mean):
@@ -66,6 +89,9 @@ class Fair(Mean):
     kind: str = "fair"
     power: float = Field(0.45, ge=0, le=1, description="0 weighs as the plain mean does")
     max_fill: float = Field(0.6, ge=0, lt=1, description="largest share of the last delta that stands in for cut work")
+    against: Literal["base", "others"] = Field(
+        "base", description="compare a client's work with its own base work, or with the other clients' work"
+    )
 
     def _share_done(self, context: Context, work: Work) -> float:
         train, (most,) = context.train, context.population.max_batch([work.client])
@@ -73,6 +99,8 @@ class Fair(Mean):
         return work.steps / base_steps * (work.lr / context.lr if context.lr else 0.0)
 
     def effort(self, context: Context, work: Work) -> float:
+        if self.against == "others":
+            return math.pow(work.steps * (work.lr / context.lr if context.lr else 0.0), self.power)
         return math.pow(self._share_done(context, work), self.power)
 
     def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor | None:

@@ -52,13 +52,15 @@ class Adam(Optimizer):
     bias_correction: bool = Field(
         False, description="in step t, scale lr by sqrt(1 - beta_2^n) / (1 - beta_1^n), n = t + 1"
     )
-    paced: bool = Field(False, description="keep a step between m and m x clients / clients_per_round")
+    paced: bool = Field(False, description="keep a step within a factor of clients / clients_per_round of m")
+    damping: float = Field(1.0, ge=0, le=100, description="lr is divided by (1 + the updates' staleness) ^ this")
 
     def second_moment(self, before: Tensor, square: Tensor) -> Tensor:
         return self.beta_2 * before + (1 - self.beta_2) * square
 
     def step(self, context: Context, vector: Tensor, delta: Tensor) -> Tensor:
-        state, lr = context.state, self.lr
+        # Dividing by sqrt(v) cancels any discount on stale deltas, so the rate itself must have it.
+        state, lr = context.state, self.lr / (1 + context.staleness) ** self.damping
         if not state:
             state.update(m=delta.new_zeros(delta.shape), v=delta.new_zeros(delta.shape), steps=0)
         state["m"] = self.beta_1 * state["m"] + (1 - self.beta_1) * delta
@@ -69,7 +71,7 @@ class Adam(Optimizer):
         scale = state["v"].sqrt() + self.tau
         if self.paced:
             # Longer steps stand in for the clients that a round leaves out. With none left out, they only overfit.
-            scale.clamp_(min=lr / context.rounds_per_pass, max=lr)
+            scale.clamp_(min=lr / context.rounds_per_pass, max=lr * context.rounds_per_pass)
         step: Tensor = lr * state["m"] / scale
         return vector + step
 

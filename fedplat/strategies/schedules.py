@@ -37,8 +37,16 @@ class Exchange:
 
     def __post_init__(self) -> None:
         self.unanswered = {task.client: task for task in self.tasks}
+        #: When the schedule is being asked.
+        self.now_s = self.start_s
+        #: The rest are for overlapping rounds. This is how long the planner means the round to be.
+        self.round_s: float | None = None
+        self.round, self.rounds_per_pass = 0, math.inf
+        #: The longest that a task has been out before it was known to have failed.
+        self.noticed_s = 0.0
 
     def add(self, event: Event) -> None:
+        self.now_s = event.at_s
         self.unanswered.pop(event.task.client, None)
         if isinstance(event, Reply):
             self.replies.append(event)
@@ -62,8 +70,13 @@ class Exchange:
 class Schedule(StrategyPart):
     """Times a round, or each exchange of a round that has several. One also ends once no task is left to wait for."""
 
-    #: Whether each client that answers is replaced at once, and unanswered tasks go on into later rounds.
+    #: Whether unanswered tasks go on into later rounds.
     is_asynchronous: ClassVar[bool] = False
+
+    @property
+    def replaces_at_once(self) -> bool:
+        """Whether each client that answers is replaced then, and not when the next round begins."""
+        return self.is_asynchronous
 
     @property
     def longest_s(self) -> float:
@@ -78,8 +91,16 @@ class Schedule(StrategyPart):
     def closes_at(self, exchange: Exchange) -> float | None:
         """The clock time to wait until, which may be math.inf, or None to close now. Asked after every answer."""
 
+    def due_s(self, task: Task) -> float:
+        """If asynchronous: the time after which an unanswered task keeps no other client from work."""
+        return math.inf
+
+    def weight(self, staleness: int, rounds_per_pass: float) -> float:
+        """If asynchronous, and clients are not replaced at once: the factor on a delta."""
+        return 1.0
+
     def discounted(self, delta: Tensor, staleness: int, start: Tensor, now: Tensor) -> Tensor:
-        """If asynchronous: what the aggregator is given for a `delta` from the model `start`, when it is `now`."""
+        """If clients are replaced at once: what the aggregator gets for a `delta` from `start`, when it is `now`."""
         return delta
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,15 @@ from fedplat.core.context import Context
 from fedplat.core.messages import Reply, Task
 from fedplat.core.traits import StrategyPart
 
+#: A large population is first thinned at random, to so many clients for each place.
+_CANDIDATES = 20
+
 
 class Selector(StrategyPart):
     """Chooses a round's cohort."""
+
+    #: Whether it has `weights`, which every part must then heed.
+    gives_weights: ClassVar[bool] = False
 
     @property
     def needs_training(self) -> bool:  # type: ignore[override]
@@ -25,6 +32,10 @@ class Selector(StrategyPart):
     @abstractmethod
     def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
         """At most `count` different clients out of `available`."""
+
+    def weights(self, context: Context, cohort: Sequence[int]) -> Sequence[float] | None:
+        """What the clients that were just selected count for in a mean; None for their samples."""
+        return None
 
     def observe(self, context: Context, replies: Sequence[Reply]) -> None:
         """Learn from the round's replies."""
@@ -48,6 +59,54 @@ class Uniform(Selector):
         # The order is random too, so that ties between simultaneous replies favour nobody.
         cohort: list[int] = context.rng("select").choice(available, count, replace=False).tolist()
         return cohort
+
+
+class BySamples(Selector):
+    """A client's chance follows its samples, and its weight makes up for that: FedAvg's mean, with less noise."""
+
+    kind: str = "by-samples"
+    uniform: bool | Literal["auto"] = Field(
+        "auto", description="select as uniform does; auto: only if another part weighs clients in its own way"
+    )
+
+    @property
+    def gives_weights(self) -> bool:  # type: ignore[override]
+        return self.uniform is not True
+
+    def beside(self, parts: Iterable[StrategyPart]) -> Self:
+        if self.uniform != "auto":
+            return self
+        return self.model_copy(update={"uniform": any(part.weighs_clients for part in parts)})
+
+    def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
+        if not self.gives_weights:
+            return Uniform().select(context, available, count)
+        rng = context.rng("select")
+        candidates = rng.choice(available, min(len(available), max(_CANDIDATES * count, 1000)), replace=False)
+        samples = np.array(context.population.samples(candidates.tolist()), float)
+        chances = inclusion(samples, count)
+        # Systematic sampling: points that are 1 apart along the chances, of which none is longer than 1.
+        ends = np.cumsum(chances)
+        places = np.unique(np.searchsorted(ends, (rng.random() + np.arange(count)) * ends[-1] / count, side="right"))
+        places = places[places < len(candidates)]
+        # In units that do not depend on how many were drawn, since rounds mix tasks from several draws.
+        weights = samples[places] / chances[places] * count / len(candidates)
+        context.state["weights"] = dict(zip(candidates[places].tolist(), weights.tolist(), strict=True))
+        return list(context.state["weights"])
+
+    def weights(self, context: Context, cohort: Sequence[int]) -> Sequence[float] | None:
+        weights = context.state.pop("weights", None)
+        return weights and [weights[client] for client in cohort]
+
+
+def inclusion(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+    """Chances that add up to `count`, and follow the sizes as far as a chance of at most 1 can."""
+    is_sure = np.zeros(len(sizes), bool)
+    while True:
+        chances = np.where(is_sure, 1.0, sizes * (count - is_sure.sum()) / max(sizes[~is_sure].sum(), 1e-300))
+        if not (chances > 1).any():
+            return chances
+        is_sure |= chances >= 1
 
 
 class PowerOfChoice(Selector):

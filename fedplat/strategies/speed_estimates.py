@@ -103,14 +103,14 @@ class Speeds:
             # After a miss, the old estimate is worth nothing.
             weight = 1.0 if self.missed(client) else smoothing
             self._known[client] = (
-                _first_estimate(reply) if before is None else _follow(before, reply, weight)
+                first_estimate(reply) if before is None else followed(before, reply, weight)
             ).numbers()
             self._recent.append(self._known[client])
             self._missed.pop(client, None)
         del self._recent[:-_RECENT]
 
 
-def _first_estimate(reply: Reply) -> Estimate:
+def first_estimate(reply: Reply) -> Estimate:
     """The line through two points: the probe step, and the mean training step."""
     work, probe_batch = reply.work, reply.task.plan.probe_batch
     batch, step_s = work.seen / work.steps, reply.compute_s / work.steps
@@ -123,12 +123,12 @@ def _first_estimate(reply: Reply) -> Estimate:
     return Estimate(max(step_s - sample_s * batch, 0.0), sample_s, down, up)
 
 
-def _follow(speed: Estimate, reply: Reply, smoothing: float) -> Estimate:
+def followed(speed: Estimate, reply: Reply, smoothing: float) -> Estimate:
     """A moving average. Later replies rescale the line; the probe fixed its shape."""
     work = reply.work
     predicted_s = StepCost(speed.fixed_s, speed.sample_s).train_s(work.samples, work.batch_size, work.steps)
     if predicted_s <= 0:
-        return _first_estimate(reply)
+        return first_estimate(reply)
     scale = 1 + smoothing * (reply.compute_s / predicted_s - 1)
     return Estimate(
         speed.fixed_s * scale,

@@ -111,7 +111,7 @@ class RunNamer:
 
     def name(self, experiment: Experiment, is_dry: bool) -> str:
         digest = self._private_digest if experiment.privacy.is_on else self._digest
-        table = dict(_without(rewritten(experiment.table(), digest), ""))
+        table = dict(_without(_with_idle_settings_off(rewritten(experiment.table(), digest), experiment), ""))
         return hashlib.sha256(json.dumps([table, is_dry], sort_keys=True).encode()).hexdigest()[:16]
 
     def _private_digest(self, key: str, text: str) -> str:
@@ -136,6 +136,16 @@ class RunNamer:
                     raise InputError(f"{key}: cannot read {file}: {error.strerror}.") from error
             self._digests[text] = digest.hexdigest()
         return self._digests[text]
+
+
+def _with_idle_settings_off(table: Table, experiment: Experiment) -> Table:
+    """Settings that cannot change this run must not change its name."""
+    strategy = experiment.strategy
+    if strategy.codec.is_plain and strategy.downlink.is_plain:
+        table["fleet"]["devices"] = [device | {"codec_ns": 0.0} for device in table["fleet"]["devices"]]
+    if not strategy.schedule.is_asynchronous and "damping" in table["strategy"]["optimizer"]:
+        table["strategy"]["optimizer"]["damping"] = 0.0
+    return table
 
 
 def _without(table: Table, key: str) -> Iterator[tuple[str, Any]]:

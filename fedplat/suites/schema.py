@@ -64,6 +64,9 @@ class Suite(_Tuned):
     base: Any = Field({}, description="an experiment file's path, or its settings")
     #: Each axis's levels by name, with the settings of each.
     axes: dict[str, dict[str, dict[str, Any]]] = Field({})
+    fraction: list[list[Any]] | None = Field(
+        None, min_length=1, description="the settings to run, each as a level of every axis; none: the whole grid"
+    )
     variants: list[Variant] = Field([Variant(name="base")], min_length=1)
     seeds: Seeds | None = Field(None, description="each variant runs once with each")
     tune_seeds: Seeds | None = Field(None, description="the seeds that values are chosen on")
@@ -122,9 +125,24 @@ class Suite(_Tuned):
                 raise bad_key(f"tune_in.{axis}", f"there is no such axis. {suggest(axis, self.axes)}")
             if level not in self.axes[axis]:
                 raise bad_key(f"tune_in.{axis}", f"there is no level {level!r}. {suggest(level, self.axes[axis])}")
+        self._check_fraction()
         if not isinstance(self.base, str | dict):
             raise bad_key("base", f"found {self.base!r}, but it should be a path or a table of settings.")
         return self
+
+    def _check_fraction(self) -> None:
+        cells = self.cells() if self.fraction else []
+        for place, cell in enumerate(cells):
+            key = f"fraction[{place}]"
+            if len(cell) != len(self.axes):
+                raise bad_key(key, f"found {list(cell)}, but it should have a level of each of {list(self.axes)}.")
+            for (axis, levels), level in zip(self.axes.items(), cell, strict=True):
+                if level not in levels:
+                    raise bad_key(key, f"the axis {axis} has no level {level!r}. {suggest(level, levels)}")
+            if cell in cells[:place]:
+                raise bad_key(key, "it is listed twice. List each setting once.")
+            if (tuned := self.tuning_cell(cell)) not in cells:
+                raise bad_key(key, f"tune_in has its values chosen in {list(tuned)}. List that setting too.")
 
     @model_validator(mode="after")
     def _check_runs(self) -> Suite:
@@ -133,6 +151,8 @@ class Suite(_Tuned):
                 raise bad_key(key, f"found {seeds}, but each seed should be there once.")
         cells = math.prod(map(len, self.axes.values()))
         tuned_cells = cells // math.prod(len(self.axes[axis]) for axis in self.tune_in)
+        if self.fraction:
+            cells, tuned_cells = len(self.fraction), len(set(map(self.tuning_cell, self.cells())))
         trials = sum(count for count in map(self.trials, self.variants) if count > 1)
         runs = cells * len(self.variants) * len(self.seeds or [0]) + tuned_cells * trials * len(self.tune_seeds or [0])
         if runs > MOST_RUNS:
@@ -147,6 +167,8 @@ class Suite(_Tuned):
         return min(grid, self.tune_trials or grid)
 
     def cells(self) -> list[tuple[str, ...]]:
+        if self.fraction:
+            return [tuple(map(label, cell)) for cell in self.fraction]
         return list(itertools.product(*self.axes.values()))
 
     def tuning_cell(self, cell: tuple[str, ...]) -> tuple[str, ...]:

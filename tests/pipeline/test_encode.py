@@ -11,7 +11,7 @@ from fedplat.core.serialization import load_values
 from tests.helpers import assert_same_run, clients_of, trained_by_hand, weight_gap
 
 # A byte takes 10 ms down and 20 ms up, after 100 ms. A step takes 1 s + 0.1 s a sample.
-DEVICE = {"step_ms": 1000, "sample_ms": 100, "latency_ms": 100, "down_mbps": 800e-6, "up_mbps": 400e-6}
+DEVICE = {"step_ms": 1000, "sample_ms": 100, "latency_ms": 100, "down_mbps": 800e-6, "up_mbps": 400e-6, "codec_ns": 0}
 TOPK = {"kind": "topk", "density": 0.2, "entropy": False}
 
 

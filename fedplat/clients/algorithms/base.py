@@ -107,6 +107,8 @@ class Algorithm(StrategyPart):
     keeps_state: ClassVar[bool] = True
     needs_one_model: ClassVar[bool] = True
     needs_one_server: ClassVar[bool] = True
+    needs_whole_model: ClassVar[bool] = True
+    weighs_clients: ClassVar[bool] = True
 
     @property
     def pull(self) -> float:
@@ -174,6 +176,8 @@ class Objective(Algorithm):
     keeps_state: ClassVar[bool] = False
     needs_one_model: ClassVar[bool] = False
     needs_one_server: ClassVar[bool] = False
+    needs_whole_model: ClassVar[bool] = False
+    weighs_clients: ClassVar[bool] = False
     dp_safe: ClassVar[bool] = True
 
 

@@ -53,6 +53,7 @@ class ClientHandler(Handler):
             client=client.number,
             samples=client.samples,
             max_batch=client.max_batch,
+            width=client.width,
             device=client.emulation.name[:200] if client.emulation else str(client.local.device),
             partition=opened.partition,
             long_lived=self._site.config.is_long_lived,
@@ -76,9 +77,10 @@ class ClientHandler(Handler):
             model = dense.decode(payload, client.first)
             train = client.local.settings.model_copy(update=request.model_dump(include={"batch_size", "epochs", "lr"}))
             return messages.pack_scores(client.evaluate(model, request.round, request.used, train, request.is_final))
+        assert isinstance(request, TrainRequest | FollowUpRequest)
+        client = client.at_width(request.width)
         if isinstance(request, FollowUpRequest):
             return self._follow_up(client, request, payload, began_s, withdrawn)
-        assert isinstance(request, TrainRequest)
         model, down_bytes = client.receive(payload, request.version), len(payload)
         # A large model is not to be held more often than need be.
         del payload
@@ -111,6 +113,8 @@ class ClientHandler(Handler):
         brief = bytes.fromhex(request.brief)
         task = Task(request.round, client.number, request.version, request.plan(), down_bytes + len(brief), brief)
         task.inner, task.model, task.is_lossless = request.inner, request.model, request.is_lossless
+        # An emulated device takes time to decode whatever is not dense. The bytes themselves are not needed again.
+        task.catch_up = None if down_bytes == dense.length(model) else b""
         done = client.train(task, model, request.used, request.max_loss, began_s, withdrawn)
         work, upload = done.work, done.upload
         self.tasks += 1

@@ -42,6 +42,7 @@ _INLINE_BYTES = 2**20
 _RECORD, _ARRAYS, _RAW = "fedplat", "fedplat.payload", "fedplat.raw"
 
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
+Width = Annotated[float, Field(gt=0, le=1)]
 LabelCounts = list[Annotated[float, Field(ge=0, le=1e12)]] | None
 
 
@@ -59,6 +60,8 @@ class Introduction(Header):
     client: Count
     samples: Annotated[int, Field(ge=0, le=10**9)]
     max_batch: Count
+    #: Of the widest model that it can train.
+    width: Width = 1.0
     device: Annotated[str, Field(min_length=1, max_length=200)]
     #: A hash of the partition's labels; None for a client with its own data.
     partition: str | None
@@ -97,6 +100,7 @@ class FollowUpRequest(Request):
 
     exchange: Positive
     stage: Annotated[str, Field(max_length=64)]
+    width: Width = 1.0
 
 
 class Planned(Header):
@@ -112,7 +116,7 @@ class Planned(Header):
     budget_bytes: Positive | None
     wait_s: float
     round_s: float | None
-    width: Annotated[float, Field(gt=0, le=1)]
+    width: Width
     down_bits: Annotated[int, Field(ge=2, le=32)] | None
 
     def plan(self) -> Plan:

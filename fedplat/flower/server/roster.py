@@ -87,6 +87,9 @@ class Roster:
     def max_batch(self, clients: Sequence[int]) -> list[int]:
         return [self.members[client].max_batch for client in clients]
 
+    def widths(self, clients: Sequence[int]) -> list[float]:
+        return [self.members[client].introduction.width for client in clients]
+
     def device_names(self, clients: Sequence[int]) -> list[str]:
         return [self.members[client].device for client in clients]
 

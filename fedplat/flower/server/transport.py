@@ -158,7 +158,9 @@ class FlowerTransport:
     def _header(self, task: Task, common: dict[str, Any]) -> tuple[str, Request]:
         """The kind of a task's message, and its header."""
         if task.exchange:
-            return messages.FOLLOW_UP, FollowUpRequest(**common, exchange=task.exchange, stage=task.stage)
+            return messages.FOLLOW_UP, FollowUpRequest(
+                **common, exchange=task.exchange, stage=task.stage, width=task.plan.width
+            )
         own = {
             "version": task.version,
             "model": task.model,

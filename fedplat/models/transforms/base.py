@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from fedplat.data.federated import Samples
     from fedplat.models.evaluation import Evaluator
+    from fedplat.models.transforms.narrow import Narrow
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Reshaped:
 
 class Transform(StrategyPart):
     dp_safe: ClassVar[bool] = True
+
+    @property
+    def narrowing(self) -> Narrow | None:
+        """The settings of narrow models that clients train beside the whole one, if it has any."""
+        return None
 
     def reshaped(self, module: nn.Module, examples: Samples, evaluator: Evaluator) -> Reshaped | None:
         """The variant of `module`, which is left as it is. Raises InputError if it cannot have one."""

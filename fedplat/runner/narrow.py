@@ -1,0 +1,73 @@
+"""The narrow models of a run, for devices that are too small or too slow for the whole one."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from fedplat.config import compatibility
+from fedplat.config.experiment import Experiment
+from fedplat.core import seeding
+from fedplat.core.errors import InputError
+from fedplat.core.weights import Layout
+from fedplat.data.federated import Samples
+from fedplat.models.checks import check_fit, trial_batch
+from fedplat.models.cost import measure, plain_attention
+from fedplat.models.narrowing.narrow import CannotNarrow, Channels, find_channels
+from fedplat.models.transforms.narrow import Narrow
+from fedplat.models.windows import Windows
+from fedplat.runner.variants import Variant
+
+log = logging.getLogger("fedplat")
+
+
+def with_narrower(whole: Variant, experiment: Experiment, examples: Samples) -> Variant:
+    settings = experiment.strategy_at_work.transform.narrowing
+    if settings is None or any(compatibility.with_narrow_models(experiment)):
+        return whole
+    try:
+        with seeding.seeded_torch(whole.local.seed, "narrow"), torch.enable_grad(), plain_attention():
+            return _narrowed(whole, settings, examples)
+    except CannotNarrow as error:
+        if settings.required:
+            raise InputError(f"strategy.transform: the model cannot be narrowed: {error}.") from error
+        log.debug("Every client trains the whole model: %s.", error)
+        return whole
+
+
+def _narrowed(whole: Variant, settings: Narrow, examples: Samples) -> Variant:
+    local, criterion = whole.local, whole.local.evaluator.criterion
+    inputs, labels = trial_batch(examples)
+    channels = find_channels(local.module, partial(criterion.call, inputs=inputs, labels=labels))
+    for clause in channels.left_whole if settings.required else ():
+        log.warning("Some channels are not narrowed: %s.", clause)
+    narrower = {}
+    for width in settings.widths:
+        module = channels.module(width)
+        try:
+            check_fit(module, examples, criterion)
+        except InputError as error:
+            raise CannotNarrow(f"at width {width:g}, {str(error).rstrip('.')}") from error
+        cost = measure(module, examples, criterion.call)
+        narrower[width] = Variant(
+            replace(local, module=module, layout=Layout.of(module), length_cost=cost.by_length), cost
+        )
+    if settings.window == "rolling":
+        _check_all_travel(whole, channels, settings.widths[-1])
+    scales = {
+        width: {name: share**-settings.scaling for name, share in channels.fan_in_shares(width).items()}
+        for width in settings.widths
+    }
+    windows = Windows(local.layout, channels.indices, scales, settings.window == "rolling", local.device)
+    return replace(whole, narrower=narrower, windows=windows)
+
+
+def _check_all_travel(whole: Variant, channels: Channels, width: float) -> None:
+    """A narrow model holds the first channels of whatever is never sent."""
+    layout, first, moved = whole.local.layout, channels.indices(width, 0), channels.indices(width, 1)
+    for name in first:
+        if name not in layout.shapes and name not in layout.buffer_names and not first[name].equal(moved[name]):
+            raise CannotNarrow(f"{name} is frozen, so a window cannot roll over it. Use heterofl, or train it too")
