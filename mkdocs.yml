@@ -8,6 +8,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - Concepts: concepts.md
+  - Choosing a recipe: choosing.md
   - Guides:
       - guides/experiments.md
       - guides/data.md
@@ -18,6 +19,8 @@ nav:
       - guides/python.md
       - guides/fleets.md
       - guides/strategies.md
+      - guides/planning.md
+      - guides/narrow-models.md
       - guides/compression.md
       - guides/clustering.md
       - guides/personal-models.md

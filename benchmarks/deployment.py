@@ -82,6 +82,27 @@ def emulated(folder: Path) -> None:
         )
 
 
+def narrow(folder: Path) -> None:
+    """Predicted against deployed time, with narrow models and codecs both ways."""
+    classes = {"large": (10, 0.016), "medium": (0.4, 0.004), "small": (0.15, 0.001)}
+    devices = [{"name": name, "memory_mb": mb, "gflops": rate} for name, (mb, rate) in classes.items()]
+    fleet = {"devices": devices, "step_ms": 30, "codec_ns": 1000, "down_mbps": 2, "up_mbps": 1, "speed_spread": 0.3}
+    experiment = BASE | {"rounds": 12, "data": {"clients": 6}, "clients_per_round": 6, "model": "mlp", "fleet": fleet}
+    idle = fedplat.launch(experiment, overrides={"train.epochs": 0.01}, out=folder / "overhead")
+    overhead_ms = 1e3 * statistics.median(task["download_s"] + task["upload_s"] for task in idle.tasks())
+    print(f"the protocol's overhead is {overhead_ms:.0f} ms a task")
+    recipes = {"fedrolex": {"preset": "fedrolex", "codec": "qsgd", "downlink": "rounded"}, "fedplat": "fedplat"}
+    for seed, (name, recipe) in itertools.product(range(2), recipes.items()):
+        settings, out = {"strategy": recipe, "seed": seed}, folder / f"{name}-{seed}"
+        real = fedplat.launch(experiment, overrides=settings, emulate=True, out=out)
+        told = fedplat.simulate(experiment, overrides=settings | {"fleet.overhead_ms": overhead_ms}, out=f"{out}-told")
+        wall_s, told_s = real.summary["wall_s"], told.summary["clock_s"]
+        print(
+            f"{name}, seed {seed}: widths {sorted({task['width'] for task in real.tasks()})}, wall {wall_s:.1f} s, "
+            f"predicted {told_s:.1f} s ({told_s / wall_s - 1:+.1%})"
+        )
+
+
 def watch(experiment: dict[str, object], out: Path) -> None:
     """Resident memory and the folder's size after each round, by quarters of the run."""
     server, lines = psutil.Process(), []
@@ -113,7 +134,7 @@ def large(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (weights, round, emulated, soak, large)}
+    measures = {measure.__name__: measure for measure in (weights, round, emulated, narrow, soak, large)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"unknown measure {unknown.pop()!r}\n{__doc__}")
     for chosen in sys.argv[1:] or measures:

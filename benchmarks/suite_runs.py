@@ -1,15 +1,33 @@
-"""For the scripts that work out more from a suite's runs than its table has."""
+"""What the scripts share: a suite's runs, single runs in worker processes, and the rows of a table."""
 
 from __future__ import annotations
 
 import argparse
+import logging
+import multiprocessing
+import tempfile
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
 import fedplat
 
 Runs = list[fedplat.Run]
+QUIET = {"engine.threads": 1, "output.report": False}
+#: The server optimiser of the recipe fedplat.
+YOGI = {"kind": "yogi", "lr": 0.005, "beta_1": 0.8, "tau": 3e-4, "paced": True}
+
+
+def workers(processes: int) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+
+
+def simulate(settings: dict, **arguments: object) -> fedplat.Run:
+    """On one thread, in a folder that is gone afterwards."""
+    logging.getLogger("fedplat").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        return fedplat.simulate(QUIET | settings, out=Path(folder, "run"), **arguments)
 
 
 def options(description: str | None) -> argparse.ArgumentParser:

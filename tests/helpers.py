@@ -119,6 +119,8 @@ def fitting(kind):
     """Settings without which a recipe or part of this name has nothing to do on a linear model."""
     if kind in ("fedbn", "fedper", "fedrep"):
         return {"model": {"kind": "tests.helpers:normed_mlp"}}
+    if kind in ("heterofl", "fedrolex", "narrow"):
+        return {"model": {"kind": "mlp", "hidden": [32]}}
     if kind != "pufferfish":
         return {}
     return {

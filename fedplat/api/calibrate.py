@@ -40,6 +40,9 @@ def calibrate(run: Run | PathLike, out: PathLike = "fleet.toml") -> Path:
         raise InputError(f"{opened.path} records no answered task. A private run keeps none.")
     # A first task also pays for the connection and for cold caches.
     answered = {client: done[len(done) > 2 :] for client, done in answered.items()}
+    if narrow := [client for client, done in answered.items() if (_widest(done)[0].get("width") or 1) < 1]:
+        log.warning("%s clients trained only a narrow model, and their times are that model's.", f"{len(narrow):,}")
+    answered = {client: _widest(done) for client, done in answered.items()}
     devices, guessed = [], set[str]()
     for client, done in answered.items():
         speeds, own = _device(done)
@@ -57,6 +60,12 @@ def calibrate(run: Run | PathLike, out: PathLike = "fleet.toml") -> Path:
     header = tomli_w.dumps({"format": FILE_FORMAT, "description": description})
     write_new(path, header + "".join(f"\n[[devices]]\n{tomli_w.dumps(device)}" for device in devices))
     return path
+
+
+def _widest(tasks: list[Task]) -> list[Task]:
+    """Those with the widest model, since one line cannot fit several."""
+    most = max(task.get("width") or 1 for task in tasks)
+    return [task for task in tasks if (task.get("width") or 1) == most]
 
 
 def _device(tasks: list[Task]) -> tuple[dict[str, float], set[str]]:

@@ -70,6 +70,7 @@ def profile(
         speeds["step_ms"] -= 2e3 * cost.trainable * flop_s
         speeds |= {"sample_ms": max(1e3 * (line.unit_s - cost.sample_flops * flop_s), 0.0), "gflops": 1e-9 / flop_s}
     speeds |= {"step_ms": max(speeds["step_ms"], 1e-6), "jitter": min(line.jitter, 5), "memory_mb": free / 1e6}
+    speeds["codec_ns"] = _codec_ns(prepared)
     table = {
         "format": FILE_FORMAT,
         "description": name,
@@ -78,6 +79,24 @@ def profile(
     } | {key: line_fit.rounded(round(value, 9)) for key, value in speeds.items()}
     write_new(path, tomli_w.dumps(table) + "# Add this device's down_mbps, up_mbps and latency_ms.\n")
     return path
+
+
+def _codec_ns(prepared: Prepared) -> float:
+    """With the experiment's codec, or the recommended recipe's if that is dense or needs a server's instructions."""
+    import numpy as np
+
+    from fedplat.compression.quantisers import Place
+    from fedplat.pipeline.error_feedback import ErrorFeedback
+
+    codec, layout, times_s = prepared.experiment.strategy.codec, prepared.local.layout, []
+    if codec.is_plain or codec.asks_again:
+        codec = resolve([as_layer({"strategy": "fedplat"})]).strategy.codec
+    update = np.random.default_rng(0).standard_normal(layout.size, np.float32)
+    for _ in range(_LEAST_PASSES if layout.size else 0):
+        began_s = time.perf_counter()
+        ErrorFeedback(codec, layout.sizes).compress(update, {}, Place(0, 0, 0))
+        times_s.append(time.perf_counter() - began_s)
+    return 1e9 * min(times_s, default=0.0) / max(layout.size, 1)
 
 
 def _timed(prepared: Prepared, seconds: float) -> line_fit.Line:

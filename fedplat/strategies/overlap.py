@@ -76,7 +76,7 @@ class Overlap(Barrier):
         return start_s + self.grace * (replies[middle].at_s - start_s)
 
     def _wait_for_s(self, exchange: Exchange, task: Task) -> float:
-        """A client that is silent for longer than any dropout was is slow. Rounds double in length until it is heard."""
+        """A client that is silent for longer than any dropout was is slow. Rounds then double until it is heard."""
         age_s, rounds = exchange.start_s - task.sent_s, exchange.round - task.round
         if rounds >= min(self.patience, 2 * exchange.rounds_per_pass) and age_s > _SURELY * exchange.noticed_s:
             return exchange.start_s + age_s

@@ -23,13 +23,15 @@ def clashes(one, other):
     (key, kind), (other_key, other_kind) = one, other
     part, other_part = PARTS[key, kind], PARTS[other_key, other_kind]
     if other_key == "strategy.schedule":
-        return other_part.is_asynchronous and part.needs_cohort and key != "strategy.downlink"
+        return other_part.beside([part]).is_asynchronous and part.needs_cohort and key != "strategy.downlink"
+    if other_key == "strategy.transform" and other_part.narrowing:
+        return part.needs_whole_model or getattr(part, "has_personal_model", False) or kind == "fedrep"
     if (key, other_key) == ("strategy.objective", "strategy.transform"):
         return part.has_personal_model and other_part.needs_one_model
     if other_key != "strategy.clustering":
         return False
     if key == "strategy.downlink":
-        return not part.is_plain and (other_part.has_own_models or other_part.has_edges)
+        return part.sends_steps and (other_part.has_own_models or other_part.has_edges)
     needs_one_server = part.needs_one_server or (key == "strategy.objective" and part.defines("extras"))
     return (part.needs_one_model and other_part.has_own_models) or (needs_one_server and other_part.has_edges)
 
