@@ -32,29 +32,50 @@ def sketches(deltas: NDArray[np.float32], seed: int) -> NDArray[np.float64]:
 class Found(NamedTuple):
     #: Each row's cluster. They are numbered in the order of their first rows.
     owners: NDArray[np.int64]
-    centres: NDArray[np.float64]
+    centres: NDArray[Any]
     #: The top of the tree as lines to draw, with the size of each leaf and the height of the cut.
     dendrogram: dict[str, Any] | None
 
 
 def cluster(rows: NDArray[np.float64], count: int | None, most: int, min_gap: float) -> Found:
     """By Ward's method. With no `count`, the number of clusters is taken from the dendrogram."""
-    from scipy.cluster import hierarchy
-
     if len(rows) < 2:
         return Found(np.zeros(len(rows), np.int64), rows, None)
-    tree = hierarchy.linkage(rows, "ward")
-    heights = np.append(tree[::-1, 2], 0.0)
-    count = min(count or count_for(heights[:-1], most, min_gap), 1 + int(np.count_nonzero(heights > _SAME)))
-    _, firsts, places = np.unique(hierarchy.fcluster(tree, count, "maxclust"), return_index=True, return_inverse=True)
-    owners = np.argsort(np.argsort(firsts))[places]
-    drawn = hierarchy.dendrogram(tree, _LEAVES, "lastp", no_plot=True)
-    dendrogram = {
+    tree = ward(rows)
+    owners = cut(tree, count or count_for(tree[::-1, 2], most, min_gap))
+    centres = np.stack([rows[owners == own].mean(0) for own in range(owners.max() + 1)])
+    return Found(owners, centres, drawing(tree, len(centres)))
+
+
+def ward(rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    from scipy.cluster import hierarchy
+
+    tree: NDArray[np.float64] = hierarchy.linkage(rows, "ward")
+    return tree
+
+
+def cut(tree: NDArray[np.float64], count: int) -> NDArray[np.int64]:
+    """Each row's cluster, of at most `count`."""
+    from scipy.cluster import hierarchy
+
+    return in_order(hierarchy.fcluster(tree, min(count, 1 + int(np.count_nonzero(tree[:, 2] > _SAME))), "maxclust"))
+
+
+def in_order(owners: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The same clusters, numbered from 0 in the order of their first rows."""
+    _, firsts, places = np.unique(owners, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(firsts))[places]
+
+
+def drawing(tree: NDArray[np.float64], count: int) -> dict[str, Any]:
+    from scipy.cluster import hierarchy
+
+    drawn, rows = hierarchy.dendrogram(tree, _LEAVES, "lastp", no_plot=True), len(tree) + 1
+    return {
         "lines": np.array([drawn["icoord"], drawn["dcoord"]]).transpose(1, 0, 2).tolist(),
-        "sizes": [1 if leaf < len(rows) else int(tree[leaf - len(rows), 3]) for leaf in drawn["leaves"]],
-        "cut": float(heights[len(firsts) - 2 : len(firsts)].mean()) if len(firsts) > 1 else None,
+        "sizes": [1 if leaf < rows else int(tree[leaf - rows, 3]) for leaf in drawn["leaves"]],
+        "cut": float(np.append(tree[::-1, 2], 0.0)[count - 2 : count].mean()) if count > 1 else None,
     }
-    return Found(owners, np.stack([rows[owners == own].mean(0) for own in range(len(firsts))]), dendrogram)
 
 
 def count_for(heights: NDArray[np.float64], most: int, min_gap: float) -> int:

@@ -2,14 +2,16 @@
 
 In one round, the census, many clients train from the same model, and their updates are clustered. That model is kept
 as the anchor. A client with no cluster trains once from the anchor, and joins the cluster whose updates were nearest.
-So does, in the next round, a suspect: a client whose loss has jumped.
+So does, in the next round, a suspect: a client whose loss has jumped. Those updates add to the evidence, and the
+clusters are formed again whenever there is a good deal more of it.
 """
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +21,14 @@ from fedplat.core.run_format import Outcome, TaskRecord
 from fedplat.core.settings import bad_key
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
-from fedplat.strategies.clustering import dendrogram
+from fedplat.strategies.clustering import evidence
 from fedplat.strategies.clustering.base import ClusterContext, Clustering, Group
+from fedplat.strategies.clustering.succession import succeed
 
 #: Losses near zero vary by large factors, which means nothing.
 _LOSS_MARGIN = 0.1
+#: The clusters are formed again once this many times as many clients have given evidence.
+_GROWTH = 1.25
 
 
 class Similar(Clustering):
@@ -32,11 +37,15 @@ class Similar(Clustering):
     kind: str = "similar"
     warmup: int = Field(5, ge=0, description="joint rounds before the one whose updates are clustered")
     census: int = Field(5000, ge=1, le=20_000, description="most clients that train in that round")
-    clusters: int | None = Field(None, ge=1, le=1000, description="none: cut the dendrogram at its widest gap")
-    max_clusters: int = Field(12, ge=1, le=1000, description="the most that such a cut makes")
-    min_gap: float = Field(
-        1.5, ge=1, description="with no merge this many times as high as the next, there is one cluster"
+    compare: Literal["labels", "updates"] = Field(
+        "labels", description="what each label means to a client, where the model shows that; or whole updates"
     )
+    gather: int = Field(
+        5000, ge=0, le=20_000, description="cluster again as later clients add evidence, up to this many clients"
+    )
+    clusters: int | None = Field(None, ge=1, le=1000, description="none: as many as the updates show")
+    max_clusters: int = Field(12, ge=1, le=1000, description="the most that are found that way")
+    min_gap: float = Field(1.5, ge=1, description="how clearly clusters must differ, as a ratio; higher makes fewer")
     drift_factor: float | None = Field(1.5, gt=1, description="a client whose loss rises this much is assigned anew")
     known: list[Annotated[list[int], Field(min_length=1)]] | None = Field(
         None, min_length=1, description="each cluster's clients, if you know them; any others join the first"
@@ -84,7 +93,10 @@ class Similar(Clustering):
     def observe_updates(self, context: ClusterContext, group: Group, updates: Updates) -> Sequence[bool] | None:
         clients = [work.client for work in updates.work]
         if group.is_lossless:
-            rows = dendrogram.sketches(updates.deltas().cpu().numpy(), context.seed)
+            deltas = updates.deltas().cpu().numpy()
+            if group.start is None and self.compare == "labels":
+                evidence.look_for_layer(context, deltas)
+            rows = evidence.read(context, deltas)
             context.state.setdefault("sketches", {}).update(zip(clients, rows, strict=True))
             return [group.start is None] * len(clients)
         if group.cluster is None or self.drift_factor is None or "anchor" not in context.state:
@@ -104,18 +116,22 @@ class Similar(Clustering):
         sketches, jumped = dict(sorted(state.pop("sketches", {}).items())), sorted(state.pop("jumped", ()))
         if not context.clusters.models:
             if sketches:
-                self._cluster(context, sketches)
+                _split(context, self._cluster(context, sketches))
             return {}
         losses: dict[int, list[float]] = {}
         for task in tasks:
             if task.outcome is Outcome.AGGREGATED and task.cluster is not None and task.loss is not None:
                 losses.setdefault(task.cluster, []).append(task.loss)
         state["usual"].update({cluster: statistics.median(own) for cluster, own in losses.items()})
-        moved = sum(_place(context, client, sketch) for client, sketch in sketches.items())
+        before = dict(context.clusters.owners) if sketches else {}
+        self._place(context, sketches)
+        moved = [client for client, cluster in before.items() if context.clusters.owners[client] != cluster]
+        for client in moved:
+            state["losses"].pop(client, None)
         for client in jumped:
             state["suspects"][client] = len(state.setdefault("drift", []))
             state["drift"].append({"round": context.round, "client": client, "from": context.clusters.owners[client]})
-        return {"drifted": len(jumped), "moved": moved}
+        return {"drifted": len(jumped), "moved": len(moved)}
 
     def findings(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {"drift": state.get("drift", []), "dendrogram": state.get("dendrogram")}
@@ -123,10 +139,28 @@ class Similar(Clustering):
     def _is_census(self, context: ClusterContext) -> bool:
         return not context.clusters.models and context.round > self.warmup
 
-    def _cluster(self, context: ClusterContext, sketches: Mapping[int, NDArray[np.float64]]) -> None:
-        found = dendrogram.cluster(np.stack(list(sketches.values())), self.clusters, self.max_clusters, self.min_gap)
-        _split(context, dict(zip(sketches, found.owners.tolist(), strict=True)))
-        context.state.update(centres=found.centres, dendrogram=found.dendrogram)
+    def _cluster(self, context: ClusterContext, known: dict[int, evidence.Evidence]) -> dict[int, int]:
+        """The evidence is kept only if enough can be added to it for another time."""
+        state, due = context.state, math.ceil(_GROWTH * len(known))
+        state.pop("gathered", None)
+        if due <= min(self.gather, context.clients):
+            state.update(gathered=known, due=due)
+        return evidence.cluster(context, known, self.clusters, self.max_clusters, self.min_gap)
+
+    def _place(self, context: ClusterContext, sketches: Mapping[int, evidence.Evidence]) -> None:
+        """Put clients in their nearest clusters, and then form the clusters again if that is due."""
+        state, owners = context.state, context.clusters.owners
+        for client, sketch in sketches.items():
+            nearest = evidence.nearest(context, sketch)
+            owners[client] = state["numbers"][nearest] if "numbers" in state else nearest
+        if "gathered" in state:
+            state["gathered"].update(sketches)
+            if len(state["gathered"]) >= state["due"]:
+                found = self._cluster(context, dict(sorted(state["gathered"].items())))
+                state["numbers"] = succeed(context.clusters, found)
+        for client in sketches:
+            if (entry := state["suspects"].pop(client, None)) is not None:
+                state["drift"][entry]["to"] = owners[client]
 
 
 def _split(context: ClusterContext, owners: dict[int, int]) -> None:
@@ -134,16 +168,3 @@ def _split(context: ClusterContext, owners: dict[int, int]) -> None:
     context.clusters.owners = owners
     context.clusters.models = dict.fromkeys(sorted(set(owners.values())), context.model)
     context.state.update(usual={}, losses={}, suspects={})
-
-
-def _place(context: ClusterContext, client: int, sketch: NDArray[np.float64]) -> bool:
-    """Put a client in its nearest cluster. Returns whether it has left another for that."""
-    state, owners = context.state, context.clusters.owners
-    cluster = dendrogram.nearest(sketch, state["centres"])
-    if (entry := state["suspects"].pop(client, None)) is not None:
-        state["drift"][entry]["to"] = cluster
-    has_moved = owners.get(client, cluster) != cluster
-    owners[client] = cluster
-    if has_moved:
-        state["losses"].pop(client, None)
-    return has_moved
