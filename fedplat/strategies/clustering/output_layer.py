@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from fedplat.core import seeding
 
 Floats = NDArray[np.float32]
+#: The two rows of a binary classifier are one vector and its negative, which cannot tell skew from a conflict.
+_FEWEST_CLASSES = 3
 _MOST_CLASSES, _MOST_FEATURES = 128, 4096
 #: How many weights are kept of one update.
 _MOST_KEPT = 4096
@@ -23,7 +25,7 @@ _TOLERANCE = 0.02
 def shape_in(delta: Floats) -> tuple[int, int] | None:
     """The classes and features of the softmax layer, with biases, that the update ends in; None if there is none."""
     shapes = []
-    for classes in range(2, min(_MOST_CLASSES, len(delta) // 3) + 1):
+    for classes in range(_FEWEST_CLASSES, min(_MOST_CLASSES, len(delta) // 3) + 1):
         if _cancels(delta[-classes:]):
             weights = delta[:-classes][::-1]
             widths = np.arange(2, min(_MOST_FEATURES, len(weights) // classes) + 1)
