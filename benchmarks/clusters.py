@@ -74,12 +74,10 @@ def own_accuracy(runs: Runs, key: str = "client_accuracy") -> float:
 
 
 def similar(arguments: argparse.Namespace) -> None:
-    print_row("Labels", "Method", "Rate", "Adjusted Rand index", "Clients' accuracy", "Worst tenth")
-    for labels in list(PARTITIONS)[:2]:
-        for name, runs in reported_runs("groups", arguments, labels=labels).items():
-            indices = ", ".join(f"{rand_index(run):.2f}" for run in runs)
-            accuracies = (f"{own_accuracy(runs, key):.1%}" for key in ("client_accuracy", "worst_tenth"))
-            print_row(labels, name, rate(runs), indices, *accuracies)
+    print_row("Method", "Rate", "Adjusted Rand index", "Clients' accuracy", "Worst tenth")
+    for name, runs in reported_runs("groups", arguments).items():
+        indices = ", ".join(f"{rand_index(run):.2f}" for run in runs)
+        print_row(name, rate(runs), indices, f"{own_accuracy(runs):.1%}", f"{own_accuracy(runs, 'worst_tenth'):.1%}")
 
 
 def drift(arguments: argparse.Namespace) -> None:
@@ -144,11 +142,10 @@ def gain(arguments: argparse.Namespace) -> None:
         "cluster-similar": {},
         "knowing the groups": {"strategy.clustering.known": known},
     }
-    print_row("Method", "Clients' accuracy", "Upload", "Simulated time")
-    for name, own in variants.items():
-        (summary,) = (run.summary for run in similar_runs(settings | own, SEEDS[:1]))
-        upload, clock = f"{summary['up_bytes'] / 1e9:.1f} GB", f"{summary['clock_s']:.0f} s"
-        print_row(name, f"{summary['client_accuracy']:.1%}", upload, clock)
+    print_row("Labels", "Method", "Clients' accuracy", "Upload")
+    for labels, (name, own) in itertools.product(list(PARTITIONS)[:2], variants.items()):
+        for run in similar_runs(settings | own | {"data.partition": PARTITIONS[labels]}, SEEDS[:1]):
+            print_row(labels, name, f"{run.summary['client_accuracy']:.1%}", f"{run.summary['up_bytes'] / 1e9:.1f} GB")
 
 
 def edges(arguments: argparse.Namespace) -> None:

@@ -49,8 +49,9 @@ def cluster(rows: NDArray[np.float64], count: int | None, most: int, min_gap: fl
 
 def ward(rows: NDArray[np.float64]) -> NDArray[np.float64]:
     from scipy.cluster import hierarchy
+    from scipy.spatial import distance
 
-    tree: NDArray[np.float64] = hierarchy.linkage(rows, "ward")
+    tree: NDArray[np.float64] = hierarchy.linkage(distance.pdist(rows), "ward")
     return tree
 
 

@@ -48,7 +48,8 @@ def cluster(
         state["space"] = tuple(space)
     else:
         found = dendrogram.cluster(rows, count, most, min_gap)
-    state.update(centres=found.centres, dendrogram=found.dendrogram)
+    compared = {"compare": "labels" if "layer" in state else "updates"}
+    state.update(centres=found.centres, dendrogram=found.dendrogram and found.dendrogram | compared)
     return dict(zip(evidence, found.owners.tolist(), strict=True))
 
 
