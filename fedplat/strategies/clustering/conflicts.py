@@ -5,6 +5,8 @@ Each measure is a ratio, which is near 1 or below it for two parts of one group.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from fedplat.strategies.clustering.output_layer import Floats
@@ -42,7 +44,7 @@ def _disagreement(one: Pooled, other: Pooled) -> float:
         return 0.0
     within = (one.agreement + other.agreement) / (one.pairs + other.pairs)
     between = float((one.sums * other.sums).sum()) / pairs
-    error = _NOISE * float(one.squares @ other.squares) ** 0.5 / pairs
+    error = _NOISE * math.sqrt(one.squares @ other.squares) / pairs
     return within / (_BY_CHANCE * (max(between, 0.0) + error))
 
 
