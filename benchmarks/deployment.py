@@ -1,8 +1,8 @@
 """Measures real server and client processes on this machine, over loopback.
 
-    python benchmarks/deployment.py [weights] [round] [emulated] [soak] [large]
+    python benchmarks/deployment.py [weights] [round] [emulated] [narrow] [soak] [large]
 
-Run nothing beside it: `round` and `emulated` measure wall time.
+Run nothing beside it: `round`, `emulated` and `narrow` measure wall time.
 """
 
 from __future__ import annotations

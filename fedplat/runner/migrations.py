@@ -23,6 +23,7 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("planner", "amble"): {"min_work": 0.0, "max_work": "none"},
     ("optimizer", "adam"): {"paced": False, "damping": 0.0},
     ("optimizer", "yogi"): {"paced": False, "damping": 0.0},
+    ("clustering", "similar"): {"compare": "updates", "gather": 0},
     ("fleet", ""): {"tie": {"speed": 0.0, "link": 0.0, "availability": 0.0}},
     ("availability", ""): {"never": 0.0},
     ("devices", ""): {"codec_ns": 0.0},
