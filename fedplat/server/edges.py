@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedplat.compression import dense
 from fedplat.core.context import Context
-from fedplat.core.messages import Account, EdgeReply, EdgeTask, Event, Plan, Reply, Task
+from fedplat.core.messages import Account, EdgeReply, EdgeTask, Event, Failure, Plan, Reply, Task
 from fedplat.core.transport import Population
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
@@ -30,6 +30,8 @@ from fedplat.strategies.selectors import Selector
 
 #: A message's time between the root and an edge, given its bytes and how many edges share the root's link.
 RelayTime = Callable[[int, int], float]
+#: Given an edge and a round: if the edge is down, how long the root takes to notice.
+LostAfter = Callable[[int, int], float | None]
 
 
 class _Assigned(Selector, Planner):
@@ -102,9 +104,12 @@ class EdgeTransport:
     The root waits for every edge, so `submit` runs them to their ends.
     """
 
-    def __init__(self, edge: Server, state: ServerState, relay_s: RelayTime | None) -> None:
+    def __init__(
+        self, edge: Server, state: ServerState, relay_s: RelayTime | None, lost_after_s: LostAfter | None = None
+    ) -> None:
         """With no `relay_s`, there is no link between the root and its edges."""
         self._edge, self._state, self._relay_s, self._inner = edge, state, relay_s, edge.transport
+        self._lost_after_s = lost_after_s
         self._events: deque[Event] = deque()
         self._deltas: dict[int, Weights] = {}
         inner = self._inner
@@ -122,6 +127,9 @@ class EdgeTransport:
 
     def _run(self, task: EdgeTask, model: Weights, edges: int) -> Waiting[Event]:
         size = dense.length(model)
+        if self._lost_after_s and (unnoticed_s := self._lost_after_s(task.client, task.round)) is not None:
+            yield Wait(self.now() + unnoticed_s, {})
+            return Failure(task, self.now(), task.sent_s, "it has failed")
         if self._relay_s:
             yield Wait(self.now() + self._relay_s(size, edges), {})
         account, delta = yield from run_edge(self._edge, task, model, self._state.parts)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedplat.core.context import Context
 from fedplat.core.errors import RunError
+from fedplat.core.network import EdgeNetwork
 from fedplat.core.run_format import TaskRecord
 from fedplat.core.traits import StrategyPart
 from fedplat.core.updates import Updates
@@ -41,6 +42,8 @@ class ClusterContext(Context):
     _reported: Callable[[Sequence[int], int], list[list[float]]] | None
     #: The edge process that a real client is connected to, if any.
     edge_of: Callable[[int], int | None]
+    #: The edges, if they are processes or the fleet lists them. `Tiers.network` stands in for it otherwise.
+    network: EdgeNetwork | None = None
 
     def label_counts(self, clients: Sequence[int], latest: bool = False) -> list[list[float]]:
         """What each client reported on joining, or with `latest`, in its reply of this round."""
@@ -80,6 +83,12 @@ class Clustering(StrategyPart):
     has_edges: ClassVar[bool] = False
     #: Whether a client's edge is always the same, as it is when real clients connect to edge processes.
     is_fixed_tree: ClassVar[bool] = False
+    #: Whether it puts each client on an edge that the client lists. Real clients are then told to move.
+    moves_clients: ClassVar[bool] = False
+
+    @property
+    def suits_real_edges(self) -> bool:
+        return self.is_fixed_tree or self.moves_clients
 
     @property
     def label_noise(self) -> float | None:

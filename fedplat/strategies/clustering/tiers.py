@@ -7,6 +7,8 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from fedplat.core.errors import RunError
+from fedplat.core.network import EdgeNetwork, EqualEdges
 from fedplat.strategies.clustering.base import ClusterContext, Clustering, Group, shares_of
 
 
@@ -23,10 +25,28 @@ class Tiers(Clustering):
 
     def groups(self, context: ClusterContext, cohort: Sequence[int]) -> list[Group]:
         members = dict(sorted(self.members(context, cohort).items()))
+        if context.network is not None and cohort:
+            members = self._arrived(context.network, context.round, members)
         context.clusters.owners = {client: edge for edge, clients in members.items() for client in clients}
         shares = shares_of(members, context.clients_per_round)
         edges = {edge: Group(clients, shares[edge]) for edge, clients in members.items()}
         return [Group(cohort, len(edges), edges=edges)]
+
+    def network(self, context: ClusterContext) -> EdgeNetwork:
+        return context.network or EqualEdges(self.clusters)
+
+    def _arrived(self, network: EdgeNetwork, round: int, members: dict[int, list[int]]) -> dict[int, list[int]]:
+        """Send the clients to their edges. Gives each edge's members as they then are."""
+        wanted = {client: edge for edge, clients in members.items() for client in clients}
+        for (client, edge), listed in zip(wanted.items(), network.round_trips(list(wanted)), strict=True):
+            if edge not in listed:
+                raise RunError(
+                    f"strategy.clustering put client {client} on edge {edge}, and its edges are {sorted(listed)}."
+                )
+        arrived: dict[int, list[int]] = {}
+        for client, edge in network.place(round, wanted).items():
+            arrived.setdefault(edge, []).append(client)
+        return dict(sorted(arrived.items()))
 
     def cluster_of(self, context: ClusterContext, client: int) -> int | None:
         return next(iter(self.members(context, [client]))) if self.is_fixed_tree else None
