@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedplat.api.keys import credentials_for
+from fedplat.api.keys import credentials_by_edge, credentials_for
 from fedplat.config import compatibility, presets
+from fedplat.config.edge_clashes import check_emulated
 from fedplat.config.experiment import Experiment
 from fedplat.config.load import Layer, Source, resolve
 from fedplat.config.toml_files import validate
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, locked, user_path
+from fedplat.deployment.keys import Credentials
+from fedplat.deployment.routes import routes_of
 from fedplat.deployment.site import SiteConfig
 from fedplat.simulation.fleet import Fleet
 
 if TYPE_CHECKING:
     from fedplat.data.from_python import ClientData
     from fedplat.data.items import Collate
-    from fedplat.deployment.keys import Credentials
     from fedplat.runner.prepare import PassedModel
 
 #: What --emulate takes for the client's own place in the experiment's fleet.
 OWN_PLACE = "fleet"
+#: Whom a client dials: its one server, or the edges that it may use, by their numbers.
+Servers = Credentials | Mapping[int, Credentials]
 
 
 def join(
@@ -36,6 +40,7 @@ def join(
     overrides: Mapping[str, Any] | None = None,
     server: str | None = None,
     bundle: PathLike | None = None,
+    edges: Mapping[int, PathLike] | None = None,
     insecure: bool = False,
     device: str | None = None,
     emulate: str | None = None,
@@ -53,6 +58,8 @@ def join(
         overrides: Settings to lay over the experiment.
         server: The server's address. A bundle states it; otherwise it is the default on loopback.
         bundle: A file that `make_keys` wrote.
+        edges: In place of `server` and `bundle`, the edges that it may use: by number, each one's address or the path
+            of this client's bundle for it. It starts at the first. By default the experiment's `deploy.routes`.
         insecure: Allow a server beyond loopback with no bundle.
         device: auto, cpu, cuda, cuda:N or mps. By default the experiment's `engine.device`.
         emulate: A device profile's name or path, or "fleet" for this client's place in the experiment's fleet.
@@ -67,14 +74,39 @@ def join(
     from fedplat.data.items import Collated
 
     layers = [*([] if experiment is None else [Layer.of(experiment)]), *passed_layers(overrides, model)[0]]
-    credentials = credentials_for(server, None if bundle is None else user_path(bundle), insecure, number)
+    resolved = resolve(layers)
+    servers = servers_for(resolved, server, None if bundle is None else user_path(bundle), edges, insecure, number)
     own = Collated.of(train_and_test(data)[0], collate)
-    return run_client(resolve(layers), credentials, model=model, data=own, device=device, emulate=emulate, state=state)
+    return run_client(resolved, servers, model=model, data=own, device=device, emulate=emulate, state=state)
+
+
+def servers_for(
+    experiment: Experiment,
+    server: str | None,
+    bundle: Path | None,
+    edges: Mapping[int, PathLike] | Iterable[str] | None,
+    insecure: bool,
+    number: int | None,
+) -> Servers:
+    """Options come before the experiment file's list of edges."""
+    routes = [] if edges is None else routes_of(edges)
+    if server is not None or bundle is not None:
+        if routes:
+            raise InputError(
+                "--edge takes the place of --server and --bundle. Write --edge N=BUNDLE.toml for each edge."
+            )
+    elif routes := routes or experiment.deploy.routes:
+        return credentials_by_edge(routes, insecure, number)
+    return credentials_for(server, bundle, insecure, number)
+
+
+def number_of(servers: Servers) -> int:
+    return (servers if isinstance(servers, Credentials) else next(iter(servers.values()))).client
 
 
 def run_client(
     experiment: Experiment,
-    credentials: Credentials,
+    servers: Servers,
     *,
     model: PassedModel | None = None,
     data: ClientData | PathLike | None = None,
@@ -82,17 +114,22 @@ def run_client(
     emulate: str | None = None,
     state: PathLike | None = None,
 ) -> int:
-    client = credentials.client
+    client, settings = number_of(servers), experiment.deploy
     fleet, folder = emulated_fleet(experiment, emulate), state_folder(state, client)
     check_number(experiment, client, own_data=data is not None)
     with locked(folder, "state"):
         from fedplat.flower.node.client import ClientHandler
         from fedplat.flower.node.loop import run_node
+        from fedplat.flower.node.roaming import run_roaming
         from fedplat.runner.site import open_site
 
         config = SiteConfig(number=client, state=folder, data=data, model=model, device=device, emulated=fleet)
         with open_site(experiment, config) as site:
-            run_node(handler := ClientHandler(site), credentials, experiment.deploy.wait_s)
+            handler = ClientHandler(site)
+            if isinstance(servers, Credentials):
+                run_node(handler, servers, settings.wait_s)
+            else:
+                run_roaming(handler, servers, settings.wait_s, settings.move_s)
         return handler.tasks
 
 
@@ -111,6 +148,7 @@ def emulated_fleet(experiment: Experiment, emulate: str | None) -> Fleet | None:
     if emulate is None or emulate == OWN_PLACE:
         if emulate:
             compatibility.check_steady(experiment, "an emulating client")
+            check_emulated(experiment)
         return None if emulate is None else experiment.fleet
     presets.DEVICES.open(emulate, "--emulate")
     return validate(Fleet, presets.with_fleet({"devices": [{"profile": emulate}]}, lambda key: ""), lambda key: "")

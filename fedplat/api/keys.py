@@ -16,6 +16,7 @@ from fedplat.core.run_format import check_format
 from fedplat.core.settings import Settings
 from fedplat.deployment.address import DEFAULT_ADDRESS, Address
 from fedplat.deployment.keys import KEYS_FORMAT, Credentials, Keys, load_key, new_key
+from fedplat.deployment.routes import MOST_EDGES, Route
 
 _MOST_CLIENTS = 10**7
 
@@ -83,6 +84,33 @@ def credentials_for(server: str | None, bundle: Path | None, insecure: bool, num
     if number is None:
         raise InputError("--number: say which client this is, from 0; or give its --bundle.")
     return Credentials(address, _check_number("--number", number), new_key())
+
+
+def credentials_by_edge(routes: Sequence[Route], insecure: bool, number: int | None) -> dict[int, Credentials]:
+    """For each edge that a client lists, in their order. `insecure` holds for those that have no bundle."""
+    if len(routes) > MOST_EDGES:
+        raise InputError(f"--edge: found {len(routes):,} edges, and a client lists at most {MOST_EDGES}.")
+    found: dict[int, Credentials] = {}
+    has_plain = any(route.bundle is None for route in routes)
+    # Bundles come first, since they state the client's number.
+    for route in sorted(routes, key=lambda route: route.bundle is None):
+        if route.edge in found:
+            raise InputError(f"edge {route.edge} is listed twice. Give each edge one address or bundle.")
+        bundle = None if route.bundle is None else Path(route.bundle)
+        try:
+            own = credentials_for(
+                route.server, bundle, insecure and not (bundle and has_plain), None if bundle else number
+            )
+        except InputError as error:
+            raise InputError(f"edge {route.edge}: {str(error).removeprefix('--server: ')}") from None
+        if number not in (None, own.client):
+            raise InputError(
+                f"edge {route.edge}: {bundle} is the bundle of client {own.client}, and this is client {number}."
+            )
+        for edge in (edge for edge, other in found.items() if other.server == own.server):
+            raise InputError(f"edges {edge} and {route.edge} both have the address {own.server}. Give each its own.")
+        found[route.edge], number = own, own.client
+    return {route.edge: found[route.edge] for route in routes}
 
 
 def _tidy_pem(text: str) -> str:

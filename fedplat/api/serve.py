@@ -6,13 +6,14 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedplat.config import compatibility
+from fedplat.config.edge_clashes import check_emulated
 from fedplat.config.experiment import Experiment
 from fedplat.config.load import Source
 from fedplat.config.tags import has_tag
@@ -171,6 +172,7 @@ def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnR
         launcher.check_room(data.clients)
     if emulate:
         compatibility.check_steady(experiment, "an emulating client")
+        check_emulated(experiment)
     if data.kind == "own":
         data.load(experiment.seed)
     if isinstance(data, Files):
@@ -201,7 +203,7 @@ def for_clients(experiment: Experiment) -> Experiment:
     tags = [Tag.SENT_TO_CLIENTS, Tag.KIND_SENT_TO_CLIENTS, *[Tag.SENT_TO_EDGES] * experiment.deploy.edges]
     shared = {name: setting for name, setting in experiment.strategy if has_tag(f"strategy.{name}", *tags)}
     # The server reads the same files, so there is nothing to keep from it.
-    deploy = experiment.deploy.model_copy(update={"min_rows": 1})
+    deploy = experiment.deploy.model_copy(update={"min_rows": 1, "routes": []})
     return experiment.model_copy(update={"strategy": Strategy(preset=None).model_copy(update=shared), "deploy": deploy})
 
 
@@ -222,18 +224,32 @@ def _clients(emulate: bool, start: RunStart, link: SuperLink) -> Iterator[Check]
     # The clients must find what this process imported, fedplat included.
     environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
     with _discreet(start), launcher.launched(home) as clients:
-        servers = [str(link.address)] * count
+        servers = [["--server", str(link.address)]] * count
         if experiment.deploy.edges and isinstance(tiers, Tiers):
-            edges = range(min(tiers.clusters, count))
+            edges = range(tiers.clusters if tiers.moves_clients else min(tiers.clusters, count))
             for edge in edges:
                 clients.start(
                     "edge", edge, [file, "--server", str(link.address), "--listen", "127.0.0.1:0"], environment
                 )
             addresses = [clients.address_of(edge, experiment.deploy.wait_s) for edge in edges]
-            servers = [addresses[tiers.edge_of(client, count)] for client in range(count)]
+            servers, clients.fail_over = _edge_options(experiment, tiers, addresses), tiers.moves_clients
         for client, server in enumerate(servers):
-            clients.start("client", client, [file, "--server", server, *["--emulate", "fleet"] * emulate], environment)
+            clients.start("client", client, [file, *server, *["--emulate", "fleet"] * emulate], environment)
         yield clients.check
+
+
+def _edge_options(experiment: Experiment, tiers: Tiers, addresses: Sequence[str]) -> list[list[str]]:
+    """For each client. One that can be moved lists the edges that it reaches in the fleet, or else all of them."""
+    count = experiment.data.clients
+    firsts = [tiers.edge_of(client, count) for client in range(count)]
+    if not tiers.moves_clients:
+        return [["--server", addresses[first]] for first in firsts]
+    listed: Sequence[Iterable[int]] = [[*range(first, len(addresses)), *range(first)] for first in firsts]
+    if experiment.fleet.edges:
+        from fedplat.simulation.edges import SimulatedEdges
+
+        listed = SimulatedEdges(experiment.fleet, experiment.seed).round_trips(range(count))
+    return [[f"--edge={edge}={addresses[edge]}" for edge in edges] for edges in listed]
 
 
 @contextmanager

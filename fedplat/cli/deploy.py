@@ -85,6 +85,14 @@ def client(
     ] = None,
     server: Server = None,
     bundle: Annotated[Path | None, typer.Option(metavar="FILE", help="This client's file from `fedplat keys`.")] = None,
+    edge: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="N=PLACE",
+            help="An edge that it may use: the edge's number, and its HOST:PORT or this client's bundle for it. "
+            "Repeat it for each. By default deploy.routes.",
+        ),
+    ] = None,
     insecure: Insecure = False,
     data: Annotated[
         Path | None,
@@ -104,13 +112,12 @@ def client(
     launched: Launched = False,
 ) -> None:
     """Train for a server until its run ends."""
-    from fedplat.api.join import run_client
-    from fedplat.api.keys import credentials_for
+    from fedplat.api.join import number_of, run_client, servers_for
 
     resolved = _node_experiment(experiment, sets, wait, launched)
-    credentials = credentials_for(server, bundle, insecure, number)
-    tasks = run_client(resolved, credentials, data=data, device=device, emulate=emulate, state=state)
-    say(f"The run is over. Client {credentials.client} finished {counted(tasks, 'task')}.")
+    servers = servers_for(resolved, server, bundle, edge, insecure, number)
+    tasks = run_client(resolved, servers, data=data, device=device, emulate=emulate, state=state)
+    say(f"The run is over. Client {number_of(servers)} finished {counted(tasks, 'task')}.")
 
 
 def edge(

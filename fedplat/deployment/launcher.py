@@ -84,6 +84,8 @@ class Clients:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._children: list[_Child] = []
+        #: Whether clients go to another edge when theirs dies.
+        self.fail_over = False
 
     def start(self, role: str, number: int, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         own = self._folder / (str(number) if role == "client" else f"{role}-{number}")
@@ -114,10 +116,11 @@ class Clients:
         return str(json.loads(path.read_bytes())["address"])
 
     def check(self, needed: int) -> None:
-        """Do not wait for clients that have died. A dead edge matters unless any one client will do."""
+        """Do not wait for clients that have died. A dead edge matters unless one client will do or all fail over."""
         ended = [child for child in self._children if child.process.poll() is not None]
         living = Counter(child.role for child in self._children if child.process.returncode is None)
-        has_lost_edge = any(child.role == "edge" for child in ended) and (needed != 1 or not living["edge"])
+        can_do_without = (needed == 1 or self.fail_over) and living["edge"]
+        has_lost_edge = any(child.role == "edge" for child in ended) and not can_do_without
         if ended and (living["client"] < needed or has_lost_edge):
             raise RunError(ended[0].ending())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pydantic import Field
 
 from fedplat.core.settings import Settings
+from fedplat.deployment.routes import MOST_EDGES, Route
 
 
 class Deploy(Settings):
@@ -14,6 +15,10 @@ class Deploy(Settings):
         None, ge=1, description="clients that every round waits for; none: all at the start, then any one"
     )
     edges: bool = Field(False, description="clients connect to `fedplat edge` processes, and those to the server")
+    routes: list[Route] = Field([], max_length=MOST_EDGES, description="on a client: the edges that it may use")
+    move_s: float = Field(
+        5.0, ge=0.1, le=1e6, description="longest try of a client at one edge, and wait for a client that moves"
+    )
     wait_s: float = Field(600.0, gt=0, le=1e9, description="longest wait of a server for clients, or a client for it")
     silence_s: float = Field(15.0, ge=1, le=1e6, description="a client that is silent this long counts as gone")
     task_s: float = Field(3600.0, gt=0, le=1e9, description="a task that is unanswered this long counts as dropped")

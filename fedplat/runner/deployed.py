@@ -96,7 +96,9 @@ class Deployment:
 
         def server(local: LocalTraining, state: ServerState) -> Server:
             flat = server_of(experiment, local, transport)
-            return as_root(flat) if settings.edges else with_edges(flat, state)
+            if isinstance(transport, TreeTransport):
+                return as_root(replace(flat, network=transport))
+            return with_edges(flat, state)
 
         def hand_over(state: ServerState) -> None:
             if due:
@@ -163,14 +165,14 @@ def _messenger(grid: Grid, prepared: Prepared, codec: Codec) -> Messenger:
     return messenger
 
 
-def clients_transport(grid: Grid, prepared: Prepared, has_partitions: bool) -> FlowerTransport:
+def clients_transport(
+    grid: Grid, prepared: Prepared, has_partitions: bool, kind: type[FlowerTransport] = FlowerTransport
+) -> FlowerTransport:
     experiment = prepared.experiment
     messenger = _messenger(grid, prepared, experiment.strategy.codec)
     roster = Roster(messenger, _expectation(prepared, has_partitions))
     is_dense = not pipeline_of(experiment, prepared.local).encodes
-    return FlowerTransport(
-        messenger, roster, experiment.deploy, experiment.train, experiment.evaluate.max_loss, is_dense
-    )
+    return kind(messenger, roster, experiment.deploy, experiment.train, experiment.evaluate.max_loss, is_dense)
 
 
 def _tree_transport(grid: Grid, prepared: Prepared, has_partitions: bool) -> FlowerTransport:

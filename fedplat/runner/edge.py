@@ -10,6 +10,7 @@ from fedplat.config.experiment import Experiment
 from fedplat.deployment.keys import Credentials
 from fedplat.flower.node.edge import EdgeHandler, EdgeVariant
 from fedplat.flower.node.loop import run_node
+from fedplat.flower.server.edge_clients import EdgeClients
 from fedplat.flower.server.status import StatusFile
 from fedplat.flower.server.superlink import SuperLink
 from fedplat.runner.deployed import clients_transport
@@ -27,7 +28,8 @@ def serve_edge(
     """Until the root's run ends. Returns the number of rounds that it took part in."""
     experiment, stand_in = without_partitions(experiment, None)
     prepared = prepare(experiment, model, stand_in)
-    experiment, transport = prepared.experiment, clients_transport(link.grid, prepared, stand_in is None)
+    experiment, transport = prepared.experiment, clients_transport(link.grid, prepared, stand_in is None, EdgeClients)
+    assert isinstance(transport, EdgeClients)
     variants = {}
     for name, variant in prepared.variants.items():
         local = variant.local

@@ -22,10 +22,10 @@ from fedplat.deployment.job import JobSpec
 from fedplat.deployment.policy import Policy
 from fedplat.flower.node.handler import Handler
 from fedplat.flower.protocol import messages
-from fedplat.flower.protocol.edges import Assignment, Listed, Members, pack_report
+from fedplat.flower.protocol.edges import MOVES, USES, Assignment, Listed, Members, Moves, Use, Uses, pack_report
 from fedplat.flower.protocol.messages import EvaluateRequest, Introduction, Request
+from fedplat.flower.server.edge_clients import EdgeClients
 from fedplat.flower.server.status import StatusFile
-from fedplat.flower.server.transport import FlowerTransport
 from fedplat.server.edges import run_edge
 from fedplat.server.state import Server
 from fedplat.server.waiting import run_to_end
@@ -44,7 +44,7 @@ class EdgeVariant(NamedTuple):
 @dataclass(eq=False)
 class EdgeHandler(Handler):
     number: int
-    transport: FlowerTransport
+    transport: EdgeClients
     policy: Policy
     variants: Mapping[str, EdgeVariant]
     file: StateFile
@@ -53,6 +53,8 @@ class EdgeHandler(Handler):
 
     def __post_init__(self) -> None:
         super().__init__(self.number)
+        #: What the root said before its latest request for scores.
+        self._uses: list[Use] = []
 
     def _introduce(self, job: JobSpec, preprocessing: bytes) -> Introduction:
         own = self.transport.roster.expected
@@ -76,6 +78,12 @@ class EdgeHandler(Handler):
         kind, transport = message.metadata.message_type, self.transport
         if kind == messages.MEMBERS:
             return messages.pack(self._members())
+        if kind == MOVES:
+            targets = dict(messages.unpack(message, Moves)[0].moves)
+            return messages.pack(Moves(moves=[(client, targets[client]) for client in transport.send_away(targets)]))
+        if kind == USES:
+            self._uses = messages.unpack(message, Uses)[0].uses
+            return RecordDict()
         if kind not in _HEADERS:
             raise MessageError("it was sent a kind of message that an edge does not take")
         request, payload = messages.unpack(message, _HEADERS[kind])
@@ -92,6 +100,7 @@ class EdgeHandler(Handler):
         asked = [client for client in transport.present if client in request.clients]
         # After a restart, only the file knows whose updates were used.
         transport.restore(self._state_before(request, request.round + 1)["clients"], 0.0)
+        transport.note_uses(self._uses)
         if request.is_final:
             transport.hand_over([(model, asked)], request.round)
             return messages.pack_scores({})
@@ -99,9 +108,20 @@ class EdgeHandler(Handler):
 
     def _members(self) -> Members:
         self.status_file.waiting = not self.transport.has(1)
+        self.transport.turn_away_strays(self.number)
         members = ((client, self.transport.roster.members[client]) for client in self.transport.present)
         return Members(
-            clients=[Listed(client=c, samples=m.samples, max_batch=m.max_batch, device=m.device) for c, m in members]
+            clients=[
+                Listed(
+                    client=client,
+                    samples=member.samples,
+                    max_batch=member.max_batch,
+                    device=member.device,
+                    width=getattr(member.introduction, "width", 1.0),
+                    edges=member.introduction.edges,
+                )
+                for client, member in members
+            ]
         )
 
     def _run(self, assignment: Assignment, server: Server, model: Weights) -> RecordDict:
@@ -113,6 +133,7 @@ class EdgeHandler(Handler):
         before = self._state_before(assignment, round)
         state = copy.deepcopy(before)
         transport.restore(state["clients"], task.sent_s)
+        transport.note_uses(assignment.uses)
         parts = defaultdict(dict, state["parts"])
         try:
             account, delta = run_to_end(transport, run_edge(server, task, model, parts))

@@ -85,6 +85,19 @@ class Connection:
     def call(self, route: str, request: Proto, kind: type[R], timeout_s: float = 60.0) -> R:
         return self.post(route, request.SerializeToString(), kind, timeout_s, {})[0]
 
+    def round_trip_s(self, timeout_s: float) -> float:
+        """From sending a request that asks nothing to its answer. The handshakes before it are left out."""
+        times_s: dict[str, float] = {}
+
+        def trace(event: str, details: object) -> None:
+            times_s[event.partition(".")[2]] = time.monotonic()
+
+        try:
+            self._http.head(self._url_of("ping"), timeout=timeout_s, extensions={"trace": trace})
+        except httpx.RequestError as error:
+            raise self._error_for_failure(error) from error
+        return times_s["receive_response_headers.complete"] - times_s["send_request_headers.started"]
+
     def upload(self, route: str, request: Proto, kind: type[R], withdrawn: threading.Event) -> R:
         """A request that may be long on its way. No time limit would suit every link, so it ends when `withdrawn`."""
         body, answer = request.SerializeToString(), Future[R]()

@@ -24,6 +24,12 @@ _STOCK_POLL_S = 0.1
 _QUIET_S = 1.0
 
 
+class GaveUp(RunError):
+    """The server has been out of reach for as long as the node waits."""
+
+    away_s, cause, was_connected = 0.0, "", False
+
+
 @dataclass(frozen=True)
 class Incoming:
     """A message whose content has yet to be fetched."""
@@ -50,7 +56,7 @@ class Poller:
         self._held: dict[str, Incoming] = {}
         self._node: node_pb2.Node | None = None
         self._heartbeat_s = 0.0
-        self._has_warned = False
+        self._has_warned = self._was_connected = False
         #: Whether the server is Flower's own, which neither holds polls open nor says what it withdrew.
         self.is_stock_server = True
         self._stop = threading.Event()
@@ -99,7 +105,7 @@ class Poller:
             return
         if self._node is None:
             self._node = self._activate()
-            self._has_warned = False
+            self._has_warned, self._was_connected = False, True
             events.info("Connected to %s.", self._connection.server)
         self._poll(self._node)
         if self._has_warned:
@@ -114,7 +120,9 @@ class Poller:
             self._withdraw(list(self._held))
         away_s = time.monotonic() - state.start_time
         if away_s > self._wait_s:
-            raise RunError(f"gave up on {server} after {units.duration(away_s)}: {cause}. --wait sets that time.")
+            error = GaveUp(f"gave up on {server} after {units.duration(away_s)}: {cause}. --wait sets that time.")
+            error.away_s, error.cause, error.was_connected = away_s, str(cause), self._was_connected
+            raise error
         if away_s > _QUIET_S and not (self._has_warned or self._stop.is_set()):
             self._has_warned = True
             events.warning("Cannot reach %s: %s. Trying for up to %s.", server, cause, units.duration(self._wait_s))

@@ -23,6 +23,10 @@ from fedplat.server.validation import is_sound
 #: The most tasks of one edge in a round, whose records must fit in a header.
 MOST_TASKS = 400
 Amount = Annotated[float, Field(ge=0, le=1e40)]
+#: The kinds of message that have the headers `Moves` and `Uses`, for an edge, and `Move`, for a client.
+MOVES, USES, MOVE = "query.moves", "query.uses", "query.move"
+#: A client, and the last round and inner round in which its update was used.
+Use = tuple[Count, Count, Count]
 
 
 class Listed(Header):
@@ -30,10 +34,31 @@ class Listed(Header):
     samples: Annotated[int, Field(ge=0, le=10**9)]
     max_batch: Count
     device: Annotated[str, Field(max_length=200)]
+    width: Annotated[float, Field(gt=0, le=1)] = 1.0
+    #: As in its introduction. It is empty for a client that stays at the one edge that it dialled.
+    edges: list[tuple[Count, Seconds | None]] = Field([])
 
 
 class Members(Header):
     clients: list[Listed]
+
+
+class Move(Header):
+    """Tells a client to go to another edge. It holds a number from the client's own list, and never an address."""
+
+    edge: Count
+
+
+class Moves(Header):
+    """Clients, each with the edge that it is to go to. The answer has those that are on their way."""
+
+    moves: list[tuple[Count, Count]]
+
+
+class Uses(Header):
+    """Comes before a request for scores, for the clients that list edges."""
+
+    uses: list[Use]
 
 
 class Assignment(Request):
@@ -42,6 +67,8 @@ class Assignment(Request):
     version: Count
     wanted: Count
     plans: list[tuple[Count, Planned]]
+    #: For the clients that list edges. Their last tasks may have been at others.
+    uses: list[Use] = Field([])
 
 
 class Line(Header):
