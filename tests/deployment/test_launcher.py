@@ -40,3 +40,5 @@ def test_a_dead_edge_matters_unless_any_one_client_will_do(launch):
     clients.check(needed=1)
     with pytest.raises(RunError, match=r"^edge 1 was ended by signal 9\.$"):
         clients.check(needed=2)
+    clients.fail_over = True
+    clients.check(needed=2)

@@ -12,6 +12,7 @@ import fedplat
 from fedplat.api.join import servers_for
 from fedplat.api.serve import _edge_options
 from fedplat.config.load import Layer, resolve
+from fedplat.flower.node import edge as edge_node
 from fedplat.flower.node.roaming import run_roaming
 from fedplat.flower.server.edges import TreeTransport
 from fedplat.strategies.clustering.placing import Even
@@ -77,6 +78,22 @@ def test_clients_that_swap_edges_in_every_round_keep_their_state_across_a_resume
     assert all(task["cluster"] == (task["client"] + task["round"]) % 2 for task in run.tasks())
     assert [line["moved"] for line in run.rounds] == [0, 2, 2, 2]
     assert_same_models(run, simulate(STATEFUL | UNMOVED | {"rounds": 4}))
+
+
+@pytest.mark.slow
+def test_an_update_that_an_edge_used_and_the_root_lost_counts_as_unused(simulate, monkeypatch):
+    honest, settings = edge_node.pack_report, UNMOVED | {"strategy.codec": "dense"}
+
+    def pack_report(task, *rest):
+        if (task.client, task.round) == (1, 2):
+            raise OSError("it broke down")
+        return honest(task, *rest)
+
+    monkeypatch.setattr(edge_node, "pack_report", pack_report)
+    run = deploy_roaming(settings, lambda client, at: {client: at[client], 1 - client: at[1 - client]})
+    assert [line["dropped"] for line in run.rounds] == [0, 1, 0]
+    failing = {"fleet.edges": [{}, {"failures": [{"round": 2, "until": 2}]}]}
+    assert_same_models(run, simulate(STATEFUL | settings | failing))
 
 
 def test_a_client_stays_if_it_does_not_list_an_edge_or_cannot_reach_it(monkeypatch, caplog):

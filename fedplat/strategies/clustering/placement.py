@@ -42,7 +42,7 @@ class Placement:
 
     def place(self, row: int, preferred: int | None, margin: float) -> None:
         """On the edge that then ends soonest, or on a `preferred` one that is within `margin` of that."""
-        ends_s = self._ends_with(np.array([row]))[0]
+        ends_s = np.maximum(self._times_s(np.array([row]), self._all, self._loads + 1), self._crowded_s)
         edge = int(ends_s.argmin())
         self.move(row, edge if preferred is None or ends_s[edge] < ends_s[preferred] * (1 - margin) else preferred)
 
@@ -69,24 +69,20 @@ class Placement:
 
     def _best_move(self, movable: NDArray[np.bool_]) -> tuple[int, int] | None:
         last, scale_s = int(self._ends_s.argmax()), self.end_s
-        rows: NDArray[np.int64] = np.flatnonzero(self.edges == last)
+        rows = np.flatnonzero(self.edges == last)
         if not (len(rows) and scale_s):
             return None
         relieved_s = self._times_s(rows, last, len(rows) - 1)
+        own_s = self._times_s(np.expand_dims(rows, 1), self._all, self._loads + 1)
         second_s, first_s = np.sort(np.append(relieved_s, 0.0))[-2:]
         left_s = np.where(relieved_s == first_s, second_s, first_s)
-        costs = (left_s[:, None] / scale_s) ** _POWER + (self._ends_with(rows) / scale_s) ** _POWER
+        costs = (left_s[:, None] / scale_s) ** _POWER + (np.maximum(own_s, self._crowded_s) / scale_s) ** _POWER
         costs -= (self._ends_s / scale_s) ** _POWER
         # Of moves that leave the edges' ends alike, the best is the one that helps its own client most.
-        own_s = self._times_s(rows[:, None], self._all, self._loads + 1)
         costs += _OWN_WEIGHT * ((own_s / scale_s) ** _POWER - (relieved_s[:, None] / scale_s) ** _POWER)
         costs[:, last] = costs[~movable[rows]] = math.inf
         place, edge = divmod(int(costs.argmin()), len(self._all))
         return (int(rows[place]), edge) if costs[place, edge] < math.inf else None
-
-    def _ends_with(self, rows: NDArray[np.int64]) -> Floats:
-        """When each edge would end, if it were given one of these clients."""
-        return np.maximum(self._times_s(rows[:, None], self._all, self._loads + 1), self._crowded_s)
 
     def _times_s(
         self, rows: NDArray[np.int64], edges: int | NDArray[np.int64], loads: int | NDArray[np.int64]
