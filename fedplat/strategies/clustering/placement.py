@@ -75,7 +75,8 @@ class Placement:
         relieved_s = self._times_s(rows, last, len(rows) - 1)
         own_s = self._times_s(np.expand_dims(rows, 1), self._all, self._loads + 1)
         second_s, first_s = np.sort(np.append(relieved_s, 0.0))[-2:]
-        left_s = np.where(relieved_s == first_s, second_s, first_s)
+        left_s = np.full(len(rows), first_s)
+        left_s[relieved_s.argmax()] = second_s
         costs = (left_s[:, None] / scale_s) ** _POWER + (np.maximum(own_s, self._crowded_s) / scale_s) ** _POWER
         costs -= (self._ends_s / scale_s) ** _POWER
         # Of moves that leave the edges' ends alike, the best is the one that helps its own client most.
