@@ -23,6 +23,7 @@ nav:
       - guides/narrow-models.md
       - guides/compression.md
       - guides/clustering.md
+      - guides/edges.md
       - guides/personal-models.md
       - guides/privacy.md
       - guides/suites.md

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from fedplat.clients.algorithms.base import Phase
+from fedplat.config.edge_clashes import with_fleets_edges
 from fedplat.config.experiment import Experiment
 from fedplat.config.toml_files import located
 from fedplat.core.errors import InputError, describe
@@ -32,7 +33,7 @@ _REPLACED = {
 
 def check(experiment: Experiment, place: Callable[[str], str]) -> None:
     """For any run. `place` says where a key was set."""
-    checks = (_of_phases, _among_parts, _with_own_models, _with_required_narrowing, _with_settings)
+    checks = (_of_phases, _among_parts, _with_own_models, _with_required_narrowing, _with_settings, with_fleets_edges)
     for key, problem in (clash for clashes in checks for clash in clashes(experiment)):
         raise InputError(located(place(key), key, problem))
 
@@ -66,9 +67,10 @@ def check_server(experiment: Experiment) -> None:
 
 def check_edge(experiment: Experiment) -> None:
     check_real(experiment)
-    if not (clustering := experiment.strategy.clustering).is_fixed_tree:
+    if not (clustering := experiment.strategy.clustering).suits_real_edges:
         raise InputError(
-            f"strategy.clustering: found {clustering.kind!r}, but an edge's cluster is its own clients. Use edges."
+            f"strategy.clustering: found {clustering.kind!r}, but an edge's cluster is its own clients. "
+            "Use edges or measured."
         )
 
 
@@ -195,11 +197,11 @@ def _with_required_narrowing(experiment: Experiment) -> Clashes:
 
 def _with_settings(experiment: Experiment) -> Clashes:
     clustering, privacy = experiment.strategy.clustering, experiment.privacy
-    if experiment.deploy.edges and not clustering.is_fixed_tree:
+    if experiment.deploy.edges and not clustering.suits_real_edges:
         yield (
             "deploy.edges",
             f"an edge's cluster is the clients that are connected to it, and the clustering {clustering.kind!r} "
-            "does not keep to that. Set strategy.clustering to edges, or run with no edges.",
+            "does not keep to that. Set strategy.clustering to edges or measured, or run with no edges.",
         )
     if (optimizer := experiment.train.optimizer) != "sgd":
         for _, part in _parts(experiment, lambda part: part.needs_sgd):

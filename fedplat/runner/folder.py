@@ -99,6 +99,7 @@ def identity_of(experiment: Experiment) -> dict[str, Any]:
     return settings | {
         "labels.drift, in its length,": len(experiment.labels.drift),
         "the fleet": [len(fleet.devices), list(fleet.changes)],
+        "the list of edges": [[len(edge.slowdowns), len(edge.failures)] for edge in fleet.edges],
         "the list of the model's arguments": sorted(flattened(arguments)),
     }
 

@@ -24,7 +24,8 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("optimizer", "adam"): {"paced": False, "damping": 0.0},
     ("optimizer", "yogi"): {"paced": False, "damping": 0.0},
     ("clustering", "similar"): {"compare": "updates", "gather": 0},
-    ("fleet", ""): {"tie": {"speed": 0.0, "link": 0.0, "availability": 0.0}},
+    ("fleet", ""): {"tie": {"speed": 0.0, "link": 0.0, "availability": 0.0}}
+    | {"edges": [], "edge_links": {"reach": "none", "hop_ms": 0.0, "spread": 0.0}},
     ("availability", ""): {"never": 0.0},
     ("devices", ""): {"codec_ns": 0.0},
     ("data", "table"): {"categories": {}, "not_identifiers": []},
@@ -57,7 +58,7 @@ def _without_added(name: str, table: Any) -> Any:
 def identity_then(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored run's identity, with the settings that did not exist then, so that a resume cannot add one."""
     added = {f"{name}.{key}": value for name in ("train", "strategy") for key, value in _ADDED[name, ""].items()}
-    return added | {"data.augment": []} | stored
+    return added | {"data.augment": [], "the list of edges": []} | stored
 
 
 def first_release(folder: Path) -> str:

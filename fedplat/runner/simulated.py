@@ -33,6 +33,7 @@ from fedplat.server.record_filters import Untrained
 from fedplat.server.state import Server, ServerState
 from fedplat.simulation import heterogeneity
 from fedplat.simulation.dry_run import IdleEngine
+from fedplat.simulation.edges import SimulatedEdges
 from fedplat.simulation.fleet import Fleet
 from fedplat.simulation.transport import SimulatedClients, SimulatedTransport
 from fedplat.strategies.aggregators import Mean
@@ -67,7 +68,8 @@ class Simulator:
             return SimulatedClients(population, runtime(1.0), lambda task: lengths[task.plan.width], runtime)
 
         def server(local: LocalTraining, state: ServerState) -> Server:
-            return with_edges(server_of(experiment, local, transport, start.variant), state, experiment.fleet.relay_s)
+            flat = server_of(experiment, local, transport, start.variant)
+            return with_edges(flat, state, experiment.fleet.relay_s, transport.edges)
 
         def hand_over(state: ServerState) -> None:
             """The scored clients are together as they were when scored, so that each gets that very model."""
@@ -114,7 +116,7 @@ class DryRun:
             strategy = strategy.model_copy(update={"downlink": strategy.downlink.for_dry_run()})
             narrower = {width: shape._replace(pipeline=Pipeline()) for width, shape in real.narrower.items()}
             dry = replace(real, strategy=strategy, pipeline=Pipeline(), narrower=narrower)
-            return with_edges(dry, state, experiment.fleet.relay_s)
+            return with_edges(dry, state, experiment.fleet.relay_s, transport.edges)
 
         transport = simulated_transport(start, experiment.fleet, clients_of)
         facts = _fleet_facts(start) | {"up_bytes_estimated": not codec.is_plain}
@@ -134,7 +136,9 @@ def simulated_transport(
             store.forget_until(variant.reshaped.after_round)
         return clients_of(variant, store)
 
-    return SimulatedTransport(fleet, named, start.variant.name, store, start.clock_s)
+    has_edges = fleet.edges and start.experiment.strategy_at_work.clustering.has_edges
+    edges = SimulatedEdges(fleet, start.experiment.seed) if has_edges else None
+    return SimulatedTransport(fleet, named, start.variant.name, store, start.clock_s, edges)
 
 
 def engine_for(prepared: Prepared, earlier: Choice | None = None) -> Choice:

@@ -20,6 +20,7 @@ from fedplat.runner.privacy import private_server
 from fedplat.runner.variants import Variant
 from fedplat.server.edges import EdgeTransport, RelayTime, as_root
 from fedplat.server.state import Server, ServerState, Shape
+from fedplat.simulation.edges import SimulatedEdges
 from fedplat.strategies.privacy import ClipAndNoise
 
 
@@ -71,8 +72,11 @@ def server_of(
     return private_server(server) if experiment.privacy.is_on else server
 
 
-def with_edges(server: Server, state: ServerState, relay_s: RelayTime | None = None) -> Server:
+def with_edges(
+    server: Server, state: ServerState, relay_s: RelayTime | None = None, edges: SimulatedEdges | None = None
+) -> Server:
     """If its clustering has edges, the root of those, which then run in this process."""
     if not server.strategy.clustering.has_edges:
         return server
-    return as_root(replace(server, transport=EdgeTransport(server, state, relay_s)))
+    transport = EdgeTransport(server, state, relay_s, edges.lost_after_s if edges else None)
+    return as_root(replace(server, transport=transport, network=edges))

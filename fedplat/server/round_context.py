@@ -113,6 +113,7 @@ class RoundContext:
             clients_per_round=self.server.clients_per_round,
             _reported=self.server.transport.label_counts if has_labels else None,
             edge_of=self.server.transport.edge_of,
+            network=self.server.network,
         )
 
     def vacancies(self, ended: Sequence[Task]) -> tuple[NDArray[np.int64], int]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fedplat.core.network import EdgeNetwork
 from fedplat.core.transport import Transport
 from fedplat.core.weights import Layout, Weights, as_buffers, extras_in
 from fedplat.core.work import Training
@@ -45,6 +46,8 @@ class Server:
     #: The narrow models by their widths, from the widest down, and where they lie in the whole one.
     narrower: Mapping[float, Shape] = field(default_factory=dict)
     windows: Windows | None = None
+    #: On a root: its edges, if they are processes or the fleet lists them.
+    network: EdgeNetwork | None = None
 
     def at_width(self, width: float) -> Shape:
         return self.narrower[width] if width < 1 else Shape(self.pipeline, self.layout, self.up_bytes)

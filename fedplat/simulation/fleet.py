@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from fedplat.clients.devices import Device
 from fedplat.core.errors import suggest
 from fedplat.core.settings import FILE_FORMAT, Format, InputPath, NoEffect, Settings, bad_key
+from fedplat.simulation.edge_settings import Edge, EdgeLinks
 from fedplat.simulation.tie import Tie
 
 #: Keys of a device that, set directly in [fleet], apply to every class of device in it.
@@ -77,6 +78,8 @@ class Fleet(Settings):
     root_mbps: float | None = Field(None, ge=1e-6, description="the server's own link, each way; none: no limit")
     edge_mbps: float = Field(1000.0, ge=1e-6, description="the link between a cluster's edge and the root, each way")
     edge_latency_ms: float = Field(0.0, ge=0, le=1e9, description="delay of a message on that link")
+    edges: list[Edge] = Field([], max_length=256, description="the edges of a clustering that has them; []: all alike")
+    edge_links: EdgeLinks = EdgeLinks()
     devices: list[DeviceClass] = Field([DeviceClass()], min_length=1, description="the classes of device")
     slowdowns: list[Slowdown] = Field([], description="changes of speed during the run")
     joins: list[Change] = Field([], description="clients that are away until a round")

@@ -28,6 +28,7 @@ from fedplat.core.weights import Weights
 from fedplat.core.work import base_work
 from fedplat.pipeline.base import Outgoing
 from fedplat.simulation.availability import SLACK_S
+from fedplat.simulation.edges import SimulatedEdges
 from fedplat.simulation.fleet import Fleet
 from fedplat.simulation.population import SimulatedPopulation
 
@@ -53,7 +54,9 @@ class SimulatedTransport:
         variant: str,
         store: SpillingStore,
         clock_s: float,
+        edges: SimulatedEdges | None = None,
     ) -> None:
+        self.edges = edges
         self._fleet, self._clients_of, self._clock_s = fleet, clients_of, clock_s
         self.store, self.checkpointing = store, store.checkpointing
         # Simultaneous events come in the order of their submission.
@@ -110,7 +113,9 @@ class SimulatedTransport:
                 self._stop(event.task.client, event.left_s)
 
     def _conditions(self, tasks: Sequence[Task]) -> list[Conditions]:
-        return self.population.conditions([task.client for task in tasks], tasks[0].stream, tasks[0].plan.width)
+        clients = [task.client for task in tasks]
+        devices = self.population.conditions(clients, tasks[0].stream, tasks[0].plan.width)
+        return self.edges.through(clients, devices, tasks[0].round) if self.edges else devices
 
     def next_event(self, until_s: float) -> Event | None:
         # A reply that is due exactly at the deadline is in time, whatever rounding did to either.

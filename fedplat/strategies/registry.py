@@ -9,6 +9,8 @@ from fedplat.strategies.amble import Amble
 from fedplat.strategies.asynchronous import Buffered, Mixing
 from fedplat.strategies.clustering.balanced import Balanced
 from fedplat.strategies.clustering.base import Clustering, NoClustering
+from fedplat.strategies.clustering.measured import Measured
+from fedplat.strategies.clustering.placing import Even, Nearest
 from fedplat.strategies.clustering.similar import Similar
 from fedplat.strategies.clustering.tiers import Edges, Random
 from fedplat.strategies.oort import Oort
@@ -25,7 +27,7 @@ AGGREGATORS: Slot[Aggregator] = Slot(
     "strategy.aggregator", Mean, Fair, Normalised, Nova, Clipped, Median, TrimmedMean, MultiKrum, base=Aggregator
 )
 CLUSTERINGS: Slot[Clustering] = Slot(
-    "strategy.clustering", NoClustering, Balanced, Random, Edges, Similar, base=Clustering
+    "strategy.clustering", NoClustering, Balanced, Random, Edges, Measured, Even, Nearest, Similar, base=Clustering
 )
 OPTIMIZERS: Slot[Optimizer] = Slot("strategy.optimizer", Sgd, Adam, Yogi, base=Optimizer)
 SCHEDULES: Slot[Schedule] = Slot("strategy.schedule", Barrier, Deadline, Overlap, Buffered, Mixing, base=Schedule)

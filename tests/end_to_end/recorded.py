@@ -43,6 +43,10 @@ CASES = {path.stem: {"strategy": path.stem} for path in sorted(ROOT.glob("strate
     "edges": {"strategy.clustering": "edges", "fleet.root_mbps": 4, "fleet.edge_latency_ms": 20},
     "edges-overselect": {"strategy": "overselect", "strategy.clustering": "edges", "evaluate.holdout": 0.2},
     "edges-micro": {"strategy.codec": "micro", "strategy.clustering": "edges", "strategy.optimizer": "yogi"},
+    "edge-measured": {
+        "strategy": "edge-measured",
+        "fleet.edges": [{"mbps": 4, "failures": [{"round": 4}]}, {"mbps": 1}],
+    },
     "in-sequence": {"strategy": "amble-clustered", "strategy.clustering.in_sequence": True},
     "balanced-drift": {"strategy": "cluster-balanced", "labels.drift": [_DRIFT[0] | {"change": "mix"}]},
     "similar": _SIMILAR | {"strategy.clustering.clusters": 2, "strategy.optimizer": "adam"},

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
@@ -71,10 +71,14 @@ class Introduction(Header):
     #: None unless the client's own experiment has it report them.
     label_counts: LabelCounts = None
     is_edge: bool = False
+    #: If it lists edges: the one that it dialled, and each with a round trip to it, or None if that gave no answer.
+    edge: Count | None = None
+    edges: list[tuple[Count, Seconds | None]] = Field([], max_length=256)
 
     def seal(self) -> str:
         """Differs if a client comes back as another than the one that the server accepted."""
-        lasting = self.model_dump(exclude={"max_batch": True, "label_counts": True, "signature": {"frozen", "task"}})
+        passing: dict[str, Any] = dict.fromkeys(("max_batch", "label_counts", "edge", "edges"), True)
+        lasting = self.model_dump(exclude=passing | {"signature": {"frozen", "task"}})
         return hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()[:16]
 
 
