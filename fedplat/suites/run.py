@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fedplat.clients.engines.settings import EngineSettings
 from fedplat.config.experiment import Experiment
+from fedplat.config.merge import flattened
 from fedplat.core import provenance, run_format, usercode
 from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, numbered_folder, user_path
@@ -29,6 +30,13 @@ from fedplat.suites.plan import Entry, Plan
 log = logging.getLogger("fedplat")
 #: Is given each run as it ends, and whether the folder had it already.
 OnRun = Callable[[Trial, bool], None]
+#: The settings and tables that `prepare` has no use for, each with a final dot. Each fleet is checked apart.
+_UNPREPARED = (
+    *("seed.", "rounds.", "fleet.", "output.", "strategy.preset.", "strategy.description."),
+    *(f"strategy.{part}." for part in ("selector", "planner", "aggregator", "clustering", "optimizer", "schedule")),
+    *(f"train.{key}." for key in ("lr", "lr_decay", "lr_decay_every", "cosine_rounds", "cosine_floor")),
+    *(f"train.{key}." for key in ("momentum", "weight_decay", "beta_1", "beta_2", "eps")),
+)
 
 
 @dataclass(frozen=True)
@@ -112,12 +120,14 @@ def _unimportable_code(plan: Plan) -> str | None:
 
 
 def _preparation_key(e: Experiment) -> str:
-    """What decides whether it can be prepared, and which engine suits it."""
-    limited = e.privacy.max_epsilon and (e.privacy, e.rounds)
-    train = e.train.start_from, e.train.fresh, e.train.only, e.train.batch_size, e.train.epochs, e.train.step_copies
-    scoring = e.task, e.evaluate.holdout, e.evaluate.has_goal and e.evaluate.metric, e.attack
-    parts = e.strategy.transform, e.strategy.clustering.label_noise is None, e.privacy.noise is None
-    return repr((e.data, e.labels, e.model, e.engine, e.wanted, limited, train, scoring, parts))
+    """What decides whether it can be prepared, and which engine suits it.
+
+    That is every setting but those known to have no say, so a new one can cost time but cannot escape the check.
+    """
+    settings = {key: value for key, value in flattened(e.table()).items() if not f"{key}.".startswith(_UNPREPARED)}
+    # What little matters of those that are left out.
+    others = e.privacy.max_epsilon and e.rounds, e.train.step_copies, e.strategy.clustering.label_noise is None
+    return repr((settings, others))
 
 
 def _prepare_each(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
@@ -130,19 +140,20 @@ def _prepare_each(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
     from fedplat.runner.prepare import fleet_of, prepare
     from fedplat.runner.simulated import engine_for
 
-    groups: dict[str, dict[str, Experiment]] = {}
+    groups: dict[str, list[Experiment]] = {}
     for e in plan.experiments():
-        groups.setdefault(_preparation_key(e), {})[repr((e.fleet, e.train.moments))] = e
+        groups.setdefault(_preparation_key(e), []).append(e)
     engines: dict[str, EngineSettings] = {}
     for key, group in groups.items():
-        first = next(iter(group.values())).model_copy(update={"seed": plan.seeds[0]})
+        first = group[0].model_copy(update={"seed": plan.seeds[0]})
         if is_for_gpus:
             # This machine need not have what the nodes have.
             first = first.model_copy(update={"engine": first.engine.model_copy(update={"device": "cpu"})})
         prepared = prepare(first)
         sizes = prepared.local.data.sizes
-        for experiment in group.values():
-            _ = fleet_of(experiment.counted(len(sizes)), sizes, prepared.variants[WHOLE]).able
+        counted = [e.counted(len(sizes)) for e in group]
+        for experiment in {repr((e.fleet, e.train.moments)): e for e in counted}.values():
+            _ = fleet_of(experiment, sizes, prepared.variants[WHOLE]).able
         if not (plan.is_dry or is_for_gpus):
             with torch_threads(first.engine.threads):
                 choice = engine_for(prepared)

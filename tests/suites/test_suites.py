@@ -13,6 +13,7 @@ import fedplat
 from fedplat import parts
 from fedplat.config.presets import SUITES
 from fedplat.suites.plan import plan
+from fedplat.suites.run import _preparation_key
 
 BASE = {
     "rounds": 8,
@@ -170,6 +171,39 @@ def test_a_bad_suite_is_refused_before_any_run(change, message):
     with pytest.raises(fedplat.InputError, match=message):
         bench({"base": BASE, "variants": VARIANTS} | change)
     assert not Path("out").exists()
+
+
+class Broken(parts.Codec):
+    """It fails on any update."""
+
+    def encode(self, *arguments):
+        raise RuntimeError("it is broken")
+
+    decode = encode
+
+
+@pytest.mark.parametrize(
+    ("base", "change", "message"),
+    [
+        ({}, {"strategy.preset": "fedbn"}, "strategy.local: .*normalisation"),
+        ({}, {"train.local": ["nothing"]}, "train.local"),
+        ({"train.local": ["*"]}, {"strategy.codec": "topk"}, "nothing to compress"),
+        ({}, {"strategy.downlink": f"{__file__}:Broken"}, "strategy.downlink: on a trial"),
+        ({}, {"strategy.transform": "pufferfish"}, "strategy.transform"),
+        ({}, {"evaluate.metric": "auc"}, "evaluate.metric"),
+        ({"fleet.memory_mb": 0.0075}, {"strategy.preset": "ditto"}, "more than the memory_mb"),
+    ],
+)
+def test_what_only_a_later_variant_cannot_prepare_is_refused_too(base, change, message):
+    base = SHORT | {"evaluate": {"holdout": 0.2}} | base
+    with pytest.raises(fedplat.InputError, match=message):
+        bench({"base": base, "variants": [{"name": "fedavg"}, {"name": "other", "set": change}]})
+    assert not Path("out").exists()
+
+
+def test_rates_and_the_servers_parts_share_one_preparation():
+    suite = {"base": BASE, "variants": ["fedavg", "amble", "oort", "fedprox"], "tune": {"train.lr": [0.1, 0.2]}}
+    assert len(set(map(_preparation_key, plan(suite, []).experiments()))) == 2
 
 
 @pytest.mark.parametrize(
