@@ -34,6 +34,10 @@ CLIENTS = "clients"
 FEEDBACK = "feedback"
 #: Each client's latest score on its held-out samples.
 SCORES = "clients.csv"
+#: The final model's accuracy on each class of the test set.
+CLASS_SCORES = "classes.csv"
+#: Every client's samples, whether or not it had a task, and some clients' labels.
+POPULATION = "population.safetensors"
 #: The clusters' members, and the folder of their models.
 CLUSTERS, CLUSTER_MODELS = "clusters.json", "clusters"
 #: The folder of simulated clients' own models.
@@ -182,12 +186,20 @@ class TaskRecord:
     start_s: float = 0.0
     loss: float | None = None
     cause: str = ""
+    width: float = 1.0
+    down_bits: int | None = None
+    #: The update's share of the weights in the aggregator's sum, and the Euclidean norm of its delta.
+    weight: float | None = None
+    norm: float | None = None
 
 
 CLIENT_SCORES = ("client_accuracy", "worst_tenth", "client_spread")
 SCORE_COLUMNS = ("client", "device", "cluster", "samples", "accuracy", "loss")
+CLASS_COLUMNS = ("class", "samples", "accuracy")
 _ROUND, _LINE = TypeAdapter(RoundRecord), TypeAdapter(dict[str, Any])
 TASK_COLUMNS = tuple(field.name for field in fields(TaskRecord))
+#: Those that a tasks.csv from an earlier release may lack.
+ADDED_TASK_COLUMNS = TASK_COLUMNS[TASK_COLUMNS.index("cause") + 1 :]
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:

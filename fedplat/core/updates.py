@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -24,8 +25,29 @@ class Deltas(Protocol):
     def dense(self) -> Tensor: ...
 
 
+class Measurable(ABC):
+    """Deltas that can give their norms. Those of any other form have none in the run's records."""
+
+    @property
+    def are_norms_cheap(self) -> bool:
+        """Whether the norms take no more than a pass over values that are at hand."""
+        return True
+
+    @abstractmethod
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor | None:
+        """The Euclidean norms of the deltas at these ascending places in the chunk, each entry times its factor."""
+
+
+def norms_of(deltas: object, rows: Sequence[int], factors: Tensor | None) -> Tensor | None:
+    return deltas.norms(rows, factors) if isinstance(deltas, Measurable) else None
+
+
+def has_cheap_norms(deltas: object) -> bool:
+    return not isinstance(deltas, Measurable) or deltas.are_norms_cheap
+
+
 @dataclass
-class DenseDeltas:
+class DenseDeltas(Measurable):
     """Deltas as a matrix, with a row for each client."""
 
     rows: Tensor
@@ -44,9 +66,14 @@ class DenseDeltas:
     def dense(self) -> Tensor:
         return self.rows
 
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor:
+        chosen = self.rows if len(rows) == len(self.rows) else self.rows[list(rows)]
+        norms: Tensor = (chosen if factors is None else chosen * factors).norm(dim=1)
+        return norms
+
 
 @dataclass
-class _ScaledDeltas:
+class _ScaledDeltas(Measurable):
     inner: Deltas
     #: One for each client.
     factors: Tensor
@@ -60,9 +87,17 @@ class _ScaledDeltas:
     def dense(self) -> Tensor:
         return self.inner.dense() * self.factors[:, None]
 
+    @property
+    def are_norms_cheap(self) -> bool:
+        return has_cheap_norms(self.inner)
+
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor | None:
+        norms = norms_of(self.inner, rows, factors)
+        return None if norms is None else norms * self.factors[list(rows)].abs()
+
 
 @dataclass
-class _WidenedDeltas:
+class _WidenedDeltas(Measurable):
     inner: Deltas
     held: Tensor
     #: One for each place that is held.
@@ -80,6 +115,29 @@ class _WidenedDeltas:
 
     def dense(self) -> Tensor:
         return self._spread(self.inner.dense())
+
+    @property
+    def are_norms_cheap(self) -> bool:
+        return has_cheap_norms(self.inner)
+
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor | None:
+        return norms_of(self.inner, rows, self.factors if factors is None else self.factors * factors[self.held])
+
+
+@dataclass
+class _WatchedDeltas:
+    inner: Deltas
+    on_sum: Callable[[Tensor], None]
+
+    def finite(self) -> Tensor:
+        return self.inner.finite()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        self.on_sum(weights.clone())
+        return self.inner.weighted_sum(weights)
+
+    def dense(self) -> Tensor:
+        return self.inner.dense()
 
 
 @dataclass
@@ -112,6 +170,10 @@ class Updates:
         """A narrow model's updates as the whole model's: times `factors`, and at the places `held` among `size`."""
         return replace(self, buffers=buffers, _deltas=_WidenedDeltas(self._deltas, held, factors, size), held=held)
 
+    def watched(self, on_sum: Callable[[Tensor], None]) -> Updates:
+        """The same updates. `on_sum` is given the weights of each `weighted_sum` that is taken of them."""
+        return replace(self, _deltas=_WatchedDeltas(self._deltas, on_sum))
+
     def weighted_sum(self, weights: Sequence[float] | Tensor) -> Tensor:
         """The sum of weight x delta. Much cheaper than `deltas`, since it need not form them."""
         import torch
@@ -121,6 +183,14 @@ class Updates:
     def deltas(self) -> Tensor:
         """Every delta, as (clients, parameters)."""
         return self._deltas.dense()
+
+    @property
+    def are_norms_cheap(self) -> bool:
+        return has_cheap_norms(self._deltas)
+
+    def norms(self, rows: Sequence[int], factors: Tensor | None = None) -> Tensor | None:
+        """As `Measurable.norms`; None if these deltas cannot say."""
+        return norms_of(self._deltas, rows, factors)
 
     def finite(self) -> Tensor:
         return self._deltas.finite() & self.losses.isfinite()

@@ -18,7 +18,7 @@ from fedplat.core.context import Context
 from fedplat.core.errors import MessageError
 from fedplat.core.messages import Reply, Task, Upload
 from fedplat.core.run_format import mean_of
-from fedplat.core.updates import Updates
+from fedplat.core.updates import Measurable, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.pipeline.base import Receiver
@@ -148,7 +148,7 @@ class Decode(Receiver):
 
 
 @dataclass
-class _Packets:
+class _Packets(Measurable):
     """Decoded deltas, which stay sparse. Decoding refuses what is not finite."""
 
     packets: Sequence[Packet]
@@ -169,3 +169,13 @@ class _Packets:
         for packet, row in zip(self.packets, rows, strict=True):
             packet.add_to(row)
         return torch.from_numpy(rows).to(self.device)
+
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor:
+        scales = None if factors is None else factors.cpu().numpy()
+
+        def norm(packet: Packet) -> float:
+            held = slice(None) if packet.indices is None else packet.indices
+            return float(np.linalg.norm(packet.values if scales is None else packet.values * scales[held]))
+
+        with np.errstate(over="ignore"):
+            return torch.tensor([norm(self.packets[row]) for row in rows], device=self.device)

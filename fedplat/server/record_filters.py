@@ -16,6 +16,8 @@ class RecordFilter:
 
     #: Whether the parts' state holds a secret. It is then saved at once, and for the owner's eyes alone.
     has_secret = False
+    #: Whether the folder may say how many samples a client or a class has.
+    shows_counts = True
 
     def setup(self, setup: dict[str, Any]) -> dict[str, Any]:
         """What setup.json may have."""
@@ -34,7 +36,7 @@ class RecordFilter:
 
 
 class Untrained(RecordFilter):
-    """A dry run has no losses."""
+    """A dry run has no losses and no updates."""
 
     def round(self, record: RoundRecord, tasks: list[TaskRecord]) -> Records:
-        return replace(record, train_loss=None), [replace(task, loss=None) for task in tasks]
+        return replace(record, train_loss=None), [replace(task, loss=None, weight=None, norm=None) for task in tasks]

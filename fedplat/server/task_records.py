@@ -10,6 +10,7 @@ from fedplat.core.messages import Account, EdgeReply, EdgeTask, Failure, Plan, R
 from fedplat.core.run_format import Outcome, TaskRecord
 from fedplat.core.transport import Population
 from fedplat.core.work import Work, samples_seen
+from fedplat.server.contributions import Contributions
 from fedplat.strategies.schedules import Exchange
 
 
@@ -25,6 +26,7 @@ class Outcomes(NamedTuple):
     losses: Mapping[int, float]
     used: Collection[int]
     refused: Mapping[int, str]
+    contributions: Contributions | None = None
 
 
 class _Share(NamedTuple):
@@ -39,16 +41,23 @@ class _Share(NamedTuple):
 def account_of(exchanges: Sequence[Exchange], outcomes: Outcomes, population: Population) -> Account:
     first, account = exchanges[0], Account()
     shares, *later = map(_shares, exchanges)
+    contributions = outcomes.contributions if outcomes.used else None
+    weights, norms = (contributions.weights(), contributions.norms()) if contributions else ({}, {})
     if first.tasks and isinstance(first.tasks[0], EdgeTask):
-        for share in shares.values():
-            account.extend(_relayed(share, population))
+        for edge, share in shares.items():
+            account.extend(relayed := _relayed(share, population))
+            for record in relayed.records:
+                if record.weight is not None:
+                    record.weight *= weights.get(edge, 0.0)
         return account
     clients = list(shares)
     for client, samples, device in zip(
         clients, population.samples(clients), population.device_names(clients), strict=True
     ):
         own = [shares[client], *(exchange[client] for exchange in later if client in exchange)]
-        account.records.append(_record(own, samples, device, outcomes))
+        account.records.append(record := _record(own, samples, device, outcomes))
+        if record.outcome is Outcome.AGGREGATED:
+            record.weight, record.norm = weights.get(client), norms.get(client)
     account.replies = [replace(reply, upload=None) if reply.upload else reply for reply in first.in_order()]
     account.late = [(list(first.unanswered.values()), first.end_s - first.start_s)]
     return account
@@ -69,6 +78,8 @@ def blank_record(round: int, client: int, samples: int, device: str, plan: Plan,
         budget_s=plan.budget_s,
         budget_bytes=plan.budget_bytes,
         busy_s=0.0,
+        width=plan.width,
+        down_bits=plan.down_bits,
     )
 
 

@@ -15,7 +15,8 @@ from fedplat.core.weights import Weights
 class Validated:
     """Iterate over it once for the finite updates. Afterwards it knows each client's loss, and who was refused.
 
-    `screen` sees each chunk of finite updates, and may say which of them are to be used.
+    `screen` sees each chunk of finite updates, and may say which of them are to be used. A chunk that lacks a
+    buffer, as a narrow model's may, has no part in that buffer's mean.
     """
 
     def __init__(
@@ -31,7 +32,8 @@ class Validated:
     def __iter__(self) -> Iterator[Updates]:
         for chunk in self._chunks:
             finite = chunk.finite()
-            for name, mean in self._buffers.items():
+            means = {name: mean for name, mean in self._buffers.items() if name in chunk.buffers}
+            for name, mean in means.items():
                 finite = finite & mean.acceptable(chunk.buffers[name])
             if not finite.all():
                 self.refused.update(w.client for w, kept in zip(chunk.work, finite.tolist(), strict=True) if not kept)
@@ -46,7 +48,7 @@ class Validated:
                     continue
                 chunk = chunk.only(finite.new_tensor(keep))
             self.passed.update((work.client, work.samples) for work in chunk.work)
-            for name, mean in self._buffers.items():
+            for name, mean in means.items():
                 mean.add(chunk.buffers[name], [work.samples for work in chunk.work])
             yield chunk
 

@@ -18,7 +18,6 @@ from fedplat.core.run_format import RoundRecord, TaskRecord
 from fedplat.core.text import as_cell
 from fedplat.server.tensorboard import TensorBoardWriter
 
-_task_values = operator.attrgetter(*run_format.TASK_COLUMNS)
 _FLOAT = "%.7g"
 
 
@@ -35,6 +34,7 @@ def read_until(folder: Path, round: int, tasks_bytes: int) -> list[RoundRecord]:
                 f"{path} does not reach the checkpoint's round {round}. Restore it, or delete "
                 f"{run_format.CHECKPOINT} to start over."
             )
+    _columns_of(tasks_path)
     return rounds
 
 
@@ -42,10 +42,17 @@ def _line(record: RoundRecord) -> str:
     return json.dumps(record.as_dict()) + "\n"
 
 
-def _cells(task: TaskRecord) -> list[object]:
-    round, client, device, *rest, cause = _task_values(task)
-    numbers = [_FLOAT % value if isinstance(value, float) else value for value in rest]
-    return [round, client, as_cell(device), *numbers, as_cell(cause)]
+def _columns_of(path: Path) -> tuple[str, ...]:
+    """A tasks.csv from an earlier release keeps its own columns, since a checkpoint has its length."""
+    with path.open("rb") as file:
+        columns = tuple(file.readline().decode(errors="replace").strip().split(","))
+    if (
+        not set(run_format.TASK_COLUMNS) - set(run_format.ADDED_TASK_COLUMNS)
+        <= set(columns)
+        <= {*run_format.TASK_COLUMNS}
+    ):
+        raise InputError(f"{path} has a damaged header. Restore it, or delete {run_format.CHECKPOINT} to start over.")
+    return columns
 
 
 class RecordWriter:
@@ -55,12 +62,20 @@ class RecordWriter:
         self._tensorboard_folder = folder / run_format.TENSORBOARD if tensorboard else None
         self._tensorboard: TensorBoardWriter | None = None
         self._rounds_path = folder / run_format.ROUNDS
+        columns = _columns_of(folder / run_format.TASKS) if tasks_bytes else run_format.TASK_COLUMNS
+        self._values, self._texts = operator.attrgetter(*columns), (columns.index("device"), columns.index("cause"))
         self._tasks = (folder / run_format.TASKS).open("a", encoding="utf-8", newline="")
         self._tasks.truncate(tasks_bytes)
         # With lineterminator="\n", csv would leave a carriage return in a cell unquoted.
         self._rows = csv.writer(SimpleNamespace(write=lambda row: self._tasks.write(row.removesuffix("\r\n") + "\n")))
         if not tasks_bytes:
-            self._rows.writerow(run_format.TASK_COLUMNS)
+            self._rows.writerow(columns)
+
+    def _cells(self, task: TaskRecord) -> list[object]:
+        cells = [_FLOAT % value if isinstance(value, float) else value for value in self._values(task)]
+        for place in self._texts:
+            cells[place] = as_cell(cells[place])
+        return cells
 
     def rewrite(self, rounds: Sequence[RoundRecord]) -> None:
         write_atomically(self._rounds_path, "".join(map(_line, rounds)))
@@ -69,7 +84,7 @@ class RecordWriter:
             self._tensorboard = TensorBoardWriter(self._tensorboard_folder, rounds)
 
     def append(self, record: RoundRecord, tasks: Sequence[TaskRecord]) -> None:
-        self._rows.writerows(map(_cells, tasks))
+        self._rows.writerows(map(self._cells, tasks))
         self._tasks.flush()
         with self._rounds_path.open("ab") as rounds:
             rounds.write(_line(record).encode())

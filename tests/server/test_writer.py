@@ -17,5 +17,5 @@ def test_the_bytes_of_a_row(tmp_path, text, cell):
     with closing(RecordWriter(tmp_path, 0)) as writer:
         writer.append(record, [TaskRecord(**values)])
     empty = "," * (TASK_COLUMNS.index("loss") - TASK_COLUMNS.index("epochs"))
-    expected = f"{','.join(TASK_COLUMNS)}\n1,2,{cell},late,12345678,,,1{empty}-0.3333333,{cell}\n"
+    expected = f"{','.join(TASK_COLUMNS)}\n1,2,{cell},late,12345678,,,1{empty}-0.3333333,{cell},,,,\n"
     assert (tmp_path / "tasks.csv").read_bytes() == expected.encode()

@@ -26,7 +26,7 @@ from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.core import seeding
 from fedplat.core.errors import describe, is_out_of_memory
-from fedplat.core.updates import Updates
+from fedplat.core.updates import Measurable, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.models.cost import ModelCost
@@ -145,7 +145,7 @@ def _one_thread() -> None:
 
 
 @dataclass
-class _ConcatenatedDeltas:
+class _ConcatenatedDeltas(Measurable):
     """Several chunks' deltas, each worked on by its own core."""
 
     chunks: Sequence[Updates]
@@ -163,6 +163,18 @@ class _ConcatenatedDeltas:
 
     def dense(self) -> Tensor:
         return torch.cat(self.each(Updates.deltas, self.chunks))
+
+    @property
+    def are_norms_cheap(self) -> bool:
+        return all(chunk.are_norms_cheap for chunk in self.chunks)
+
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor:
+        first, wanted = 0, []
+        for chunk in self.chunks:
+            if own := [row - first for row in rows if first <= row < first + len(chunk.work)]:
+                wanted.append((chunk, own))
+            first += len(chunk.work)
+        return torch.cat(self.each(lambda pair: pair[0].norms(pair[1], factors), wanted))
 
 
 def _joined(chunks: Sequence[Updates], each: ParallelMap) -> Updates:

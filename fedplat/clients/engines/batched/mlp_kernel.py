@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fedplat.clients.engines.base import Batches, LocalTraining, OwnValues
 from fedplat.clients.engines.batched.mlp_detect import LinearNames
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.parameters import ParameterDeltas, joined
-from fedplat.clients.engines.batched.weight_forms import factored_rows
+from fedplat.clients.engines.batched.weight_forms import factored_rows, product_norms
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
@@ -47,6 +49,14 @@ class _FactoredDeltas:
         for errors, inputs, delta in zip(self.errors.split(rows), self.inputs.split(rows), deltas, strict=True):
             torch.mm(errors.mT, inputs, out=delta)
         return deltas.flatten(1)
+
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor:
+        ends = [0, *itertools.accumulate(self.rows.tolist())]
+        errors, inputs = (
+            pad_sequence([own[ends[row] : ends[row + 1]] for row in rows], batch_first=True)
+            for own in (self.errors, self.inputs)
+        )
+        return product_norms(errors, inputs, factors)
 
 
 class MLPTrainer:
@@ -117,4 +127,4 @@ class MLPTrainer:
             _CHUNK.pack(len(chunk), len(self._linears), len(rows), *addresses, pool.full_scale or 0), layers
         )
         sent = [] if given_values.algorithm else [pieces[name] for name in self._layout.shapes]
-        return Updates(list(chunk), losses, {}, joined(sent, losses), ends)
+        return Updates(list(chunk), losses, {}, joined(sent, self._layout.sizes, losses), ends)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.engines.batched.weight_forms import DenseWeight, FactoredWeight, Product, StepRule, factored_rows
-from fedplat.core.updates import Deltas, DenseDeltas
+from fedplat.core.updates import Deltas, DenseDeltas, Measurable
 from fedplat.core.work import clip_factor
 
 #: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
@@ -136,17 +136,20 @@ class ParameterDeltas(Protocol):
 
     def dense(self) -> Tensor: ...
 
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor: ...
 
-def joined(pieces: Sequence[ParameterDeltas], losses: Tensor) -> Deltas:
-    """`losses` has an entry for each client."""
-    return JoinedDeltas(pieces) if pieces else DenseDeltas(losses.new_zeros(len(losses), 0))
+
+def joined(pieces: Sequence[ParameterDeltas], sizes: Sequence[int], losses: Tensor) -> Deltas:
+    """`sizes` has an entry for each piece, and `losses` one for each client."""
+    return JoinedDeltas(pieces, sizes) if pieces else DenseDeltas(losses.new_zeros(len(losses), 0))
 
 
 @dataclass
-class JoinedDeltas:
+class JoinedDeltas(Measurable):
     """The deltas of each parameter, side by side in the order of the layout."""
 
     pieces: Sequence[ParameterDeltas]
+    sizes: Sequence[int]
 
     def finite(self) -> Tensor:
         quick = torch.stack([piece.bound() for piece in self.pieces]).isfinite().all(0)
@@ -157,3 +160,13 @@ class JoinedDeltas:
 
     def dense(self) -> Tensor:
         return torch.cat([piece.dense() for piece in self.pieces], dim=1)
+
+    @property
+    def are_norms_cheap(self) -> bool:
+        return all(isinstance(piece, DenseDeltas) for piece in self.pieces)
+
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor:
+        split = [None] * len(self.pieces) if factors is None else factors.split(list(self.sizes))
+        each = [piece.norms(rows, own) for piece, own in zip(self.pieces, split, strict=True)]
+        norms: Tensor = torch.stack(each).norm(dim=0)
+        return norms

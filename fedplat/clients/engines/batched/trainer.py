@@ -137,7 +137,9 @@ class Trainer:
             list(chunk),
             means,
             {name: buffers[id(self._buffers[name])] for name in layout.buffer_names},
-            joined([] if own.algorithm else [trained[name].storage.finish() for name in layout.shapes], means),
+            joined(
+                [] if own.algorithm else [trained[name].storage.finish() for name in layout.shapes], layout.sizes, means
+            ),
             rows_of if stacks else [],
         )
 

@@ -200,6 +200,29 @@ class FactoredWeight:
     def dense(self) -> Tensor:
         return self._expand(self._shares).flatten(1)
 
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor:
+        chosen = torch.tensor(rows, device=self._start.device)
+        inputs, errors = (own[:, : self._rows].index_select(0, chosen) for own in (self._inputs, self._errors))
+        if self._shares is None:
+            return product_norms(errors, inputs, factors)
+        shares = self._shares[chosen]
+        errors *= shares[:, 1 : 1 + self._rows, None]
+        if not self._rule.weight_decay:
+            return product_norms(errors, inputs, factors)
+        deltas = torch.bmm(errors.mT, inputs).addcmul_(shares[:, :1, None], self._start)
+        return DenseDeltas(deltas.flatten(1)).norms(range(len(rows)), factors)
+
+
+def product_norms(errors: Tensor, inputs: Tensor, factors: Tensor | None) -> Tensor:
+    """The norm of each client's errors' x inputs, with each entry times its factor.
+
+    While the rows are few, the overlaps between them give it with less arithmetic than the product takes.
+    """
+    (clients, rows, outputs), width = errors.shape, inputs.shape[2]
+    if factors is not None or rows * (outputs + width) > outputs * width:
+        return DenseDeltas(torch.bmm(errors.mT, inputs).flatten(1)).norms(range(clients), factors)
+    return torch.bmm(errors, errors.mT).mul_(torch.bmm(inputs, inputs.mT)).sum((1, 2)).clamp_(min=0).sqrt_()
+
 
 def factored_rows(outputs: int, inputs: int) -> int:
     """The most rows at which the factored form is the faster one. A copy for each client is bound by memory."""
