@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,14 @@ from fedplat.cli.terminal import counted, say, show_table
 from fedplat.core import run_format, units
 from fedplat.core.errors import printable
 from fedplat.core.status import ServerStatus
+from fedplat.reports.group_tables import by_group
 from fedplat.reports.run import Run
 from fedplat.reports.tables import TextTable, by_label, is_real, metrics_text, shown, time_to_target, uploaded
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_NAMES = 20, 60, 8
+#: Reading more tasks than this for the speed groups would hold up the terminal.
+_MOST_TASKS = 200_000
+_WORST_CLASSES = 3
 _ENDINGS = {
     "finished": "Finished after",
     "target": "Stopped at the target after",
@@ -92,6 +97,11 @@ def show_run(run: Run) -> None:
     if summary["client_accuracy"] is not None:
         mean, worst = units.percent(summary["client_accuracy"]), units.percent(summary["worst_tenth"])
         lines["clients"] = f"{mean} on their own samples, worst tenth {worst}"
+    classes = sorted(
+        (row for row in run.class_scores() if row["accuracy"] is not None), key=lambda row: row["accuracy"]
+    )
+    worst = (f"{printable(row['class'] or '', 30)}: {units.percent(row['accuracy'])}" for row in classes)
+    lines["classes"] = f"worst {', '.join(itertools.islice(worst, _WORST_CLASSES))}" if classes else ""
     lines["metrics"] = metrics_text(summary["metrics"])
     if summary["epsilon"] is not None:
         lines["privacy"] = f"epsilon {summary['epsilon']:.3g} at delta {run.experiment['privacy']['delta']:g}"
@@ -109,6 +119,8 @@ def show_run(run: Run) -> None:
             say(f"  {name:<10} {text}")
     if (scores := by_label(summary["metrics"])) and len(scores.rows) <= _MOST_ROWS:
         show_table(scores)
+    if 0 < (summary["selected"] or 0) <= _MOST_TASKS and len(groups := run.speed_groups()) > 1:
+        show_table(by_group(groups))
     page = run.path / run_format.REPORT
     say(f"Report: {page}" if page.exists() else f"Run folder: {run.path}")
 

@@ -98,6 +98,8 @@ class Evaluator:
             shaped, truth = criterion.shaped(outputs, labels), criterion.truth(labels)
             if needs & {"scores", "triggered"}:
                 kept |= {"truth": truth, "scores": criterion.scores(shaped)}
+            elif criterion.kind == "classification":
+                kept["truth"] = truth
             if criterion.has_accuracy:
                 kept["correct"] = criterion.correct(answers := criterion.answers(shaped), truth)
                 kept |= {"counts": criterion.counts(answers, truth)} if "counts" in needs else {}
@@ -133,6 +135,23 @@ class Evaluator:
             accuracy = float(results.correct.double().mean())
         metrics = self._named(lambda metric: metric.exact(results), lambda metric: metric.each_exact(results))
         return accuracy, float(results.losses.double().mean()), metrics
+
+    def by_class(self, results: SampleResults, classes: int) -> tuple[Tally, Tally] | None:
+        """For each class, its samples and how many of them were right. Under segmentation they are pixels.
+
+        None unless each has one class.
+        """
+        if self.criterion.kind == "segmentation" and results.counts.numel():
+            right, present, _ = results.counts.sum(0).double().numpy()
+            return present, right
+        if self.criterion.kind != "classification":
+            return None
+        truth, correct = results.truth.long().numpy(), results.correct.numpy()
+        present, right = (
+            np.bincount(truth[truth >= 0], weights[truth >= 0], classes)[:classes].astype(float)
+            for weights in (np.ones_like(correct), correct)
+        )
+        return present, right
 
     def _named(self, whole: Callable[[Metric], float], each: Callable[[ClassMetric], Tally]) -> Metrics | None:
         with np.errstate(all="ignore"):

@@ -28,7 +28,7 @@ class SampleResults(NamedTuple):
 
     correct: Tensor
     losses: Tensor
-    #: The right answers, and the model's score for each class.
+    #: The right answers, which classification always keeps, and the model's score for each class.
     truth: Tensor
     scores: Tensor
     #: What `Criterion.counts` gives.

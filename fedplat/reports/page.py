@@ -9,7 +9,7 @@ from typing import Any
 from fedplat.core import run_format
 from fedplat.core.errors import InputError
 from fedplat.core.files import write_atomically
-from fedplat.reports import tables
+from fedplat.reports import group_tables, tables
 from fedplat.reports.html import render
 from fedplat.reports.personal import ClientComparison
 from fedplat.reports.run import Run
@@ -65,8 +65,10 @@ def _by_name(runs: Sequence[Run]) -> dict[str, Run]:
 
 def _section(name: str, run: Run, shown_round: int) -> dict[str, Any]:
     """The figures and tables of one run. One that has nothing to show is empty."""
-    from fedplat.reports import cluster_figures, figures
+    from fedplat.reports import cluster_figures, figures, group_figures
 
+    groups, classes = run.speed_groups(), run.class_scores()
+    by_class = group_tables.by_class(classes, groups)
     stats = TaskStats.of(run, shown_round)
     answered = dict([pair for pair in stats.devices.items() if pair[1].sample][:_MOST_DEVICES])
     clusters = run.clusters() or {}
@@ -78,6 +80,10 @@ def _section(name: str, run: Run, shown_round: int) -> dict[str, Any]:
     return {
         "name": name,
         "run": run,
+        "shares": groups and group_figures.shares(groups),
+        "groups": groups and group_tables.by_group(groups),
+        "classes": by_class and group_figures.classes(classes, groups),
+        "by_class": by_class,
         "timeline": stats.timeline and figures.timeline(stats.timeline, _length_s(run, shown_round)),
         "plans": answered and figures.plans(answered),
         "devices": stats.table(),

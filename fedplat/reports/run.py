@@ -8,7 +8,7 @@ import json
 import logging
 import numbers
 import tomllib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,8 +37,8 @@ _SETUP_KEYS = (
 )
 _CELL_READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("round", "client", "samples", "batch_size", "steps"), int),
-    **dict.fromkeys(("down_bytes", "up_bytes", "budget_bytes", "staleness", "cluster", "inner"), int),
-    **dict.fromkeys(("device", "outcome", "cause"), from_cell),
+    **dict.fromkeys(("down_bytes", "up_bytes", "budget_bytes", "staleness", "cluster", "inner", "down_bits"), int),
+    **dict.fromkeys(("device", "outcome", "cause", "class"), from_cell),
 }
 
 
@@ -54,13 +54,40 @@ class Run:
 
     def tasks(self) -> Iterator[dict[str, Any]]:
         """Each row of tasks.csv, with numbers as numbers and None for an empty cell."""
-        rows = _rows(self.path / run_format.TASKS, run_format.TASK_COLUMNS, "a task's record")
+        return self._tasks(run_format.TASK_COLUMNS)
+
+    def _tasks(self, columns: Iterable[str]) -> Iterator[dict[str, Any]]:
+        rows = _rows(self.path / run_format.TASKS, columns, "a task's record", run_format.ADDED_TASK_COLUMNS)
         return itertools.takewhile(lambda task: (task["round"] or 0) <= len(self.rounds), rows)
 
     def client_scores(self) -> list[dict[str, Any]]:
         """Each row of clients.csv; none without `evaluate.holdout`."""
         path = self.path / run_format.SCORES
         return list(_rows(path, run_format.SCORE_COLUMNS, "a client's score")) if path.exists() else []
+
+    def class_scores(self) -> list[dict[str, Any]]:
+        """Each row of classes.csv: the final model's accuracy on each class of the test set, if it has those."""
+        path = self.path / run_format.CLASS_SCORES
+        return list(_rows(path, run_format.CLASS_COLUMNS, "a class's score")) if path.exists() else []
+
+    def speed_groups(self) -> list[dict[str, Any]]:
+        """The clients in groups by their measured speed, and then those that were never heard, by the reason.
+
+        Each has its name as `group`, its `clients`, its `data_share`, its `change_share` and its `accuracy`, among
+        others. A private run and a baseline have no groups.
+        """
+        from fedplat.core.population_file import KnownClients
+        from fedplat.reports import speed_groups
+
+        if self.experiment.get("baseline", "none") != "none" or self.summary["mode"] == Mode.SITE:
+            return []
+        path, clients = self.path / run_format.POPULATION, self.experiment["data"]["clients"]
+        known, tasks = KnownClients.load(path) if path.exists() else None, self._tasks(speed_groups.COLUMNS)
+        scores, clock_s = (self.client_scores(), self.class_scores()), self.summary["clock_s"] or 0.0
+        try:
+            return speed_groups.speed_groups(tasks, known, self.setup, clients, clock_s, *scores)
+        except speed_groups.Stranger as error:
+            raise InputError(f"{self.path / run_format.TASKS} is damaged: {error}.") from error
 
     def clusters(self) -> dict[str, Any] | None:
         """What clusters.json holds; None if the run has no clusters, or has not ended."""
@@ -143,14 +170,20 @@ def _tensors(path: Path) -> dict[str, Tensor]:
         raise InputError(f"cannot read {path}: {error}. Resuming the run writes it again.") from error
 
 
-def _rows(path: Path, columns: Iterable[str], noun: str) -> Iterator[dict[str, Any]]:
+def _rows(path: Path, columns: Iterable[str], noun: str, optional: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+    """A column that is `optional` is None where the file lacks it."""
     try:
         with path.open(encoding="utf-8", newline="") as file:
-            rows = csv.DictReader(line for line in file if line.endswith("\n"))
-            for row in rows:
-                if None in row or None in row.values():
+            rows = csv.reader(line for line in file if line.endswith(("\n", "\r")))
+            if not (header := next(rows, None)):
+                return
+            places = dict.fromkeys(optional, len(header)) | {key: place for place, key in enumerate(header)}
+            readers = [(key, places[key], _CELL_READERS.get(key, float)) for key in columns]
+            for row in filter(None, rows):
+                if len(row) != len(header):
                     raise ValueError("it has another number of cells than the header")
-                yield {key: _CELL_READERS.get(key, float)(row[key]) if row[key] else None for key in columns}
+                row.append("")
+                yield {key: read(row[place]) if row[place] else None for key, place, read in readers}
     except OSError as error:
         raise unreadable(path, error) from error
     except (ValueError, KeyError, csv.Error) as error:

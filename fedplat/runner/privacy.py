@@ -69,6 +69,7 @@ class PrivateRecords(RecordFilter):
     #: A dry run's counts, bytes and times are what it is for.
     is_dry: bool
     has_secret = True
+    shows_counts = False
 
     def setup(self, setup: dict[str, Any]) -> dict[str, Any]:
         public = {key: value for key, value in setup.items() if key in _PUBLIC_SETUP}

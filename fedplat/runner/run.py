@@ -25,6 +25,7 @@ from fedplat.runner import folder as folders
 from fedplat.runner import migrations, variants
 from fedplat.runner.backend import Backend, Connected, RunStart
 from fedplat.runner.baselines import Baseline
+from fedplat.runner.population import write_population
 from fedplat.runner.prepare import LoadData, PassedModel, Prepared, prepare
 from fedplat.runner.privacy import PrivateRecords
 from fedplat.runner.simulated import Simulator
@@ -93,7 +94,7 @@ def _restore(prepared: Prepared, checkpoint: Checkpoint | None, folder: Path) ->
 def _write_setup(start: RunStart, mode: Mode, connected: Connected, filters: Sequence[RecordFilter]) -> None:
     folder, prepared, choice = start.folder, start.prepared, connected.choice
     folders.store_experiment(folder, start.experiment)
-    for outdated in (run_format.SUMMARY, run_format.REPORT, run_format.CLUSTERS):
+    for outdated in (run_format.SUMMARY, run_format.REPORT, run_format.CLUSTERS, run_format.CLASS_SCORES):
         (folder / outdated).unlink(missing_ok=True)
     shutil.rmtree(folder / run_format.OWN_MODELS, ignore_errors=True)
     engine = {"mode": mode, "engine": choice.engine, "fallback": choice.fallback, "tuning": choice.tuning}
@@ -123,6 +124,10 @@ def _runner(
         counts = label_counts(in_round(prepared.local.data, round), clients[:: len(clients) // _POOLED_CLIENTS + 1])
         return [sum(column) for column in zip(*counts, strict=True)]
 
+    def note_population(server: Server, has_ended: bool) -> None:
+        if experiment.baseline == "none":
+            write_population(start, server, state, connected.has_labels, has_ended)
+
     def after_round(info: Round) -> None:
         connected.on_round(info)
         if on_round is not None:
@@ -149,6 +154,7 @@ def _runner(
         gather=connected.gather,
         reshape=reshape,
         hand_over=connected.hand_over if local.is_personal else None,
+        note_population=note_population,
     )
 
 

@@ -1,4 +1,4 @@
-"""Evaluation on clients' own held-out samples, and the files that describe clients and clusters."""
+"""Evaluation on clients' own held-out samples, and the files that describe clients, classes and clusters."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from fedplat.core import run_format, seeding
 from fedplat.core.files import write_atomically, write_json
 from fedplat.core.text import as_cell
 from fedplat.models.evaluation import Evaluator
+from fedplat.models.metrics import Tally
 from fedplat.server.evaluation import GlobalModel
 from fedplat.server.round_context import RoundContext
 from fedplat.server.state import Server, ServerState
@@ -72,6 +73,16 @@ def score_clients(
         "worst_tenth": float(accuracies[: math.ceil(len(accuracies) / 10)].mean()),
         "client_spread": float(accuracies.std()),
     }
+
+
+def write_class_scores(names: Sequence[str], present: Tally, right: Tally, shows_counts: bool, folder: Path) -> None:
+    """A class that the test set lacks has no accuracy."""
+    text = io.StringIO()
+    rows = csv.writer(text)
+    rows.writerow(run_format.CLASS_COLUMNS)
+    for name, count, correct in zip(names, present.tolist(), right.tolist(), strict=False):
+        rows.writerow([as_cell(name), int(count) if shows_counts else "", f"{correct / count:.6g}" if count else ""])
+    write_atomically(folder / run_format.CLASS_SCORES, text.getvalue(), durable=False)
 
 
 def write_clusters(

@@ -22,6 +22,7 @@ from fedplat.data.federated import Samples
 from fedplat.models.calling import Call
 from fedplat.models.clone import is_stock
 from fedplat.models.cost import ModelCost
+from fedplat.models.metrics import Tally
 
 #: Given the module that is trained, a state dict for the one that the user built.
 ToWhole = Callable[[nn.Module], Mapping[str, Any]]
@@ -33,7 +34,9 @@ class GlobalModel:
         self._scorer = Scorer(local)
         self._built: dict[str, Tensor] = dict((*local.module.named_parameters(), *local.module.named_buffers()))
         self._layout, self._device, self._seed, self.evaluator = local.layout, local.device, local.seed, local.evaluator
-        self._batch_size = cost.scoring_batch
+        self._batch_size, self.class_names = cost.scoring_batch, local.data.class_names
+        #: The last model that was evaluated, and its counts by class.
+        self._by_class: tuple[Weights, tuple[Tally, Tally] | None] | None = None
         # The kernels would leave stand-ins in whatever a user's forward keeps for their loss or metrics.
         is_self_contained = is_stock(local.module) or not (
             local.evaluator.criterion.own_loss or local.evaluator.original
@@ -47,7 +50,16 @@ class GlobalModel:
             module, evaluator = self._scorer.ready(weights)
             module = with_native_kernels(module, self._kernels)
             rated = evaluator.evaluate(module, test, torch.arange(len(test)), self._batch_size)
+            self._by_class = weights, evaluator.by_class(rated, len(self.class_names))
             return dict(zip(("accuracy", "loss", "metrics"), evaluator.summarise(rated), strict=True))
+
+    def by_class(self, weights: Weights, test: Samples, round: int) -> tuple[Tally, Tally] | None:
+        """As `Evaluator.by_class`. A model that has just been evaluated is not run again."""
+        if self.evaluator.criterion.kind not in ("classification", "segmentation"):
+            return None
+        if self._by_class is None or self._by_class[0] is not weights:
+            self.evaluate(weights, test, round)
+        return self._by_class and self._by_class[1]
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         """Every parameter and buffer, for a checkpoint. Those that do not travel are as the module was built."""

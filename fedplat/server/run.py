@@ -21,7 +21,7 @@ from fedplat.core.files import write_json
 from fedplat.core.run_format import Mode, RoundRecord, Status, Tally, TaskRecord
 from fedplat.data.federated import Samples
 from fedplat.server.checkpoint import Checkpoint
-from fedplat.server.client_scores import PooledLabels, score_clients, write_clusters
+from fedplat.server.client_scores import PooledLabels, score_clients, write_class_scores, write_clusters
 from fedplat.server.evaluation import GlobalModel
 from fedplat.server.interrupts import deferred_interrupt
 from fedplat.server.output import Output
@@ -79,15 +79,20 @@ class RoundRunner:
     reshape: Callable[[Server], tuple[Server, GlobalModel] | None] = lambda server: None
     #: Where clients have models of their own, it has those stored once the run has ended.
     hand_over: Callable[[ServerState], None] | None = None
+    #: Stores what is known of every client. It is told whether the run has ended.
+    note_population: Callable[[Server, bool], None] = lambda server, has_ended: None
 
     def __post_init__(self) -> None:
         self._saved_round, self._next_save = self.state.round, 0.0
         self._has_secret = any(record_filter.has_secret for record_filter in self.filters)
+        self._shows_counts = all(record_filter.shows_counts for record_filter in self.filters)
 
     def run(self, past: Sequence[RoundRecord], tasks_bytes: int) -> None:
         """Go on from the rounds in `past`. The folder gets its model and summary even if the run diverges."""
         with closing(RecordWriter(self.folder, tasks_bytes, self.output.tensorboard)) as writer:
             self._replay(past, writer)
+            if self._shows_counts:
+                self.note_population(self.server, False)
             try:
                 status = self._advance(writer)
             except DivergedError as error:
@@ -183,11 +188,14 @@ class RoundRunner:
                 return record
             if self.evaluation.holdout:
                 scores |= score_clients(self.server, self.state, self.evaluation, self.model.evaluator, self.folder)
-            # One test set cannot be right for the models of clusters or clients, and the server lacks local layers.
-            has_many = self.server.strategy.clustering.has_own_models or self.hand_over is not None
-            if self.test is not None and not (self.evaluation.holdout and has_many) and not self.server.layout.local:
-                scores |= self.model.evaluate(self.state.weights, self.test, record.round)
+            if (test := self._fitting_test()) is not None:
+                scores |= self.model.evaluate(self.state.weights, test, record.round)
         return replace(record, **scores)
+
+    def _fitting_test(self) -> Samples | None:
+        """One test set cannot be right for the models of clusters or clients, and the server lacks local layers."""
+        has_many = self.server.strategy.clustering.has_own_models or self.hand_over is not None
+        return None if (self.evaluation.holdout and has_many) or self.server.layout.local else self.test
 
     def _call_back(self, record: RoundRecord, writer: RecordWriter) -> bool:
         """Whether the callback asked to stop. If it raises, the round is saved first."""
@@ -237,6 +245,11 @@ class RoundRunner:
         if self.mode is not Mode.DRY_RUN:
             self.model.save(self.state.weights, self.folder / run_format.MODEL)
         write_clusters(self.server, self.state, self.model, self.labels, self.folder)
+        test = None if status is Status.DIVERGED else self._fitting_test()
+        if test is not None and (counts := self.model.by_class(self.state.weights, test, self.state.round)):
+            write_class_scores(self.model.class_names, *counts, self._shows_counts, self.folder)
+        if self._shows_counts:
+            self.note_population(self.server, True)
         if self.hand_over is not None and status is not Status.DIVERGED:
             self.hand_over(self.state)
         summary = self._tally.summary(status, self.mode, self.choice.engine, self.choice.fallback, self.estimated)

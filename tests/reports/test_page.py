@@ -36,12 +36,16 @@ class Page(HTMLParser):
 def test_a_run_writes_one_offline_page_with_every_figure(simulate):
     run = simulate({"output.report": True, "fleet": "phones", "strategy": "amble", "evaluate.target_accuracy": 0.3})
     page = Page(run.path / "report.html")
-    progress, timeline, plans, labels = page.figures
+    progress, groups, classes, timeline, plans, labels = page.figures
     assert not page.links
     assert all(word in progress for word in ("test accuracy", "round", "simulated clock", "bytes uploaded", "target"))
     assert set(re.findall(r"#(\d+)", timeline)) == {str(task["client"]) for task in run.tasks() if task["round"] == 3}
     assert all(word in plans for word in ("batch size", "epochs", "phone-fast", "phone-slow"))
     assert "labels" in labels
+    for group in run.speed_groups():
+        assert all(text in groups for text in (group["group"], f"{group['data_share']:.1%}"))
+        assert f"{group['change_share']:.1%}" in groups
+    assert all(f"{row['accuracy']:.1%}" in classes for row in run.class_scores())
     assert f"{run.summary['accuracy']:.1%}" in page.text
 
 
