@@ -5,16 +5,17 @@ Whatever is not a tensor is JSON, stored as the tensor `index`. Nothing is pickl
 
 from __future__ import annotations
 
+import functools
 import json
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
-import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedplat.core.errors import InputError, RunError
@@ -23,16 +24,62 @@ from fedplat.core.run_format import check_format
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 _INDEX = "index"
+#: What safetensors calls each type of torch's or NumPy's.
+_DTYPES = {
+    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)},
+    **{"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
+}
+
+
+class _Entry(NamedTuple):
+    """A tensor or an array as a file has it. Where it can, it shares their memory."""
+
+    dtype: str
+    shape: list[int]
+    item_bytes: int
+    data: memoryview
+
+    @classmethod
+    def of(cls, value: Tensor | NDArray[Any]) -> _Entry:
+        name = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else _array_type(value.dtype)
+        if name not in _DTYPES:
+            raise RunError(f"a part's state holds values of the type {name}, which a checkpoint cannot store.")
+        if isinstance(value, Tensor):
+            flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+            # A lone value counts as contiguous whatever its stride, and could then not be viewed as bytes.
+            flat = flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)
+            raw = flat.view(torch.uint8).numpy()
+        else:
+            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return cls(_DTYPES[name], list(value.shape), value.itemsize, raw.data)
+
+
+@functools.cache
+def _array_type(dtype: np.dtype[Any]) -> str:
+    return str(dtype)
 
 
 def save_values(
     path: Path, values: Mapping[str, Any], format: int, *, durable: bool = True, secret: bool = False
 ) -> None:
-    tensors: dict[str, Tensor] = {}
-    index = json.dumps({key: _pack(value, tensors) for key, value in values.items()})
-    tensors[_INDEX] = torch.frombuffer(bytearray(index.encode()), dtype=torch.uint8)
-    content = safetensors.torch.save(tensors, {"format": str(format), "crc32": _checksum(tensors)})
-    write_atomically(path, content, durable=durable, secret=secret)
+    entries: dict[str, _Entry] = {}
+    index = json.dumps({key: _pack(value, entries) for key, value in values.items()})
+    entries[_INDEX] = _Entry.of(np.frombuffer(index.encode(), np.uint8))
+    metadata = {"format": str(format), "crc32": _checksum(entries)}
+    write_atomically(path, _as_file(entries, metadata), durable=durable, secret=secret)
+
+
+def _as_file(entries: Mapping[str, _Entry], metadata: Mapping[str, str]) -> bytes:
+    """In safetensors' format, with one copy of the values. Through the library, saving them takes several."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    parts, end = list[memoryview](), 0
+    # With the widest types first, every tensor is aligned.
+    for name, entry in sorted(entries.items(), key=lambda pair: -pair[1].item_bytes):
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end := end + len(entry.data)]}
+        parts.append(entry.data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return b"".join([len(text).to_bytes(8, "little"), text, *parts])
 
 
 def load_values(
@@ -60,7 +107,7 @@ def load_values(
         raise damaged(error) from error
     if not 1 <= found <= len(migrations):
         check_format(found, path, format)
-    if metadata.get("crc32") != _checksum(tensors):
+    if metadata.get("crc32") != _checksum({name: _Entry.of(tensor) for name, tensor in tensors.items()}):
         raise damaged("its checksum is wrong")
     index = json.loads(tensors[_INDEX].numpy().tobytes())
     values = {key: _unpack(value, tensors, device) for key, value in index.items()}
@@ -69,14 +116,14 @@ def load_values(
     return values
 
 
-def _checksum(tensors: dict[str, Tensor]) -> str:
+def _checksum(entries: Mapping[str, _Entry]) -> str:
     crc = 0
-    for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    for name in sorted(entries):
+        crc = zlib.crc32(entries[name].data, crc)
     return str(crc)
 
 
-def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
+def _pack(value: Any, tensors: dict[str, _Entry]) -> Any:
     """JSON for `value`, with its tensors moved into `tensors`. A JSON object's one key names a type."""
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -90,14 +137,11 @@ def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, np.generic):
         return {"scalar": [value.dtype.name, value.item()]}
     name = str(len(tensors))
-    if isinstance(value, Tensor):
-        tensors[name] = value.detach().cpu().contiguous().clone()
-        return {"tensor": name}
-    if isinstance(value, np.ndarray):
-        tensors[name] = torch.from_numpy(value.copy())
-        return {"array": name}
+    if isinstance(value, Tensor | np.ndarray):
+        tensors[name] = _Entry.of(value)
+        return {"tensor" if isinstance(value, Tensor) else "array": name}
     if type(value) is bytes:
-        tensors[name] = torch.from_numpy(np.frombuffer(value, np.uint8).copy())
+        tensors[name] = _Entry.of(np.frombuffer(value, np.uint8))
         return {"bytes": name}
     raise RunError(
         f"a part's state holds a {type(value).__name__}, which a checkpoint cannot store. Use tensors, arrays, "
