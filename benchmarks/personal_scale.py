@@ -2,16 +2,19 @@
 
 The recipes take turns, each in a new process. A round's time is processor time, as a mean over all rounds but the
 first. So it includes checkpoints and the spilling of clients' state, but no waiting for the disk. It needs Linux.
+The floor is what it takes only to keep a model for each of a round's clients, with no training and no fedplat.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import logging
 import multiprocessing
 import statistics
 import tempfile
 import time
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -43,6 +46,8 @@ class Measured(NamedTuple):
     cpu_s: float
     peak_mb: float
     disk_mb: float
+    #: Of one client's state.
+    state_bytes: float
 
 
 def measure(settings: dict[str, object]) -> Measured:
@@ -58,8 +63,23 @@ def measure(settings: dict[str, object]) -> Measured:
     with tempfile.TemporaryDirectory() as folder:
         with suppress(KeyboardInterrupt):
             fedplat.simulate(overrides=settings | {"rounds": 10**6}, out=folder, on_round=lap)
-        disk_mb = sum(path.stat().st_size for path in Path(folder).glob("feedback/*/*")) / 1e6
-    return Measured((laps[-1] - laps[0]) / (len(laps) - 1), own_peak_mb(), disk_mb)
+        sizes = [path.stat().st_size for path in Path(folder).glob("feedback/*/*")]
+    return Measured((laps[-1] - laps[0]) / (len(laps) - 1), own_peak_mb(), sum(sizes) / 1e6, max(sizes, default=0))
+
+
+def floor(state_bytes: int, clients: int, rounds: int = 5) -> list[float]:
+    """A round's processor time to copy each client's state into new memory, to checksum it, and to write it."""
+    model, laps = bytes(range(256)) * (state_bytes // 256), [time.process_time()]
+    states = [bytearray(model) for _ in range(clients * rounds)]
+    laps.append(time.process_time())
+    for state in states:
+        zlib.crc32(state)
+    laps.append(time.process_time())
+    with tempfile.TemporaryDirectory() as folder:
+        for number, state in enumerate(states):
+            Path(folder, str(number)).write_bytes(state)
+        laps.append(time.process_time())
+    return [(end - start) / rounds for start, end in itertools.pairwise(laps)]
 
 
 def compare(settings: dict[str, object], repeats: int) -> None:
@@ -75,6 +95,8 @@ def compare(settings: dict[str, object], repeats: int) -> None:
             f"at most {found.peak_mb:,.0f} MB of memory; {found.disk_mb:,.0f} MB of state on disk",
             flush=True,
         )
+    copy_s, checksum_s, write_s = floor(int(medians[-1].state_bytes), int(str(settings["clients_per_round"])))
+    print(f"  floor: {1e3 * copy_s:.1f} ms to copy, {1e3 * checksum_s:.1f} to checksum, {1e3 * write_s:.1f} to write")
 
 
 if __name__ == "__main__":

@@ -106,7 +106,10 @@ def no_starts(client: int) -> None:
 
 @dataclass(frozen=True)
 class OwnValues:
-    """What sets a phase apart where clients have tensors of their own. They come back, trained, as `Updates.own`."""
+    """What sets a phase apart where clients have tensors of their own. They come back, trained, as `Updates.own`.
+
+    A client whose own parameters are then not finite has a loss of NaN.
+    """
 
     #: For each client, the parameters and buffers that it starts from in place of the model's. All have the same names.
     of: Mapping[int, Mapping[str, Tensor]]

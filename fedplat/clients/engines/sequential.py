@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -59,6 +60,9 @@ class SequentialEngine:
         with unchanged(task.start, "train"):
             loss = task.run()
         done, ends = [replace(work, steps=task.steps)], [_read(self.module, values)] if values else []
+        trainable = self._replica.parameters
+        if sums := [value.sum() for end in ends for name, value in end.items() if name in trainable]:
+            loss = loss.masked_fill(~torch.stack(sums).isfinite().all().to(loss.device), math.nan)
         if own.algorithm:
             return Updates(done, loss, {}, DenseDeltas(loss.new_zeros(1, 0)), ends)
         trained = local.layout.read(self.module)

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fedplat.pipeline.base import Stage, State, entries_under, with_entries_under
+from fedplat.pipeline.base import Stage, State, entries_under
 
 _KEPT, _NEXT = "own.", "own-next."
 _LOCAL, _PERSONAL = "local.", "personal."
@@ -36,5 +36,9 @@ class OwnStage(Stage):
     name: ClassVar[str] = "own"
 
     def commit(self, pending: State, used: bool) -> State:
-        state = with_entries_under(_NEXT, pending, {})
-        return with_entries_under(_KEPT, state, entries_under(_NEXT, pending)) if used else state
+        dropped = _KEPT if used else _NEXT
+        return {
+            _KEPT + name.removeprefix(_NEXT) if name.startswith(_NEXT) else name: array
+            for name, array in pending.items()
+            if not name.startswith(dropped)
+        }

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from fedplat.clients.algorithms.base import Phase
@@ -31,7 +31,6 @@ class PersonalTraining:
         self._local, self._engine, layout = local, engine, local.layout
         built = dict[str, Tensor]((*local.module.named_parameters(), *local.module.named_buffers()))
         self._first = {name: built[name].detach().cpu().clone() for name in layout.local}
-        self._parameters = {name for name, parameter in local.module.named_parameters() if parameter.requires_grad}
         size = sum(tensor.nbytes for tensor in self._first.values())
         size += (size + 4 * layout.size) * local.algorithm.has_personal_model
         self._most_clients = max(1, int(_GROUP_BYTES / max(size, 1)))
@@ -43,12 +42,12 @@ class PersonalTraining:
         *earlier, last = self._local.phases
         for group in self._groups(work):
             own = {one.client: Own.of(kept(one.client)) for one in group}
-            self._unsent(earlier, group, model, own)
+            diverged = self._unsent(earlier, group, model, own)
             for updates in self._phase(last, group, model, own, starts):
                 ends = [own.pop(one.client) for one in updates.work]
                 # The server then refuses the update, so the client keeps what it had.
-                if diverged := [row for row, end in enumerate(ends) if not self._is_finite(end)]:
-                    updates.losses[diverged] = math.nan
+                if rows := [row for row, one in enumerate(updates.work) if one.client in diverged]:
+                    updates.losses[rows] = math.nan
                 yield updates, ends
 
     def models(self, work: Sequence[Work], model: Weights, kept: Kept) -> Iterator[tuple[int, Mapping[str, Tensor]]]:
@@ -69,11 +68,16 @@ class PersonalTraining:
         size = -(-len(work) // -(-len(work) // self._most_clients)) if work else 1
         return (work[first : first + size] for first in range(0, len(work), size))
 
-    def _unsent(self, phases: Sequence[Phase], work: Sequence[Work], model: Weights, own: dict[int, Own]) -> None:
+    def _unsent(self, phases: Sequence[Phase], work: Sequence[Work], model: Weights, own: dict[int, Own]) -> set[int]:
+        """Gives the clients that diverged."""
+        diverged = set[int]()
         for number, phase in enumerate(phases if work else (), 1):
             others = [replace(one, inner=one.inner + number * _PHASE_STREAMS) for one in work]
-            for _ in self._phase(phase, others, model, own):
-                pass
+            for updates in self._phase(phase, others, model, own):
+                diverged.update(
+                    itertools.compress((one.client for one in updates.work), updates.losses.isnan().tolist())
+                )
+        return diverged
 
     def _phase(
         self, phase: Phase, work: Sequence[Work], model: Weights, own: dict[int, Own], starts: Starts = no_starts
@@ -94,9 +98,3 @@ class PersonalTraining:
             for one, trained in zip(updates.work, updates.own, strict=False):
                 setattr(own[one.client], "personal" if is_personal else "local", trained)
             yield updates
-
-    def _is_finite(self, own: Own) -> bool:
-        tensors = (
-            tensor for part in (own.local, own.personal) for name, tensor in part.items() if name in self._parameters
-        )
-        return math.isfinite(sum(float(torch.sum(tensor)) for tensor in tensors))

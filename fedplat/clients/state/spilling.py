@@ -46,6 +46,7 @@ class SpillingStore:
         """Go on from the checkpoint of `round`, which holds `saved`. With none, whatever is in `folder` is deleted."""
         self._folder, self._budget_bytes = folder, budget_bytes
         self._cache: OrderedDict[Key, State] = OrderedDict()
+        self._sizes: dict[Key, int] = {}
         self._cached_bytes = 0
         #: The round of each client's present state, and a sum of their hashes that shows if a file is lost.
         self._rounds: dict[int, int] = {}
@@ -128,12 +129,12 @@ class SpillingStore:
             self._path(self._superseded.pop()).unlink(missing_ok=True)
 
     def _put(self, key: Key, state: State) -> None:
-        self._cache[key] = state
-        self._cached_bytes += _size(state)
+        self._cached_bytes += (size := _size(state)) - self._sizes.get(key, 0)
+        self._cache[key], self._sizes[key] = state, size
         self._unwritten.add(key)
         while self._cached_bytes > self._budget_bytes:
             oldest, evicted = self._cache.popitem(last=False)
-            self._cached_bytes -= _size(evicted)
+            self._cached_bytes -= self._sizes.pop(oldest)
             if oldest in self._unwritten:
                 self._write(oldest, evicted)
 
@@ -144,7 +145,8 @@ class SpillingStore:
             self._drop(key)
 
     def _drop(self, key: Key) -> None:
-        self._cached_bytes -= _size(self._cache.pop(key, {}))
+        self._cache.pop(key, None)
+        self._cached_bytes -= self._sizes.pop(key, 0)
         if key in self._unwritten:
             self._unwritten.remove(key)
         elif key in self._fresh:

@@ -29,6 +29,7 @@ from fedplat.core.errors import describe, is_out_of_memory
 from fedplat.core.updates import Measurable, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
+from fedplat.data.views import Shards
 from fedplat.models.cost import ModelCost
 
 log = logging.getLogger("fedplat")
@@ -57,6 +58,7 @@ class BatchedEngine:
         self._pool = ThreadPoolExecutor(tuning.workers, initializer=_one_thread) if tuning.workers > 1 else None
         self._sequential = SequentialEngine(local)
         self._has_warned = False
+        self._last_shards: tuple[object, Shards] | None = None
 
     def train(
         self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts, own: OwnValues | None = None
@@ -78,7 +80,7 @@ class BatchedEngine:
         def attempt(chunk: Sequence[Work]) -> Updates | Exception:
             trainer = self._trainers.get()
             try:
-                pool, shards = local.shards(chunk)
+                pool, shards = self._shards(chunk) if own or self._last_shards else local.shards(chunk)
                 return trainer.train(chunk, pool, draw_batches(local.seed, chunk, shards), weights, offsets, own)
             except Exception as error:
                 # Its frames hold the memory that may have run out.
@@ -96,6 +98,13 @@ class BatchedEngine:
         for chunk, result in zip(wave, results, strict=True):
             if isinstance(result, Exception):
                 yield from self._try_again(chunk, weights, starts, own, result)
+
+    def _shards(self, chunk: Sequence[Work]) -> Shards:
+        """A task's next phase often has the same chunk, and some sources make their samples anew each time."""
+        key, last = (chunk[0].round, [one.client for one in chunk]), self._last_shards
+        if last is None or last[0] != key:
+            last = self._last_shards = key, self._local.shards(chunk)
+        return last[1]
 
     def _try_again(
         self, chunk: Sequence[Work], weights: Weights, starts: Starts, own: OwnValues | None, cause: Exception

@@ -156,7 +156,13 @@ static void subtract(float *values, const float *start, int64_t count) {
     _Pragma("omp simd") for (int64_t i = 0; i < count; i++) values[i] -= start[i];
 }
 
-/* Leaves deltas in `own` and `own_bias`, which is zeros at first. */
+static float sum_of(const float *values, int64_t count) {
+    float sum = 0;
+    _Pragma("omp simd reduction(+:sum)") for (int64_t i = 0; i < count; i++) sum += values[i];
+    return sum;
+}
+
+/* Leaves deltas in `own` and `own_bias`, which is zeros at first. Given values that are not finite make the loss NaN. */
 void train_mlp(const Chunk *chunk, const Layer *layers) {
     const int64_t *count = chunk->counts;
     const Layer *last = layers + chunk->depth - 1;
@@ -182,6 +188,8 @@ void train_mlp(const Chunk *chunk, const Layer *layers) {
         chunk->losses[client] = loss / (row - start);
         for (const Layer *layer = layers; layer <= last; layer++) {
             int64_t size = layer->inputs * layer->outputs;
+            if (layer->given && !isfinite(sum_of(layer->given[client], size) + sum_of(bias_of(layer, client), layer->outputs)))
+                chunk->losses[client] = NAN;
             if (layer->given) continue;
             if (layer->own) subtract(layer->own + client * size, layer->weight, size);
             if (layer->bias) subtract(layer->own_bias + client * layer->outputs, layer->bias, layer->outputs);

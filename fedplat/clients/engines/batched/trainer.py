@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -75,7 +76,7 @@ class Trainer:
         rule = replace(unpulled, clipped_pull=algorithm.pull) if is_clipped else replace(unpulled, pull=algorithm.pull)
         widths = batches.counts.max(1).clip(min=local.smallest_batch).tolist()
         start = local.layout.views(weights.vector)
-        stacks = {name: torch.stack([own.of[one.client][name].to(local.device) for one in chunk]) for name in own.names}
+        stacks = {name: torch.stack([own.of[one.client][name] for one in chunk]).to(local.device) for name in own.names}
         # A local layer has no global value to be pulled toward.
         trained = {
             name: ChunkParameter(
@@ -130,9 +131,10 @@ class Trainer:
                     parameter.step(active)
 
         means, layout = (losses * real).sum((0, 2)) / counts.sum(0), local.layout
-        rows_of = [
-            {name: stack[row].to("cpu", copy=True) for name, stack in stacks.items()} for row in range(len(chunk))
-        ]
+        if sums := [stack.reshape(len(chunk), -1).sum(1) for name, stack in stacks.items() if name in trained]:
+            means.masked_fill_(~torch.stack(sums).isfinite().all(0), math.nan)
+        # Copies, since a view would keep the whole chunk's values in memory for as long as any one client's are.
+        columns = [torch.unbind_copy(stack.cpu()) for stack in stacks.values()]
         return Updates(
             list(chunk),
             means,
@@ -140,7 +142,7 @@ class Trainer:
             joined(
                 [] if own.algorithm else [trained[name].storage.finish() for name in layout.shapes], layout.sizes, means
             ),
-            rows_of if stacks else [],
+            [dict(zip(stacks, row, strict=True)) for row in zip(*columns, strict=True)],
         )
 
     def _backward(

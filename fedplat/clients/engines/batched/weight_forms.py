@@ -67,7 +67,9 @@ class DenseWeight:
             target = self.velocity[:active].mul_(rule.momentum)
         elif rule.adam:
             target = torch.zeros_like(values)
-        if rule.shrinks:
+        if rule.pull and target is values and not rule.weight_decay:
+            values.lerp_(self._start, (rule.pull * rule.lr[:active]).view(-1, *[1] * self._start.ndim))
+        elif rule.shrinks:
             shrink = values * rule.weight_decay
             if rule.pull:
                 shrink += (values - self._start).mul_(rule.pull)
