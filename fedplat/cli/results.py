@@ -100,8 +100,8 @@ def show_run(run: Run) -> None:
     classes = sorted(
         (row for row in run.class_scores() if row["accuracy"] is not None), key=lambda row: row["accuracy"]
     )
-    worst = (f"{printable(row['class'] or '', 30)}: {units.percent(row['accuracy'])}" for row in classes)
-    lines["classes"] = f"worst {', '.join(itertools.islice(worst, _WORST_CLASSES))}" if classes else ""
+    named = (f"{printable(row['class'] or '', 30)}: {units.percent(row['accuracy'])}" for row in classes)
+    lines["classes"] = f"worst {', '.join(itertools.islice(named, _WORST_CLASSES))}" if classes else ""
     lines["metrics"] = metrics_text(summary["metrics"])
     if summary["epsilon"] is not None:
         lines["privacy"] = f"epsilon {summary['epsilon']:.3g} at delta {run.experiment['privacy']['delta']:g}"

@@ -36,7 +36,8 @@ class Contributions:
         if (rows := self._sampled(chunk.work)) and (norms := chunk.norms(rows)) is not None:
             self._measured += [chunk.work[row] for row in rows]
             self._norms += norms.tolist()
-        self._sums.append(([work.client for work in chunk.work], sums := []))
+        sums: list[Tensor] = []
+        self._sums.append(([work.client for work in chunk.work], sums))
         return chunk.watched(sums.append)
 
     def _sampled(self, work: Sequence[Work]) -> Sequence[int]:

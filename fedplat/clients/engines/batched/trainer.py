@@ -134,7 +134,7 @@ class Trainer:
         if sums := [stack.reshape(len(chunk), -1).sum(1) for name, stack in stacks.items() if name in trained]:
             means.masked_fill_(~torch.stack(sums).isfinite().all(0), math.nan)
         # Copies, since a view would keep the whole chunk's values in memory for as long as any one client's are.
-        columns = [torch.unbind_copy(stack.cpu()) for stack in stacks.values()]
+        columns = [torch.unbind_copy(stack.cpu()) for stack in stacks.values()]  # type: ignore[func-returns-value]
         return Updates(
             list(chunk),
             means,
