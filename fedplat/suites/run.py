@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedplat.clients.engines.settings import EngineSettings
+from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.config.merge import flattened
 from fedplat.core import provenance, run_format, usercode
@@ -127,7 +128,7 @@ def _preparation_key(e: Experiment) -> str:
     settings = {key: value for key, value in flattened(e.table()).items() if not f"{key}.".startswith(_UNPREPARED)}
     # What little matters of those that are left out.
     others = e.privacy.max_epsilon and e.rounds, e.train.step_copies, e.strategy.clustering.label_noise is None
-    return repr((settings, others))
+    return repr((settings, others, e.strategy.transform.narrowing and any(compatibility.with_narrow_models(e))))
 
 
 def _prepare_each(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:

@@ -260,3 +260,9 @@ def test_a_folder_of_a_newer_format_is_refused():
     Path("out/suite.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(fedplat.InputError, match="Upgrade fedplat"):
         fedplat.load_suite("out")
+
+
+def test_a_part_that_rules_out_narrow_models_has_its_own_preparation():
+    base = BASE | {"strategy": {"transform": {"kind": "narrow", "required": False}}}
+    suite = {"base": base, "variants": [{"name": "fedavg"}], "axes": {"strategy.aggregator": ["mean", "median"]}}
+    assert len(set(map(_preparation_key, plan(suite, []).experiments()))) == 2
