@@ -13,6 +13,7 @@ from fedplat.core.messages import Account, EdgeTask, Failure, Plan, Reply, Task
 from fedplat.core.run_format import Outcome, mean_of
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
+from fedplat.server.contributions import Contributions
 from fedplat.server.copies import Copies, Uplinks, grouped
 from fedplat.server.round_context import RoundContext
 from fedplat.server.task_records import Outcomes, account_of
@@ -79,10 +80,16 @@ class Exchanges:
     def discounted(self, chunks: Iterable[Updates]) -> Iterable[Updates]:
         return chunks
 
-    def close(self, losses: Mapping[int, float], used: Collection[int], refused: Mapping[int, str]) -> Account:
+    def close(
+        self,
+        losses: Mapping[int, float],
+        used: Collection[int],
+        refused: Mapping[int, str],
+        contributions: Contributions,
+    ) -> Account:
         version = self._model.version if self._schedule.is_asynchronous else None
         outcomes = Outcomes(
-            self._round.number, self._round.start_s, self._group.cluster, version, losses, used, refused
+            self._round.number, self._round.start_s, self._group.cluster, version, losses, used, refused, contributions
         )
         account = account_of(self._exchanges, outcomes, self._transport.population)
         account.measures.append(self._uplink.measures())
@@ -164,8 +171,14 @@ class _Outlasting(Exchanges):
         for _, together in sorted(grouped(replies, lambda reply: reply.task.round).items()):
             yield from self._copies.updates(together, self._in_flight.versions[together[0].task.version])
 
-    def close(self, losses: Mapping[int, float], used: Collection[int], refused: Mapping[int, str]) -> Account:
-        account, in_flight = super().close(losses, used, refused), self._in_flight
+    def close(
+        self,
+        losses: Mapping[int, float],
+        used: Collection[int],
+        refused: Mapping[int, str],
+        contributions: Contributions,
+    ) -> Account:
+        account, in_flight = super().close(losses, used, refused, contributions), self._in_flight
         account.late = []
         in_flight.forget_unused()
         benched = [record.client for record in account.records if record.outcome is Outcome.REFUSED]

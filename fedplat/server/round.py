@@ -11,6 +11,7 @@ from functools import partial
 from fedplat.core.errors import NOT_FINITE
 from fedplat.core.messages import Account, Plan, Task
 from fedplat.server import part_checks
+from fedplat.server.contributions import Contributions
 from fedplat.server.copies import Uplinks
 from fedplat.server.exchange import exchanges_for
 from fedplat.server.round_context import RoundContext
@@ -50,7 +51,8 @@ def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
         # Decode the updates, refuse what is not finite, and combine the rest.
         screen = partial(strategy.clustering.observe_updates, round.cluster_context(), group)
         updates = Validated(uplink.updates(exchanges.replies, exchanges.dense_updates), model, screen)
-        chunks = exchanges.discounted(updates)
+        contributions = Contributions()
+        chunks = map(contributions.watch, exchanges.discounted(updates))
         combined = strategy.aggregator.combine(context("aggregator"), chunks) if exchanges.replies else None
         used = {} if combined is None else updates.passed
 
@@ -65,7 +67,7 @@ def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
         # Each client keeps its pending state, or undoes it.
         refused = uplink.refused | dict.fromkeys(updates.refused, NOT_FINITE)
         transport.commit(round.number, exchanges.tasks, used, refused)
-        return exchanges.close(updates.losses, used, refused)
+        return exchanges.close(updates.losses, used, refused, contributions)
 
     plans = select_and_plan()
     groups = strategy.clustering.groups(round.cluster_context(), list(plans))
