@@ -183,8 +183,6 @@ def with_narrow_models(experiment: Experiment) -> Clashes:
     why = "and under the transform narrow some clients train only a part of it."
     for name, part in _parts(experiment, lambda part: part.needs_whole_model):
         yield name, f"{part.kind} needs updates of the whole model, {why}"
-    if (clustering := strategy.clustering).has_own_models or clustering.has_edges:
-        yield "strategy.clustering", f"{clustering.kind} needs updates of the whole model, {why}"
     if experiment.is_personal:
         cause = (key, "a local layer") if layers else ("strategy.objective", strategy.objective.kind)
         yield cause[0], f"{cause[1]} keeps a client's own values for the whole model, {why}"

@@ -82,6 +82,8 @@ class Task:
     stage: str = ""
     #: What the selector has its update count for in place of its samples. It stays on the server.
     weight: float | None = None
+    #: How long it is expected to take at most, if it has no budget.
+    expected_s: float = math.inf
     #: An answer by this time is sure to come within the task's own round, so a resume would not send it again.
     in_round_until_s: float = math.inf
 

@@ -95,7 +95,7 @@ class Deployment:
             gather(settings.min_clients or 1, stop)
 
         def server(local: LocalTraining, state: ServerState) -> Server:
-            flat = server_of(experiment, local, transport)
+            flat = server_of(experiment, local, transport, start.variant)
             if isinstance(transport, TreeTransport):
                 return as_root(replace(flat, network=transport))
             return with_edges(flat, state)

@@ -17,7 +17,7 @@ from fedplat.data.federated import Samples
 from fedplat.models.checks import check_fit, trial_batch
 from fedplat.models.cost import measure, plain_attention
 from fedplat.models.narrowing.narrow import CannotNarrow, Channels, find_channels
-from fedplat.models.transforms.narrow import Narrow
+from fedplat.models.transforms.base import Narrowing
 from fedplat.models.windows import Windows
 from fedplat.runner.variants import Variant
 
@@ -38,7 +38,7 @@ def with_narrower(whole: Variant, experiment: Experiment, examples: Samples) -> 
         return whole
 
 
-def _narrowed(whole: Variant, settings: Narrow, examples: Samples) -> Variant:
+def _narrowed(whole: Variant, settings: Narrowing, examples: Samples) -> Variant:
     local, criterion = whole.local, whole.local.evaluator.criterion
     inputs, labels = trial_batch(examples)
     channels = find_channels(local.module, partial(criterion.call, inputs=inputs, labels=labels))
@@ -55,13 +55,13 @@ def _narrowed(whole: Variant, settings: Narrow, examples: Samples) -> Variant:
         narrower[width] = Variant(
             replace(local, module=module, layout=Layout.of(module), length_cost=cost.by_length), cost
         )
-    if settings.window == "rolling":
+    if settings.is_rolling:
         _check_all_travel(whole, channels, settings.widths[-1])
     scales = {
         width: {name: share**-settings.scaling for name, share in channels.fan_in_shares(width).items()}
         for width in settings.widths
     }
-    windows = Windows(local.layout, channels.indices, scales, settings.window == "rolling", local.device)
+    windows = Windows(local.layout, channels.indices, scales, settings.is_rolling, local.device)
     return replace(whole, narrower=narrower, windows=windows)
 
 

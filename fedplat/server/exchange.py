@@ -23,6 +23,7 @@ from fedplat.strategies.schedules import Exchange
 
 #: A task's `model` is 0 for the global one, and this much above a cluster's number. Stored residuals go by that.
 _FIRST_CLUSTER_MODEL = 2
+_UNPLANNED_ROUNDS = 3
 
 
 def exchanges_for(round: RoundContext, group: Group, model: Weights, uplink: Uplinks) -> Exchanges:
@@ -218,6 +219,9 @@ class Overlapping(_Outlasting):
         exchange, in_flight, tasks = self._exchanges[0], self._in_flight, self._tasks_for(plans)
         if tasks:
             in_flight.round_s = max(plan.round_s or plan.budget_s or 0.0 for plan in plans.values()) or None
+        # Tasks from before any time was planned must not keep their places until a dropout is noticed.
+        for task in in_flight.tasks.values():
+            task.expected_s = min(task.expected_s, _UNPLANNED_ROUNDS * (in_flight.round_s or math.inf))
         for task in tasks:
             is_for_one_round = (task.plan.budget_s or math.inf) <= (in_flight.round_s or 0.0)
             task.in_round_until_s = self._schedule.due_s(task) if is_for_one_round else task.sent_s

@@ -49,7 +49,7 @@ class Validated:
                 chunk = chunk.only(finite.new_tensor(keep))
             self.passed.update((work.client, work.samples) for work in chunk.work)
             for name, mean in means.items():
-                mean.add(chunk.buffers[name], [work.samples for work in chunk.work])
+                mean.add(chunk.buffers[name], [work.counts_for for work in chunk.work])
             yield chunk
 
     def mean_buffers(self) -> dict[str, Tensor]:
@@ -74,7 +74,7 @@ class _BufferMean:
         self._whole = not (start.is_floating_point() or start.is_complex())
         self._sum = torch.zeros_like(start, dtype=torch.promote_types(start.dtype, torch.float64))
         self._changed = torch.zeros_like(start, dtype=torch.bool)
-        self._samples = 0
+        self._samples = 0.0
 
     def _changes(self, values: Tensor) -> Tensor:
         return (values != self._start) & ~(values.isnan() & self._start.isnan())
@@ -82,7 +82,7 @@ class _BufferMean:
     def acceptable(self, values: Tensor) -> Tensor:
         return (values.isfinite() | ~self._changes(values)).reshape(len(values), self._start.numel()).all(1)
 
-    def add(self, values: Tensor, samples: list[int]) -> None:
+    def add(self, values: Tensor, samples: list[float]) -> None:
         self._changed |= self._changes(values).any(0)
         terms = values.long() - self._start.long() if self._whole else values
         weights = self._sum.new_tensor(samples).view(-1, *[1] * self._start.ndim)
@@ -90,7 +90,7 @@ class _BufferMean:
         self._samples += sum(samples)
 
     def result(self) -> Tensor:
-        mean = self._sum / max(self._samples, 1)
+        mean = self._sum / (self._samples or 1)
         if self._whole:
             mean = self._start.long() + mean.round().long()
         return torch.where(self._changed, mean.to(self._start.dtype), self._start)

@@ -14,6 +14,9 @@ from fedplat.core.traits import StrategyPart
 if TYPE_CHECKING:
     from torch import Tensor
 
+#: A paced optimiser whose first step is less than this many times as long as m gives way to the plain delta.
+_LEAST_GAIN = 2.0
+
 
 class Optimizer(StrategyPart):
     """Applies the combined delta to the global model."""
@@ -52,7 +55,10 @@ class Adam(Optimizer):
     bias_correction: bool = Field(
         False, description="in step t, scale lr by sqrt(1 - beta_2^n) / (1 - beta_1^n), n = t + 1"
     )
-    paced: bool = Field(False, description="keep a step within a factor of clients / clients_per_round of m")
+    paced: bool = Field(
+        False,
+        description="keep a step within a factor of clients / clients_per_round of m; as sgd if the first is no longer than m",
+    )
     damping: float = Field(1.0, ge=0, le=100, description="lr is divided by (1 + the updates' staleness) ^ this")
 
     def second_moment(self, before: Tensor, square: Tensor) -> Tensor:
@@ -69,11 +75,15 @@ class Adam(Optimizer):
         if self.bias_correction:
             lr *= math.sqrt(1 - self.beta_2 ** (state["steps"] + 1)) / (1 - self.beta_1 ** (state["steps"] + 1))
         scale = state["v"].sqrt() + self.tau
-        if self.paced:
-            # Longer steps stand in for the clients that a round leaves out. With none left out, they only overfit.
-            scale.clamp_(min=lr / context.rounds_per_pass, max=lr * context.rounds_per_pass)
         step: Tensor = lr * state["m"] / scale
-        return vector + step
+        if not self.paced:
+            return vector + step
+        if "gain" not in state and (length := float(state["m"].norm())):
+            state["gain"] = float(step.norm()) / length
+        # Longer steps stand in for the clients that a round leaves out. With none left out, they only overfit.
+        step = lr * state["m"] / scale.clamp_(lr / context.rounds_per_pass, lr * context.rounds_per_pass)
+        # If the clients' own steps are as long as the server's from the start, adapting would only slow the run.
+        return vector + step.lerp(delta, min(max(_LEAST_GAIN - state.get("gain", _LEAST_GAIN), 0.0), 1.0))
 
 
 class Yogi(Adam):

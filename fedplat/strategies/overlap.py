@@ -24,7 +24,7 @@ class Overlap(Barrier):
         "auto", description="whether tasks outlast their round; auto: unless a part needs a cohort; false: as barrier"
     )
     grace: float | None = Field(1.5, ge=1, description="as for barrier, where there is no planned time or no spanning")
-    slack: float = Field(0.05, ge=0, le=100, description="share of its planned time by which a round may run over")
+    slack: float = Field(0.03, ge=0, le=100, description="share of its planned time by which a round may run over")
     min_share: float = Field(0.3, gt=0, le=1, description="a round waits for this share of clients_per_round")
     patience: int = Field(16, ge=1, description="after a task has been out for this many rounds, rounds wait for it")
     exponent: float = Field(0.0, ge=0, le=100, description="an update counts (1 + staleness) ^ -this")
@@ -47,7 +47,7 @@ class Overlap(Barrier):
         return self.model_copy(update={"spans": not any(part.needs_cohort for part in parts)})
 
     def due_s(self, task: Task) -> float:
-        return math.inf if task.plan.budget_s is None else task.sent_s + task.plan.budget_s * (1 + self.slack)
+        return task.sent_s + (task.plan.budget_s or task.expected_s) * (1 + self.slack)
 
     def closes_at(self, exchange: Exchange) -> float | None:
         if not self.is_asynchronous:

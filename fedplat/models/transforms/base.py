@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from fedplat.core.traits import StrategyPart
 
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
     from fedplat.data.federated import Samples
     from fedplat.models.evaluation import Evaluator
-    from fedplat.models.transforms.narrow import Narrow
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,23 @@ class Reshaped:
     facts: dict[str, Any]
 
 
+class Narrowing(NamedTuple):
+    """Narrow models that clients train beside the whole one."""
+
+    #: From the widest down.
+    widths: Sequence[float]
+    is_rolling: bool
+    #: A layer with a share r of its inputs has its weights scaled by r ^ -this.
+    scaling: float
+    #: Whether a run that cannot have them is refused.
+    required: bool
+
+
 class Transform(StrategyPart):
     dp_safe: ClassVar[bool] = True
 
     @property
-    def narrowing(self) -> Narrow | None:
-        """The settings of narrow models that clients train beside the whole one, if it has any."""
+    def narrowing(self) -> Narrowing | None:
         return None
 
     def reshaped(self, module: nn.Module, examples: Samples, evaluator: Evaluator) -> Reshaped | None:

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from fedplat.core.settings import SentToClients, bad_key
-from fedplat.models.transforms.base import Transform
+from fedplat.models.transforms.base import Narrowing, Transform
 
 
 class Narrow(Transform):
@@ -37,5 +37,5 @@ class Narrow(Transform):
         return sorted(widths, reverse=True)
 
     @property
-    def narrowing(self) -> Narrow:
-        return self
+    def narrowing(self) -> Narrowing:
+        return Narrowing(self.widths, self.window == "rolling", self.scaling, self.required)

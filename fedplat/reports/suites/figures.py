@@ -51,7 +51,8 @@ def heat_maps(tables: Tables) -> Figure:
     cells = [[tuple((x, y)[k % 2][k // 2] for k in range(len(names))) for x in across] for y in down]
     behind = {variant: np.full((len(down), len(across)), np.nan) for variant in tables.variants}
     for row, column in np.ndindex(len(down), len(across)):
-        means = {name: mean.mean for name, own in tables.cells[cells[row][column]].items() if (mean := own.mean(main))}
+        results = tables.cells.get(cells[row][column], {})
+        means = {name: mean.mean for name, own in results.items() if (mean := own.mean(main))}
         costs = {name: math.log(max(mean, 1e-9)) if main.is_cost else -main.sign * mean for name, mean in means.items()}
         for name, cost in costs.items():
             behind[name][row, column] = cost - min(costs.values())
@@ -64,7 +65,8 @@ def heat_maps(tables: Tables) -> Figure:
     for place, (axes, (variant, gaps)) in enumerate(zip(panels, behind.items(), strict=False)):
         mesh = axes.pcolormesh(gaps, cmap="YlOrRd", vmin=0, vmax=worst, edgecolors="white", linewidth=1)
         for (row, column), gap in np.ndenumerate(gaps):
-            result = tables.cells[cells[row][column]][variant]
+            if (result := tables.cells.get(cells[row][column], {}).get(variant)) is None:
+                continue
             text = mean_text(result, main, margin=False).replace("reached in ", "reached\n").replace(", ", "\n")
             colour, weight = "white" if gap > 0.6 * worst else "black", "bold" if gap == 0 else "normal"
             axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=8, color=colour, weight=weight)
