@@ -27,10 +27,13 @@ BASE = {
 _SIMILAR = {"labels.groups": 2, "evaluate.holdout": 0.2, "strategy.clustering": {"kind": "similar", "warmup": 1}}
 _DRIFT = [{"round": 4, "clients": [0, 1, 2, 3, 4, 5]}]
 _TOPK = {"kind": "topk", "density": 0.05}
+_SMALL = [{"name": "large"}, {"name": "small", "memory_mb": 0.02}]
 _DEADLINE = {"kind": "deadline", "deadline_s": 0.5}
 
 CASES = {path.stem: {"strategy": path.stem} for path in sorted(ROOT.glob("strategies/*.toml"))} | {
     "fedbn": {"strategy": "fedbn", "model": {"kind": "tests.helpers:normed_mlp"}},
+    "heterofl": {"strategy": "heterofl", "fleet.devices": _SMALL},
+    "fedrolex": {"strategy": "fedrolex", "fleet.devices": _SMALL, "strategy.codec": _TOPK},
     "momentum": {"train.momentum": 0.5, "strategy": "scaffold", "strategy.codec": _TOPK},
     "deadline": {"strategy.schedule": _DEADLINE, "strategy.codec": _TOPK},
     "deadline-deft": {"strategy": "deft", "strategy.schedule": _DEADLINE},
