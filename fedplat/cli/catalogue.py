@@ -12,19 +12,23 @@ from fedplat.config.experiment import SLOTS, Experiment
 from fedplat.config.merge import flattened
 from fedplat.core.errors import InputError, suggest
 from fedplat.core.settings import NONE, Part, Settings, Slot
-from fedplat.data.labels import Drift
-from fedplat.simulation.fleet import Availability, Change, DeviceClass, Slowdown
+
+
+def _tables(key: str, table: type[Settings]) -> Iterator[tuple[str, type[Settings]]]:
+    """A table of settings and those within it, but for parts, which are listed by kind."""
+    yield key, table
+    for name, field in table.model_fields.items():
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if (
+                (own := f"{key}.{name}".lstrip(".")) not in SLOTS
+                and isinstance(inner, type)
+                and issubclass(inner, Settings)
+            ):
+                yield from _tables(own, inner)
 
 
 def catalogue(topic: str | None) -> str:
-    sections = {"experiment": _settings(Experiment)}
-    for name, field in Experiment.model_fields.items():
-        if name not in SLOTS and isinstance(field.default, Settings):
-            sections[name] = _settings(type(field.default))
-    sections |= {"fleet.devices": _settings(DeviceClass), "fleet.slowdowns": _settings(Slowdown)}
-    sections |= {"fleet.joins": _settings(Change), "fleet.leaves": _settings(Change)}
-    sections["fleet.availability"] = _settings(Availability)
-    sections["labels.drift"] = _settings(Drift)
+    sections = {key or "experiment": _settings(table) for key, table in _tables("", Experiment)}
     sections |= {key: _kinds(slot) for key, slot in SLOTS.items()}
     sections |= {
         "recipes": _presets(presets.RECIPES),

@@ -76,7 +76,7 @@ def resumed(layers: Sequence[Layer], folder: Path) -> Experiment:
     if isinstance(experiment.data, FromPython) and "lazy" not in experiment.data.model_fields_set:
         # Before this setting, a data set was read once.
         experiment = resolve(layers := [*layers, Layer.of({"data.lazy": stored["data"].get("lazy", False)})])
-    if not any("codec_ns" in device for device in stored["fleet"]["devices"]):
+    if not any(device.get("codec_ns") for device in stored["fleet"]["devices"]):
         # Before this setting, codecs took no time.
         experiment = resolve(layers := [Layer.of({"fleet.codec_ns": 0.0}), *layers])
     if (release := first_release(folder)) == __version__:

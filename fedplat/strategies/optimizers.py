@@ -57,7 +57,7 @@ class Adam(Optimizer):
     )
     paced: bool = Field(
         False,
-        description="keep a step within a factor of clients / clients_per_round of m; as sgd if the first is no longer than m",
+        description="keep a step within a factor of clients / clients_per_round of m, or use the plain delta",
     )
     damping: float = Field(1.0, ge=0, le=100, description="lr is divided by (1 + the updates' staleness) ^ this")
 

@@ -25,7 +25,7 @@ def clashes(one, other):
     if other_key == "strategy.schedule":
         return other_part.beside([part]).is_asynchronous and part.needs_cohort and key != "strategy.downlink"
     if other_key == "strategy.transform" and other_part.narrowing:
-        return part.needs_whole_model or getattr(part, "has_personal_model", False) or kind == "fedrep"
+        return part.needs_whole_model or getattr(part, "has_personal_model", False)
     if (key, other_key) == ("strategy.objective", "strategy.transform"):
         return part.has_personal_model and other_part.needs_one_model
     if other_key != "strategy.clustering":

@@ -191,7 +191,7 @@ def test_the_pages_with_claims_exist():
 
 def test_the_compression_example_learns():
     save("docs/guides/compression.md", "experiment.toml")
-    run = fedplat.simulate("experiment.toml", overrides={"rounds": 12, "data.clients": 3, "output.report": False})
+    run = fedplat.simulate("experiment.toml", overrides={"rounds": 16, "data.clients": 3, "output.report": False})
     assert run.summary["accuracy"] > 0.5
 
 

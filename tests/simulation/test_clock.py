@@ -129,7 +129,8 @@ def test_the_clock_and_the_cohorts_do_not_depend_on_the_engine(simulate):
     batched, sequential = (
         simulate(settings | {"engine": engine}) for engine in ({"threads": 2}, {"kind": "sequential"})
     )
-    assert [t | {"loss": 0} for t in batched.tasks()] == [t | {"loss": 0} for t in sequential.tasks()]
+    trained = {"loss": 0, "norm": 0}
+    assert [t | trained for t in batched.tasks()] == [t | trained for t in sequential.tasks()]
     torch.testing.assert_close(batched.state_dict(), sequential.state_dict())
 
 

@@ -266,3 +266,25 @@ def test_a_part_that_rules_out_narrow_models_has_its_own_preparation():
     base = BASE | {"strategy": {"transform": {"kind": "narrow", "required": False}}}
     suite = {"base": base, "variants": [{"name": "fedavg"}], "axes": {"strategy.aggregator": ["mean", "median"]}}
     assert len(set(map(_preparation_key, plan(suite, []).experiments()))) == 2
+
+
+GRID = {"base": SHORT, "axes": {"train.lr": [0.1, 0.2], "fleet.dropout": [0, 0.5]}}
+
+
+def test_a_fraction_runs_only_its_cells():
+    rows = bench(GRID | {"fraction": [[0.1, 0.5], [0.2, 0]]}).rows
+    assert [(row["train.lr"], row["fleet.dropout"]) for row in rows] == [("0.1", "0.5"), ("0.2", "0")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"fraction": [[0.1]]}, "a level of each of"),
+        ({"fraction": [[0.3, 0]]}, "train.lr has no level '0.3'"),
+        ({"fraction": [[0.1, 0], [0.1, 0]]}, "listed twice"),
+        ({"fraction": [[0.1, 0.5]], "tune_in": {"fleet.dropout": 0}}, "List that setting too"),
+    ],
+)
+def test_a_wrong_fraction_is_refused(settings, message):
+    with pytest.raises(fedplat.InputError, match=message):
+        plan(GRID | settings, [])

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fedplat
+from fedplat import parts
 from fedplat.config.load import Layer, resolve
 from fedplat.data.federated import Samples
 from fedplat.models.clone import copy_of, first_copy
@@ -231,3 +232,16 @@ def test_frozen_layers_cost_no_weight_gradients():
     assert measure(module, Samples(inputs, inputs)).sample_flops == 200 * (3 + 1 + 2)
     module.requires_grad_(False)[2].requires_grad_(True)
     assert measure(module, Samples(inputs, inputs)).sample_flops == 200 * (3 + 1)
+
+
+def test_under_heterofl_a_weak_client_trains_the_first_ranks(bert):
+    class Halves(parts.Planner):
+        def plan(self, context, cohort):
+            return [parts.Plan(batch_size=4, steps=2, lr=0.1, width=0.5) for _ in cohort]
+
+    narrow = settings(bert) | {"strategy": {"preset": "heterofl", "planner": Halves(), "transform.widths": [0.5]}}
+    run = fedplat.simulate(narrow, out="narrow")
+    adapters = [tensor for name, tensor in run.state_dict().items() if "lora_B" in name]
+    assert {(bool(tensor[:, 0].any()), bool(tensor[:, 1].any())) for tensor in adapters} == {(True, False)}
+    spared = sum(len(tensor) for tensor in adapters)
+    assert next(iter(run.tasks()))["up_bytes"] == pytest.approx(4 * (run.setup["parameters"] - spared), abs=5)
