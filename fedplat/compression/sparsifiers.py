@@ -80,6 +80,12 @@ class TopK(Sparsifier):
     """The entries of the largest magnitude."""
 
     kind: str = "topk"
+    min_entries: int = Field(
+        1, ge=1, description="entries that are sent whatever the density, if the model has as many"
+    )
+
+    def k(self, size: int) -> int:
+        return max(super().k(size), min(self.min_entries, size))
 
     def select(self, update: Floats, k: int, context: CodecContext) -> Ints:
         return selection.top_k(np.abs(update), k)

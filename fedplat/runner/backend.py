@@ -63,6 +63,7 @@ class Connected:
     gather: Callable[[threading.Event], None] | None = None
     on_round: Callable[[RoundRecord], None] = lambda record: None
     check_replies: Callable[[bool], None] = lambda is_ending: None
+    recall: Callable[[], None] = lambda: None
     hand_over: Callable[[ServerState], None] | None = None
 
 

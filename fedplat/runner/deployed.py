@@ -32,6 +32,7 @@ from fedplat.reports.run import load_run
 from fedplat.runner import folder as folders
 from fedplat.runner.backend import Connected, RunStart
 from fedplat.runner.job import offered_job
+from fedplat.runner.narrow import untrained_channels
 from fedplat.runner.prepare import Prepared
 from fedplat.runner.strategy import pipeline_of, server_of, with_edges
 from fedplat.server.edges import as_root
@@ -115,6 +116,9 @@ class Deployment:
                 events.info("Listening on %s, with health checks on %s.", link.address, link.health.address)
             if due:
                 gather_first()
+                # A larger device may yet join.
+                if problem := untrained_channels(experiment, start.variant, transport.population, transport.present):
+                    events.warning("So far, %s", problem)
             try:
                 yield Connected(
                     server,
@@ -125,6 +129,7 @@ class Deployment:
                     on_round=on_round,
                     check_replies=transport.watch.check_heard,
                     hand_over=hand_over,
+                    recall=transport.withdraw_all,
                 )
             except DivergedError:
                 transport.withdraw_all()

@@ -23,6 +23,8 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("planner", "amble"): {"min_work": 0.0, "max_work": "none"},
     ("optimizer", "adam"): {"paced": False, "damping": 0.0},
     ("optimizer", "yogi"): {"paced": False, "damping": 0.0},
+    ("codec", "topk"): {"min_entries": 1},
+    ("downlink", "topk"): {"min_entries": 1},
     ("clustering", "similar"): {"compare": "updates", "gather": 0},
     ("fleet", ""): {"tie": {"speed": 0.0, "link": 0.0, "availability": 0.0}}
     | {"edges": [], "edge_links": {"reach": "none", "hop_ms": 0.0, "spread": 0.0}},

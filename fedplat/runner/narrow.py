@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.core import seeding
 from fedplat.core.errors import InputError
+from fedplat.core.transport import Population
 from fedplat.core.weights import Layout
 from fedplat.data.federated import Samples
 from fedplat.models.checks import check_fit, trial_batch
@@ -36,6 +38,17 @@ def with_narrower(whole: Variant, experiment: Experiment, examples: Samples) -> 
             raise InputError(f"strategy.transform: the model cannot be narrowed: {error}.") from error
         log.debug("Every client trains the whole model: %s.", error)
         return whole
+
+
+def untrained_channels(experiment: Experiment, whole: Variant, population: Population, clients: Sequence[int]) -> str:
+    """What is wrong if no client would ever train some of the model's channels."""
+    settings = experiment.strategy_at_work.transform.narrowing
+    if not (settings and whole.narrower and clients) or settings.is_rolling or max(population.widths(clients)) == 1:
+        return ""
+    return (
+        "no device has the memory to train the whole model, so some of its channels would stay as they began. Use a "
+        'smaller model, or set strategy.transform.window = "rolling".'
+    )
 
 
 def _narrowed(whole: Variant, settings: Narrowing, examples: Samples) -> Variant:

@@ -152,6 +152,7 @@ def _runner(
         filters=[*connected.filters, *([PrivateRecords(experiment, is_dry)] if experiment.privacy.is_on else [])],
         check_replies=connected.check_replies,
         gather=connected.gather,
+        recall=connected.recall,
         reshape=reshape,
         hand_over=connected.hand_over if local.is_personal else None,
         note_population=note_population,

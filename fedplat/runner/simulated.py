@@ -18,12 +18,14 @@ from fedplat.clients.runtime import ClientRuntime
 from fedplat.clients.state.spilling import SpillingStore
 from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
+from fedplat.core.errors import InputError
 from fedplat.core.messages import Task
 from fedplat.core.run_format import FEEDBACK, Mode
 from fedplat.core.weights import WHOLE
 from fedplat.data.views import View
 from fedplat.pipeline.base import Pipeline
 from fedplat.runner.backend import Connected, RunStart
+from fedplat.runner.narrow import untrained_channels
 from fedplat.runner.own_models import write_own_models
 from fedplat.runner.prepare import Prepared, fleet_of
 from fedplat.runner.strategy import pipeline_of, server_of, with_edges
@@ -164,6 +166,8 @@ def _fleet_facts(start: RunStart) -> dict[str, Any]:
     population = fleet_of(experiment, data.sizes, start.prepared.variants[WHOLE])
     if (asked := experiment.strategy.schedule.cohort_size(experiment.wanted)) > (able := len(population.able)):
         log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)
+    if problem := untrained_channels(experiment, start.prepared.variants[WHOLE], population, population.able.tolist()):
+        raise InputError(f"fleet: {problem}")
     attackers = sorted(data.attackers.members) if isinstance(data, View) and data.attackers else []
     measured = heterogeneity.measure(data, population, experiment.train.batch_size)
     return {"selectable_clients": able, "heterogeneity": measured, "attackers": attackers}

@@ -20,6 +20,8 @@ T = TypeVar("T")
 #: A width, and how far its window has moved.
 Cut = tuple[float, int]
 _WHOLE: Cut = 1.0, 0
+#: After so many rounds with no update of some width, its running statistics are out of date.
+_LATELY = 10
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
@@ -120,11 +122,12 @@ class Uplinks:
             yield from self._uplinks[_WHOLE].updates(dense_of(replies))
             return
         # A narrower model's running statistics are not the whole one's, so only the widest clients' count.
-        state = self._context_of("buffers").state
-        state["width"] = max([state.get("width", 0.0), *(width for width, _ in groups)])
+        context = self._context_of("buffers")
+        context.state.update({width: context.round for width, _ in groups})
+        widest = max((width for width, round in context.state.items() if round > context.round - _LATELY), default=1.0)
         for cut, own in groups.items():
             for chunk in self._uplinks[cut].updates(dense_of(own)):
-                yield chunk if cut == _WHOLE else windows.at(*cut).widened(chunk, self._model, cut[0] == state["width"])
+                yield chunk if cut == _WHOLE else windows.at(*cut).widened(chunk, self._model, cut[0] == widest)
 
     def finish(self, delta: Tensor | None) -> Tensor | None:
         delta, windows = self._uplinks[_WHOLE].finish(delta), self._server.windows

@@ -75,6 +75,8 @@ class RoundRunner:
     gather: Callable[[threading.Event], None] | None = None
     #: Raises if no usable reply is coming, for a reason other than training. It is told if the run would now end.
     check_replies: Callable[[bool], None] = lambda is_ending: None
+    #: Frees the real clients that are still at work, so that they can give the last round's scores.
+    recall: Callable[[], None] = lambda: None
     #: Called before each round. If the model changes its shape there, it gives what goes on with the new one.
     reshape: Callable[[Server], tuple[Server, GlobalModel] | None] = lambda server: None
     #: Where clients have models of their own, it has those stored once the run has ended.
@@ -187,6 +189,8 @@ class RoundRunner:
             if record.is_evaluated:
                 return record
             if self.evaluation.holdout:
+                if record.round == self.rounds:
+                    self.recall()
                 scores |= score_clients(self.server, self.state, self.evaluation, self.model.evaluator, self.folder)
             if (test := self._fitting_test()) is not None:
                 scores |= self.model.evaluate(self.state.weights, test, record.round)

@@ -22,8 +22,8 @@ from fedplat.simulation.tie import Ties
 
 log = logging.getLogger("fedplat")
 _GOLDEN = (5**0.5 - 1) / 2
-#: A device trains a narrower model if this one leaves it less than this share of the batch.
-_LEAST_BATCH_SHARE = 0.25
+#: A device trains a narrower model if this one leaves it less than this share of the batch, and fewer than so many.
+_LEAST_BATCH_SHARE, _AMPLE_BATCH = 0.25, 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Load:
     def widest(self, device: Device, whole: ModelCost, moments: int) -> tuple[float, int]:
         """The width of the model that a device trains, and its largest batch with that."""
         options = [(width, device.max_batch(cost, moments)) for width, cost in {1.0: whole, **self.narrower}.items()]
-        return next((own for own in options if own[1] >= max(_LEAST_BATCH_SHARE * self.batch_size, 1)), options[-1])
+        least = min(max(_LEAST_BATCH_SHARE * self.batch_size, 1), _AMPLE_BATCH)
+        return next((own for own in options if own[1] >= least), options[-1])
 
 
 class SimulatedPopulation:

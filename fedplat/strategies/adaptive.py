@@ -5,7 +5,7 @@
 2. A device gets the most precise download, and the longest upload, that fit in their shares of T.
 3. Its task spans as many rounds as its transfers and its least work need. If that is too many, its model is narrower.
 4. It takes the steps that fill its time, and its batch takes up what a whole number of steps leaves.
-5. Its rate is never above the base rate, and is lower for a small batch or for many steps.
+5. Its rate is never above the base rate, and is lower for a small batch.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from fedplat.strategies.speed_estimates import Estimate
 #: The share of a deadline that plans may fill.
 _DEADLINE_SHARE = 0.9
 #: How much slower than thought a client may be, and still be waited for.
-_WAIT_MARGIN = 1.5
+_WAIT_MARGIN, _FEW_MARGIN = 1.5, 3.0
 #: A narrower model is worth its loss of capacity only if its task is this much shorter.
 _NARROW_GAIN = 1.3
 _FOR_EVER_S = 1e9
@@ -91,8 +91,10 @@ class Adaptive(Planner):
         typical_work = max(float(np.median((round_s - transfer_s) / base_s.clip(min=1e-12))), self._work(context))
         most_work = min(self._most_work(context), self.max_lead * typical_work)
         plans = [self._plan_one(context, fleet, client, round_s, most_work) for client in clients]
-        if not context.may_span:
+        if self._span(context) == 1:
             wait_s = max(Patience(context.state).wait_s(len(cohort)), _WAIT_MARGIN * slowest_s)
+            # With few clients, a step without one of them costs more than a wait.
+            wait_s = max(wait_s, _FEW_MARGIN * round_s if context.rounds_per_pass < 2 else 0.0)
             plans = [replace(plan, wait_s=wait_s) for plan in plans]
         return plans
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from fedplat.strategies.speed_estimates import Estimate, Link, first_estimate, f
 
 #: How many of the latest clients stand for the fleet.
 _RECENT = 64
+#: A client stops doing so after this many of its expected turns have passed without it.
+_PASSES = 5
 #: After so many probes of one class of device, its other clients' steps are taken to divide as theirs do.
 _PROBES = 5
 
@@ -36,7 +39,7 @@ class FleetEstimates:
         self._context, state = context, context.state
         #: By client, and then by width.
         self._known: dict[int, dict[float, Sequence[float]]] = state.setdefault("estimates", {})
-        #: What each said of itself then, since it may be gone now.
+        #: When each was last heard, and what it said of itself then, since it may be gone now.
         self._recent: dict[int, Sequence[Any]] = state.setdefault("recent_clients", {})
         self._missed: dict[int, None] = state.setdefault("missed", {})
         #: By class of device, how many samples cost as much as a step's fixed part.
@@ -46,7 +49,7 @@ class FleetEstimates:
 
     @property
     def recent(self) -> list[Client]:
-        return [Client(*row) for row in self._recent.values()]
+        return [Client(*row) for _, *row in self._recent.values()]
 
     def described(self, clients: Sequence[int]) -> list[Client]:
         population, train, found = self._context.population, self._context.train, []
@@ -116,12 +119,15 @@ class FleetEstimates:
             self._known.setdefault(number, {})[plan.width] = estimate.numbers()
             self._missed.pop(number, None)
             self._recent.pop(number, None)
-            self._recent[number] = tuple(client)
+            self._recent[number] = (self._context.round, *client)
             if plan.budget_bytes is None:
                 lengths.setdefault(plan.width, []).append(reply.up_bytes)
         self._up_bytes.update({width: statistics.median_high(own) for width, own in lengths.items()})
-        for number in list(self._recent)[:-_RECENT]:
-            del self._recent[number]
+        # A slow client that has left must not set the pace for ever.
+        since = self._context.round - _PASSES * self._context.rounds_per_pass if replies else -math.inf
+        for place, (number, (round, *_)) in enumerate(reversed(list(self._recent.items()))):
+            if place >= _RECENT or round < since:
+                del self._recent[number]
 
     def _first(self, client: Client, reply: Reply) -> Estimate:
         work, estimate, probes = reply.work, first_estimate(reply), self._probed.get(client.device, [])

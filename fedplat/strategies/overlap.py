@@ -27,6 +27,7 @@ class Overlap(Barrier):
     slack: float = Field(0.03, ge=0, le=100, description="share of its planned time by which a round may run over")
     min_share: float = Field(0.3, gt=0, le=1, description="a round waits for this share of clients_per_round")
     patience: int = Field(16, ge=1, description="after a task has been out for this many rounds, rounds wait for it")
+    max_wait: float = Field(200.0, ge=0, description="they do so until it has been out for this many planned rounds")
     exponent: float = Field(0.0, ge=0, le=100, description="an update counts (1 + staleness) ^ -this")
 
     @property
@@ -79,7 +80,11 @@ class Overlap(Barrier):
         """A client that is silent for longer than any dropout was is slow. Rounds then double until it is heard."""
         age_s, rounds = exchange.start_s - task.sent_s, exchange.round - task.round
         if rounds >= min(self.patience, 2 * exchange.rounds_per_pass) and age_s > _SURELY * exchange.noticed_s:
-            return exchange.start_s + age_s
+            # Once one has been waited for in vain, silence is more likely to mean a dropout.
+            until_s = min(own.sent_s for own in exchange.unanswered.values()) + self.max_wait * (
+                exchange.round_s or math.inf
+            )
+            return min(exchange.start_s + age_s, until_s)
         return task.sent_s + task.plan.wait_s
 
     def weight(self, staleness: int, rounds_per_pass: float) -> float:

@@ -55,8 +55,8 @@ def test_a_client_finds_the_width_that_fits_its_memory(monkeypatch):
 def test_a_real_clients_task_spans_rounds():
     devices = [{"name": "fast", "step_ms": 5, "clients": [0, 1, 2]}, {"name": "slow", "step_ms": 400, "clients": [3]}]
     settings = {"strategy": "fedplat", "rounds": 12, "data.clients": 4, "clients_per_round": 2, "train.batch_size": 180}
-    run = deploy(settings | {"fleet.devices": devices}, emulate="fleet")
+    run = deploy(settings | {"fleet.devices": devices, "evaluate": {"holdout": 0.2, "every": 0}}, emulate="fleet")
     slow = [task for task in run.tasks() if task["client"] == 3]
     assert {task["outcome"] for task in slow} == {"aggregated"}
     assert max(task["staleness"] for task in slow) >= 1
-    assert run.rounds[-1]["loss"] < run.rounds[0]["loss"]
+    assert [score["client"] for score in run.client_scores()] == [0, 1, 2, 3]

@@ -147,3 +147,28 @@ def test_what_cannot_be_narrowed_is_refused_or_by_fedplat_left_whole(simulate, s
     with pytest.raises(fedplat.InputError, match=message):
         simulate({"strategy": "heterofl"} | settings)
     assert simulate({"strategy": "fedplat"} | settings).setup["narrow"] == []
+
+
+def test_a_full_batch_narrows_no_device_that_can_hold_the_model(simulate):
+    run = simulate({"strategy": "heterofl", "model": SMALL["model"], "fleet.memory_mb": 1, "train.batch_size": 10**6})
+    assert {task["width"] for task in run.tasks()} == {1}
+
+
+def test_a_model_that_no_device_holds_needs_a_rolling_window(simulate):
+    settings = {"model": SMALL["model"], "fleet.memory_mb": 0.05, "rounds": 1}
+    with pytest.raises(fedplat.InputError, match="would stay as they began"):
+        simulate(settings | {"strategy": "fedplat"})
+    assert simulate(settings | {"strategy": "fedrolex"}).summary["aggregated"] == 10
+
+
+def test_running_statistics_go_on_once_the_widest_clients_have_left(simulate):
+    model = nn.Sequential(nn.Linear(4, HIDDEN), nn.BatchNorm1d(HIDDEN), nn.Linear(HIDDEN, 3))
+    strategy, counts = {"preset": "heterofl", "planner": planner_of([0.5, 1, 0.5])}, []
+    settings = {"strategy": strategy, "rounds": 12, "fleet.leaves": [{"round": 2, "clients": [1]}]}
+    simulate(
+        settings,
+        model=model,
+        data=DATA,
+        on_round=lambda info: counts.append(info.state_dict()["1.num_batches_tracked"]),
+    )
+    assert counts == [2] * 10 + [4, 6]

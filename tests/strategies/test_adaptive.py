@@ -61,7 +61,7 @@ def test_a_high_fixed_cost_gets_a_large_batch_at_no_higher_rate(simulate):
 
 def test_a_slow_link_gets_shorter_messages_both_ways(simulate):
     run = simulate(
-        MANY | WIDE | two_classes({"down_mbps": 0.5, "up_mbps": 0.02}) | {"strategy.downlink.tolerance": "none"}
+        MANY | WIDE | two_classes({"down_mbps": 0.1, "up_mbps": 0.05}) | {"strategy.downlink.tolerance": "none"}
     )
     for key in ("down_bytes", "up_bytes"):
         slow, usual = (np.median([task[key] for task in of(run, name)]) for name in ("other", "usual"))
@@ -148,3 +148,25 @@ def test_staleness_shortens_an_adaptive_step_as_a_discount_on_the_delta_cannot()
         return Yogi(tau=1e-12).step(context, torch.zeros(1), torch.tensor([delta])).item()
 
     assert step(0.5, 0) == pytest.approx(step(1.0, 0)) == pytest.approx(4 * step(1.0, 3))
+
+
+def test_a_tiny_model_loses_none_of_its_update(simulate):
+    inputs = torch.randn(400, 8)
+    pairs = list(zip(inputs.split(100), (3 * inputs.sum(1, keepdim=True) + 5).split(100), strict=True))
+    arguments = {"model": nn.Linear(8, 1), "data": pairs, "test_data": pairs[0]}
+    settings = {"task.kind": "regression", "train.lr": 0.02, "rounds": 12}
+    ours, fedavg = (simulate(settings | {"strategy": name}, **arguments) for name in ("fedplat", "fedavg"))
+    assert ours.summary["loss"] < 1.5 * fedavg.summary["loss"]
+
+
+def test_a_dropout_that_is_never_noticed_costs_one_bounded_wait(simulate):
+    run = simulate(MANY | {"fleet": {"dropout": 0.05, "detect_s": 1e6}, "rounds": 60})
+    lengths = np.diff([line["clock_s"] for line in run.rounds])
+    assert run.summary["clock_s"] < 300 * np.median(lengths)
+
+
+def test_a_slow_client_that_has_left_stops_setting_the_pace(simulate):
+    fleet = {"devices": [{"name": "slow", "step_ms": 3000, "clients": [0], "share": 1e-9}, {"name": "fast"}]}
+    settings = {"data.clients": 4, "rounds": 14, "fleet": fleet | {"leaves": [{"round": 3, "clients": [0]}]}}
+    budgets = {task["round"]: task["budget_s"] for task in simulate({"strategy": "fedplat"} | settings).tasks()}
+    assert budgets[14] < budgets[2] / 3
