@@ -1,4 +1,4 @@
-"""Sends one group's tasks and gathers the answers: behind a barrier, one at a time, or in overlapping rounds."""
+"""Sends one group's tasks and gathers the answers behind a barrier. `outlasting` has the other ways."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from fedplat.compression import dense, rounded
-from fedplat.core.messages import Account, EdgeTask, Failure, Plan, Reply, Task
-from fedplat.core.run_format import Outcome, mean_of
+from fedplat.core.messages import Account, EdgeTask, Plan, Reply, Task
+from fedplat.core.run_format import mean_of
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.server.contributions import Contributions
-from fedplat.server.copies import Copies, Uplinks, grouped
+from fedplat.server.copies import Copies, Uplinks
 from fedplat.server.round_context import RoundContext
 from fedplat.server.task_records import Outcomes, account_of
 from fedplat.server.waiting import Wait, Waiting
@@ -23,13 +21,6 @@ from fedplat.strategies.schedules import Exchange
 
 #: A task's `model` is 0 for the global one, and this much above a cluster's number. Stored residuals go by that.
 _FIRST_CLUSTER_MODEL = 2
-_UNPLANNED_ROUNDS = 3
-
-
-def exchanges_for(round: RoundContext, group: Group, model: Weights, uplink: Uplinks) -> Exchanges:
-    schedule = round.server.strategy.schedule
-    kind = OneAtATime if schedule.replaces_at_once else Overlapping if schedule.is_asynchronous else Exchanges
-    return kind(round, group, model, uplink)
 
 
 class Exchanges:
@@ -139,111 +130,3 @@ class Exchanges:
         whole = (reply.task for reply in exchange.in_order() if reply.task.plan.width == 1)
         self._round.downlink.note_received({task.client: task.version for task in whole})
         return False
-
-
-class _Outlasting(Exchanges):
-    """Under an asynchronous schedule. The first exchange has the tasks that end in this round, whenever they began."""
-
-    def __init__(self, round: RoundContext, group: Group, model: Weights, uplink: Uplinks) -> None:
-        super().__init__(round, group, model, uplink)
-        self._in_flight, self._ended = round.state.in_flight, list[Task]()
-        self._exchanges.append(Exchange(round.start_s, group.wanted, self._ended))
-
-    def _next_answer(self, until_s: float) -> Waiting[bool]:
-        """Returns whether one came. A place at work is idle while it is empty, or its client has dropped out."""
-        exchange, out, since_s = self._exchanges[0], self._in_flight.tasks, self._transport.now()
-        event = yield Wait(until_s, out)
-        now_s, due_s = self._transport.now(), self._schedule.due_s
-        places = max(
-            min(exchange.wanted, len(self._transport.available())), sum(due_s(t) > since_s for t in out.values()), 1
-        )
-        busy_s = sum(max(min(due_s(task), now_s) - since_s, 0.0) for task in out.values())
-        if isinstance(event, Failure):
-            exchange.noticed_s = self._in_flight.noticed_s = max(self._in_flight.noticed_s, now_s - event.task.sent_s)
-            busy_s -= max(min(due_s(event.task), now_s) - event.left_s, 0.0)
-        self._round.idle_s = (self._round.idle_s or 0.0) + now_s - since_s - busy_s / places
-        exchange.now_s = now_s
-        if event is not None:
-            self._ended.append(out.pop(event.task.client))
-            exchange.add(event)
-        return event is not None
-
-    def dense_updates(self, replies: Sequence[Reply]) -> Iterator[Updates]:
-        for _, together in sorted(grouped(replies, lambda reply: reply.task.round).items()):
-            yield from self._copies.updates(together, self._in_flight.versions[together[0].task.version])
-
-    def close(
-        self,
-        losses: Mapping[int, float],
-        used: Collection[int],
-        refused: Mapping[int, str],
-        contributions: Contributions,
-    ) -> Account:
-        account, in_flight = super().close(losses, used, refused, contributions), self._in_flight
-        account.late = []
-        in_flight.forget_unused()
-        benched = [record.client for record in account.records if record.outcome is Outcome.REFUSED]
-        in_flight.benched = benched + ([] if used else in_flight.benched)
-        return account
-
-
-class OneAtATime(_Outlasting):
-    """Each client that answers is replaced. It closes when the schedule has replies enough, or no client is left."""
-
-    def send(self, plans: Mapping[int, Plan]) -> None:
-        # Each goes on its own, so that a resume sends it in the same company.
-        for task in self._tasks_for(plans):
-            self._in_flight.send([task], self._model, self._copies.submit)
-
-    def wait(self) -> Waiting[bool]:
-        exchange = self._exchanges[0]
-        if not (self._in_flight.tasks and (yield from self._next_answer(math.inf))):
-            return self._end(exchange)
-        return self._schedule.closes_at(exchange) is not None or self._end(exchange)
-
-    def discounted(self, chunks: Iterable[Updates]) -> Iterator[Updates]:
-        now, versions = self._model, {task.client: task.version for task in self._ended}
-        for chunk in chunks:
-            starts = (self._in_flight.versions[versions[work.client]] for work in chunk.work)
-            rows = [
-                self._schedule.discounted(delta, now.version - start.version, start.vector, now.vector)
-                for delta, start in zip(chunk.deltas(), starts, strict=True)
-            ]
-            yield chunk.with_deltas(torch.stack(rows))
-
-
-class Overlapping(_Outlasting):
-    """Free places are filled when a round begins. It closes when the schedule says, whatever is still out."""
-
-    def send(self, plans: Mapping[int, Plan]) -> None:
-        exchange, in_flight, tasks = self._exchanges[0], self._in_flight, self._tasks_for(plans)
-        if tasks:
-            in_flight.round_s = max(plan.round_s or plan.budget_s or 0.0 for plan in plans.values()) or None
-        # Tasks from before any time was planned must not keep their places until a dropout is noticed.
-        for task in in_flight.tasks.values():
-            task.expected_s = min(task.expected_s, _UNPLANNED_ROUNDS * (in_flight.round_s or math.inf))
-        for task in tasks:
-            is_for_one_round = (task.plan.budget_s or math.inf) <= (in_flight.round_s or 0.0)
-            task.in_round_until_s = self._schedule.due_s(task) if is_for_one_round else task.sent_s
-        in_flight.send(tasks, self._model, self._copies.submit)
-        exchange.unanswered, exchange.round_s, exchange.noticed_s = (
-            in_flight.tasks,
-            in_flight.round_s,
-            in_flight.noticed_s,
-        )
-        exchange.round, exchange.rounds_per_pass = self._round.number, self._round.rounds_per_pass
-
-    def wait(self) -> Waiting[bool]:
-        exchange = self._exchanges[0]
-        while exchange.unanswered and (until_s := self._schedule.closes_at(exchange)) is not None:
-            if not (yield from self._next_answer(until_s)):
-                break
-        return self._end(exchange)
-
-    def discounted(self, chunks: Iterable[Updates]) -> Iterator[Updates]:
-        ages, passes = (
-            {task.client: self._model.version - task.version for task in self._ended},
-            self._round.rounds_per_pass,
-        )
-        for chunk in chunks:
-            yield chunk.scaled([self._schedule.weight(ages[work.client], passes) for work in chunk.work])

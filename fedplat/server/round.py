@@ -13,7 +13,7 @@ from fedplat.core.messages import Account, Plan, Task
 from fedplat.server import part_checks
 from fedplat.server.contributions import Contributions
 from fedplat.server.copies import Uplinks
-from fedplat.server.exchange import exchanges_for
+from fedplat.server.outlasting import exchanges_for
 from fedplat.server.round_context import RoundContext
 from fedplat.server.round_records import RoundResult
 from fedplat.server.state import Server, ServerState
@@ -29,9 +29,8 @@ def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
     def select_and_plan(ended: Sequence[Task] = ()) -> dict[int, Plan]:
         free, count = round.vacancies(ended)
         selected = strategy.selector.select(round.context("selector", turn=len(ended)), free, count) if count else []
-        cohort = strategy.clustering.extend(
-            round.cluster_context(), round.weighed(part_checks.cohort(selected, free)), free
-        )
+        round.note_weights(selected := part_checks.cohort(selected, free))
+        cohort = strategy.clustering.extend(round.cluster_context(), selected, free)
         plans = strategy.planner.plan(round.context("planner", turn=len(ended)), cohort) if cohort else []
         return round.within_reach(part_checks.plans(plans, cohort))
 

@@ -67,11 +67,10 @@ class RoundContext:
         least, most = self._precisions[0], self._precisions[-1]
         return most if wanted is None else int(min(max(wanted, least), most))
 
-    def weighed(self, selected: list[int]) -> list[int]:
-        """Note any weights that the selector gives to the clients that it has just chosen."""
+    def note_weights(self, selected: Sequence[int]) -> None:
+        """Any that the selector gives to the clients that it has just chosen."""
         if weights := self.server.strategy.selector.weights(self.context("selector"), selected):
             self.weights.update(zip(selected, weights, strict=True))
-        return selected
 
     def within_reach(self, plans: dict[int, Plan]) -> dict[int, Plan]:
         """With widths that exist and fit each client's memory, and precisions that the downlink allows."""

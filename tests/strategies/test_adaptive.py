@@ -64,8 +64,7 @@ def test_a_slow_link_gets_shorter_messages_both_ways(simulate):
         MANY | WIDE | two_classes({"down_mbps": 0.1, "up_mbps": 0.05}) | {"strategy.downlink.tolerance": "none"}
     )
     for key in ("down_bytes", "up_bytes"):
-        slow, usual = (np.median([task[key] for task in of(run, name)]) for name in ("other", "usual"))
-        assert slow < 0.9 * usual
+        assert min(task[key] for task in of(run, "other")) < 0.8 * min(task[key] for task in of(run, "usual"))
 
 
 @pytest.mark.parametrize(("cost", "width"), [({"gflops": 2e-5}, 0.25), ({"step_ms": 5000}, 1)])
