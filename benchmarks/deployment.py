@@ -92,13 +92,13 @@ def narrow(folder: Path) -> None:
     overhead_ms = 1e3 * statistics.median(task["download_s"] + task["upload_s"] for task in idle.tasks())
     print(f"the protocol's overhead is {overhead_ms:.0f} ms a task")
     recipes = {"fedrolex": {"preset": "fedrolex", "codec": "qsgd", "downlink": "rounded"}, "fedplat": "fedplat"}
-    for seed, (name, recipe) in itertools.product(range(2), recipes.items()):
-        settings, out = {"strategy": recipe, "seed": seed}, folder / f"{name}-{seed}"
+    for name, recipe in recipes.items():
+        settings, out = {"strategy": recipe}, folder / name
         real = fedplat.launch(experiment, overrides=settings, emulate=True, out=out)
         told = fedplat.simulate(experiment, overrides=settings | {"fleet.overhead_ms": overhead_ms}, out=f"{out}-told")
         wall_s, told_s = real.summary["wall_s"], told.summary["clock_s"]
         print(
-            f"{name}, seed {seed}: widths {sorted({task['width'] for task in real.tasks()})}, wall {wall_s:.1f} s, "
+            f"{name}: widths {sorted({task['width'] for task in real.tasks()})}, wall {wall_s:.1f} s, "
             f"predicted {told_s:.1f} s ({told_s / wall_s - 1:+.1%})"
         )
 
