@@ -123,8 +123,9 @@ class Uplinks:
             return
         # A narrower model's running statistics are not the whole one's, so only the widest clients' count.
         context = self._context_of("buffers")
-        context.state.update({width: context.round for width, _ in groups})
-        widest = max((width for width, round in context.state.items() if round > context.round - _LATELY), default=1.0)
+        heard: dict[float, int] = context.state.setdefault("heard", {})
+        heard.update({width: context.round for width, _ in groups})
+        widest = max((width for width, round in heard.items() if round > context.round - _LATELY), default=1.0)
         for cut, own in groups.items():
             for chunk in self._uplinks[cut].updates(dense_of(own)):
                 yield chunk if cut == _WHOLE else windows.at(*cut).widened(chunk, self._model, cut[0] == widest)
