@@ -83,8 +83,9 @@ class Adam(Optimizer):
         # Longer steps stand in for the clients that a round leaves out. With none left out, they only overfit.
         step = lr * state["m"] / scale.clamp_(lr / context.rounds_per_pass, lr * context.rounds_per_pass)
         # If the clients' own steps are as long as the server's from the start, adapting would only slow the run.
-        step = step.lerp(delta, min(max(_LEAST_GAIN - state.get("gain", _LEAST_GAIN), 0.0), 1.0))
-        return vector + step
+        plain: float = min(max(_LEAST_GAIN - state.get("gain", _LEAST_GAIN), 0.0), 1.0)
+        paced: Tensor = step.lerp(delta, plain)
+        return vector + paced
 
 
 class Yogi(Adam):
