@@ -36,6 +36,10 @@ def _levels(bits: int) -> int:
     return (1 << (bits - 1)) - 1
 
 
+def _packing(bits: int) -> Packing:
+    return Packing(Form.DITHERED, _levels(bits), _BUCKET, entropy=False)
+
+
 def _is_rounded(shape: tuple[int, ...]) -> bool:
     """Biases, normalisation layers and small matrices cost few bytes, and matter much."""
     return len(shape) > 1 and math.prod(shape) >= _LEAST_ROUNDED
@@ -67,7 +71,7 @@ class Rounded(WireCodec):
 
     @property
     def packing(self) -> Packing:
-        return Packing(Form.DITHERED, _levels(self.bits), _BUCKET, entropy=False)
+        return _packing(self.bits)
 
     def for_dry_run(self) -> Rounded:
         return self.model_copy(update={"tolerance": None, "min_bits": min(max(self.min_bits, _USUAL_BITS), self.bits)})
@@ -91,8 +95,7 @@ def expected_bytes(shapes: Shapes, bits: int) -> int:
 def write_model(vector: Floats, shapes: Shapes, bits: int, seed: int, stream: int) -> tuple[bytes, Floats]:
     """The message, and the vector that it decodes to."""
     places, decoded = _rounded_places(shapes), vector.copy()
-    packing = Packing(Form.DITHERED, _levels(bits), _BUCKET, entropy=False)
-    encoded = packing.pack(vector[places], None, Place(seed, stream, 0, "down"))
+    encoded = _packing(bits).pack(vector[places], None, Place(seed, stream, 0, "down"))
     assert encoded.packet is not None
     decoded[places] = encoded.packet.values
     parts = wire.start(Indexing.ROUNDED), bitwise.varint(stream), bitwise.sized(encoded.message)

@@ -132,9 +132,10 @@ class Uplinks:
 
     def finish(self, delta: Tensor | None) -> Tensor | None:
         delta, windows = self._uplinks[_WHOLE].finish(delta), self._server.windows
-        for cut, uplink in self._uplinks.items() if windows and delta is not None else ():
+        if windows is None or delta is None:
+            return delta
+        for cut, uplink in self._uplinks.items():
             if cut != _WHOLE:
-                assert windows and delta is not None  # noqa: PT018
                 uplink.finish(delta[windows.at(*cut).held])
         return delta
 
