@@ -54,6 +54,11 @@ class Windows:
     def shift(self, width: float, round: int) -> int:
         return round - 1 if self._is_rolling and width < 1 else 0
 
+    def first_channels(self, width: float, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Any of the whole model's tensors, as a narrow model is built with them."""
+        places = self._indices(width, 0)
+        return {name: own.take(places[name].to(own.device)) for name, own in whole.items() if name in places}
+
     def _window(self, width: float, shift: int) -> Window:
         whole, places, device = self._whole, self._indices(width, shift), self._device
         held, scales, start = [], [], 0

@@ -15,7 +15,6 @@ from fedplat.core.errors import DivergedError, RunError
 from fedplat.core.files import write_atomically, write_json
 from fedplat.core.run_format import Mode, RoundRecord
 from fedplat.core.threads import torch_threads
-from fedplat.core.weights import assign
 from fedplat.data.federated import label_counts
 from fedplat.data.views import in_round
 from fedplat.reports.html import check_replaceable
@@ -87,7 +86,7 @@ def _restore(prepared: Prepared, checkpoint: Checkpoint | None, folder: Path) ->
     folders.check_same(migrations.identity_then(checkpoint.identity), prepared.identity, folder / run_format.CHECKPOINT)
     folders.check_not_shorter(folder, checkpoint.round, rounds)
     for variant in prepared.variants.values():
-        assign(variant.local.module, checkpoint.model)
+        variant.assign(checkpoint.model)
     return writer.read_until(folder, checkpoint.round, checkpoint.tasks_bytes)
 
 

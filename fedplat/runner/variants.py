@@ -43,6 +43,13 @@ class Variant:
     def name(self) -> str:
         return self.reshaped.name if self.reshaped else WHOLE
 
+    def assign(self, tensors: Mapping[str, Tensor]) -> None:
+        """The narrow models get them too, since no task carries their frozen weights."""
+        assign(self.local.module, tensors)
+        for width, narrow in self.narrower.items():
+            assert self.windows is not None
+            assign(narrow.local.module, self.windows.first_channels(width, tensors))
+
     def global_model(self, choice: Choice) -> GlobalModel:
         to_whole = self.reshaped.to_whole if self.reshaped else lambda module: module.state_dict()
         return GlobalModel(self.local, self.cost, choice, to_whole)

@@ -172,3 +172,16 @@ def test_running_statistics_go_on_once_the_widest_clients_have_left(simulate):
         on_round=lambda info: counts.append(info.state_dict()["1.num_batches_tracked"]),
     )
     assert counts == [2] * 10 + [4, 6]
+
+
+def test_a_resume_gives_narrow_models_the_checkpoints_frozen_weights(simulate):
+    def run(model, rounds, **arguments):
+        model[0].requires_grad_(False)
+        strategy = {"preset": "heterofl", "planner": planner_of([0.5, 1, 0.25])}
+        return simulate({"strategy": strategy, "rounds": rounds}, model=model, data=DATA, **arguments)
+
+    whole = run(model := network(), 2)
+    run(model, 1, out="resumed")
+    # A script that is started again builds its module with other random weights.
+    resumed = run(network(), 2, out="resumed", resume=True)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
