@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from fedplat.clients.engines.own_steps import with_own_steps
 from fedplat.config import compatibility
 from fedplat.config.experiment import Experiment
 from fedplat.core import seeding
@@ -62,12 +63,11 @@ def _narrowed(whole: Variant, settings: Narrowing, examples: Samples) -> Variant
         module = channels.module(width)
         try:
             check_fit(module, examples, criterion)
+            cost = measure(module, examples, criterion.call)
+            narrow = replace(local, module=module, layout=Layout.of(module), length_cost=cost.by_length)
+            narrower[width] = Variant(narrow, with_own_steps(cost, narrow, examples))
         except InputError as error:
             raise CannotNarrow(f"at width {width:g}, {str(error).rstrip('.')}") from error
-        cost = measure(module, examples, criterion.call)
-        narrower[width] = Variant(
-            replace(local, module=module, layout=Layout.of(module), length_cost=cost.by_length), cost
-        )
     if settings.is_rolling:
         _check_all_travel(whole, channels, settings.widths[-1])
     scales = {

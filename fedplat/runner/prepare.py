@@ -131,8 +131,8 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
 def all_variants(
     experiment: Experiment, local: LocalTraining, cost: ModelCost, examples: Samples
 ) -> dict[str, Variant]:
-    whole = with_narrower(Variant(local, cost), experiment, examples)
-    return variants_of(whole, experiment.strategy_at_work.transform, examples)
+    variants = variants_of(Variant(local, cost), experiment.strategy_at_work.transform, examples)
+    return variants | {WHOLE: with_narrower(variants[WHOLE], experiment, examples)}
 
 
 def local_training(

@@ -1,6 +1,7 @@
 """Narrow models in a run, against a plain loop."""
 
 import copy
+from typing import ClassVar
 
 import pytest
 import torch
@@ -185,3 +186,17 @@ def test_a_resume_gives_narrow_models_the_checkpoints_frozen_weights(simulate):
     # A script that is started again builds its module with other random weights.
     resumed = run(network(), 2, out="resumed", resume=True)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_the_clock_charges_a_narrow_model_for_an_algorithms_own_steps(simulate):
+    class TwoPasses(parts.Algorithm):
+        needs_whole_model: ClassVar[bool] = False
+
+        def train(self, task):
+            for inputs, labels in task.batches():
+                (loss := sum(task.loss(task.forward(inputs), labels) for _ in range(2))).backward()
+                yield loss
+
+    strategy = {"preset": "heterofl", "objective": TwoPasses(), "transform.widths": [0.5]}
+    setup = simulate({"strategy": strategy, "rounds": 1}, model=network(), data=DATA).setup
+    assert setup["narrow"][0]["sample_flops"] == setup["sample_flops"] / 2
