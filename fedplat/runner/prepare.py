@@ -227,6 +227,7 @@ def fleet_of(experiment: Experiment, sizes: NDArray[np.int64], variant: Variant)
         effort=local.effort,
         batch_size=experiment.train.batch_size,
         encodes=not strategy.codec.is_plain,
+        as_built=variant.whole_cost,
     )
     scores = None
     if experiment.fleet.tie.is_on:

@@ -31,6 +31,8 @@ class Variant:
     cost: ModelCost
     #: None for the model as the user built it.
     reshaped: Reshaped | None = None
+    #: For a reshaped variant, the cost of the model that it was made from.
+    whole_cost: ModelCost | None = None
     #: The narrow models by their widths, from the widest down, and where they lie in this one.
     narrower: Mapping[float, Variant] = field(default_factory=dict)
     windows: Windows | None = None
@@ -65,7 +67,7 @@ def variants_of(whole: Variant, transform: Transform, examples: Samples) -> dict
         cost = measure(reshaped.module, examples, local.evaluator.criterion.call)
     layout = local.algorithm.with_extras(Layout.of(reshaped.module))
     local = replace(local, module=reshaped.module, layout=layout, length_cost=cost.by_length)
-    variant = Variant(local, with_own_steps(cost, local, examples), reshaped)
+    variant = Variant(local, with_own_steps(cost, local, examples), reshaped, whole.cost)
     return {WHOLE: whole, variant.name: variant}
 
 

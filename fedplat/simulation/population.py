@@ -37,6 +37,8 @@ class Load:
     batch_size: int = 1
     #: Whether updates go through a codec.
     encodes: bool = False
+    #: The model as the user built it, if the run has reshaped it since. A tie ranks the devices by their speed with it.
+    as_built: ModelCost | None = None
 
     def widest(self, device: Device, whole: ModelCost, moments: int) -> tuple[float, int]:
         """The width of the model that a device trains, and its largest batch with that."""
@@ -67,7 +69,8 @@ class SimulatedPopulation:
         shares = np.array([device.share for device in devices])
         self._ties, self._load, self._models = Ties(fleet.tie, scores), load, {1.0: model, **load.narrower}
         # Where speed is tied to data, the classes of device lie from the fastest to the slowest.
-        step_s = [device.step_cost(model).step_s(load.batch_size) * bool(fleet.tie.speed) for device in devices]
+        ranked_by = load.as_built or model
+        step_s = [device.step_cost(ranked_by).step_s(load.batch_size) * bool(fleet.tie.speed) for device in devices]
         self._order = np.argsort(step_s, kind="stable")
         self._edges = np.cumsum(shares[self._order] / shares.sum())[:-1]
         self._offset = seeding.generator(seed, "device-class").random()

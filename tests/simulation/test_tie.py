@@ -83,3 +83,15 @@ def test_the_clock_charges_encoding_and_decoding_but_not_dense_messages(simulate
     assert extra_s({"codec": "topk"}) == pytest.approx([0, 650e-4])
     # No matrix of this model is large enough to be rounded, so the message has four bytes for each value.
     assert extra_s({"downlink": "rounded"}) == pytest.approx([2610e-4, 0], rel=0.01)
+
+
+def test_a_client_keeps_its_device_when_the_model_is_factorised(simulate):
+    # The second device is the slower one with the whole model, and the faster one with its factors.
+    devices = [{"name": "fixed", "step_ms": 0.6}, {"name": "by-flops", "step_ms": 0.01, "gflops": 1}]
+    settings = {
+        "strategy": {"preset": "pufferfish", "transform.warmup": 1},
+        "model": {"kind": "mlp", "hidden": [32, 128]},
+        "fleet": {"tie.speed": 1, "devices": devices},
+    }
+    run = simulate(settings | {"rounds": 2, "clients_per_round": 12}, dry_run=True)
+    assert len({(task["client"], task["device"]) for task in run.tasks()}) == 12
