@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.own_steps import with_own_steps
