@@ -254,6 +254,11 @@ def largest(examples: Samples) -> Samples:
     return examples if lengths is None else examples.subset(np.full(len(examples), lengths.argmax()))
 
 
+def has_label_counts(data: FederatedData, most_classes: int) -> bool:
+    """Whether `label_counts` has something to tell, at a small cost."""
+    return (data.preprocessing.has_class_numbers or not data.is_lazy) and 0 < len(data.class_names) <= most_classes
+
+
 def label_counts(data: FederatedData, clients: Sequence[int]) -> list[list[int]]:
     """How often each class comes up among each client's samples, tokens or pixels, as far as that is known."""
     pool, shards = data.shards(clients)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedplat.core import run_format
 from fedplat.core.population_file import UNKNOWN, KnownClients
 from fedplat.core.transport import Population
-from fedplat.data.federated import FederatedData, label_counts
+from fedplat.data.federated import has_label_counts, label_counts
 from fedplat.data.views import in_round
 from fedplat.runner.backend import RunStart
 from fedplat.server.state import Server, ServerState
@@ -29,7 +29,7 @@ def write_population(
     labelled, counts = np.zeros(0, np.int64), np.zeros((0, 0), np.int64)
     if isinstance(population, SimulatedPopulation):
         facts = _simulated(population, data.sizes)
-        if has_ended and (start.folder / run_format.CLASS_SCORES).exists() and _has_counts(data):
+        if has_ended and (start.folder / run_format.CLASS_SCORES).exists() and has_label_counts(data, _MOST_CLASSES):
             filled = np.flatnonzero(data.sizes)
             # An even step could fall in with a pattern in the clients' numbers, and so miss a kind of client.
             labelled = np.sort(filled[np.argsort(filled * np.sqrt(2) % 1)[:_MOST_LABELLED]])
@@ -38,10 +38,6 @@ def write_population(
         facts = _real(population, start, has_partitions)
     at_work = np.array(sorted(state.in_flight.tasks) if has_ended else [], np.int64)
     KnownClients(*facts, at_work, labelled, counts).save(start.folder / run_format.POPULATION)
-
-
-def _has_counts(data: FederatedData) -> bool:
-    return (data.preprocessing.has_class_numbers or not data.is_lazy) and len(data.class_names) <= _MOST_CLASSES
 
 
 def _simulated(population: SimulatedPopulation, sizes: NDArray[np.int64]) -> _Facts:

@@ -24,7 +24,7 @@ from fedplat.core.errors import InputError, RunError, describe
 from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT, SETUP
 from fedplat.core.weights import WHOLE, Layout
 from fedplat.data.attacks import Attackers
-from fedplat.data.federated import FederatedData, PartitionedData, Samples, example, label_counts
+from fedplat.data.federated import FederatedData, PartitionedData, Samples, example, has_label_counts, label_counts
 from fedplat.data.preprocessing import LoadOptions, Preprocessing
 from fedplat.data.views import viewed
 from fedplat.models import cost, pretrained
@@ -71,8 +71,7 @@ class Prepared:
         """What setup.json says of the model, the data and the software."""
         data, sizes, device = self.local.data, self.local.data.sizes, self.local.device
         shown = np.unique(np.linspace(0, len(sizes) - 1, _CLIENTS_SHOWN).astype(int))
-        has_counts = data.preprocessing.has_class_numbers or not data.is_lazy
-        shown = shown if has_counts and 0 < len(data.class_names) <= _CLASSES_COUNTED else shown[:0]
+        shown = shown if has_label_counts(data, _CLASSES_COUNTED) else shown[:0]
         others = {
             v.name: v.reshaped.facts | {"parameters": v.cost.trainable} for v in self.variants.values() if v.reshaped
         }

@@ -54,20 +54,12 @@ class Simulator:
         choice = engine_for(start.prepared, earlier)
 
         def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
-            @cache
-            def runtime(width: float) -> ClientRuntime:
-                own = variant.widths[width]
-                engine, pipeline = (
-                    select.build(choice, own.local, own.cost),
-                    pipeline_of(experiment, own.local, True, variant.windows),
-                )
+            def runtime(own: Variant) -> ClientRuntime:
+                engine = select.build(choice, own.local, own.cost)
+                pipeline = pipeline_of(experiment, own.local, True, variant.windows)
                 return ClientRuntime(own.local, engine, pipeline, store, _reporter(experiment, own.local))
 
-            lengths, population = (
-                _upload_bytes(experiment, variant),
-                fleet_of(experiment, variant.local.data.sizes, variant),
-            )
-            return SimulatedClients(population, runtime(1.0), lambda task: lengths[task.plan.width], runtime)
+            return _clients(experiment, variant, runtime, meets_budgets=False)
 
         def server(local: LocalTraining, state: ServerState) -> Server:
             flat = server_of(experiment, local, transport, start.variant)
@@ -95,21 +87,11 @@ class DryRun:
         codec = experiment.strategy.codec
 
         def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
-            @cache
-            def runtime(width: float) -> ClientRuntime:
-                local = variant.widths[width].local
-                idle = replace(local.all_shared(), algorithm=Plain())
-                return ClientRuntime(idle, IdleEngine(), Pipeline(), store, _reporter(experiment, local))
+            def runtime(own: Variant) -> ClientRuntime:
+                idle = replace(own.local.all_shared(), algorithm=Plain())
+                return ClientRuntime(idle, IdleEngine(), Pipeline(), store, _reporter(experiment, own.local))
 
-            def up_bytes(task: Task) -> int:
-                full = lengths[task.plan.width]
-                return min(full, task.plan.budget_bytes or full) if codec.is_adjustable else full
-
-            lengths, population = (
-                _upload_bytes(experiment, variant),
-                fleet_of(experiment, variant.local.data.sizes, variant),
-            )
-            return SimulatedClients(population, runtime(1.0), up_bytes, runtime)
+            return _clients(experiment, variant, runtime, meets_budgets=codec.is_adjustable)
 
         def server(local: LocalTraining, state: ServerState) -> Server:
             real = server_of(experiment, local, transport, start.variant)
@@ -153,8 +135,21 @@ def engine_for(prepared: Prepared, earlier: Choice | None = None) -> Choice:
     return choice
 
 
-def _upload_bytes(experiment: Experiment, variant: Variant) -> dict[float, int]:
-    return {width: experiment.strategy.codec.upload_bytes(own.local.layout) for width, own in variant.widths.items()}
+def _clients(
+    experiment: Experiment, variant: Variant, runtime_of: Callable[[Variant], ClientRuntime], meets_budgets: bool
+) -> SimulatedClients:
+    """A width's runtime is built when it is first needed. With `meets_budgets`, a task's budget caps its upload."""
+    lengths = {width: experiment.strategy.codec.upload_bytes(own.local.layout) for width, own in variant.widths.items()}
+
+    @cache
+    def runtime(width: float) -> ClientRuntime:
+        return runtime_of(variant.widths[width])
+
+    def up_bytes(task: Task) -> int:
+        full = lengths[task.plan.width]
+        return min(full, task.plan.budget_bytes or full) if meets_budgets else full
+
+    return SimulatedClients(fleet_of(experiment, variant.local.data.sizes, variant), runtime(1.0), up_bytes, runtime)
 
 
 def _reporter(experiment: Experiment, local: LocalTraining) -> Reporter:
