@@ -81,6 +81,7 @@ def _narrowed(whole: Variant, settings: Narrowing, examples: Samples) -> Variant
 def _check_all_travel(whole: Variant, channels: Channels, width: float) -> None:
     """A narrow model holds the first channels of whatever is never sent."""
     layout, first, moved = whole.local.layout, channels.indices(width, 0), channels.indices(width, 1)
-    for name in first:
+    # A tied tensor travels under its first name alone.
+    for name, _ in (*whole.local.module.named_parameters(), *whole.local.module.named_buffers()):
         if name not in layout.shapes and name not in layout.buffer_names and not first[name].equal(moved[name]):
             raise CannotNarrow(f"{name} is frozen, so a window cannot roll over it. Use heterofl, or train it too")

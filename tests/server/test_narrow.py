@@ -200,3 +200,12 @@ def test_the_clock_charges_a_narrow_model_for_an_algorithms_own_steps(simulate):
     strategy = {"preset": "heterofl", "objective": TwoPasses(), "transform.widths": [0.5]}
     setup = simulate({"strategy": strategy, "rounds": 1}, model=network(), data=DATA).setup
     assert setup["narrow"][0]["sample_flops"] == setup["sample_flops"] / 2
+
+
+def test_a_window_rolls_over_a_layer_that_has_two_names(simulate):
+    twice = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), nn.BatchNorm1d(HIDDEN))
+    model = nn.Sequential(nn.Linear(4, HIDDEN), twice, twice, nn.Linear(HIDDEN, 3))
+    strategy = {"preset": "fedrolex", "planner": planner_of([0.25]), "transform.widths": [0.25]}
+    found = simulate({"strategy": strategy, "rounds": 2}, model=model, data=DATA[:1]).state_dict()
+    has_moved = (found["2.0.weight"] != twice[0].weight).any(1)
+    assert has_moved.tolist() == [True] * 3 + [False] * 5
