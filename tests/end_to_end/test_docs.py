@@ -197,7 +197,7 @@ def test_the_compression_example_learns():
 
 def test_the_clustering_example_finds_its_groups_and_its_report_shows_them():
     save("docs/guides/clustering.md", "drift.toml")
-    run = fedplat.simulate("drift.toml", overrides={"data.clients": 12, "train.lr": 0.4})
+    run = fedplat.simulate("drift.toml", overrides={"data.clients": 12})
     assert run.rounds[-1]["clusters"] == 2
     page = (run.path / "report.html").read_text(encoding="utf-8")
     assert all(title in page for title in ("Clusters at the end", "Drift was noticed", "worst tenth", "cluster 1"))
