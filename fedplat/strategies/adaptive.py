@@ -33,6 +33,8 @@ _WAIT_MARGIN, _FEW_MARGIN = 1.5, 3.0
 #: A narrower model is worth its loss of capacity only if its task is this much shorter.
 _NARROW_GAIN = 1.3
 _FOR_EVER_S = 1e9
+#: Where tasks span rounds, the slowest few do less than their least work before they lengthen everyone's rounds.
+_PACE_QUANTILE = 0.9
 
 
 class _Messages(NamedTuple):
@@ -45,6 +47,8 @@ class _Messages(NamedTuple):
     upload_s: float
     cost: StepCost
     least_s: float
+    #: With one step on the smallest batch.
+    shortest_s: float
 
 
 class Adaptive(Planner):
@@ -85,7 +89,7 @@ class Adaptive(Planner):
         # With no spanning, only those who train now must fit. One that is unknown may be like any recent one.
         is_all_known = not context.may_span and all(fleet.knows(client) for client in clients)
         bound = clients if is_all_known else [*recent, *(client for client in clients if fleet.knows(client))]
-        slowest_s = max(self._messages(context, fleet, client, round_s).least_s for client in bound)
+        slowest_s = self._slowest_s(context, [self._messages(context, fleet, client, round_s) for client in bound])
         round_s = min(max(round_s, slowest_s / self._span(context)), _DEADLINE_SHARE * context.deadline_s)
         # The less their steps differ, the less the aggregator has to make up for. Spare time goes into the batch.
         typical_work = max(float(np.median((round_s - transfer_s) / base_s.clip(min=1e-12))), self._work(context))
@@ -97,6 +101,12 @@ class Adaptive(Planner):
             wait_s = max(wait_s, _FEW_MARGIN * round_s if context.rounds_per_pass < 2 else 0.0)
             plans = [replace(plan, wait_s=wait_s) for plan in plans]
         return plans
+
+    def _slowest_s(self, context: Context, tasks: Sequence[_Messages]) -> float:
+        """The longest task that rounds must leave time for."""
+        quantile = _PACE_QUANTILE if self._span(context) > 1 else 1.0
+        paced_s = float(np.quantile([task.least_s for task in tasks], quantile, method="higher"))
+        return max(paced_s, *(task.shortest_s for task in tasks))
 
     def _span(self, context: Context) -> int:
         """Where all clients train in every round, one that took several would lose its say."""
@@ -127,11 +137,10 @@ class Adaptive(Planner):
         budget = self._budget_bytes(traffic, estimate, full, allowed_s)
         down_bytes = traffic.down_bytes(client.number) if bits is None else traffic.rounded_bytes[bits]
         speed = estimate.speed(down_bytes, budget or full)
-        least_s = max(
-            self.min_work * speed.cost.train_s(client.samples, client.batch, client.steps),
-            speed.cost.step_s(self._smallest_batch(client)),
-        )
-        return _Messages(width, bits, budget, speed.download_s, speed.upload_s, speed.cost, speed.transfer_s + least_s)
+        step_s = speed.cost.step_s(self._smallest_batch(client))
+        least_s = max(self.min_work * speed.cost.train_s(client.samples, client.batch, client.steps), step_s)
+        times = speed.transfer_s + least_s, speed.transfer_s + step_s
+        return _Messages(width, bits, budget, speed.download_s, speed.upload_s, speed.cost, *times)
 
     def _budget_bytes(self, traffic: Traffic, estimate: Estimate, full: int, allowed_s: float) -> int | None:
         least = traffic.buffer_bytes + max(int(self.min_bytes_factor * (full - traffic.buffer_bytes)), 1)
@@ -160,7 +169,8 @@ class Adaptive(Planner):
         self, context: Context, fleet: FleetEstimates, client: Client, round_s: float, most_work: float
     ) -> Plan:
         chosen, is_known = self._messages(context, fleet, client, round_s), fleet.knows(client)
-        budget_s = round_s * (math.ceil(chosen.least_s / round_s - 1e-9) if context.may_span else 1)
+        needed_s = max(min(chosen.least_s, self.max_span * round_s), chosen.shortest_s)
+        budget_s = round_s * (math.ceil(needed_s / round_s - 1e-9) if context.may_span else 1)
         most = steps_for(most_work, client.steps, 1)
         steps, batch = self._filling(client, chosen.cost, budget_s - chosen.download_s - chosen.upload_s, most)
         if not is_known:

@@ -14,6 +14,8 @@ from fedplat.strategies.schedules import Barrier, Exchange
 
 #: How many times as long as any dropout went unnoticed a client must be silent, to be taken as slow.
 _SURELY = 1.5
+#: A task with no budget may be long for its many steps, so its client must miss this many turns to be taken as slow.
+_UNPLANNED_TURNS = 4
 
 
 class Overlap(Barrier):
@@ -79,7 +81,9 @@ class Overlap(Barrier):
     def _wait_for_s(self, exchange: Exchange, task: Task) -> float:
         """A client that is silent for longer than any dropout was is slow. Rounds then double until it is heard."""
         age_s, rounds = exchange.start_s - task.sent_s, exchange.round - task.round
-        if rounds >= min(self.patience, 2 * exchange.rounds_per_pass) and age_s > _SURELY * exchange.noticed_s:
+        is_planned, turn = task.plan.budget_s is not None, exchange.rounds_per_pass
+        most_rounds = min(self.patience, 2 * turn) if is_planned else _UNPLANNED_TURNS * turn
+        if rounds >= most_rounds and age_s > _SURELY * exchange.noticed_s:
             # Once one has been waited for in vain, silence is more likely to mean a dropout.
             until_s = min(own.sent_s for own in exchange.unanswered.values()) + self.max_wait * (
                 exchange.round_s or math.inf

@@ -164,6 +164,16 @@ def test_a_dropout_that_is_never_noticed_costs_one_bounded_wait(simulate):
     assert run.summary["clock_s"] < 300 * np.median(lengths)
 
 
+def test_one_large_and_slow_client_neither_stalls_nor_paces_the_others(simulate):
+    fleet = {"devices": [{"name": "other", "step_ms": 150, "clients": [0], "share": 1e-9}, {"name": "usual"}]}
+    settings = {"strategy": "fedplat", "rounds": 60, "clients_per_round": 6, "train.batch_size": 4, "fleet": fleet}
+    run = simulate(settings | {"evaluate.every": 0}, model=nn.Linear(4, 3), data=clients_of([400] + [24] * 59))
+    lengths = np.diff([line["clock_s"] for line in run.rounds])
+    assert len(of(run, "other", 0)) >= 2
+    assert lengths[:35].max() < 1.5 * np.median(lengths[:10])
+    assert np.median(lengths[-10:]) < 1.5 * np.median(lengths[:10])
+
+
 def test_a_slow_client_that_has_left_stops_setting_the_pace(simulate):
     fleet = {"devices": [{"name": "slow", "step_ms": 3000, "clients": [0], "share": 1e-9}, {"name": "fast"}]}
     settings = {"data.clients": 4, "rounds": 14, "fleet": fleet | {"leaves": [{"round": 3, "clients": [0]}]}}
