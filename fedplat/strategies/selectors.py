@@ -68,6 +68,7 @@ class BySamples(Selector):
     uniform: bool | Literal["auto"] = Field(
         "auto", description="select as uniform does; auto: only if another part weighs clients in its own way"
     )
+    width_power: float = Field(2.0, ge=0, le=10, description="with narrow models, a chance also follows width ^ this")
 
     @property
     def gives_weights(self) -> bool:  # type: ignore[override]
@@ -84,7 +85,9 @@ class BySamples(Selector):
         rng = context.rng("select")
         candidates = rng.choice(available, min(len(available), max(_CANDIDATES * count, 1000)), replace=False)
         samples = np.array(context.population.samples(candidates.tolist()), float)
-        chances = inclusion(samples, count)
+        # The outer channels are averaged over the wide clients alone, so a round needs more than their share of them.
+        widths = np.array(context.population.widths(candidates.tolist()) if context.traffic.narrower else 1.0)
+        chances = inclusion(samples * widths**self.width_power, count)
         # Systematic sampling: points that are 1 apart along the chances, of which none is longer than 1.
         ends = np.cumsum(chances)
         places = np.unique(np.searchsorted(ends, (rng.random() + np.arange(count)) * ends[-1] / count, side="right"))
