@@ -29,7 +29,7 @@ def generator(seed: int, purpose: str, round: int = 0, client: int = 0) -> np.ra
     return np.random.default_rng(_sequence(seed, purpose, round, client))
 
 
-def _split(key: NDArray[np.uint64], index: ArrayLike) -> NDArray[np.uint64]:
+def split(key: NDArray[np.uint64], index: ArrayLike) -> NDArray[np.uint64]:
     """Output number `index` of the SplitMix64 generator that starts at `key`."""
     z = key + (np.asarray(index).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -38,14 +38,19 @@ def _split(key: NDArray[np.uint64], index: ArrayLike) -> NDArray[np.uint64]:
     return mixed
 
 
+def keys(seed: int, purpose: str, round: int, clients: ArrayLike) -> NDArray[np.uint64]:
+    """Where each client's stream starts, for `split`."""
+    key = _sequence(seed, purpose, round).generate_state(1, np.uint64).astype(np.uint64)
+    return split(key, np.atleast_1d(clients))
+
+
 def uniform(seed: int, purpose: str, round: int, clients: ArrayLike, draw: ArrayLike = 0) -> NDArray[np.float64]:
     """Draw number `draw` of each client's stream, in (0, 1). `clients` and `draw` broadcast.
 
     A generator for each client would cost more than the client's training. Here a whole cohort takes a few
     array operations, and a client's numbers still do not depend on who else is asked for.
     """
-    key = _sequence(seed, purpose, round).generate_state(1, np.uint64).astype(np.uint64)
-    bits = _split(_split(key, np.atleast_1d(clients)), np.atleast_1d(draw))
+    bits = split(keys(seed, purpose, round, clients), np.atleast_1d(draw))
     return ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
 
 

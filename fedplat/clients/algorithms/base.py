@@ -165,10 +165,6 @@ class Algorithm(StrategyPart):
     def has_personal_model(self) -> bool:
         return any(phase.trains == "personal" for phase in (*self.phases(), *self.adaptation()))
 
-    @property
-    def changes_gradient(self) -> bool:
-        return bool(self.pull) or self.defines("penalty") or self.defines("offset")
-
 
 class Objective(Algorithm):
     """An algorithm that only adds to a client's loss, and keeps nothing. Define `penalty`."""

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedplat.clients.engines.batched.dropout import NO_MASK, Mask, Streams
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.parameters import ChunkParameter
+from fedplat.clients.engines.batched.products import frozen_linear, is_exact
+from fedplat.clients.engines.batched.structures import are_float32
 
 Function = Callable[..., Any]
 RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
@@ -20,6 +23,8 @@ DESCRIPTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point]
 )
+#: Each keeps or drops single elements, or else whole channels.
+DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 #: What turns a tensor's values into Python's.
 PYTHON_VALUES = (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.tolist)
 
@@ -67,6 +72,18 @@ class ChunkStep:
     real: Tensor | None
     kernels: Kernels | None = None
     channels_last: bool = True
+    #: None where a model is only scored.
+    streams: Streams | None = None
+
+    def mask(self, share: float) -> Mask:
+        """The next dropout mask of each client."""
+        if self.streams is None and share:
+            raise NotBatchable("it drops out when it is scored")
+        return NO_MASK if self.streams is None else self.streams.mask(share)
+
+    def is_frozen(self, *values: Tensor | None) -> bool:
+        """Whether all clients share these, and none of them trains."""
+        return not any(isinstance(v, PerClient) or id(v) in self.parameters or id(v) in self.buffers for v in values)
 
     def stack_of(self, value: object) -> Tensor | None:
         """Every client's version of `value`, or None if they all share it."""
@@ -84,6 +101,10 @@ class ChunkStep:
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """A linear layer on every client's `inputs`, which are stacked."""
+        if self.is_frozen(weight, bias):
+            if self.kernels and are_float32(inputs, weight, bias) and is_exact():
+                return frozen_linear(self.kernels, inputs, weight.detach(), bias)
+            return functional.linear(inputs, weight, bias)
         rows, own_bias = inputs.reshape(self.active, -1, inputs.shape[-1]), self.parameters.get(id(bias))
         if parameter := self.parameters.get(id(weight)):
             outputs = parameter.linear(rows.float().contiguous(), own_bias)

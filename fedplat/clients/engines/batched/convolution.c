@@ -9,7 +9,6 @@
 #include "vectors.h"
 
 /* Every table holds offsets in bytes into an array of vectors. */
-typedef const int32_t *Table;
 #define AT(base, offset) (*(vec *)((char *)(base) + (offset)))
 
 typedef struct {
@@ -25,17 +24,6 @@ typedef struct {
 
 /* A client's batch is spread over `split` lanes, with `rows` samples each. */
 typedef struct { int64_t clients, batch, split, rows; } Cohort;
-
-INLINED void transpose(vec *square) {
-    UNROLLED for (int pass = 1; pass < LANES; pass *= 2) {
-        vec zipped[LANES];
-        UNROLLED for (int i = 0; i < LANES / 2; i++) {
-            zipped[2 * i] = ZIP(square[i], square[i + LANES / 2], LOW);
-            zipped[2 * i + 1] = ZIP(square[i], square[i + LANES / 2], HIGH);
-        }
-        UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
-    }
-}
 
 /* A row of floats for each lane. A lane with nothing to do has NULL: it reads zeros and writes nothing. */
 typedef struct { float *row[LANES]; } Rows;
@@ -94,8 +82,6 @@ static Rows of_samples(const Cohort *cohort, int64_t first_lane, int64_t row, fl
 
 /* A matrix of vectors: row i's entry k is at base + own[i] + summed[k]. Its results go to out + result[i]. */
 typedef struct { vec *base; int64_t count; Table own, summed, result; } Factor;
-
-static int64_t padded_to(int64_t count, int64_t block) { return (count + block - 1) / block * block; }
 
 /* Sets out[i, j] to the sum over k of a[i, k] b[j, k], or adds that to it. It works in blocks of 3 by 4, which fill 16 registers. */
 INLINED void product(Factor a, Factor b, int64_t depth, vec *out, int add) {

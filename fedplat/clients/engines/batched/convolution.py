@@ -55,7 +55,7 @@ def _fitting(sides: Sizes, window: Sizes, stride: Sizes) -> Sizes:
     return tuple((side - size) // step + 1 for side, size, step in zip(sides, window, stride, strict=True))
 
 
-def _grid(within: Sizes, counts: Sizes, steps: Sizes) -> NDArray[np.int64]:
+def grid(within: Sizes, counts: Sizes, steps: Sizes) -> NDArray[np.int64]:
     """The flat places, in an array of the shape `within`, of a grid that starts at its corner."""
     points = np.indices(counts).reshape(len(counts), -1) * np.array(steps)[:, None]
     return np.asarray(np.ravel_multi_index(tuple(points), within))
@@ -67,11 +67,11 @@ def _shape(layer: Layer, lanes: int) -> tuple[_Shape, list[NDArray[np.int32]]]:
     padded, ones = (layer.image[0], *layer.padded), (1,) * len(layer.stride)
     channels, taps, positions = layer.weight[0], math.prod(layer.weight[1:]), math.prod(layer.convolved)
     window, hop = layer.pool or (ones, ones)
-    members = _grid(layer.convolved, layer.outputs[1:], hop)[:, None] + _grid(layer.convolved, window, ones)
+    members = grid(layer.convolved, layer.outputs[1:], hop)[:, None] + grid(layer.convolved, window, ones)
     tables = (
-        _grid(padded, layer.image, (1, *ones)) + np.ravel_multi_index((0, *layer.padding), padded),
-        _grid(padded, layer.weight[1:], (1, *layer.dilation)),
-        _grid(layer.padded, layer.convolved, layer.stride),
+        grid(padded, layer.image, (1, *ones)) + np.ravel_multi_index((0, *layer.padding), padded),
+        grid(padded, layer.weight[1:], (1, *layer.dilation)),
+        grid(layer.padded, layer.convolved, layer.stride),
         members,
         np.arange(channels * max(taps, positions)),
         np.arange(channels) * taps,

@@ -1,9 +1,14 @@
-"""A native convolution waits until its outputs are needed, so that a ReLU and a max-pooling can join its pass."""
+"""A native convolution or normalisation waits until its outputs are needed, so that more layers can join its pass.
+
+A ReLU can join either, and a max-pooling can join a convolution.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,26 +16,33 @@ from torch import Tensor
 
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, Function, NotBatchable, PerClient
 from fedplat.clients.engines.batched.convolution import Layer, Sizes, convolve
-from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.normalisation import Norm
+from fedplat.clients.engines.batched.products import is_exact
+from fedplat.clients.engines.batched.structures import are_float32
+from fedplat.clients.engines.batched.wide_convolution import LARGEST_WINDOW, convolve_wide
 
-#: A lane's weights, image and outputs, in values. Past this they fall out of the cache, and oneDNN is as quick.
+#: A lane's weights, image and outputs, in values. Past this they fall out of the cache.
 _LARGEST_LANE = 100_000
+#: With fewer filters, each client's convolution has a lane of its own, and not whole vectors.
+_WIDE_FILTERS = 16
+#: The inputs, the weights and the biases.
+Operands = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-class LazyConvolution(PerClient):
+class Deferred(PerClient):
     """The outputs of `layer`, which are worked out when `stack` is first read."""
 
-    layer: Layer
-    kernels: Kernels
-    operands: tuple[Tensor, Tensor, Tensor | None]
+    kernel: Callable[..., Tensor]
+    layer: Layer | Norm
+    operands: Operands
     conditions: tuple[bool, list[int]]
     outputs: Tensor | None
 
-    def __new__(cls, kernels: Kernels, layer: Layer, operands: tuple[Tensor, Tensor, Tensor | None]) -> LazyConvolution:
+    def __new__(cls, kernel: Callable[..., Tensor], layer: Layer | Norm, operands: Operands) -> Deferred:
         inputs = operands[0]
-        shape = (inputs.shape[1], *layer.outputs)
-        self: LazyConvolution = Tensor._make_wrapper_subclass(cls, shape, dtype=inputs.dtype, device=inputs.device)
-        self.kernels, self.layer, self.operands, self.outputs = kernels, layer, operands, None
+        shape = (inputs.shape[1], *layer.outputs) if isinstance(layer, Layer) else inputs.shape[1:]
+        self: Deferred = Tensor._make_wrapper_subclass(cls, shape, dtype=inputs.dtype, device=inputs.device)
+        self.kernel, self.layer, self.operands, self.outputs = kernel, layer, operands, None
         self.conditions = self._conditions_now()
         return self
 
@@ -48,8 +60,8 @@ class LazyConvolution(PerClient):
             has_gradient, versions = self.conditions
             with torch._C.DisableTorchFunction(), torch.set_grad_enabled(has_gradient):
                 if versions != self._conditions_now()[1]:
-                    raise NotBatchable("it changes a convolution's input in place")
-                self.outputs = convolve(self.kernels, self.layer, *self.operands)
+                    raise NotBatchable("it changes a layer's input in place")
+                self.outputs = self.kernel(self.layer, *self.operands)
         return self.outputs
 
 
@@ -62,10 +74,16 @@ def _each(value: object, sides: int) -> Sizes | None:
 
 
 def convolution(
-    step: ChunkStep, inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any
-) -> LazyConvolution | None:
-    """None for what the kernel does not do, and for whatever torch must be left to refuse."""
-    operands = inputs, step.stacked(weight), None if bias is None else step.stacked(bias)
+    step: ChunkStep,
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+) -> Deferred | None:
+    """None for what the kernels do not do, and for whatever torch must be left to refuse."""
     sides = weight.ndim - 2
     strides, gaps = _each(stride, sides), _each(dilation, sides)
     if padding == "same" and gaps and strides == (1,) * sides and all(size % 2 for size in weight.shape[2:]):
@@ -76,22 +94,35 @@ def convolution(
     layer = Layer(tuple(inputs.shape[2:]), tuple(weight.shape), strides, margins, gaps)
     lane = weight.numel() + layer.image[0] * math.prod(layer.padded) + math.prod(layer.outputs)
     is_sound = (
-        all(operand is None or (operand.dtype == torch.float32 and operand.numel()) for operand in operands)
-        and layer.image[0] == weight.shape[1]
+        are_float32(inputs, weight, bias)
+        and layer.image[0] == groups * weight.shape[1]
+        and (groups == 1 or weight.shape[:2] == (groups, 1))
         and (bias is None or bias.shape == weight.shape[:1])
         and min(layer.outputs) >= 1
     )
-    return LazyConvolution(step.kernels, layer, operands) if is_sound and lane <= _LARGEST_LANE else None
+    # A convolution goes on in the layout of its inputs where it can, since a change takes a pass over them.
+    is_last = inputs.stride(2) == 1 if layer.image[0] > 3 else True
+    is_wide = (
+        groups > 1
+        or lane > _LARGEST_LANE
+        or (len(weight) >= _WIDE_FILTERS and (is_last or len(weight) > 2 * _WIDE_FILTERS))
+    )
+    if not is_sound or (is_wide and not is_exact()):
+        return None
+    if is_wide and (parameter := step.parameters.get(id(weight))):
+        parameter.keep_channels_last()
+    operands = inputs, step.stacked(weight), None if bias is None else step.stacked(bias)
+    return Deferred(partial(convolve_wide if is_wide else convolve, step.kernels), layer, operands)
 
 
 def relu(func: Function, input: object, inplace: bool = False) -> Any:
-    if not (isinstance(input, LazyConvolution) and input.is_open):
+    if not (isinstance(input, Deferred) and input.is_open):
         return NotImplemented
     layer = replace(input.layer, relu=True)
     if inplace or func.__name__.endswith("_"):
         input.layer = layer
         return input
-    return LazyConvolution(input.kernels, layer, input.operands)
+    return Deferred(input.kernel, layer, input.operands)
 
 
 def max_pool(
@@ -103,12 +134,14 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    if not (isinstance(input, LazyConvolution) and input.is_open) or input.layer.pool or ceil_mode or return_indices:
+    if not (isinstance(input, Deferred) and input.is_open and isinstance(input.layer, Layer)):
+        return NotImplemented
+    if input.layer.pool or ceil_mode or return_indices:
         return NotImplemented
     sides = len(input.layer.stride)
     window, hop = _each(kernel_size, sides), _each(stride or kernel_size, sides)
     is_plain = _each(padding, sides) == (0,) * sides and _each(dilation, sides) == (1,) * sides
-    if not (window and hop and is_plain) or min(*window, *hop) < 1:
+    if not (window and hop and is_plain) or min(*window, *hop) < 1 or math.prod(window) > LARGEST_WINDOW:
         return NotImplemented
     layer = replace(input.layer, pool=(window, hop))
-    return LazyConvolution(input.kernels, layer, input.operands) if min(layer.outputs) >= 1 else NotImplemented
+    return Deferred(input.kernel, layer, input.operands) if min(layer.outputs) >= 1 else NotImplemented

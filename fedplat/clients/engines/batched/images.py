@@ -1,4 +1,4 @@
-"""Rules for layers that work on channels. A chunk's clients become groups of channels in one wide image.
+"""Rules for layers that work on channels. For PyTorch's kernels, clients become groups of channels in one wide image.
 
 The wide image is usually kept channels-last, where small grouped convolutions are several times faster on a CPU.
 Between layers it is only viewed as (clients, batch, channels, ...), so it is copied once on the way in.
@@ -6,6 +6,8 @@ Between layers it is only viewed as (clients, batch, channels, ...), so it is co
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor
 
 from fedplat.clients.engines.batched import fusion
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, Function, NotBatchable, PerClient
+from fedplat.clients.engines.batched.normalisation import Norm, measured, normalise
+from fedplat.clients.engines.batched.structures import are_float32, channels_last
 
 
 def _widen(step: ChunkStep, stack: Tensor) -> Tensor:
@@ -24,6 +28,11 @@ def _widen(step: ChunkStep, stack: Tensor) -> Tensor:
 
 def _narrow(wide: Tensor, clients: int) -> PerClient:
     return PerClient(wide.unflatten(1, (clients, -1)).transpose(0, 1))
+
+
+def _as_one_batch(func: Function, stack: Tensor, *args: Any, **kwargs: Any) -> PerClient:
+    """For a function that treats each sample on its own, and all clients alike."""
+    return PerClient(func(stack.flatten(0, 1), *args, **kwargs).unflatten(0, stack.shape[:2]))
 
 
 def _joined(step: ChunkStep, value: Tensor | None) -> Tensor | None:
@@ -44,10 +53,12 @@ def convolution(
 ) -> Any:
     if not isinstance(input, PerClient) or input.ndim != weight.ndim:
         return NotImplemented
-    if groups == 1 and step.kernels and func.__name__ == f"conv{weight.ndim - 2}d":
-        lazy = fusion.convolution(step, input.stack, weight, bias, stride, padding, dilation)
+    if step.kernels and func.__name__ == f"conv{weight.ndim - 2}d":
+        lazy = fusion.convolution(step, input.stack, weight, bias, stride, padding, dilation, groups)
         if lazy is not None:
             return lazy
+    if step.is_frozen(weight, bias):
+        return _as_one_batch(func, input.stack, weight, bias, stride, padding, dilation, groups)
     kernels, biases = _joined(step, weight), _joined(step, bias)
     wide = func(_widen(step, input.stack), kernels, biases, stride, padding, dilation, groups * step.active)
     return _narrow(wide, step.active)
@@ -56,12 +67,31 @@ def convolution(
 def pool(step: ChunkStep, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, PerClient) or input.ndim != 4:
         return NotImplemented
+    if input.stack.movedim(2, -1).is_contiguous():
+        return _as_one_batch(func, input.stack, *args, **kwargs)
     return _narrow(func(_widen(step, input.stack), *args, **kwargs), step.active)
 
 
 def max_pool(step: ChunkStep, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     fused = fusion.max_pool(input, *args, **kwargs) if func.__name__ == f"max_pool{input.ndim - 2}d" else NotImplemented
     return pool(step, func, input, *args, **kwargs) if fused is NotImplemented else fused
+
+
+def _suits_kernel(step: ChunkStep, input: Tensor, *per_channel: Tensor | None) -> bool:
+    """Whether it has pixels, and channels enough to fill most of a vector."""
+    return (
+        step.kernels is not None
+        and input.shape[2:].numel() > 1
+        and 2 * input.shape[1] > step.kernels.lanes
+        and are_float32(input, *per_channel)
+        and all(own is None or own.shape == input.shape[1:2] for own in per_channel)
+    )
+
+
+def _normalised(step: ChunkStep, norm: Norm, values: Tensor, weight: Tensor | None, bias: Tensor | None) -> PerClient:
+    assert step.kernels is not None
+    weights, biases = (None if own is None else step.stacked(own) for own in (weight, bias))
+    return fusion.Deferred(partial(normalise, step.kernels), norm, (values, weights, biases))
 
 
 def group_norm(
@@ -73,6 +103,9 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Any:
+    if step.kernels and _suits_kernel(step, input, weight, bias) and input.shape[1] % num_groups == 0:
+        values = channels_last(step.stacked(input))
+        return _normalised(step, measured(step.kernels, values, eps, num_groups), values, weight, bias)
     wide = _widen(step, step.stacked(input))
     return _narrow(func(wide, num_groups * step.active, _joined(step, weight), _joined(step, bias), eps), step.active)
 
@@ -93,6 +126,16 @@ def batch_norm(
     running = [step.stack_of(statistic) for statistic in (running_mean, running_var)]
     if training and running_mean is not None and running[0] is None:
         raise NotBatchable("its running statistics are not registered as buffers")
+    is_by_sample = step.real is None or step.real.shape[1] == len(input)
+    if is_by_sample and _suits_kernel(step, input, weight, bias, running_mean, running_var):
+        values = channels_last(values)
+        if training:
+            return _normalised(step, _batch_statistics(step, values, running, momentum, eps), values, weight, bias)
+        if running_mean is not None and running_var is not None:
+            mean, variance = (
+                step.stacked(own).clone(memory_format=torch.contiguous_format) for own in (running_mean, running_var)
+            )
+            return _normalised(step, Norm(mean, variance, eps, is_fixed=True), values, weight, bias)
     if not training or (step.real is None and input.numel() > input.shape[1]):
         shared = (_joined(step, value) for value in (running_mean, running_var, weight, bias))
         return _narrow(func(_widen(step, values), *shared, training, momentum, eps), step.active)
@@ -102,6 +145,20 @@ def batch_norm(
     if weight is not None:
         normal = normal * step.stacked(weight).reshape(per_channel)
     return PerClient(normal if bias is None else normal + step.stacked(bias).reshape(per_channel))
+
+
+@torch.no_grad()
+def _batch_statistics(
+    step: ChunkStep, values: Tensor, running: Sequence[Tensor | None], momentum: float, eps: float
+) -> Norm:
+    """Of the real samples. The running statistics move toward them."""
+    assert step.kernels is not None
+    norm = measured(step.kernels, values, eps, None, None if step.real is None else step.real.sum(1).long())
+    if running[0] is not None and running[1] is not None:
+        count = values.numel() // norm.mean.numel() if norm.counts is None else norm.counts[:, None].float()
+        running[0].lerp_(norm.mean, momentum)
+        running[1].lerp_(norm.variance * (count / (count - 1)), momentum)
+    return norm
 
 
 def _normalise_real_rows(

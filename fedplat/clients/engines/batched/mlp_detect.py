@@ -76,9 +76,9 @@ def _trace(module: nn.Module, inputs: Tensor) -> list[LinearNames] | None:
 
 
 def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
-    """None unless the module is such an MLP, and is trained by plain SGD under cross-entropy."""
+    """None unless the module is such an MLP, and is trained under cross-entropy with no more than a pull added."""
     train, criterion, module = local.settings, local.evaluator.criterion, local.module
-    is_plain = not (local.algorithm.changes_gradient or train.moments or train.weight_decay or train.clip_norm)
+    is_plain = not (local.algorithm.defines("offset") or local.algorithm.defines("penalty") or train.clip_norm)
     # A hook would no longer be called.
     has_hooks = any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
     if (

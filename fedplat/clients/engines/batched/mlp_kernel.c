@@ -1,20 +1,19 @@
-/* Plain SGD under cross-entropy for an MLP (linear layers with ReLU between them), a client at a time.
+/* Training under cross-entropy for an MLP (linear layers with ReLU between them), a client at a time.
  *
  * A client's whole task runs here, with no padding and with what it has seen still in the cache. The errors carry
- * -lr / batch size, so they are ready-made steps. The structures are mirrored in mlp_kernel.py.
+ * -lr / batch size, so they are ready-made steps, or for Adam -1 / batch size. The structures are mirrored in mlp_kernel.py.
  */
-#include <math.h>
+#include "optimizer.h"
 
-#include "products.h"
-
-/* A panel's columns; how deep it is read at once, to stay in the cache; and the rows that share each reading of it. */
-enum { PANEL = 2 * LANES, DEEPEST = 1024, BLOCK = 120 };
+/* The rows that share each reading of the first layer's weight. */
+enum { BLOCK = 240 };
 
 typedef struct {
-    int64_t inputs, outputs, trains;
-    double pull;                /* toward `weight` and `bias`, of values that clients are given */
+    int64_t inputs, outputs, trains, is_plain; /* a plain step only adds the gradient, and any other follows the rule */
+    Rule rule;
     const float *weight, *bias; /* as the task found them; the bias may be NULL */
-    const float *panels;        /* a factored layer's weight again, as (outputs / PANEL, inputs, PANEL) */
+    const float *turned;        /* a factored layer's weight again, as (inputs, outputs) */
+    float *first, *second;      /* the moments of the weight and then the bias, for the client in hand */
     /* A factored layer keeps every row of inputs and errors, and its weight is the shared one plus their product.
      * Any other has `own`, a copy for each client, and keeps only the step in hand. */
     float *seen, *errors, *own, *own_bias;
@@ -38,33 +37,22 @@ typedef struct {
     const float *rates;
     const void *pool; /* of bytes if there is a full scale, else of floats */
     float *first;     /* for a factored first layer, every row's inputs times the shared weight */
-    float *scores, *overlap, *losses;
+    float *scores, *overlap, *sums, *losses;
     float *bounds; /* for each client, a number that is finite only if its factored deltas are */
     double full_scale;
 } Chunk;
 
-static void multiply_within(int64_t out_row, int64_t rows, int64_t depth, int64_t columns, const float *a, int64_t a_row,
-                            int64_t a_step, const float *b, int is_transposed, float *out, int add) {
-    Product p = {1, rows, depth, columns, add, 0, a_row, a_step, 0, is_transposed ? depth : columns, 0, out_row, a, b, out};
-    if (is_transposed && depth >= LANES) dots(&p);
-    else if (!is_transposed && columns >= LANES) mix(&p);
-    else
-        for (int64_t i = 0; i < rows; i++)
-            for (int64_t j = 0; j < columns; j++) {
-                float sum = add ? out[i * out_row + j] : 0;
-                for (int64_t k = 0; k < depth; k++) sum += a[i * a_row + k * a_step] * b[is_transposed ? j * depth + k : k * columns + j];
-                out[i * out_row + j] = sum;
-            }
+static void times(int64_t rows, int64_t depth, int64_t columns, const float *a, int64_t a_row, int64_t a_step,
+                  const float *b, int is_transposed, float *out, int add) {
+    multiply(&(Product){rows, depth, columns, add, a, a_row, a_step, b, is_transposed ? 1 : columns, is_transposed ? depth : 1, out, columns});
 }
-
-#define multiply(rows, depth, columns, ...) multiply_within(columns, rows, depth, columns, __VA_ARGS__)
 
 /* Adds to `out` what the client's earlier rows have added to the weight: (values near') far. */
 static void correct(const Chunk *chunk, int64_t count, int64_t past, const float *values, const float *near,
                     int64_t near_width, const float *far, int64_t far_width, float *out) {
     if (!past) return;
-    multiply(count, near_width, past, values, near_width, 1, near, 1, chunk->overlap, 0);
-    multiply(count, past, far_width, chunk->overlap, past, 1, far, 0, out, 1);
+    times(count, near_width, past, values, near_width, 1, near, 1, chunk->overlap, 0);
+    times(count, past, far_width, chunk->overlap, past, 1, far, 0, out, 1);
 }
 
 static float squares(const float *values, int64_t count) {
@@ -86,12 +74,7 @@ static void gather(const Chunk *chunk, const Layer *layer, int64_t row, int64_t 
 }
 
 static void times_shared(const Layer *layer, int64_t count, const float *x, float *z) {
-    int64_t inputs = layer->inputs, outputs = layer->outputs, whole = outputs / PANEL * PANEL;
-    for (int64_t k = 0; k < inputs; k += DEEPEST)
-        for (int64_t j = 0; j < whole; j += PANEL)
-            mix(&(Product){1, count, least(DEEPEST, inputs - k), PANEL, k > 0, 0, inputs, 1, 0, PANEL, 0, outputs,
-                           x + k, layer->panels + j * inputs + k * PANEL, z + j});
-    multiply_within(outputs, count, inputs, outputs - whole, x, inputs, 1, layer->weight + whole * inputs, 1, z + whole, 0);
+    times(count, layer->inputs, layer->outputs, x, layer->inputs, 1, layer->turned, 0, z, 0);
 }
 
 /* The client's rows begin at `start`, and the step's at `row`. */
@@ -101,7 +84,7 @@ static void step_forward(const Chunk *chunk, const Layer *layers, int64_t client
         int64_t inputs = layer->inputs, outputs = layer->outputs, is_last = l + 1 == chunk->depth;
         float *x = seen_at(layer, row), *z = is_last ? chunk->scores : seen_at(layer + 1, row);
         if (!l && is_dense(layer)) gather(chunk, layer, row, count);
-        if (is_dense(layer)) multiply(count, inputs, outputs, x, inputs, 1, weight_of(layer, client), 1, z, 0);
+        if (is_dense(layer)) times(count, inputs, outputs, x, inputs, 1, weight_of(layer, client), 1, z, 0);
         else if (l) times_shared(layer, count, x, z);
         else memcpy(z, chunk->first + row * outputs, count * outputs * sizeof(float));
         if (!is_dense(layer) && layer->trains) correct(chunk, count, row - start, x, seen_at(layer, start), inputs, errors_at(layer, start), outputs, z);
@@ -126,11 +109,21 @@ static double cross_entropy(const float *scores, const int64_t *labels, int64_t 
     return loss;
 }
 
-static void draw(float *values, const float *toward, float share, int64_t count) {
-    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) values[i] += share * (toward[i] - values[i]);
+/* `sums` has room for the bias's gradient. */
+static void descend_layer(const Layer *layer, int64_t client, float rate, int64_t step, int64_t count, float *sums) {
+    int64_t inputs = layer->inputs, outputs = layer->outputs, size = inputs * outputs;
+    float *first = layer->first, *second = layer->second;
+    descend_product(&layer->rule, rate, (Trained){weight_of(layer, client), first, second, layer->weight, step},
+                    &(Product){outputs, count, inputs, 0, layer->errors, 1, outputs, layer->seen, inputs, 1});
+    if (!layer->bias) return;
+    memset(sums, 0, outputs * sizeof(float));
+    add_rows(layer->errors, count, outputs, sums);
+    Trained bias = {bias_of(layer, client), first ? first + size : NULL, second ? second + size : NULL, layer->bias, step};
+    descend(&layer->rule, rate, bias, sums, outputs);
 }
 
-static void step_backward(const Chunk *chunk, const Layer *layers, int64_t client, int64_t start, int64_t row, int64_t count) {
+static void step_backward(const Chunk *chunk, const Layer *layers, int64_t client, int64_t start, int64_t row, int64_t count,
+                          int64_t step) {
     int64_t lowest = 0;
     while (lowest < chunk->depth && !layers[lowest].trains) lowest++;
     for (int64_t l = chunk->depth - 1; l >= lowest; l--) {
@@ -139,16 +132,18 @@ static void step_backward(const Chunk *chunk, const Layer *layers, int64_t clien
         float *x = seen_at(layer, row), *e = errors_at(layer, row), *own = weight_of(layer, client), *bias = bias_of(layer, client);
         if (l > lowest) {
             float *earlier = errors_at(layer - 1, row);
-            multiply(count, outputs, inputs, e, outputs, 1, own ? own : layer->weight, 0, earlier, 0);
+            times(count, outputs, inputs, e, outputs, 1, own ? own : layer->weight, 0, earlier, 0);
             if (!own && layer->trains) correct(chunk, count, row - start, e, errors_at(layer, start), outputs, seen_at(layer, start), inputs, earlier);
             _Pragma("omp simd") for (int64_t i = 0; i < count * inputs; i++) earlier[i] = x[i] <= 0 ? 0 : earlier[i];
         }
         if (!layer->trains) continue;
-        if (layer->pull) draw(own, layer->weight, chunk->rates[client] * layer->pull, inputs * outputs);
-        if (layer->pull && layer->bias) draw(bias, layer->bias, chunk->rates[client] * layer->pull, outputs);
-        if (own) multiply(outputs, count, inputs, e, 1, outputs, x, 0, own, 1);
+        if (!layer->is_plain) {
+            descend_layer(layer, client, chunk->rates[client], step, count, chunk->sums);
+            continue;
+        }
+        if (own) times(outputs, count, inputs, e, 1, outputs, x, 0, own, 1);
         else chunk->bounds[client] += squares(x, count * inputs) * squares(e, count * outputs);
-        for (int64_t i = 0; layer->bias && i < count; i++) _Pragma("omp simd") for (int64_t j = 0; j < outputs; j++) bias[j] += e[i * outputs + j];
+        if (layer->bias) add_rows(e, count, outputs, bias);
     }
 }
 
@@ -182,8 +177,9 @@ void train_mlp(const Chunk *chunk, const Layer *layers) {
                 times_shared(layers, block, seen_at(layers, ready), chunk->first + ready * layers->outputs);
             }
             step_forward(chunk, layers, client, start, row, *count);
-            loss += cross_entropy(chunk->scores, chunk->labels + row, *count, last->outputs, -chunk->rates[client] / *count, errors_at(last, row));
-            step_backward(chunk, layers, client, start, row, *count);
+            float share = (last->rule.beta_2 < 0 ? -chunk->rates[client] : -1.f) / *count;
+            loss += cross_entropy(chunk->scores, chunk->labels + row, *count, last->outputs, share, errors_at(last, row));
+            step_backward(chunk, layers, client, start, row, *count, step + 1);
         }
         chunk->losses[client] = loss / (row - start);
         for (const Layer *layer = layers; layer <= last; layer++) {

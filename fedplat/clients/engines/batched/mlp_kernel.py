@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,18 +13,15 @@ from torch.nn.utils.rnn import pad_sequence
 from fedplat.clients.engines.base import Batches, LocalTraining, OwnValues
 from fedplat.clients.engines.batched.mlp_detect import LinearNames
 from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.optimizer import rule_fields
 from fedplat.clients.engines.batched.parameters import ParameterDeltas, joined
+from fedplat.clients.engines.batched.products import product
+from fedplat.clients.engines.batched.structures import packed
 from fedplat.clients.engines.batched.weight_forms import factored_rows, product_norms
 from fedplat.core.updates import DenseDeltas, Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples
-
-_LAYER, _CHUNK = struct.Struct("3qd9P"), struct.Struct("3q11Pd")
-
-
-def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 @dataclass
@@ -36,12 +32,14 @@ class _FactoredDeltas:
     inputs: Tensor
     rows: Tensor
     bounds: Tensor
+    kernels: Kernels
 
     def bound(self) -> Tensor:
         return self.bounds
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return ((self.errors * weights.repeat_interleave(self.rows)[:, None]).mT @ self.inputs).flatten()
+        errors = self.errors * weights.repeat_interleave(self.rows)[:, None]
+        return product(self.kernels, errors.mT[None], self.inputs[None]).flatten()
 
     def dense(self) -> Tensor:
         rows = self.rows.tolist()
@@ -62,6 +60,7 @@ class _FactoredDeltas:
 class MLPTrainer:
     def __init__(self, local: LocalTraining, kernels: Kernels, linears: Sequence[LinearNames]) -> None:
         self._layout, self._kernels, self._linears = local.layout, kernels, linears
+        self._settings, self._algorithm = local.settings, local.algorithm
 
     @torch.no_grad()
     def train(
@@ -79,7 +78,7 @@ class MLPTrainer:
             {name: value.clone(memory_format=torch.contiguous_format) for name, value in values.items()}
             for values in (given_values.of[one.client] for one in chunk if own_values)
         ]
-        pull = given_values.algorithm.pull if given_values.algorithm else 0.0
+        pull, settings = (given_values.algorithm or self._algorithm).pull, self._settings
         start, counts = self._layout.views(weights.vector.contiguous()), torch.from_numpy(batches.counts.T.copy())
         is_real = torch.arange(batches.rows.shape[2]) < counts[:, :, None]
         rows, seen = torch.from_numpy(batches.rows).transpose(0, 1)[is_real], counts.sum(1)
@@ -100,12 +99,14 @@ class MLPTrainer:
         for linear in self._linears:
             outputs, inputs = (weight := like[linear.weight]).shape
             is_own = linear.weight in given_values.names
-            is_factored = not is_own and longest <= factored_rows(outputs, inputs)
+            # A local layer has no global value to be pulled toward.
+            own_pull = pull * (linear.weight in start)
+            is_plain = not (settings.moments or settings.weight_decay or own_pull)
+            is_factored = is_plain and not is_own and longest <= factored_rows(outputs, inputs)
             most_past = longest if is_factored else most_past
             errors = empty(len(rows) if is_factored else widest, outputs)
-            given, panel = empty(len(errors), inputs), 2 * self._kernels.lanes
-            whole = outputs // panel * is_factored
-            panels = weight[: whole * panel].view(whole, panel, inputs).mT.contiguous()
+            given, turned = empty(len(errors), inputs), weight.mT.contiguous() if is_factored else None
+            moments = [empty(weight.numel() + outputs) if order < settings.moments else None for order in range(2)]
             if is_factored and not layers:
                 first_outputs = torch.empty_like(errors)
             own = None if is_factored else empty(len(chunk) * (not is_own), weight.numel())
@@ -113,18 +114,19 @@ class MLPTrainer:
             places = [
                 torch.tensor([end[name].data_ptr() for end in ends]) if is_own and name else None for name in linear
             ]
-            pieces[linear.weight] = _FactoredDeltas(errors, given, seen, bounds) if own is None else DenseDeltas(own)
+            factored = _FactoredDeltas(errors, given, seen, bounds, self._kernels)
+            pieces[linear.weight] = factored if own is None else DenseDeltas(own)
             pieces[linear.bias] = DenseDeltas(own_bias)
-            kept += [panels, given, errors, own, own_bias, *places]
-            rule = linear.weight not in given_values.frozen, pull * (linear.weight in start)
-            layers += _LAYER.pack(inputs, outputs, *rule, *_addresses(weight, like.get(linear.bias or ""), *kept[-7:]))
+            kept += (written := [turned, *moments, given, errors, own, own_bias, *places])
+            rule = linear.weight not in given_values.frozen, is_plain, *rule_fields(settings, own_pull)
+            layers += packed(inputs, outputs, *rule, weight, like.get(linear.bias or ""), *written)
         plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, losses.new_tensor([one.lr for one in chunk])
-        stored, room = pool.inputs.contiguous(), (empty(widest, classes), empty(widest, most_past))
+        sums = empty(max(len(like[linear.weight]) for linear in self._linears))
+        stored, room = pool.inputs.contiguous(), (empty(widest, classes), empty(widest, most_past), sums)
         assert losses.dtype == torch.float32
         assert stored.dtype == (torch.uint8 if pool.full_scale else torch.float32)
-        addresses = _addresses(*plan, stored, first_outputs, *room, losses, bounds)
-        self._kernels.library.train_mlp(
-            _CHUNK.pack(len(chunk), len(self._linears), len(rows), *addresses, pool.full_scale or 0), layers
-        )
+        tensors = *plan, stored, first_outputs, *room, losses, bounds
+        sizes = len(chunk), len(self._linears), len(rows)
+        self._kernels.library.train_mlp(packed(*sizes, *tensors, float(pool.full_scale or 0)), layers)
         sent = [] if given_values.algorithm else [pieces[name] for name in self._layout.shapes]
         return Updates(list(chunk), losses, {}, joined(sent, self._layout.sizes, losses), ends)

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.batched.call_trace import Call, CallCheck, CallObserver
-from fedplat.clients.engines.batched.client_tensor import PYTHON_VALUES, Function
+from fedplat.clients.engines.batched.client_tensor import DROPOUTS, PYTHON_VALUES, Function
 from fedplat.clients.engines.batched.function_mode import suited_to_vmap
 from fedplat.clients.engines.batched.sample_tracking import Axis, SampleTracker, Unproven
 from fedplat.clients.engines.batched.stacking import Stacker
@@ -37,6 +37,13 @@ from fedplat.models.single_sample import SingleSampleMode
 _PRIMES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
 
 
+def _dropout_dim(axis: Axis | None, samples: int) -> int:
+    """A client's mask is the same however far its batch is padded, if the padding comes last along this dimension."""
+    if axis is not None and axis.size != samples * (axis.run or 1):
+        raise Unproven("dropout on samples that are interleaved")
+    return axis.dim if axis else 0
+
+
 class Padding:
     def __init__(self, local: LocalTraining) -> None:
         self._local = replace(local, device=torch.device("cpu"))
@@ -47,6 +54,8 @@ class Padding:
         sizes = {size for tensor in tensors for size in tensor.shape if size}
         self._size = next((prime for prime in _PRIMES if all(size % prime for size in sizes)), _PRIMES[-1])
         self._calls: list[Call] = []
+        #: Where the batch is in the input of each call of dropout.
+        self.dropout_dims: list[int] = []
         self._sizes_allowed: dict[int, bool] = {}
         #: Whether the user's loss is batched with the module. Otherwise it is called for each client's real samples.
         self.takes_loss = local.evaluator.criterion.own_loss is not None
@@ -89,11 +98,13 @@ class Padding:
     def _examine(self) -> str | None:
         inputs, labels = self._batch(self._size)
         tracker = SampleTracker(self._size, *trees.tensors((inputs, labels)))
-        self._calls = []
+        self._calls, self.dropout_dims = [], []
 
         def on_call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
             self._calls.append(Call.of(function, args, kwargs))
             tracker.is_in_batch_norm = function is functional.batch_norm
+            if function in DROPOUTS:
+                self.dropout_dims.append(_dropout_dim(tracker.axis(args[0]), self._size))
             # The caller is two frames up. BatchNorm reads its own counter, and takes no other branch for it.
             if function in PYTHON_VALUES and not sys._getframe(2).f_globals["__name__"].startswith("torch.nn."):
                 raise Unproven("Python that reads a tensor's values")

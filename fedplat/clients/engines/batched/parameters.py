@@ -9,12 +9,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.batched.weight_forms import DenseWeight, FactoredWeight, Product, StepRule, factored_rows
+from fedplat.clients.engines.batched.optimizer import Product, StepRule
+from fedplat.clients.engines.batched.weight_forms import DenseWeight, FactoredWeight, factored_rows
 from fedplat.core.updates import Deltas, DenseDeltas, Measurable
 from fedplat.core.work import clip_factor
 
 #: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
-_WANTS_GRADIENT = torch.empty(0, requires_grad=True)
+WANTS_GRADIENT = torch.empty(0, requires_grad=True)
 
 
 class ChunkParameter:
@@ -28,12 +29,14 @@ class ChunkParameter:
 
         With `own`, each client begins at its row of that, which is trained in place. The pull is still toward `start`.
         """
-        self._start, self._rule, self._batches = start, rule, batches_of_first
-        self._storage: DenseWeight | FactoredWeight | None = None if own is None else DenseWeight(start, rule, own)
+        self._start, self._rule, self._batches = start.contiguous(), rule, batches_of_first
+        self._storage: DenseWeight | FactoredWeight | None = None
+        if own is not None:
+            self._storage = DenseWeight(self._start, rule, own)
         self._leaf: Tensor | None = None
         self.products: list[Product] = []
         #: What it got as a linear layer's bias, which autograd does not follow.
-        self.as_bias: Tensor | None = None
+        self._as_bias: Tensor | None = None
         #: What is added to each client's every step. Only a full copy can take that.
         self.push: Tensor | None = None
 
@@ -46,19 +49,31 @@ class ChunkParameter:
             self._storage = self._storage.to_dense() if self._storage else DenseWeight(self._start, self._rule)
         return self._storage
 
+    def keep_channels_last(self) -> None:
+        """For a convolution's kernels. It has no effect once the parameter has been used."""
+        if self._storage is None:
+            self._start = self._start.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    def values(self, active: int) -> Tensor:
+        """Those of the clients still training, for a use that passes on its own gradient."""
+        return self._dense().values[:active]
+
+    def add_as_bias(self, errors: Tensor) -> None:
+        self._as_bias = errors.sum(1) if self._as_bias is None else self._as_bias + errors.sum(1)
+
     def tensor(self, active: int) -> Tensor:
         """The values of the clients still training, for autograd to follow."""
         if self._leaf is None:
-            self._leaf = self._dense().values[:active].detach().requires_grad_()
+            self._leaf = self.values(active).detach().requires_grad_()
         return self._leaf
 
     def linear(self, inputs: Tensor, bias: ChunkParameter | None) -> Tensor:
         """Each client's (rows, features) of `inputs`, times the transpose of its weight, plus its bias."""
-        if self._storage is None and self.push is None and not (self._rule.adam or self._rule.is_clipped):
+        if self._storage is None and self.push is None and self._rule.is_linear:
             rows = round(inputs.shape[1] * self._batches)
             if rows <= factored_rows(*self._start.shape):
                 self._storage = FactoredWeight(self._start, self._rule, rows)
-        outputs: Tensor = _Linear.apply(inputs, _WANTS_GRADIENT, self, bias)  # type: ignore[no-untyped-call]
+        outputs: Tensor = _Linear.apply(inputs, WANTS_GRADIENT, self, bias)  # type: ignore[no-untyped-call]
         return outputs
 
     def step(self, active: int) -> None:
@@ -71,28 +86,26 @@ class ChunkParameter:
             if self.push is not None:
                 gradient = self.push[:active] if gradient is None else gradient + self.push[:active]
             self._dense().step(active, self.products, gradient)
-        self._leaf, self.as_bias, self.products = None, None, []
+        self._leaf, self._as_bias, self.products = None, None, []
 
     def take_gradient(self, active: int) -> Tensor | None:
         """In place of `step`: all that the backward pass left, with the algorithm's terms, for each client."""
         gradient = self._autograds()
         if self.products or gradient is not None:
-            dense, lr = self._dense(), self._rule.lr[:active].view(-1, *[1] * self._start.ndim)
-            values = dense.values[:active]
-            whole = torch.zeros_like(values) if gradient is None else gradient.to(values).contiguous().clone()
-            dense.add_products(whole, self.products)
+            values, lr = self.values(active), self._rule.lr[:active].view(-1, *[1] * self._start.ndim)
+            whole = self._dense().whole_gradient(active, self.products, gradient)
             if self.push is not None:
                 whole += self.push[:active]
             pull = self._rule.clipped_pull
             gradient = whole.addcmul_(values - self._start, lr, value=-pull) if pull else whole
-        self._leaf, self.as_bias, self.products = None, None, []
+        self._leaf, self._as_bias, self.products = None, None, []
         return gradient
 
     def _autograds(self) -> Tensor | None:
         gradient = None if self._leaf is None else self._leaf.grad
-        if self.as_bias is None:
+        if self._as_bias is None:
             return gradient
-        return self.as_bias if gradient is None else gradient + self.as_bias
+        return self._as_bias if gradient is None else gradient + self._as_bias
 
 
 def clipped_step(parameters: Iterable[ChunkParameter], lr: Tensor, clip_norm: float) -> None:
@@ -113,16 +126,14 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, _: Tensor, weight: ChunkParameter, bias: ChunkParameter | None) -> Tensor:
         ctx.parameters = weight, bias
         ctx.save_for_backward(inputs)
-        # Under mixed precision a product may come in bfloat16.
-        outputs = weight.storage.forward(inputs).float()
-        return outputs if bias is None else outputs.add_(bias._dense().values[: len(inputs), None])
+        return weight.storage.forward(inputs, None if bias is None else bias.values(len(inputs)))
 
     @staticmethod
     def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, None, None, None]:
         (weight, bias), errors = ctx.parameters, errors.contiguous()
         weight.products.append((ctx.saved_tensors[0], errors))
         if bias is not None:
-            bias.as_bias = errors.sum(1) if bias.as_bias is None else bias.as_bias + errors.sum(1)
+            bias.add_as_bias(errors)
         return (weight.storage.backward(errors) if ctx.needs_input_grad[0] else None), None, None, None
 
 

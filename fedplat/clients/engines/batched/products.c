@@ -1,105 +1,182 @@
-/* Many small matrix products, one for each client. A BLAS library spends longer on each call than on its sums.
+/* Matrix products for each client. On small ones a BLAS library spends longer on each call than on its sums, and it
+ * cannot read a convolution's patches where they lie.
  *
- * Both kernels work on 5 rows by 2 vectors or columns, which suits the usual batch sizes and fits 16 registers.
+ * The result is made a tile at a time, which stays in the registers: some rows by a panel of a few vectors.
  */
 #include "products.h"
 
-#define LOAD(address) (*(const loose_vec *)(address))
-#define ROWS 5
+#if LANES == 16
+enum { WIDEST = 4 };
+#else
+enum { WIDEST = 2 };
+#endif
+/* A panel is read so deep at once, to stay in the cache. Copying it together pays once so many rows read it. */
+enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5 };
 
-INLINED ints lane_numbers(void) {
-    ints numbers;
-    UNROLLED for (int l = 0; l < LANES; l++) numbers[l] = l;
-    return numbers;
-}
-
-/* The sum of the lanes of `a` in the first lane, and that of `b` in the second. */
-INLINED vec sums(vec a, vec b) {
-    vec both = ZIP(a, b, LOW) + ZIP(a, b, HIGH);
-    UNROLLED for (int left = LANES / 2; left > 1; left /= 2) {
-        vec shifted;
-        UNROLLED for (int l = 0; l < LANES; l++) shifted[l] = both[(l + left) % LANES];
-        both += shifted;
-    }
-    return both;
-}
-
-/* out[i, j] is row i of a times row j of b, which lie b_step apart. The depth is at least LANES. */
-void dots(const Product *given) {
+INLINED void tiles(const Product *given, const int rows, const int vectors, const int has_steps) {
     /* A copy, which no store can change, stays in registers. */
-    const Product copy = *given, *p = &copy;
-    int64_t whole = p->depth / LANES * LANES, last = p->depth - LANES;
-    /* The last vector ends where the row does, and its lanes that were already counted are masked. */
-    ints is_new = lane_numbers() >= (int32_t)(whole - last);
-    for (int64_t c = 0; c < p->clients; c++)
-        for (int64_t j = 0; j < p->columns; j += 2)
-            for (int64_t i = 0; i < p->rows; i += ROWS) {
-                const float *a[ROWS], *b[2];
-                vec sum[ROWS][2];
-                UNROLLED for (int m = 0; m < ROWS; m++) {
-                    a[m] = p->a + c * p->a_client + least(i + m, p->rows - 1) * p->a_row;
-                    sum[m][0] = sum[m][1] = (vec){0};
-                }
-                UNROLLED for (int n = 0; n < 2; n++) b[n] = p->b + c * p->b_client + least(j + n, p->columns - 1) * p->b_step;
-                for (int64_t k = 0; k < whole; k += LANES) {
-                    vec first = LOAD(b[0] + k), second = LOAD(b[1] + k);
-                    UNROLLED for (int m = 0; m < ROWS; m++) {
-                        vec own = LOAD(a[m] + k);
-                        KEEP_IN_REGISTER(own);
-                        sum[m][0] += own * first;
-                        sum[m][1] += own * second;
-                    }
-                }
-                UNROLLED for (int m = 0; m < ROWS; m++) {
-                    if (whole < p->depth)
-                        UNROLLED for (int n = 0; n < 2; n++)
-                            sum[m][n] += choose(is_new, LOAD(a[m] + last) * LOAD(b[n] + last), (vec){0});
-                    if (i + m >= p->rows) continue;
-                    float *out = p->out + c * p->out_client + (i + m) * p->out_row + j;
-                    vec both = sums(sum[m][0], sum[m][1]);
-                    out[0] = both[0] + (p->add ? out[0] : 0);
-                    if (j + 1 < p->columns) out[1] = both[1] + (p->add ? out[1] : 0);
-                }
+    const Product p = *given;
+    const int64_t last = p.columns - (vectors - 1) * LANES;
+    for (int64_t i = 0; i < p.rows; i += rows) {
+        const float *a[10], *b = p.b;
+        vec sum[10][WIDEST];
+        UNROLLED for (int m = 0; m < rows; m++) {
+            int64_t row = least(i + m, p.rows - 1);
+            a[m] = p.a + (p.a_rows ? p.a_rows[row] : row * p.a_row);
+            UNROLLED for (int n = 0; n < vectors; n++) sum[m][n] = (vec){0};
+        }
+        for (int64_t k = 0, stepped = 0; k < p.depth; k++, stepped += p.a_step, b += p.b_down) {
+            int64_t at = has_steps ? p.a_steps[k] : stepped;
+            vec passing[WIDEST];
+            UNROLLED for (int n = 0; n < vectors; n++) passing[n] = n + 1 < vectors ? LOAD(b + n * LANES) : load(b + n * LANES, last);
+            UNROLLED for (int m = 0; m < rows; m++) UNROLLED for (int n = 0; n < vectors; n++) sum[m][n] += a[m][at] * passing[n];
+        }
+        if (p.bias) UNROLLED for (int n = 0; n < vectors; n++) {
+            vec bias = load(p.bias + n * LANES, n + 1 < vectors ? LANES : last);
+            UNROLLED for (int m = 0; m < rows; m++) sum[m][n] += bias;
+        }
+        UNROLLED for (int m = 0; m < rows; m++) {
+            if (i + m >= p.rows) break;
+            float *out = p.out + (p.out_rows ? p.out_rows[i + m] : (i + m) * p.out_row);
+            if (p.add) UNROLLED for (int n = 0; n < vectors; n++) sum[m][n] += load(out + n * LANES, n + 1 < vectors ? LANES : last);
+            UNROLLED for (int n = 0; n < vectors; n++) store(out + n * LANES, n + 1 < vectors ? LANES : last, sum[m][n]);
+        }
+    }
+}
+
+#define TILES(rows, vectors) \
+    static __attribute__((noinline)) void tiles_##rows##_##vectors(const Product *p) { \
+        if (p->a_steps) tiles(p, rows, vectors, 1); \
+        else tiles(p, rows, vectors, 0); \
+    }
+TILES(10, 1)
+#if LANES == 16
+TILES(10, 2) TILES(8, 3) TILES(5, 3) TILES(6, 4) TILES(5, 4)
+#else
+TILES(6, 2) TILES(5, 2)
+#endif
+
+static void panel(const Product *p, int64_t vectors) {
+    if (vectors == 1) tiles_10_1(p);
+#if LANES == 16
+    else if (vectors == 2) tiles_10_2(p);
+    else if (vectors == 3) (8 * padded_to(p->rows, 5) < 7 * padded_to(p->rows, 8) ? tiles_5_3 : tiles_8_3)(p);
+    else (padded_to(p->rows, 5) + p->rows / 20 < padded_to(p->rows, 6) ? tiles_5_4 : tiles_6_4)(p);
+#else
+    else (padded_to(p->rows, 5) + p->rows / 20 < padded_to(p->rows, 6) ? tiles_5_2 : tiles_6_2)(p);
+#endif
+}
+
+void transposed_copy(const float *from, int64_t from_row, int64_t rows, int64_t columns, float *to, int64_t to_row) {
+    for (int64_t i = 0; i < rows; i += LANES)
+        for (int64_t j = 0; j < columns; j += LANES) {
+            vec square[LANES];
+            UNROLLED for (int l = 0; l < LANES; l++) square[l] = load(from + least(i + l, rows - 1) * from_row + j, columns - j);
+            transpose(square);
+            UNROLLED for (int l = 0; l < LANES; l++)
+                if (j + l < columns) store(to + (j + l) * to_row + i, rows - i, square[l]);
+        }
+}
+
+/* Points the panel at a copy of its share of b, with the rows end to end. */
+static void pack(Product *p, float *to, int64_t width) {
+    if (p->b_across != 1) transposed_copy(p->b, p->b_across, p->columns, p->depth, to, width);
+    else
+        for (int64_t k = 0; k < p->depth; k++)
+            for (int64_t j = 0; j < width; j += LANES) *(vec *)(to + k * width + j) = load(p->b + k * p->b_down + j, p->columns - j);
+    p->b = to, p->b_down = width;
+}
+
+/* The sum of the lanes of each vector, in the first lanes. */
+INLINED vec totals(const vec *each) {
+    vec all = ZIP(each[0], each[WIDEST / 2], LOW) + ZIP(each[0], each[WIDEST / 2], HIGH);
+#if LANES == 16
+    vec odd = ZIP(each[1], each[3], LOW) + ZIP(each[1], each[3], HIGH);
+    all = ZIP(all, odd, LOW) + ZIP(all, odd, HIGH);
+#endif
+    UNROLLED for (int left = LANES / 2; left >= WIDEST; left /= 2) {
+        vec shifted;
+        UNROLLED for (int l = 0; l < LANES; l++) shifted[l] = all[(l + left) % LANES];
+        all += shifted;
+    }
+    return all;
+}
+
+/* For a b whose columns lie in rows, and too few rows of a to pay for turning it. */
+static void dots(const Product *given) {
+    const Product p = *given;
+    for (int64_t j = 0; j < p.columns; j += WIDEST)
+        for (int64_t i = 0; i < p.rows; i += DOT_ROWS) {
+            const float *a[DOT_ROWS], *b[WIDEST];
+            vec sum[DOT_ROWS][WIDEST];
+            UNROLLED for (int m = 0; m < DOT_ROWS; m++) {
+                a[m] = p.a + least(i + m, p.rows - 1) * p.a_row;
+                UNROLLED for (int n = 0; n < WIDEST; n++) sum[m][n] = (vec){0};
             }
+            UNROLLED for (int n = 0; n < WIDEST; n++) b[n] = p.b + least(j + n, p.columns - 1) * p.b_across;
+#define DOT_STEP(count) { \
+    vec passing[WIDEST]; \
+    UNROLLED for (int n = 0; n < WIDEST; n++) passing[n] = count >= LANES ? LOAD(b[n] + k) : load(b[n] + k, count); \
+    UNROLLED for (int m = 0; m < DOT_ROWS; m++) { \
+        vec own = count >= LANES ? LOAD(a[m] + k) : load(a[m] + k, count); \
+        KEEP_IN_REGISTER(own); \
+        UNROLLED for (int n = 0; n < WIDEST; n++) sum[m][n] += own * passing[n]; \
+    } \
+}
+            int64_t k = 0, columns = least(WIDEST, p.columns - j);
+            for (; k + LANES <= p.depth; k += LANES) DOT_STEP(LANES)
+            if (k < p.depth) DOT_STEP(p.depth - k)
+            vec bias = p.bias ? load(p.bias + j, columns) : (vec){0};
+            UNROLLED for (int m = 0; m < DOT_ROWS; m++) {
+                if (i + m >= p.rows) break;
+                float *out = p.out + (i + m) * p.out_row + j;
+                store(out, columns, totals(sum[m]) + (p.add ? bias + load(out, columns) : bias));
+            }
+        }
 }
 
-INLINED void mix_block(const Product *p, const float *const *a, const float *b, float *out, int64_t j, int rows, int add, int is_whole) {
-    int64_t at[2] = {is_whole ? j : least(j, p->columns - LANES), is_whole ? j + LANES : p->columns - LANES};
-    vec sum[ROWS][2];
-    UNROLLED for (int m = 0; m < ROWS; m++) UNROLLED for (int n = 0; n < 2; n++) {
-        sum[m][n] = (vec){0};
-        if (add && m < rows) sum[m][n] = LOAD(out + m * p->out_row + at[n]);
-    }
-    for (int64_t k = 0, in_a = 0; k < p->depth; k++, in_a += p->a_step, b += p->b_step) {
-        vec first = LOAD(b + at[0]), second = LOAD(b + at[1]);
-        UNROLLED for (int m = 0; m < ROWS; m++) {
-            sum[m][0] += a[m][in_a] * first;
-            sum[m][1] += a[m][in_a] * second;
+/* The rows or the columns of b lie together, and only where its rows do may there be tables. */
+void multiply(const Product *p) {
+    int is_thin = p->rows <= 4 * DOT_ROWS || 2 * p->columns <= LANES;
+    if (p->b_across != 1 && p->a_step == 1 && is_thin && p->depth >= 3 * LANES) return dots(p);
+    float packed[DEEPEST * WIDEST * LANES] __attribute__((aligned(64)));
+    int64_t left = padded_to(p->columns, LANES) / LANES, blocks = padded_to(p->depth, DEEPEST) / DEEPEST;
+    int64_t deep = blocks > 1 ? padded_to(padded_to(p->depth, blocks) / blocks, LANES) : DEEPEST;
+    for (int64_t j = 0, vectors; left; j += vectors * LANES, left -= vectors) {
+        /* A last panel of one vector would be slow. */
+        vectors = left == WIDEST + 1 && WIDEST > 2 ? WIDEST - 1 : least(left, WIDEST);
+        for (int64_t k = 0; !k || k < p->depth; k += deep) {
+            Product part = *p;
+            part.columns = least(vectors * LANES, p->columns - j), part.depth = least(deep, p->depth - k);
+            part.b += k * p->b_down + j * p->b_across, part.out += j;
+            part.add |= k > 0, part.bias = p->bias && !k ? p->bias + j : NULL;
+            if (p->a_steps) part.a_steps += k;
+            else part.a += k * p->a_step;
+            if (p->b_across != 1 || (p->rows > MANY_ROWS && p->b_down > vectors * LANES)) pack(&part, packed, vectors * LANES);
+            panel(&part, vectors);
         }
-    }
-    UNROLLED for (int m = 0; m < ROWS; m++) UNROLLED for (int n = 0; n < 2; n++) {
-        if (m >= rows) continue;
-        loose_vec *to = (loose_vec *)(out + m * p->out_row + at[n]);
-        /* The last block's vectors end where the row does, and leave alone what an earlier one has written. */
-        if (!is_whole) sum[m][n] = choose(lane_numbers() >= (int32_t)(j + n * LANES - at[n]), sum[m][n], *to);
-        *to = sum[m][n];
     }
 }
 
-/* Row i of out is the rows of b, which lie b_step apart, mixed by row i of a. There are at least LANES columns. */
-void mix(const Product *given) {
-    const Product copy = *given, *p = &copy;
-    for (int64_t c = 0; c < p->clients; c++)
-        for (int64_t i = 0; i < p->rows; i += ROWS) {
-            const float *a[ROWS], *b = p->b + c * p->b_client;
-            float *out = p->out + c * p->out_client + i * p->out_row;
-            UNROLLED for (int m = 0; m < ROWS; m++) a[m] = p->a + c * p->a_client + least(i + m, p->rows - 1) * p->a_row;
-            int64_t j = 0, rows = least(ROWS, p->rows - i);
-            if (rows == ROWS && p->add)
-                for (; j + 2 * LANES <= p->columns; j += 2 * LANES) mix_block(p, a, b, out, j, ROWS, 1, 1);
-            for (; j + 2 * LANES <= p->columns; j += 2 * LANES) mix_block(p, a, b, out, j, rows, p->add, 1);
-            if (j < p->columns) mix_block(p, a, b, out, j, rows, p->add, 0);
-        }
+typedef struct {
+    Product first;
+    int64_t clients, a_client, b_client, out_client, bias_client;
+} Products;
+
+void multiply_each(const Products *all) {
+    Product p = all->first;
+    for (int64_t c = 0; c < all->clients; c++, p.a += all->a_client, p.b += all->b_client, p.out += all->out_client) {
+        multiply(&p);
+        if (p.bias) p.bias += all->bias_client;
+    }
+}
+
+void add_rows(const float *values, int64_t rows, int64_t columns, float *total) {
+    for (int64_t f = 0, left = columns; left > 0; f += LANES, left -= LANES) {
+        vec sum = {0};
+        for (int64_t row = 0; row < rows; row++) sum += load(values + row * columns + f, left);
+        store(total + f, left, load(total + f, left) + sum);
+    }
 }
 
 /* Some rows of bytes, each divided by `full_scale`. */

@@ -1,14 +1,22 @@
 /* What products.c offers. */
+#pragma once
 #include "vectors.h"
 
-/* The order of the fields is mirrored in products.py. Strides count floats. */
+/* out = a b + bias, which is added to `out` if `add`. The order of the fields is mirrored in products.py.
+ * Strides count floats. A table of offsets, where there is one, takes the place of its stride. */
 typedef struct {
-    int64_t clients, rows, depth, columns, add;
-    int64_t a_client, a_row, a_step, b_client, b_step, out_client, out_row;
-    const float *a, *b;
+    int64_t rows, depth, columns, add;
+    const float *a;
+    int64_t a_row, a_step;
+    const float *b;
+    int64_t b_down, b_across;
     float *out;
+    int64_t out_row;
+    const float *bias;
+    Table a_rows, a_steps, out_rows;
 } Product;
 
-void dots(const Product *given);
-void mix(const Product *given);
+void multiply(const Product *p);
+void transposed_copy(const float *from, int64_t from_row, int64_t rows, int64_t columns, float *to, int64_t to_row);
+void add_rows(const float *values, int64_t rows, int64_t columns, float *total);
 void take_bytes(const uint8_t *pool, int64_t width, const int64_t *rows, int64_t count, float full_scale, float *out);

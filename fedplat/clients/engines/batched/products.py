@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,26 +12,66 @@ from torch import Tensor
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.data.federated import Samples
 
-_PRODUCT = struct.Struct("12q3P")
-#: Once a product's thinnest side is longer, a BLAS library's packing pays for itself.
+_PRODUCTS = struct.Struct("21q")
+#: Once a product's thinnest side is longer, a BLAS library gains by its threads and by bfloat16.
 _THIN = 48
 
 
-def product(kernels: Kernels | None, a: Tensor, b: Tensor, into: Tensor | None = None) -> Tensor:
-    """a @ b over their first dimension, added to `into` if that is given. Autograd does not follow it."""
-    (clients, rows, depth), columns = a.shape, b.shape[2]
-    if kernels is not None and min(rows, depth, columns) <= _THIN and a.dtype == b.dtype == torch.float32:
-        (a_client, a_row, a_step), (b_client, b_down, b_across) = a.stride(), b.stride()
-        can_mix = b_across == 1 and columns >= kernels.lanes
-        can_dot = a_step == b_down == 1 and depth >= kernels.lanes
-        if (can_mix or can_dot) and (into is None or into.stride(2) == 1):
-            out = a.new_empty(clients, rows, columns) if into is None else into
-            strides = a_client, a_row, a_step, b_client, b_down if can_mix else b_across, *out.stride()[:2]
-            sizes = clients, rows, depth, columns, into is not None
-            addresses = a.data_ptr(), b.data_ptr(), out.data_ptr()
-            (kernels.library.mix if can_mix else kernels.library.dots)(_PRODUCT.pack(*sizes, *strides, *addresses))
-            return out
-    return torch.bmm(a, b) if into is None else into.baddbmm_(a, b)
+def is_exact() -> bool:
+    """Whether PyTorch's own products are in float32, as the native ones always are."""
+    products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return bool(products.fp32_precision != "bf16")
+
+
+def product(
+    kernels: Kernels | None, a: Tensor, b: Tensor, into: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """a @ b over their first dimension, plus each client's `bias`, added to `into`. Autograd does not follow it."""
+    (clients, rows, depth), columns, (b_client, b_down, b_across) = a.shape, b.shape[2], b.stride()
+    if (
+        kernels is not None
+        and a.dtype == b.dtype == torch.float32
+        and 1 in (b_down, b_across)
+        and (into is None or into.stride(2) == 1)
+        and (bias is None or bias.stride(1) == 1)
+        and (min(rows, depth, columns) <= _THIN or (torch.get_num_threads() == 1 and is_exact()))
+    ):
+        out = a.new_empty(clients, rows, columns) if into is None else into
+        (a_client, *a_strides), (out_client, out_row, _) = a.stride(), out.stride()
+        biases, bias_client = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))
+        operands = a.data_ptr(), *a_strides, b.data_ptr(), b_down, b_across, out.data_ptr(), out_row, biases
+        strides = clients, a_client, b_client, out_client, bias_client
+        kernels.library.multiply_each(
+            _PRODUCTS.pack(rows, depth, columns, into is not None, *operands, 0, 0, 0, *strides)
+        )
+        return out
+    # Under mixed precision a product may come in bfloat16.
+    out = torch.bmm(a, b).float() if into is None else into.baddbmm_(a, b)
+    return out if bias is None else out.add_(bias[:, None])
+
+
+def shared_product(kernels: Kernels | None, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """All clients' rows at once, times the one matrix `b`, plus the one `bias`."""
+    rows = a.reshape(1, -1, a.shape[-1])
+    return product(kernels, rows, b[None], bias=None if bias is None else bias[None]).view(*a.shape[:-1], -1)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+        ctx.weight, ctx.kernels = weight, kernels
+        return product(kernels, rows, weight.mT[None], bias=None if bias is None else bias[None])
+
+    @staticmethod
+    def backward(ctx: Any, errors: Tensor) -> tuple[Tensor, None, None, None]:
+        return product(ctx.kernels, errors, ctx.weight[None]), None, None, None
+
+
+def frozen_linear(kernels: Kernels, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer that all clients share, and that does not train."""
+    rows = inputs.reshape(1, -1, inputs.shape[-1])
+    outputs: Tensor = _FrozenLinear.apply(rows, weight, bias, kernels)  # type: ignore[no-untyped-call]
+    return outputs.view(*inputs.shape[:-1], -1)
 
 
 def take(kernels: Kernels | None, pool: Samples, rows: Tensor) -> tuple[Tensor, Tensor]:

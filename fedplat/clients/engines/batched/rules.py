@@ -6,7 +6,6 @@ A rule takes the chunk's step, the function and its arguments. It returns NotImp
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedplat.clients.engines.batched import fusion, images
+from fedplat.clients.engines.batched import attention, fusion, images, shapes
 from fedplat.clients.engines.batched.client_tensor import (
+    DROPOUTS,
     PYTHON_VALUES,
     RELUS,
     ChunkStep,
@@ -23,6 +23,7 @@ from fedplat.clients.engines.batched.client_tensor import (
     NotBatchable,
     PerClient,
 )
+from fedplat.clients.engines.batched.dropout import drop
 from fedplat.clients.engines.batched.recurrent import recurrent
 
 
@@ -38,9 +39,8 @@ def _linear(step: ChunkStep, func: Function, input: Tensor, weight: Tensor, bias
 def _embedding(
     step: ChunkStep, func: Function, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
 ) -> Any:
-    tables = step.stack_of(weight)
-    if tables is None:
-        return NotImplemented
+    if (tables := step.stack_of(weight)) is None:
+        return _elementwise(step, lambda tokens: func(tokens, weight, padding_idx, **options), input)
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         raise NotBatchable("it uses max_norm or scale_grad_by_freq")
     tokens, words = step.stacked(input), len(weight)
@@ -60,6 +60,35 @@ def _elementwise(step: ChunkStep, func: Function, input: object, *args: Any, **k
     return PerClient(func(input.stack, *args, **kwargs))
 
 
+def _dropout(step: ChunkStep, func: Function, input: Tensor, p: float, training: bool, inplace: bool) -> Any:
+    dim = 1 + (step.streams.next_sample_dim() if step.streams else 0)
+    is_each = func is functional.dropout
+    if not 0 <= p <= 1 or not (input.ndim if is_each else input.ndim == 2 + int(func.__name__[-2])):
+        return NotImplemented
+    if not (training and p):
+        return input
+    stack = step.stacked(input)
+    if not is_each:
+        channels = stack.new_ones(*stack.shape[:3], *[1] * (stack.ndim - 3)).movedim(dim, 1)
+        dropped = stack * drop(step.kernels, step.mask(p), channels).movedim(1, dim)
+    elif dim == 1:
+        dropped = drop(step.kernels, step.mask(p), stack)
+    else:
+        dropped = drop(step.kernels, step.mask(p), stack.movedim(dim, 1)).movedim(1, dim)
+    return PerClient(stack.copy_(dropped) if inplace and isinstance(input, PerClient) else dropped)
+
+
+def _layer_norm(
+    step: ChunkStep, func: Function, input: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Any:
+    if step.is_frozen(weight, bias):
+        return _elementwise(step, lambda stack: func(stack, shape, weight, bias, eps), input)
+    if weight is None or bias is None or not isinstance(input, PerClient) or len(shape) > input.ndim:
+        return NotImplemented
+    scale, shift = (shapes.aligned(step, own, input.ndim) for own in (weight, bias))
+    return PerClient(torch.addcmul(shift, func(input.stack, shape, eps=eps), scale))
+
+
 def _relu(step: ChunkStep, func: Function, input: object, *args: Any, **kwargs: Any) -> Any:
     fused = fusion.relu(func, input, *args, **kwargs)
     return _elementwise(step, func, input, *args, **kwargs) if fused is NotImplemented else fused
@@ -71,22 +100,10 @@ def _arithmetic(step: ChunkStep, func: Function, left: object, right: object = N
             return PerClient(func(left.stack, right))
         if isinstance(right, PerClient) and left.ndim == right.ndim:
             return PerClient(func(left.stack, right.stack))
+        # Among tensors of other types, one with no dimensions would count for more once it has the clients'.
+        if isinstance(right, Tensor) and left.dtype == right.dtype and left.ndim >= right.ndim:
+            return PerClient(func(left.stack, shapes.aligned(step, right, left.ndim)))
     return NotImplemented
-
-
-def _flatten(step: ChunkStep, func: Function, input: object, start_dim: object = 0, end_dim: object = -1) -> Any:
-    if not (isinstance(input, PerClient) and input.ndim and isinstance(start_dim, int) and isinstance(end_dim, int)):
-        return NotImplemented
-    return PerClient(input.stack.flatten(start_dim + (start_dim >= 0), end_dim + (end_dim >= 0)))
-
-
-def _reshape(step: ChunkStep, func: Function, input: object, *shape: Any, **kwargs: Any) -> Any:
-    # A view becomes a reshape, since the stack may lie in memory otherwise than one client's tensor would.
-    shape = (*shape, *kwargs.values())
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-    if not isinstance(input, PerClient) or not all(isinstance(size, numbers.Integral) for size in sizes):
-        return NotImplemented
-    return PerClient(input.stack.reshape(step.active, *sizes))
 
 
 def _detached(step: ChunkStep, func: Function, input: Tensor) -> Any:
@@ -113,7 +130,7 @@ def _functions(owner: object, names: str) -> list[Function]:
 
 
 _ELEMENTWISE = (
-    _functions(functional, "relu6 leaky_relu elu selu gelu silu mish softplus hardtanh hardswish dropout")
+    _functions(functional, "relu6 leaky_relu elu selu gelu silu mish softplus hardtanh hardswish")
     + _functions(torch, "tanh sigmoid")
     + _functions(Tensor, "tanh sigmoid float")
 )
@@ -122,6 +139,10 @@ RULES: dict[Function, Callable[..., Any]] = {
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
     functional.linear: _linear,
     functional.embedding: _embedding,
+    functional.layer_norm: _layer_norm,
+    functional.scaled_dot_product_attention: attention.scaled_dot_product,
+    functional.multi_head_attention_forward: attention.multi_head,
+    **dict.fromkeys(DROPOUTS, _dropout),
     functional.group_norm: images.group_norm,
     functional.batch_norm: images.batch_norm,
     **dict.fromkeys(_functions(functional, "conv1d conv2d"), images.convolution),
@@ -130,8 +151,10 @@ RULES: dict[Function, Callable[..., Any]] = {
     **dict.fromkeys(RELUS, _relu),
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(_functions(Tensor, "add add_ sub mul div"), _arithmetic),
-    **dict.fromkeys([torch.flatten, Tensor.flatten], _flatten),
-    **dict.fromkeys([torch.reshape, Tensor.reshape, Tensor.view], _reshape),
+    **dict.fromkeys([torch.flatten, Tensor.flatten], shapes.flatten),
+    **dict.fromkeys([torch.reshape, Tensor.reshape, Tensor.view], shapes.reshape),
+    **dict.fromkeys(_functions(Tensor, "transpose unsqueeze mean sum softmax"), shapes.along),
+    Tensor.__getitem__: shapes.sliced,
     **dict.fromkeys([Tensor.detach, Tensor.data.__get__], _detached),  # type: ignore[attr-defined]
     **dict.fromkeys(PYTHON_VALUES, _python_value),
     **dict.fromkeys(_functions(torch, "lstm gru rnn_tanh rnn_relu"), recurrent),

@@ -53,16 +53,16 @@ def compare_engines(local: LocalTraining, tuning: Tuning, is_insisted: bool = Fa
     """Why the batched engine cannot train this module, naming the layer, or None; and whether it needs one worker.
 
     If it `is_insisted` on, it takes batches that cannot be joined one client at a time. Threads would share torch's one
-    generator, whose draws would then not repeat, and whatever hooks write to.
+    generator, whose draws would then not repeat, and whatever hooks write to. Dropout does not use that generator.
     """
-    has_hooks = any(layer._forward_hooks for layer in local.module.modules())
-    with seeding.seeded_torch(local.seed, "self_check"):
-        before = torch.get_rng_state()
-        obstacle = _obstacle(local, replace(tuning, precision="float32"), is_insisted)
-        return obstacle, has_hooks or not torch.get_rng_state().equal(before)
+    has_hooks, states = any(layer._forward_hooks for layer in local.module.modules()), list[bytes]()
+    with seeding.seeded_module(local.seed, "self_check", 0, 0, torch.device("cpu")):
+        obstacle = _obstacle(local, replace(tuning, precision="float32"), is_insisted, states)
+    return obstacle, has_hooks or len(set(states)) != 1
 
 
-def _obstacle(local: LocalTraining, tuning: Tuning, is_insisted: bool) -> str | None:
+def _obstacle(local: LocalTraining, tuning: Tuning, is_insisted: bool, states: list[bytes]) -> str | None:
+    """`states` gets those of the global generators, before and after the batched engine's turn."""
     for name, layer in local.module.named_modules():
         if isinstance(layer, torch.jit.ScriptModule):
             return f"{_name(local.module, name)} is compiled by TorchScript"
@@ -78,9 +78,7 @@ def _obstacle(local: LocalTraining, tuning: Tuning, is_insisted: bool) -> str | 
     # Adam would turn the rounding in a gradient that should be zero into a full step.
     small = replace(local, data=data, device=cpu, settings=local.settings.model_copy(update={"optimizer": "sgd"}))
     sequential = SequentialEngine(small)
-    batched, again = (
-        Trainer(small, native.chosen(tuning.kernels), tuning, padding, is_checked=False) for _ in range(2)
-    )
+    batched, again = (Trainer(small, native.chosen(tuning.kernels), tuning, padding, is_trial=True) for _ in range(2))
     weights = local.layout.read(sequential.module)
     batches = draw_batches(local.seed, work, data.shards([w.client for w in work])[1])
     is_padding = np.arange(batches.rows.shape[2]) >= batches.counts[:, :, None]
@@ -90,8 +88,10 @@ def _obstacle(local: LocalTraining, tuning: Tuning, is_insisted: bool) -> str | 
         with _first_outputs(sequential.module) as expected_outputs:
             expected = list(sequential.train(work, weights))
         try:
+            states.append(seeding.states())
             with suited_to_vmap(), _first_outputs(batched.module) as outputs:
                 found = batched.train(work, pool, batches, weights)
+            states.append(seeding.states())
             with suited_to_vmap(), _first_outputs(again.module) as other_outputs:
                 again.train(work, pool, repadded, weights)
         except Exception as error:

@@ -16,15 +16,16 @@ from fedplat.clients.algorithms.base import Algorithm
 from fedplat.clients.engines.base import Batches, LocalTraining, OwnValues
 from fedplat.clients.engines.batched import products
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, PerClient
+from fedplat.clients.engines.batched.dropout import Streams
 from fedplat.clients.engines.batched.function_mode import BatchedMode
 from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.optimizer import StepRule
 from fedplat.clients.engines.batched.padding import Padding
 from fedplat.clients.engines.batched.parameters import ChunkParameter, clipped_step, joined
 from fedplat.clients.engines.batched.tuning import Tuning
-from fedplat.clients.engines.batched.weight_forms import StepRule
 from fedplat.clients.engines.feed import Feed
 from fedplat.clients.engines.replica import Replica
-from fedplat.core import trees
+from fedplat.core import seeding, trees
 from fedplat.core.trees import Tree
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
@@ -36,10 +37,11 @@ class Trainer:
     """It has its own copy of the module, so each thread needs one. The caller seeds torch and suits it to vmap."""
 
     def __init__(
-        self, local: LocalTraining, kernels: Kernels | None, tuning: Tuning, padding: Padding, is_checked: bool = True
+        self, local: LocalTraining, kernels: Kernels | None, tuning: Tuning, padding: Padding, is_trial: bool = False
     ) -> None:
+        """In a trial, dropout keeps every element, and padded steps are not held to the recorded calls."""
         self._local, self._kernels, self._tuning, self._replica = local, kernels, tuning, Replica(local)
-        self._padding, self._is_checked = padding, is_checked
+        self._padding, self._is_trial = padding, is_trial
 
     @property
     def module(self) -> nn.Module:
@@ -69,10 +71,8 @@ class Trainer:
         local, settings, own = self._local, self._local.settings, own or OwnValues({})
         self._renew(own.frozen)
         algorithm = own.algorithm or local.algorithm
-        lr = weights.vector.new_tensor([one.lr for one in chunk])
-        adam, lr = ((settings, lr), torch.ones_like(lr)) if settings.is_adam else (None, lr)
-        is_clipped = settings.clip_norm is not None
-        unpulled = StepRule(lr, settings.momentum, settings.coupled_decay, 0.0, adam, self._kernels, is_clipped)
+        unpulled = StepRule(settings, weights.vector.new_tensor([one.lr for one in chunk]), self._kernels)
+        lr, is_clipped = unpulled.lr, settings.clip_norm is not None
         rule = replace(unpulled, clipped_pull=algorithm.pull) if is_clipped else replace(unpulled, pull=algorithm.pull)
         widths = batches.counts.max(1).clip(min=local.smallest_batch).tolist()
         start = local.layout.views(weights.vector)
@@ -112,10 +112,13 @@ class Trainer:
         losses = torch.zeros_like(real)
         actives = (batches.counts > 0).sum(1).tolist()
         narrowest = batches.counts.min(1, where=batches.counts > 0, initial=2**62)
+        keys = seeding.keys(local.seed, "dropout", chunk[0].stream, [one.client for one in chunk])
         for number, (width, active) in enumerate(zip(widths, actives, strict=True)):
             now = (number, slice(active), slice(width))
             padded = real[now] if narrowest[number] < width else None
-            step = ChunkStep(parameters, buffers, active, padded, self._kernels, self._tuning.layout == "channels-last")
+            streams = Streams(keys[:active], number, self._padding.dropout_dims, self._is_trial)
+            is_last = self._tuning.layout == "channels-last"
+            step = ChunkStep(parameters, buffers, active, padded, self._kernels, is_last, streams)
             if local.runs_data_code:
                 own_batches = [feed.one(number, place) for place in range(active)]
                 inputs, labels = self._padding.stacked(own_batches, batches.counts[number, :active].tolist(), width)
@@ -159,7 +162,7 @@ class Trainer:
         call, width = self._replica.criterion.call, shares.shape[1]
         given = inputs, labels if call.labels_as else None
         batch = trees.mapped(lambda tensor: PerClient(tensor.unflatten(0, shares.shape)), given)
-        check = self._padding.check(width) if self._is_checked and step.real is not None else None
+        check = self._padding.check(width) if not self._is_trial and step.real is not None else None
         mode = BatchedMode(step, check)
         try:
             with mode, self._precision():

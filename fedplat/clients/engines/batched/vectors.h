@@ -1,12 +1,18 @@
 /* Vectors of LANES floats, which the build gives, in the extension that gcc and clang share. */
+#pragma once
+#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef float loose_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef int32_t loose_ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef const int32_t *Table;
 
 #if LANES == 4
 #define LOW 0, 4, 1, 5
@@ -23,6 +29,7 @@ typedef int32_t loose_ints __attribute__((vector_size(4 * LANES), aligned(4), ma
 #else
 #define ZIP(a, b, half) __builtin_shuffle(a, b, (ints){half})
 #endif
+#define LOAD(address) ((vec) * (const loose_vec *)(address))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINED static inline __attribute__((always_inline))
 
@@ -36,3 +43,92 @@ typedef int32_t loose_ints __attribute__((vector_size(4 * LANES), aligned(4), ma
 INLINED vec choose(ints where, vec a, vec b) { return (vec)((where & (ints)a) | (~where & (ints)b)); }
 
 INLINED int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINED int64_t padded_to(int64_t count, int64_t block) { return (count + block - 1) / block * block; }
+
+INLINED vec spread(float value) { return value - (vec){0}; }
+
+INLINED ints lane_numbers(void) {
+    ints numbers;
+    UNROLLED for (int l = 0; l < LANES; l++) numbers[l] = l;
+    return numbers;
+}
+
+/* These two touch only the first `count` floats, if that is fewer than a vector's. The other lanes read as zero. */
+INLINED vec load(const float *from, int64_t count) {
+#if defined(__AVX512F__) && LANES == 16
+    return _mm512_maskz_loadu_ps((1u << least(count, LANES)) - 1, from);
+#else
+    if (__builtin_expect(count >= LANES, 1)) return LOAD(from);
+#if defined(__AVX2__) && LANES == 8
+    return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < (int32_t)count));
+#else
+    vec part = {0};
+    memcpy(&part, from, count * sizeof(float));
+    return part;
+#endif
+#endif
+}
+
+INLINED void store(float *to, int64_t count, vec value) {
+    if (__builtin_expect(count >= LANES, 1)) *(loose_vec *)to = value;
+    else
+#if defined(__AVX512F__) && LANES == 16
+        _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
+#elif defined(__AVX2__) && LANES == 8
+        _mm256_maskstore_ps(to, (__m256i)(lane_numbers() < (int32_t)count), value);
+#else
+        memcpy(to, &value, count * sizeof(float));
+#endif
+}
+
+INLINED void transpose(vec *square) {
+    UNROLLED for (int pass = 1; pass < LANES; pass *= 2) {
+        vec zipped[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = ZIP(square[i], square[i + LANES / 2], LOW);
+            zipped[2 * i + 1] = ZIP(square[i], square[i + LANES / 2], HIGH);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
+    }
+}
+
+INLINED vec root(vec x) {
+#if defined(__AVX512F__) && LANES == 16
+    return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__) && LANES == 8
+    return _mm256_sqrt_ps(x);
+#else
+    UNROLLED for (int l = 0; l < LANES; l++) x[l] = sqrtf(x[l]);
+    return x;
+#endif
+}
+
+/* As in PyTorch, a NaN passes. */
+INLINED vec rectified(vec x) { return choose(x < 0, (vec){0}, x); }
+
+/* For x within +-87, e^x = power (1 + the result), where the power is one of two and the rest a Taylor series. */
+INLINED vec reduced_exp(vec x, vec *power) {
+    /* Adding 1.5 x 2^23 rounds to a whole number, and leaves that in the lowest bits. */
+    vec shifted = x * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
+    vec r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    *power = (vec)(((ints)shifted + 127) << 23);
+    return r + r * r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f))))));
+}
+
+INLINED vec clamped(vec x, float most) { return choose(x > most, spread(most), choose(x < -most, spread(-most), x)); }
+
+INLINED vec exponential(vec x) {
+    vec power, rest = reduced_exp(clamped(x, 87), &power);
+    return choose(x < -87, (vec){0}, power + power * rest);
+}
+
+INLINED vec sigmoid(vec x) { return 1 / (1 + exponential(-x)); }
+
+INLINED vec hyperbolic_tangent(vec x) {
+    vec power, rest = reduced_exp(clamped(2 * x, 40), &power), less_one = power * rest + (power - 1);
+    return less_one / (less_one + 2);
+}
+
+/* Room for so many floats, on the boundary of a cache line; NULL if there is no memory. */
+INLINED float *floats(int64_t count) { return aligned_alloc(64, padded_to(count + 1, 16) * sizeof(float)); }

@@ -7,89 +7,58 @@ are sorted by their number of steps, so those still training are always the firs
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedplat.clients.engines.batched.native import Kernels
-from fedplat.clients.engines.batched.products import product
+from fedplat.clients.engines.batched.optimizer import Product, StepRule
+from fedplat.clients.engines.batched.products import product, shared_product
 from fedplat.core.updates import DenseDeltas
-from fedplat.core.work import Training
-
-#: A linear layer's inputs and the errors at its outputs, each as (clients, rows, features).
-Product = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class StepRule:
-    """The optimiser for a chunk: a rate for each client, and the settings that all share."""
-
-    lr: Tensor
-    momentum: float
-    weight_decay: float
-    pull: float
-    #: Adam's settings and rates. It scales its own steps, so `lr` is then 1.
-    adam: tuple[Training, Tensor] | None = None
-    kernels: Kernels | None = None
-    #: Whether each step's gradients are formed in full before they are applied, as clipping needs.
-    is_clipped: bool = False
-    #: The pull is then part of the gradient that is clipped, and `pull` is 0.
-    clipped_pull: float = 0.0
-
-    @property
-    def shrinks(self) -> bool:
-        return bool(self.weight_decay or self.pull)
 
 
 class DenseWeight:
-    """A full copy of the parameter for each client."""
+    """A full copy of the parameter for each client. It lies in memory as `start` does."""
 
     def __init__(self, start: Tensor, rule: StepRule, values: Tensor | None = None) -> None:
         self._start, self._rule = start, rule
-        self.values = start.expand(len(rule.lr), *start.shape).clone() if values is None else values
-        self.velocity: Tensor | None = None
-        self._moments: Tensor | None = None
-        self._steps = 0
+        if values is None:
+            shape, strides = (len(rule.rates), *start.shape), (start.numel(), *start.stride())
+            values = start.new_empty_strided(shape, strides).copy_(start)
+        self.values = values
+        self.moments = [torch.empty_like(values) for _ in range(rule.settings.moments)]
+        self.steps = 0
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return product(self._rule.kernels, inputs, self.values[: len(inputs)].mT)
+    def forward(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        return product(self._rule.kernels, inputs, self.values[: len(inputs)].mT, bias=bias)
 
     def backward(self, errors: Tensor) -> Tensor:
         return product(self._rule.kernels, errors, self.values[: len(errors)])
 
     def step(self, active: int, products: Sequence[Product], gradient: Tensor | None) -> None:
-        rule = self._rule
-        target = values = self.values[:active]
-        if rule.momentum:
-            if self.velocity is None:
-                self.velocity = torch.zeros_like(self.values)
-            target = self.velocity[:active].mul_(rule.momentum)
-        elif rule.adam:
-            target = torch.zeros_like(values)
-        if rule.pull and target is values and not rule.weight_decay:
-            values.lerp_(self._start, (rule.pull * rule.lr[:active]).view(-1, *[1] * self._start.ndim))
-        elif rule.shrinks:
-            shrink = values * rule.weight_decay
-            if rule.pull:
-                shrink += (values - self._start).mul_(rule.pull)
-            target.addcmul_(shrink, rule.lr[:active].view(-1, *[1] * self._start.ndim), value=-1)
-        # The gradient goes straight into the weights, and is never stored.
-        self.add_products(target, products)
-        if gradient is not None:
-            target += gradient
-        if rule.momentum:
-            values += target
-        elif rule.adam:
-            settings, lr = rule.adam
-            self._steps += 1
-            if self._moments is None:
-                self._moments = self.values.new_zeros(2, *self.values.shape)
-            step = settings.adam_step(self._moments[0, :active], self._moments[1, :active], target, self._steps)
-            rates = lr[:active].view(-1, *[1] * self._start.ndim)
-            if settings.decoupled_decay:
-                values *= 1 - rates * settings.decoupled_decay
-            values.addcmul_(step, rates)
+        rule, values = self._rule, self.values[:active]
+        if rule.is_plain:
+            # The gradient goes straight into the weights, and is never stored.
+            self.add_products(values, products)
+            if gradient is not None:
+                values += gradient
+            return
+        self.steps += 1
+        is_fused = rule.kernels and gradient is None and len(products) == 1
+        whole = products[0] if is_fused else self.whole_gradient(active, products, gradient)
+        rule.take_step(values, [moment[:active] for moment in self.moments], self._start, self.steps, whole)
+
+    def whole_gradient(self, active: int, products: Sequence[Product], gradient: Tensor | None) -> Tensor:
+        """Laid out as the values are. It may be `gradient` itself."""
+        values = self.values[:active]
+        if (
+            gradient is not None
+            and not products
+            and (gradient.stride(), gradient.dtype) == (values.stride(), values.dtype)
+        ):
+            return gradient
+        whole = torch.zeros_like(values) if gradient is None else torch.empty_like(values).copy_(gradient)
+        self.add_products(whole, products)
+        return whole
 
     def add_products(self, target: Tensor, products: Sequence[Product]) -> None:
         if len(products) > 2:
@@ -111,32 +80,32 @@ class FactoredWeight:
     """
 
     def __init__(self, start: Tensor, rule: StepRule, capacity: int) -> None:
-        clients, (outputs, inputs) = len(rule.lr), start.shape
+        clients, (outputs, inputs) = len(rule.rates), start.shape
         self._start, self._rule = start, rule
         self._rows = 0
         self._is_ragged = False
         self._inputs = start.new_empty(clients, capacity, inputs)
         self._errors = start.new_empty(clients, capacity, outputs)
         # Column 0 is a, and the rest are c. The velocity has the same form as the change in the weight.
-        plain = not (rule.momentum or rule.shrinks)
-        self._shares = None if plain else start.new_zeros(clients, 1 + capacity)
+        self._shares = None if rule.is_plain else start.new_zeros(clients, 1 + capacity)
         self._velocity = start.new_zeros(clients, 1 + capacity)
 
     def has_room(self, products: Sequence[Product]) -> bool:
         return self._rows + sum(inputs.shape[1] for inputs, _ in products) <= self._inputs.shape[1]
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self._apply(inputs, self._start.mT, self._inputs, self._errors)
+    def forward(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        outputs = self._apply(inputs, self._start.mT, self._inputs, self._errors)
+        return outputs if bias is None else outputs.add_(bias[:, None])
 
     def backward(self, errors: Tensor) -> Tensor:
         return self._apply(errors, self._start, self._errors, self._inputs)
 
     def _apply(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
         active, rows = len(values), self._rows
-        result = values.new_empty(active, values.shape[1], shared.shape[1])
-        torch.mm(values.flatten(0, 1), shared, out=result.flatten(0, 1))
+        # Detached, since autograd lets nobody change in place a view that a Function returns.
+        result = shared_product(self._rule.kernels, values, shared).detach()
         if rows:
-            overlap = product(self._rule.kernels, values, near[:active, :rows].mT).float()
+            overlap = product(self._rule.kernels, values, near[:active, :rows].mT)
             if self._shares is not None:
                 result.addcmul_(result, self._shares[:active, None, :1])
                 overlap *= self._shares[:active, None, 1 : 1 + rows]
@@ -155,25 +124,25 @@ class FactoredWeight:
             self._rows = end
         if self._shares is not None:
             rule, shares = self._rule, self._shares[:active]
-            lr = rule.lr[:active, None]
-            velocity = self._velocity[:active].mul_(rule.momentum)
-            velocity -= lr * (rule.weight_decay + rule.pull) * shares
-            velocity[:, :1] -= lr * rule.weight_decay
+            lr, decay = rule.rates[:active, None], rule.settings.weight_decay
+            velocity = self._velocity[:active].mul_(rule.settings.momentum)
+            velocity -= lr * (decay + rule.pull) * shares
+            velocity[:, :1] -= lr * decay
             velocity[:, 1 + before : 1 + self._rows] = 1
             shares += velocity
 
     def to_dense(self) -> DenseWeight:
         dense = DenseWeight(self._start, self._rule, self._expand(self._shares).add_(self._start))
-        if self._rule.momentum:
-            dense.velocity = self._expand(self._velocity)
+        if dense.moments:
+            dense.moments, dense.steps = [self._expand(self._velocity)], 1
         return dense
 
     def _expand(self, shares: Tensor | None) -> Tensor:
         inputs, errors = self._inputs[:, : self._rows], self._errors[:, : self._rows]
         if shares is None:
-            return torch.bmm(errors.mT, inputs)
+            return product(self._rule.kernels, errors.mT, inputs)
         weighted = errors * shares[:, 1 : 1 + self._rows, None]
-        return torch.bmm(weighted.mT, inputs).addcmul_(shares[:, :1, None], self._start)
+        return product(self._rule.kernels, weighted.mT, inputs).addcmul_(shares[:, :1, None], self._start)
 
     def finish(self) -> FactoredWeight:
         return self
@@ -194,7 +163,7 @@ class FactoredWeight:
             # A client that has finished leaves rows of zeros, and so does padding.
             used = errors.abs().amax(1).nonzero()[:, 0]
             errors, inputs = errors.index_select(0, used), inputs.index_select(0, used)
-        total = errors.mT @ inputs
+        total = product(self._rule.kernels, errors.mT[None], inputs[None])[0]
         if self._shares is not None:
             total.addcmul_(self._start, weights @ self._shares[:, 0])
         return total.flatten()
@@ -209,7 +178,7 @@ class FactoredWeight:
             return product_norms(errors, inputs, factors)
         shares = self._shares[chosen]
         errors *= shares[:, 1 : 1 + self._rows, None]
-        if not self._rule.weight_decay:
+        if not self._rule.settings.weight_decay:
             return product_norms(errors, inputs, factors)
         deltas = torch.bmm(errors.mT, inputs).addcmul_(shares[:, :1, None], self._start)
         return DenseDeltas(deltas.flatten(1)).norms(range(len(rows)), factors)
