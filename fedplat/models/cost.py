@@ -91,7 +91,11 @@ class FlopCount(Watcher):
     flops = 0
 
     def after(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        if formula := flop_registry.get(operation):
+        if operation is torch.ops.aten.convolution_backward:
+            # PyTorch's formula takes a grouped convolution for a dense one. Each gradient costs a forward pass.
+            errors, inputs, weight, *_, is_transposed, _, _, wanted = args
+            self.flops += 2 * (inputs if is_transposed else errors).numel() * weight.shape[1:].numel() * sum(wanted[:2])
+        elif formula := flop_registry.get(operation):
             self.flops += formula(*args, **kwargs, out_val=result)
 
 

@@ -94,14 +94,15 @@ def _search(
 
         return once
 
-    until_s, holder = time.perf_counter() + _LONGEST_S, timer(BatchedEngine(local, cost, best))
+    until_s, holder = time.perf_counter() + _LONGEST_S, timer(engine := BatchedEngine(local, cost, best))
     # A first call pays for memory and set-up, and would let any candidate win.
     holder()
     for field, values in options.items():
         for candidate in (replace(best, **{field: value}) for value in values if time.perf_counter() < until_s):
             if _wins(challenger := timer(BatchedEngine(local, cost, candidate)), holder):
                 best, holder = candidate, challenger
-    return best, _wins(timer(SequentialEngine(local), work[:_SEQUENTIAL_CLIENTS]), holder)
+    # A timing must not decide which random numbers a run gets.
+    return best, not engine.is_random and _wins(timer(SequentialEngine(local), work[:_SEQUENTIAL_CLIENTS]), holder)
 
 
 def _wins(challenger: Timer, holder: Timer) -> bool:

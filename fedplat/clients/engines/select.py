@@ -16,6 +16,7 @@ from fedplat.clients.engines.batched import native, self_check
 from fedplat.clients.engines.batched.chunks import Chunker, has_convolutions
 from fedplat.clients.engines.batched.engine import BatchedEngine
 from fedplat.clients.engines.batched.tuning import Tuning
+from fedplat.clients.engines.forked import ForkedEngine, is_worth_forking, may_fork
 from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.clients.engines.settings import Choice, EngineSettings
 from fedplat.core.errors import InputError
@@ -25,8 +26,8 @@ from fedplat.models.cost import ModelCost
 log = logging.getLogger("fedplat")
 #: A round with fewer is over too soon for a measurement, or a second core, to pay.
 _LARGE_ROUND_FLOPS = 2e9
-#: A step with more spends no time to speak of in Python, and the self-check alone would take long.
-_LARGE_STEP_FLOPS = 3e9
+#: With a larger step than this, the self-check and the measurements alone would take minutes.
+_LARGE_STEP_FLOPS = 6e10
 _CPU_MEMORY_MB = 1000.0
 
 
@@ -34,7 +35,25 @@ def choose(
     settings: EngineSettings, local: LocalTraining, cost: ModelCost, clients: int, earlier: Choice | None = None
 ) -> Choice:
     """For rounds of so many `clients`. A resumed run keeps its `earlier` choice, but for what the settings name."""
-    local = local.all_shared()
+    choice = _engine(settings, local := local.all_shared(), cost, clients, earlier)
+    if choice.engine == "batched" or choice is earlier:
+        return choice
+    # Each process holds a model, its gradient and moments, an update on its way, and a step's activations.
+    process_mb = (
+        4 * cost.trainable * (5 + local.settings.moments) + local.settings.batch_size * cost.sample_bytes
+    ) / 1e6
+    fitting = int((settings.memory_mb or _CPU_MEMORY_MB) / max(process_mb, 1e-6))
+    # With too few of them, PyTorch's own threads put more cores to work.
+    threads = min(torch.get_num_threads(), clients)
+    workers = settings.workers or (min(threads, fitting) if 2 * min(fitting, clients) > torch.get_num_threads() else 1)
+    if workers > 1 and is_worth_forking(cost, _typical_cohort(local, clients)) and may_fork(local):
+        return replace(choice, tuning={"workers": workers})
+    return choice
+
+
+def _engine(
+    settings: EngineSettings, local: LocalTraining, cost: ModelCost, clients: int, earlier: Choice | None
+) -> Choice:
     named = {
         key: value for key in Tuning.__dataclass_fields__ if (value := getattr(settings, key)) not in (None, "auto")
     }
@@ -103,7 +122,8 @@ def _options(first: Tuning, local: LocalTraining, client_mb: float) -> dict[str,
     has_images = has_convolutions(local.module)
     sizes_mb = (max(first.chunk_mb, 2 * client_mb) * factor for factor in (1 / 3, 3))
     return {
-        "kernels": ["portable"] * (first.kernels == "native" and has_images),
+        "kernels": ["portable"]
+        * (first.kernels == "native" and (has_images or first.workers < torch.get_num_threads())),
         "layout": ["channels-first"] * has_images,
         "chunk_mb": [float(f"{size:.2g}") for size in sizes_mb if client_mb <= size <= first.memory_mb / first.workers],
         "workers": [1] * (first.workers > 1),
@@ -141,8 +161,7 @@ def _keep_freed_memory() -> None:
 
 def build(choice: Choice, local: LocalTraining, cost: ModelCost) -> Engine:
     _keep_freed_memory()
-    return (
-        SequentialEngine(local)
-        if choice.engine == "sequential"
-        else BatchedEngine(local, cost, Tuning(**choice.tuning))
-    )
+    if choice.engine == "batched":
+        return BatchedEngine(local, cost, Tuning(**choice.tuning))
+    workers = choice.tuning.get("workers", 1)
+    return ForkedEngine(local, cost, workers) if workers > 1 else SequentialEngine(local)

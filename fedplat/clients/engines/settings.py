@@ -47,7 +47,9 @@ class EngineSettings(Settings):
     kernels: Literal["auto", "native", "portable"] = Field("auto", description="native needs a C compiler")
     layout: Literal["auto", "channels-last", "channels-first"] = Field("auto", description="for PyTorch's convolutions")
     chunk_mb: float | None = Field(None, gt=0, le=1e9, description="memory for one chunk of clients")
-    workers: int | None = Field(None, ge=1, le=1024, description="threads that each take their own chunks")
+    workers: int | None = Field(
+        None, ge=1, le=1024, description="threads or processes that each take their own clients"
+    )
     memory_mb: float | None = Field(
         None, gt=0, le=1e9, description="for all chunks; none: 1,000, or a quarter of a GPU's"
     )

@@ -19,7 +19,7 @@ _STEP_FLOPS = 25e6
 _FLOPS_A_BYTE = 10
 #: An estimate of how many cores' arithmetic a GPU does.
 GPU_CORES = 100
-_FUSED_PARAMETERS = 500_000
+_FUSED_FLOPS = 10e6
 
 
 def has_convolutions(module: nn.Module) -> bool:
@@ -37,12 +37,13 @@ class Chunker:
         is_cpu: bool = True,
     ) -> None:
         """An MLP's clients are trained one after another, so any of them may share a chunk."""
-        is_fused = tuning.kernels == "native" and has_convolutions(module)
+        is_native = tuning.kernels == "native"
+        is_fused = is_native and has_convolutions(module)
         #: Whether even a chunk of one client is quicker than the sequential engine.
-        self.suits_one = is_fused or is_mlp
+        self.suits_one = is_fused or is_mlp or (is_native and cost.sample_flops > _STEP_FLOPS)
         #: Lowered when memory runs out.
         self.most_clients = 2**31
-        if is_fused and cost.trainable < _FUSED_PARAMETERS:
+        if is_fused and cost.sample_flops < _FUSED_FLOPS:
             # Most of what a small convolutional network keeps for its backward pass is then never formed.
             cost = replace(cost, sample_bytes=cost.sample_bytes / 5)
         self._cost, self._tuning, self._is_mlp = cost, tuning, is_mlp

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,16 +37,16 @@ class Layer:
     #: A max-pooling's size and stride.
     pool: tuple[Sizes, Sizes] | None = None
 
-    @property
+    @cached_property
     def padded(self) -> Sizes:
         return tuple(side + 2 * more for side, more in zip(self.image[1:], self.padding, strict=True))
 
-    @property
+    @cached_property
     def convolved(self) -> Sizes:
         reach = tuple((size - 1) * gap + 1 for size, gap in zip(self.weight[2:], self.dilation, strict=True))
         return _fitting(self.padded, reach, self.stride)
 
-    @property
+    @cached_property
     def outputs(self) -> Sizes:
         return self.weight[0], *(_fitting(self.convolved, *self.pool) if self.pool else self.convolved)
 
@@ -61,7 +61,7 @@ def grid(within: Sizes, counts: Sizes, steps: Sizes) -> NDArray[np.int64]:
     return np.asarray(np.ravel_multi_index(tuple(points), within))
 
 
-@functools.lru_cache(256)
+@lru_cache(256)
 def _shape(layer: Layer, lanes: int) -> tuple[_Shape, list[NDArray[np.int32]]]:
     """The arrays are returned only to keep them alive."""
     padded, ones = (layer.image[0], *layer.padded), (1,) * len(layer.stride)
@@ -82,7 +82,7 @@ def _shape(layer: Layer, lanes: int) -> tuple[_Shape, list[NDArray[np.int32]]]:
     return _Shape(*sizes, *(array.ctypes.data for array in arrays)), arrays
 
 
-@functools.lru_cache(4096)
+@lru_cache(4096)
 def _cohort(clients: int, batch: int, lanes: int) -> tuple[int, int, int, int]:
     """Spread each batch over as many lanes as leaves the fewest empty. Taking up weights costs a part of a row."""
     split = min(range(1, lanes + 1), key=lambda split: -(-clients * split // lanes) * (-(-batch // split) + 0.3))

@@ -65,7 +65,7 @@ def _factors(mask: Mask, like: Tensor) -> Tensor:
 def _dropped(kernels: Kernels, mask: Mask, x: Tensor) -> Tensor:
     x = x.contiguous()
     y = torch.empty_like(x)
-    kernels.library.drop(packed(*mask, len(x), x.numel() // len(x), x, y))
+    kernels.library.drop(packed(*mask, x.shape[0], x.numel() // x.shape[0], x, y))
     return y
 
 

@@ -60,12 +60,17 @@ class BatchedEngine:
         self._has_warned = False
         self._last_shards: tuple[object, Shards] | None = None
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the sequential engine would give another result, since it draws other random numbers."""
+        return self._padding is not None and self._padding.is_random
+
     def train(
         self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts, own: OwnValues | None = None
     ) -> Iterator[Updates]:
         chunker = self._chunker.with_own(own.names) if own else self._chunker
         for wave in chunker.waves(work, self._padding is None or self._padding.allows(work)):
-            if len(wave) == 1 and len(wave[0]) == 1 and not self._chunker.suits_one:
+            if len(wave) == 1 and len(wave[0]) == 1 and not (self._chunker.suits_one or self.is_random):
                 yield from self._sequential.train(wave[0], weights, starts, own)
             else:
                 yield from self._train_wave(wave, weights, starts, own)

@@ -24,6 +24,7 @@ from fedplat.core import seeding
 # Even with no client's tensor among their arguments, each client needs its own result of these.
 _RANDOM = names("rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial dropout")
 _RANDOM_FILLS = names("normal_ uniform_ bernoulli_ exponential_ random_ log_normal_")
+_SEQUENCES = (tuple, list)
 _WRITABLE = frozenset([torch.empty, torch.zeros, torch.ones, torch.full])
 
 
@@ -57,11 +58,11 @@ class BatchedMode(TorchFunctionMode):
         if self.check is not None and func is not torch._C._set_grad_enabled:
             self.check.see(func, args, kwargs)
         for value in (*args, *kwargs.values()):
-            for tensor in value if isinstance(value, tuple | list) else (value,):
+            for tensor in value if isinstance(value, _SEQUENCES) else (value,):
                 if isinstance(tensor, PerClient) and tensor.step_id not in (None, self._step_id):
                     raise NotBatchable("it keeps a tensor from one step to the next, outside its buffers")
         result = self._lowered(func, args, kwargs)
-        for tensor in (*args[:1], *(result if isinstance(result, tuple | list) else (result,))):
+        for tensor in (*args[:1], *(result if isinstance(result, _SEQUENCES) else (result,))):
             if isinstance(tensor, PerClient):
                 tensor.step_id = self._step_id
         return result

@@ -1,6 +1,6 @@
 """A native convolution or normalisation waits until its outputs are needed, so that more layers can join its pass.
 
-A ReLU can join either, and a max-pooling can join a convolution.
+A ReLU can join either, a max-pooling can join a convolution, and a residual link a normalisation.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from fedplat.clients.engines.batched.wide_convolution import LARGEST_WINDOW, con
 _LARGEST_LANE = 100_000
 #: With fewer filters, each client's convolution has a lane of its own, and not whole vectors.
 _WIDE_FILTERS = 16
-#: The inputs, the weights and the biases.
-Operands = tuple[Tensor, Tensor | None, Tensor | None]
+#: The inputs, the weights and the biases, and then what a residual link adds.
+Operands = tuple[Tensor, *tuple[Tensor | None, ...]]
 
 
 class Deferred(PerClient):
@@ -67,8 +67,8 @@ class Deferred(PerClient):
 
 def _each(value: object, sides: int) -> Sizes | None:
     """An option's value for each side, if it is given in whole numbers."""
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(values) not in (1, sides) or not all(type(item) is int for item in values):
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(values) not in (1, sides) or set(map(type, values)) != {int}:
         return None
     return values * (sides // len(values))
 
@@ -123,6 +123,23 @@ def relu(func: Function, input: object, inplace: bool = False) -> Any:
         input.layer = layer
         return input
     return Deferred(input.kernel, layer, input.operands)
+
+
+def add(func: Function, left: object, right: object) -> Any:
+    if not (isinstance(left, PerClient) and isinstance(right, PerClient) and left is not right):
+        return NotImplemented
+    is_in_place = func is Tensor.add_
+    for own, other in ((left, right), (right, left))[: 2 - is_in_place]:
+        is_bare = isinstance(own, Deferred) and isinstance(own.layer, Norm) and not own.layer.relu
+        if isinstance(own, Deferred) and is_bare and own.is_open and len(own.operands) == 3:
+            if (other.shape, other.dtype) != (own.shape, own.dtype):
+                break
+            joined = Deferred(own.kernel, own.layer, (*own.operands, other.stack))
+            if not is_in_place:
+                return joined
+            own.operands, own.conditions = joined.operands, joined.conditions
+            return own
+    return NotImplemented
 
 
 def max_pool(

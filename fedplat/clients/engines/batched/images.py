@@ -6,7 +6,6 @@ Between layers it is only viewed as (clients, batch, channels, ...), so it is co
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from fedplat.clients.engines.batched import fusion
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, Function, NotBatchable, PerClient
-from fedplat.clients.engines.batched.normalisation import Norm, measured, normalise
+from fedplat.clients.engines.batched.normalisation import Norm, normalise, of_batches, of_groups
 from fedplat.clients.engines.batched.structures import are_float32, channels_last
 
 
@@ -105,7 +104,7 @@ def group_norm(
 ) -> Any:
     if step.kernels and _suits_kernel(step, input, weight, bias) and input.shape[1] % num_groups == 0:
         values = channels_last(step.stacked(input))
-        return _normalised(step, measured(step.kernels, values, eps, num_groups), values, weight, bias)
+        return _normalised(step, of_groups(step.kernels, values, eps, num_groups), values, weight, bias)
     wide = _widen(step, step.stacked(input))
     return _narrow(func(wide, num_groups * step.active, _joined(step, weight), _joined(step, bias), eps), step.active)
 
@@ -127,10 +126,16 @@ def batch_norm(
     if training and running_mean is not None and running[0] is None:
         raise NotBatchable("its running statistics are not registered as buffers")
     is_by_sample = step.real is None or step.real.shape[1] == len(input)
-    if is_by_sample and _suits_kernel(step, input, weight, bias, running_mean, running_var):
+    if (
+        step.kernels
+        and is_by_sample
+        and (running_mean is None) == (running_var is None)
+        and _suits_kernel(step, input, weight, bias, running_mean, running_var)
+    ):
         values = channels_last(values)
         if training:
-            return _normalised(step, _batch_statistics(step, values, running, momentum, eps), values, weight, bias)
+            norm = of_batches(step.kernels, values, eps, step.real, running, momentum)
+            return _normalised(step, norm, values, weight, bias)
         if running_mean is not None and running_var is not None:
             mean, variance = (
                 step.stacked(own).clone(memory_format=torch.contiguous_format) for own in (running_mean, running_var)
@@ -145,20 +150,6 @@ def batch_norm(
     if weight is not None:
         normal = normal * step.stacked(weight).reshape(per_channel)
     return PerClient(normal if bias is None else normal + step.stacked(bias).reshape(per_channel))
-
-
-@torch.no_grad()
-def _batch_statistics(
-    step: ChunkStep, values: Tensor, running: Sequence[Tensor | None], momentum: float, eps: float
-) -> Norm:
-    """Of the real samples. The running statistics move toward them."""
-    assert step.kernels is not None
-    norm = measured(step.kernels, values, eps, None, None if step.real is None else step.real.sum(1).long())
-    if running[0] is not None and running[1] is not None:
-        count = values.numel() // norm.mean.numel() if norm.counts is None else norm.counts[:, None].float()
-        running[0].lerp_(norm.mean, momentum)
-        running[1].lerp_(norm.variance * (count / (count - 1)), momentum)
-    return norm
 
 
 def _normalise_real_rows(

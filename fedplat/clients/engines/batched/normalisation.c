@@ -1,4 +1,4 @@
-/* BatchNorm and GroupNorm of images with their channels last, with an optional ReLU.
+/* BatchNorm and GroupNorm of images with their channels last, with an optional residual link and ReLU.
  *
  * A unit is what shares its statistics: a client's batch, or one sample. The structure is mirrored in normalisation.py.
  */
@@ -14,9 +14,10 @@ typedef struct {
     const int64_t *real_rows; /* of each unit; NULL if none is padding */
     const float *x, *weight, *bias;
     float *mean, *variance; /* for each unit and channel */
-    float *y;
+    const float *added;     /* may be NULL */
+    float *y;               /* the backward pass has it only for a ReLU behind a link, and then fills `passed` */
     const float *dy;
-    float *dx, *dw, *db;
+    float *passed, *dx, *dw, *db;
 } Norm;
 
 #define EACH_VECTOR(n) for (int64_t f = 0, left = (n).channels; left > 0; f += LANES, left -= LANES)
@@ -46,11 +47,22 @@ INLINED void moment(const Norm *n, const float *x, int64_t rows, const float *ce
     average(n, result, rows);
 }
 
-void norm_statistics(const Norm *given) {
+/* Each unit's running statistics, which are NULL if there are none. */
+typedef struct {
+    float *mean, *variance;
+    double momentum;
+} Running;
+
+void norm_statistics(const Norm *given, const Running *running) {
     const Norm n = *given;
     for (int64_t unit = 0, at = 0; unit < n.units; unit++, at += n.channels) {
         moment(&n, n.x + at * n.rows, real_rows(&n, unit), NULL, n.mean + at);
         moment(&n, n.x + at * n.rows, real_rows(&n, unit), n.mean + at, n.variance + at);
+        float share = running->momentum, unbiased = real_rows(&n, unit) / (real_rows(&n, unit) - 1.0);
+        for (int64_t i = at; running->mean && i < at + n.channels; i++) {
+            running->mean[i] += share * (n.mean[i] - running->mean[i]);
+            running->variance[i] += share * (unbiased * n.variance[i] - running->variance[i]);
+        }
     }
 }
 
@@ -74,12 +86,14 @@ void norm_forward(const Norm *given) {
         Terms t = terms_of(&n, unit, f, left);
         EACH_ROW(n, n.rows) {
             vec y = (load(n.x + i, left) - t.mean) * t.scale + t.bias;
+            if (n.added) y += load(n.added + i, left);
             store(n.y + i, left, n.relu ? rectified(y) : y);
         }
     }
 }
 
 INLINED vec error_at(const Norm *n, const Terms *t, int64_t i, int64_t left, vec centered) {
+    if (n->y) return load(n->passed + i, left);
     return n->relu ? choose(centered * t->scale + t->bias <= 0, (vec){0}, load(n->dy + i, left)) : load(n->dy + i, left);
 }
 
@@ -89,6 +103,8 @@ int norm_backward(const Norm *given) {
     float *plain = floats(2 * n.channels), *along = plain + n.channels;
     for (int64_t unit = 0; plain && unit < n.units; unit++) {
         int64_t rows = real_rows(&n, unit), own = unit / n.units_a_client * n.channels;
+        for (int64_t i = unit * n.rows * n.channels, left = n.rows * n.channels; n.y && left > 0; i += LANES, left -= LANES)
+            store(n.passed + i, left, choose(load(n.y + i, left) <= 0, (vec){0}, load(n.dy + i, left)));
         memset(plain, 0, 2 * n.channels * sizeof(float));
         EACH_BLOCK(n, rows) {
             Terms t = terms_of(&n, unit, f, left);

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -40,7 +41,11 @@ class StepRule:
         """What is in the gradients. Adam scales its own steps."""
         return torch.ones_like(self.rates) if self.settings.is_adam else self.rates
 
-    @property
+    @cached_property
+    def _packed(self) -> bytes:
+        return packed(*rule_fields(self.settings, self.pull))
+
+    @cached_property
     def is_plain(self) -> bool:
         """Whether a step only adds the gradient."""
         return not (self.settings.moments or self.settings.weight_decay or self.pull)
@@ -61,15 +66,15 @@ class StepRule:
             assert isinstance(gradient, Tensor)
             self._torchs_step(values, moments, start, number, gradient)
             return
-        state = values, *(*moments, None, None)[:2], start, number, len(values), start.numel(), self.rates
+        state = values, *(*moments, None, None)[:2], start, number, values.shape[0], start.numel(), self.rates
         given = (
             (gradient, None, None, 0, 0) if isinstance(gradient, Tensor) else (None, *gradient, *gradient[0].shape[1:])
         )
-        self.kernels.library.descend_each(packed(*rule_fields(self.settings, self.pull), *state, *given))
+        self.kernels.library.descend_each(self._packed + packed(*state, *given))
 
     def _torchs_step(self, values: Tensor, moments: Sequence[Tensor], start: Tensor, number: int, step: Tensor) -> None:
         settings, shape = self.settings, (-1, *[1] * start.ndim)
-        lr, rates = self.lr[: len(values)].view(shape), self.rates[: len(values)].view(shape)
+        lr, rates = self.lr[: values.shape[0]].view(shape), self.rates[: values.shape[0]].view(shape)
         if settings.coupled_decay:
             step = step.addcmul(values, lr, value=-settings.coupled_decay)
         if self.pull:

@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -74,6 +76,16 @@ class Padding:
         for size in sorted(sizes - self._sizes_allowed.keys()):
             self._sizes_allowed[size] = self._makes_the_same_calls(size)
         return all(self._sizes_allowed[size] for size in sizes)
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether the module draws random numbers. The two engines draw different ones."""
+        batch = self._batch(4)
+        with seeding.seeded_torch(self._local.seed, "padding"), torch.no_grad():
+            before = torch.get_rng_state()
+            with suppress(Exception):
+                self._forward(*batch)
+            return not torch.get_rng_state().equal(before)
 
     def check(self, width: int) -> CallCheck | None:
         """For a step whose batches are padded to `width`."""

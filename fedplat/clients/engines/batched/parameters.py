@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.engines.batched.optimizer import Product, StepRule
-from fedplat.clients.engines.batched.weight_forms import DenseWeight, FactoredWeight, factored_rows
+from fedplat.clients.engines.batched.products import add_rows
+from fedplat.clients.engines.batched.weight_forms import DenseWeight, FactoredWeight, factored_rows, first
 from fedplat.core.updates import Deltas, DenseDeltas, Measurable
 from fedplat.core.work import clip_factor
 
@@ -37,6 +38,8 @@ class ChunkParameter:
         self.products: list[Product] = []
         #: What it got as a linear layer's bias, which autograd does not follow.
         self._as_bias: Tensor | None = None
+        #: The rows that were read of it as an embedding's table, and the errors of those.
+        self.lookups: list[tuple[Tensor, Tensor]] = []
         #: What is added to each client's every step. Only a full copy can take that.
         self.push: Tensor | None = None
 
@@ -56,10 +59,17 @@ class ChunkParameter:
 
     def values(self, active: int) -> Tensor:
         """Those of the clients still training, for a use that passes on its own gradient."""
-        return self._dense().values[:active]
+        return first(self._dense().values, active)
 
     def add_as_bias(self, errors: Tensor) -> None:
-        self._as_bias = errors.sum(1) if self._as_bias is None else self._as_bias + errors.sum(1)
+        if self._as_bias is None:
+            self._as_bias = self._start.new_zeros(errors.shape[0], errors.shape[2])
+        add_rows(self._rule.kernels, errors, self._as_bias)
+
+    def look_up(self, rows: Tensor) -> Tensor:
+        """These rows of the clients' tables, which lie end to end."""
+        vectors: Tensor = _LookUp.apply(rows, WANTS_GRADIENT, self)  # type: ignore[no-untyped-call]
+        return vectors
 
     def tensor(self, active: int) -> Tensor:
         """The values of the clients still training, for autograd to follow."""
@@ -78,7 +88,10 @@ class ChunkParameter:
 
     def step(self, active: int) -> None:
         """Apply what the backward pass left. As in torch.optim, a parameter that it did not reach stays."""
-        gradient = self._autograds()
+        if self.lookups and self._rule.is_plain and self.push is None:
+            # Only the rows that were read change.
+            self._add_lookups(self.values(active))
+        gradient = self._autograds(active)
         if isinstance(self._storage, FactoredWeight) and self._storage.has_room(self.products):
             if self.products:
                 self._storage.step(active, self.products)
@@ -90,7 +103,7 @@ class ChunkParameter:
 
     def take_gradient(self, active: int) -> Tensor | None:
         """In place of `step`: all that the backward pass left, with the algorithm's terms, for each client."""
-        gradient = self._autograds()
+        gradient = self._autograds(active)
         if self.products or gradient is not None:
             values, lr = self.values(active), self._rule.lr[:active].view(-1, *[1] * self._start.ndim)
             whole = self._dense().whole_gradient(active, self.products, gradient)
@@ -101,8 +114,15 @@ class ChunkParameter:
         self._leaf, self._as_bias, self.products = None, None, []
         return gradient
 
-    def _autograds(self) -> Tensor | None:
+    def _add_lookups(self, tables: Tensor) -> None:
+        while self.lookups:
+            rows, errors = self.lookups.pop()
+            tables.view(-1, tables.shape[2]).index_add_(0, rows.flatten(), errors.flatten(0, -2))
+
+    def _autograds(self, active: int) -> Tensor | None:
         gradient = None if self._leaf is None else self._leaf.grad
+        if self.lookups:
+            self._add_lookups(gradient := torch.zeros_like(self.values(active)) if gradient is None else gradient)
         if self._as_bias is None:
             return gradient
         return self._as_bias if gradient is None else gradient + self._as_bias
@@ -126,7 +146,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, _: Tensor, weight: ChunkParameter, bias: ChunkParameter | None) -> Tensor:
         ctx.parameters = weight, bias
         ctx.save_for_backward(inputs)
-        return weight.storage.forward(inputs, None if bias is None else bias.values(len(inputs)))
+        return weight.storage.forward(inputs, None if bias is None else bias.values(inputs.shape[0]))
 
     @staticmethod
     def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, None, None, None]:
@@ -135,6 +155,20 @@ class _Linear(torch.autograd.Function):
         if bias is not None:
             bias.add_as_bias(errors)
         return (weight.storage.backward(errors) if ctx.needs_input_grad[0] else None), None, None, None
+
+
+class _LookUp(torch.autograd.Function):
+    """An embedding whose backward pass keeps the rows' errors, and forms no gradient of the whole table."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, _: Tensor, table: ChunkParameter) -> Tensor:
+        ctx.table, ctx.rows = table, rows
+        return torch.embedding(table.values(len(rows)).flatten(0, 1), rows).detach()
+
+    @staticmethod
+    def backward(ctx: Any, errors: Tensor) -> tuple[None, None, None]:
+        ctx.table.lookups.append((ctx.rows, errors))
+        return None, None, None
 
 
 class ParameterDeltas(Protocol):

@@ -11,7 +11,7 @@ enum { WIDEST = 4 };
 enum { WIDEST = 2 };
 #endif
 /* A panel is read so deep at once, to stay in the cache. Copying it together pays once so many rows read it. */
-enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5 };
+enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48 };
 
 INLINED void tiles(const Product *given, const int rows, const int vectors, const int has_steps) {
     /* A copy, which no store can change, stays in registers. */
@@ -87,6 +87,18 @@ static void pack(Product *p, float *to, int64_t width) {
     p->b = to, p->b_down = width;
 }
 
+/* Steps of a power of two through a would all meet in one set of the cache, so some rows at a time are copied. */
+static void panel_of_copies(const Product *p, int64_t vectors) {
+    float copied[DEEPEST * COPIED_ROWS] __attribute__((aligned(64)));
+    for (int64_t i = 0; i < p->rows; i += COPIED_ROWS) {
+        Product part = *p;
+        part.rows = least(COPIED_ROWS, p->rows - i), part.a = copied, part.a_step = COPIED_ROWS, part.out += i * p->out_row;
+        for (int64_t k = 0; k < p->depth; k++)
+            for (int64_t m = 0; m < part.rows; m += LANES) *(vec *)(copied + k * COPIED_ROWS + m) = load(p->a + k * p->a_step + i + m, part.rows - m);
+        panel(&part, vectors);
+    }
+}
+
 /* The sum of the lanes of each vector, in the first lanes. */
 INLINED vec totals(const vec *each) {
     vec all = ZIP(each[0], each[WIDEST / 2], LOW) + ZIP(each[0], each[WIDEST / 2], HIGH);
@@ -153,7 +165,7 @@ void multiply(const Product *p) {
             if (p->a_steps) part.a_steps += k;
             else part.a += k * p->a_step;
             if (p->b_across != 1 || (p->rows > MANY_ROWS && p->b_down > vectors * LANES)) pack(&part, packed, vectors * LANES);
-            panel(&part, vectors);
+            (p->a_row == 1 && p->a_step && p->a_step % 128 == 0 && part.depth > 64 ? panel_of_copies : panel)(&part, vectors);
         }
     }
 }
@@ -172,11 +184,22 @@ void multiply_each(const Products *all) {
 }
 
 void add_rows(const float *values, int64_t rows, int64_t columns, float *total) {
-    for (int64_t f = 0, left = columns; left > 0; f += LANES, left -= LANES) {
-        vec sum = {0};
-        for (int64_t row = 0; row < rows; row++) sum += load(values + row * columns + f, left);
-        store(total + f, left, load(total + f, left) + sum);
-    }
+    for (int64_t first = 0; first < rows; first += 8)
+        for (int64_t f = 0, left = columns; left > 0; f += LANES, left -= LANES) {
+            vec sum = {0};
+            for (int64_t row = first; row < least(first + 8, rows); row++) sum += load(values + row * columns + f, left);
+            store(total + f, left, load(total + f, left) + sum);
+        }
+}
+
+typedef struct {
+    int64_t clients, rows, columns;
+    const float *values;
+    float *totals;
+} Rows;
+
+void add_rows_of_each(const Rows *r) {
+    for (int64_t c = 0; c < r->clients; c++) add_rows(r->values + c * r->rows * r->columns, r->rows, r->columns, r->totals + c * r->columns);
 }
 
 /* Some rows of bytes, each divided by `full_scale`. */

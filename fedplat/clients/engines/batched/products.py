@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.structures import packed
 from fedplat.data.federated import Samples
 
 _PRODUCTS = struct.Struct("21q")
@@ -48,6 +49,14 @@ def product(
     # Under mixed precision a product may come in bfloat16.
     out = torch.bmm(a, b).float() if into is None else into.baddbmm_(a, b)
     return out if bias is None else out.add_(bias[:, None])
+
+
+def add_rows(kernels: Kernels | None, rows: Tensor, totals: Tensor) -> None:
+    """Add the sum of each client's rows to its total."""
+    if kernels is not None and rows.dtype == torch.float32 and rows.is_contiguous():
+        kernels.library.add_rows_of_each(packed(*rows.shape, rows, totals))
+    else:
+        totals += rows.sum(1)
 
 
 def shared_product(kernels: Kernels | None, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -110,6 +110,8 @@ def recurrent(
             outputs.append(hidden.flip(1) if backwards else hidden)
             lasts.append(state)
         mask = step.mask(dropout * (is_training and layer + 1 < layers))
-        values = drop(step.kernels, mask, torch.cat(outputs, -1).transpose(1, 2)).transpose(1, 2)
+        values = drop(
+            step.kernels, mask, (torch.cat(outputs, -1) if both_ways else outputs[0]).transpose(1, 2)
+        ).transpose(1, 2)
     finals = (torch.stack(parts, 1) for parts in zip(*lasts, strict=True))
     return tuple(map(PerClient, (values.transpose(1, 1 + batch_first), *finals)))

@@ -24,7 +24,9 @@ from fedplat.clients.engines.batched.client_tensor import (
     PerClient,
 )
 from fedplat.clients.engines.batched.dropout import drop
+from fedplat.clients.engines.batched.normalisation import layer_norm
 from fedplat.clients.engines.batched.recurrent import recurrent
+from fedplat.clients.engines.batched.structures import are_float32
 
 
 def _linear(step: ChunkStep, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -39,7 +41,7 @@ def _linear(step: ChunkStep, func: Function, input: Tensor, weight: Tensor, bias
 def _embedding(
     step: ChunkStep, func: Function, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
 ) -> Any:
-    if (tables := step.stack_of(weight)) is None:
+    if step.is_frozen(weight):
         return _elementwise(step, lambda tokens: func(tokens, weight, padding_idx, **options), input)
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         raise NotBatchable("it uses max_norm or scale_grad_by_freq")
@@ -48,7 +50,11 @@ def _embedding(
     # Such a token is sent past all of them instead, where torch refuses it, and a GPU need not be waited for.
     tokens = torch.where((tokens < 0) | (tokens >= words), step.active * words, tokens)
     offsets = torch.arange(step.active, device=tokens.device).view(-1, *[1] * input.ndim) * words
-    vectors = functional.embedding(tokens + offsets, tables.flatten(0, 1))
+    parameter = step.parameters.get(id(weight))
+    if parameter and weight.is_cpu:
+        vectors = parameter.look_up(tokens + offsets)
+    else:
+        vectors = functional.embedding(tokens + offsets, step.stacked(weight).flatten(0, 1))
     if padding_idx is not None:
         vectors = torch.where((tokens == padding_idx % words)[..., None], vectors.detach(), vectors)
     return PerClient(vectors)
@@ -85,6 +91,8 @@ def _layer_norm(
         return _elementwise(step, lambda stack: func(stack, shape, weight, bias, eps), input)
     if weight is None or bias is None or not isinstance(input, PerClient) or len(shape) > input.ndim:
         return NotImplemented
+    if step.kernels and are_float32(input, weight, bias) and weight.shape == bias.shape == input.shape[-len(shape) :]:
+        return PerClient(layer_norm(step.kernels, input.stack, step.stacked(weight), step.stacked(bias), eps))
     scale, shift = (shapes.aligned(step, own, input.ndim) for own in (weight, bias))
     return PerClient(torch.addcmul(shift, func(input.stack, shape, eps=eps), scale))
 
@@ -95,6 +103,8 @@ def _relu(step: ChunkStep, func: Function, input: object, *args: Any, **kwargs: 
 
 
 def _arithmetic(step: ChunkStep, func: Function, left: object, right: object = None, **kwargs: Any) -> Any:
+    if id(left) in step.buffers and isinstance(right, int | float) and not kwargs:
+        return PerClient(func(step.stack_of(left), right))
     if isinstance(left, PerClient) and not kwargs:
         if isinstance(right, int | float):
             return PerClient(func(left.stack, right))
@@ -104,6 +114,11 @@ def _arithmetic(step: ChunkStep, func: Function, left: object, right: object = N
         if isinstance(right, Tensor) and left.dtype == right.dtype and left.ndim >= right.ndim:
             return PerClient(func(left.stack, shapes.aligned(step, right, left.ndim)))
     return NotImplemented
+
+
+def _add(step: ChunkStep, func: Function, left: object, right: object = None, **kwargs: Any) -> Any:
+    fused = NotImplemented if kwargs else fusion.add(func, left, right)
+    return _arithmetic(step, func, left, right, **kwargs) if fused is NotImplemented else fused
 
 
 def _detached(step: ChunkStep, func: Function, input: Tensor) -> Any:
@@ -150,7 +165,8 @@ RULES: dict[Function, Callable[..., Any]] = {
     **dict.fromkeys(_functions(functional, "max_pool1d max_pool2d"), images.max_pool),
     **dict.fromkeys(RELUS, _relu),
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
-    **dict.fromkeys(_functions(Tensor, "add add_ sub mul div"), _arithmetic),
+    **dict.fromkeys(_functions(Tensor, "add add_"), _add),
+    **dict.fromkeys(_functions(Tensor, "sub mul div"), _arithmetic),
     **dict.fromkeys([torch.flatten, Tensor.flatten], shapes.flatten),
     **dict.fromkeys([torch.reshape, Tensor.reshape, Tensor.view], shapes.reshape),
     **dict.fromkeys(_functions(Tensor, "transpose unsqueeze mean sum softmax"), shapes.along),

@@ -30,7 +30,7 @@ def _is_pure(function: Any) -> bool:
     return is_tensor_method or f"{function.__module__}.".startswith("torch.") or function in _PURE_BUILTINS
 
 
-def _is_trusted(frame: FrameType | None) -> bool:
+def is_trusted(frame: FrameType | None) -> bool:
     """PyTorch's code and ours, and what that calls of the standard library."""
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
@@ -46,7 +46,7 @@ def without_effects(call: Callable[[], T]) -> T | None:
 
     def note(frame: FrameType, event: str, argument: Any) -> None:
         nonlocal is_plain
-        if event in ("call", "c_call") and not _is_trusted(frame):
+        if event in ("call", "c_call") and not is_trusted(frame):
             is_plain &= _is_plain(frame.f_code) if event == "call" else _is_pure(argument)
 
     def watched() -> T:

@@ -16,6 +16,11 @@ from fedplat.clients.engines.batched.products import product, shared_product
 from fedplat.core.updates import DenseDeltas
 
 
+def first(stack: Tensor, count: int) -> Tensor:
+    """In most steps all clients are still training, and a slice would cost more than a small layer's sums."""
+    return stack if stack.shape[0] == count else stack[:count]
+
+
 class DenseWeight:
     """A full copy of the parameter for each client. It lies in memory as `start` does."""
 
@@ -29,13 +34,13 @@ class DenseWeight:
         self.steps = 0
 
     def forward(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
-        return product(self._rule.kernels, inputs, self.values[: len(inputs)].mT, bias=bias)
+        return product(self._rule.kernels, inputs, first(self.values, inputs.shape[0]).mT, bias=bias)
 
     def backward(self, errors: Tensor) -> Tensor:
-        return product(self._rule.kernels, errors, self.values[: len(errors)])
+        return product(self._rule.kernels, errors, first(self.values, errors.shape[0]))
 
     def step(self, active: int, products: Sequence[Product], gradient: Tensor | None) -> None:
-        rule, values = self._rule, self.values[:active]
+        rule, values = self._rule, first(self.values, active)
         if rule.is_plain:
             # The gradient goes straight into the weights, and is never stored.
             self.add_products(values, products)
@@ -45,11 +50,11 @@ class DenseWeight:
         self.steps += 1
         is_fused = rule.kernels and gradient is None and len(products) == 1
         whole = products[0] if is_fused else self.whole_gradient(active, products, gradient)
-        rule.take_step(values, [moment[:active] for moment in self.moments], self._start, self.steps, whole)
+        rule.take_step(values, [first(moment, active) for moment in self.moments], self._start, self.steps, whole)
 
     def whole_gradient(self, active: int, products: Sequence[Product], gradient: Tensor | None) -> Tensor:
         """Laid out as the values are. It may be `gradient` itself."""
-        values = self.values[:active]
+        values = first(self.values, active)
         if (
             gradient is not None
             and not products
@@ -101,7 +106,7 @@ class FactoredWeight:
         return self._apply(errors, self._start, self._errors, self._inputs)
 
     def _apply(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
-        active, rows = len(values), self._rows
+        active, rows = values.shape[0], self._rows
         # Detached, since autograd lets nobody change in place a view that a Function returns.
         result = shared_product(self._rule.kernels, values, shared).detach()
         if rows:
@@ -118,7 +123,7 @@ class FactoredWeight:
             end = self._rows + pair[0].shape[1]
             for store, new in zip((self._inputs, self._errors), pair, strict=True):
                 store[:active, self._rows : end] = new
-                if active < len(store):
+                if active < store.shape[0]:
                     store[active:, self._rows : end] = 0
                     self._is_ragged = True
             self._rows = end

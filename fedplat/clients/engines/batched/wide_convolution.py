@@ -55,8 +55,8 @@ class _WideConvolution(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, weights, y, winners), wanted, weight = ctx.saved_tensors, ctx.needs_input_grad, ctx.layer.weight
         dx = empty_channels_last(*x.shape) if wanted[0] else None
-        dw = empty_channels_last(len(x), *weight) if wanted[1] else None
-        db = x.new_empty(len(x), weight[0]) if wanted[2] else None
+        dw = empty_channels_last(x.shape[0], *weight) if wanted[1] else None
+        db = x.new_empty(x.shape[0], weight[0]) if wanted[2] else None
         call(ctx.kernels.library.wide_backward, *ctx.sizes, x, weights, None, y, winners, channels_last(dy), dx, dw, db)
         return dx, dw, db, None, None
 
