@@ -117,7 +117,7 @@ static void descend_layer(const Layer *layer, int64_t client, float rate, int64_
                     &(Product){outputs, count, inputs, 0, layer->errors, 1, outputs, layer->seen, inputs, 1});
     if (!layer->bias) return;
     memset(sums, 0, outputs * sizeof(float));
-    add_rows(layer->errors, count, outputs, sums);
+    add_rows(layer->errors, count, outputs, outputs, sums);
     Trained bias = {bias_of(layer, client), first ? first + size : NULL, second ? second + size : NULL, layer->bias, step};
     descend(&layer->rule, rate, bias, sums, outputs);
 }
@@ -143,7 +143,7 @@ static void step_backward(const Chunk *chunk, const Layer *layers, int64_t clien
         }
         if (own) times(outputs, count, inputs, e, 1, outputs, x, 0, own, 1);
         else chunk->bounds[client] += squares(x, count * inputs) * squares(e, count * outputs);
-        if (layer->bias) add_rows(e, count, outputs, bias);
+        if (layer->bias) add_rows(e, count, outputs, outputs, bias);
     }
 }
 

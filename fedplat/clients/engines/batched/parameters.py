@@ -16,7 +16,7 @@ from fedplat.core.updates import Deltas, DenseDeltas, Measurable
 from fedplat.core.work import clip_factor
 
 #: Autograd calls backward only if some input wants a gradient, and a first layer's data does not.
-WANTS_GRADIENT = torch.empty(0, requires_grad=True)
+_WANTS_GRADIENT = torch.empty(0, requires_grad=True)
 
 
 class ChunkParameter:
@@ -68,7 +68,7 @@ class ChunkParameter:
 
     def look_up(self, rows: Tensor) -> Tensor:
         """These rows of the clients' tables, which lie end to end."""
-        vectors: Tensor = _LookUp.apply(rows, WANTS_GRADIENT, self)  # type: ignore[no-untyped-call]
+        vectors: Tensor = _LookUp.apply(rows, _WANTS_GRADIENT, self)  # type: ignore[no-untyped-call]
         return vectors
 
     def tensor(self, active: int) -> Tensor:
@@ -83,7 +83,7 @@ class ChunkParameter:
             rows = round(inputs.shape[1] * self._batches)
             if rows <= factored_rows(*self._start.shape):
                 self._storage = FactoredWeight(self._start, self._rule, rows)
-        outputs: Tensor = _Linear.apply(inputs, WANTS_GRADIENT, self, bias)  # type: ignore[no-untyped-call]
+        outputs: Tensor = _Linear.apply(inputs, _WANTS_GRADIENT, self, bias)  # type: ignore[no-untyped-call]
         return outputs
 
     def step(self, active: int) -> None:

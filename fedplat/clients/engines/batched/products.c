@@ -183,11 +183,11 @@ void multiply_each(const Products *all) {
     }
 }
 
-void add_rows(const float *values, int64_t rows, int64_t columns, float *total) {
+void add_rows(const float *values, int64_t rows, int64_t columns, int64_t stride, float *total) {
     for (int64_t first = 0; first < rows; first += 8)
         for (int64_t f = 0, left = columns; left > 0; f += LANES, left -= LANES) {
             vec sum = {0};
-            for (int64_t row = first; row < least(first + 8, rows); row++) sum += load(values + row * columns + f, left);
+            for (int64_t row = first; row < least(first + 8, rows); row++) sum += load(values + row * stride + f, left);
             store(total + f, left, load(total + f, left) + sum);
         }
 }
@@ -199,7 +199,7 @@ typedef struct {
 } Rows;
 
 void add_rows_of_each(const Rows *r) {
-    for (int64_t c = 0; c < r->clients; c++) add_rows(r->values + c * r->rows * r->columns, r->rows, r->columns, r->totals + c * r->columns);
+    for (int64_t c = 0; c < r->clients; c++) add_rows(r->values + c * r->rows * r->columns, r->rows, r->columns, r->columns, r->totals + c * r->columns);
 }
 
 /* Some rows of bytes, each divided by `full_scale`. */

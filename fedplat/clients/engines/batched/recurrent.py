@@ -1,4 +1,4 @@
-"""Recurrent layers. recurrent.c does an LSTM's or a GRU's time steps. Else each is one product for all clients."""
+"""Recurrent layers. recurrent.c does an LSTM's or a GRU's. Otherwise each time step is one product for all clients."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, NotBatchable, PerClient
 from fedplat.clients.engines.batched.dropout import drop
-from fedplat.clients.engines.batched.parameters import WANTS_GRADIENT
-from fedplat.clients.engines.batched.structures import are_float32, call, packed, per_client
+from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.structures import are_float32, call, per_client
 
 #: The hidden state, and an LSTM's cell state, each as (clients, batch, width).
 State = tuple[Tensor, ...]
@@ -37,52 +37,54 @@ _CELLS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
 }
 
 
-class _Steps(torch.autograd.Function):
-    """Gives every hidden state, from the first on, and the last cell state. A GRU's `cell` is only passed through."""
+class _Layer(torch.autograd.Function):
+    """Gives every hidden state, from the first on, and the last cell state. A GRU has only a stand-in for that."""
 
     @staticmethod
     def forward(
-        ctx: Any, given: Tensor, hidden: Tensor, cell: Tensor, _: Tensor, step: ChunkStep, within: Sequence[Tensor]
+        ctx: Any, kernels: Kernels, x: Tensor, hidden: Tensor, cell: Tensor, *parameters: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        assert step.kernels is not None
-        (clients, time, batch, outputs), width = given.shape, hidden.shape[2]
-        ctx.parameters = [step.parameters.get(id(tensor)) for tensor in within]
-        stacks = [
-            own.values(clients) if own else step.stacked(t) for own, t in zip(ctx.parameters, within, strict=True)
-        ]
-        (weights, w_client), (biases, b_client) = map(per_client, (*stacks, None)[:2])
-        hiddens, cells = (given.new_empty(clients, time + 1, batch, width) for _ in range(2))
-        hiddens[:, 0], cells[:, 0], kept = hidden, cell, given.new_empty(clients, time, batch, 4 * width)
-        ctx.sizes, ctx.kernels = (clients, time, batch, width, outputs // width, w_client, b_client), step.kernels
-        tensors = given.contiguous(), weights, biases, hiddens, cells, kept
-        call(step.kernels.library.recurrent_forward, *ctx.sizes, *tensors, *[None] * 5)
-        ctx.save_for_backward(*tensors[1:])
-        return hiddens, cells[:, -1].clone() if outputs == 4 * width else cell.clone()
+        (clients, time, batch, _), width = x.shape, hidden.shape[2]
+        ctx.parameters = list(map(per_client, parameters))
+        ctx.shapes = [own if own is None else own.shape for own in parameters]
+        ctx.kernels, ctx.sizes = kernels, (*x.shape, width, gates := ctx.shapes[0][1] // width)
+        hiddens, cells = (x.new_empty(clients, time + 1, batch, width) for _ in range(2))
+        hiddens[:, 0], cells[:, 0] = hidden, cell
+        tensors = x.contiguous(), hiddens, cells, x.new_empty(clients, time, batch, 4 * width)
+        fields = (field for own in ctx.parameters for field in (*own, None))
+        call(kernels.library.recurrent_forward, *ctx.sizes, *fields, *tensors, *[None] * 4)
+        ctx.save_for_backward(*tensors)
+        return hiddens, cells[:, -1 if gates == 4 else 0].clone()
 
     @staticmethod
     def backward(ctx: Any, d_hiddens: Tensor, d_cell: Tensor) -> tuple[Tensor | None, ...]:
-        (clients, time, batch, width, gates, _, _), hiddens = ctx.sizes, ctx.saved_tensors[2]
-        d_given, d_state = hiddens.new_empty(clients, time, batch, gates * width), hiddens.new_zeros(d_cell.shape)
-        d_held = d_given if gates == 4 else torch.empty_like(d_given)
-        errors = d_hiddens.contiguous(), d_given, d_held, d_state, d_cell.clone(memory_format=torch.contiguous_format)
-        ctx.kernels.library.recurrent_backward(packed(*ctx.sizes, None, *ctx.saved_tensors, *errors))
-        weight, bias = (*ctx.parameters, None)[:2]
-        if weight:
-            weight.products.append((hiddens[:, :-1].flatten(1, 2).contiguous(), d_held.flatten(1, 2)))
-        if bias:
-            bias.add_as_bias(d_held.flatten(1, 2))
-        return d_given, d_state, errors[-1], None, None, None
+        x, wanted = ctx.saved_tensors[0], ctx.needs_input_grad
+        gradients = [x.new_empty(shape) if wants else None for shape, wants in zip(ctx.shapes, wanted[4:], strict=True)]
+        fields = (field for own, gradient in zip(ctx.parameters, gradients, strict=True) for field in (*own, gradient))
+        states = x.new_zeros(d_cell.shape), d_cell.clone(memory_format=torch.contiguous_format)
+        errors = torch.empty_like(x) if wanted[1] else None, *states
+        call(
+            ctx.kernels.library.recurrent_backward,
+            *ctx.sizes,
+            *fields,
+            *ctx.saved_tensors,
+            d_hiddens.contiguous(),
+            *errors,
+        )
+        return None, *errors, *gradients
 
 
-def _run(step: ChunkStep, kind: str, given: Tensor, state: State, within: Sequence[Tensor]) -> tuple[Tensor, State]:
-    """Each time step's hidden state, and the last state. `within` has the weight that reads the state, and any bias."""
-    is_plain = all(id(tensor) in step.parameters or step.is_frozen(tensor) for tensor in within)
-    if step.kernels and kind in ("lstm", "gru") and is_plain and are_float32(given, *state, *within):
-        hiddens, cell = _Steps.apply(given, state[0], state[-1], WANTS_GRADIENT, step, within)  # type: ignore[no-untyped-call]
+def _run(step: ChunkStep, kind: str, x: Tensor, state: State, parameters: Sequence[Tensor]) -> tuple[Tensor, State]:
+    """One layer in one direction: each time step's hidden state, and the last state."""
+    into, within, *biases = parameters
+    fits = x.shape[3] == into.shape[1] and all(own.shape[1:] == (x.shape[2], within.shape[1]) for own in state)
+    if step.kernels and kind in ("lstm", "gru") and fits and are_float32(x, *state, *parameters):
+        stacks = (*map(step.stacked, parameters), None, None)[:4]
+        hiddens, cell = _Layer.apply(step.kernels, x, state[0], state[-1], *stacks)  # type: ignore[no-untyped-call]
         return hiddens[:, 1:], (hiddens[:, -1], cell)[: len(state)]
     hidden = []
-    for now in given.unbind(1):
-        state = _CELLS[kind](now, step.linear(state[0], *within), state)
+    for now in step.linear(x, into, *biases[:1]).unbind(1):
+        state = _CELLS[kind](now, step.linear(state[0], within, *biases[1:]), state)
         hidden.append(state[0])
     return torch.stack(hidden, 1), state
 
@@ -103,10 +105,8 @@ def recurrent(
         outputs = []
         for backwards in range(1 + both_ways):
             place = len(lasts)
-            into, within, *biases = weights[each * place : each * (place + 1)]
-            given = step.linear(values.flip(1) if backwards else values, into, *biases[:1])
-            first_state = tuple(part[:, place] for part in firsts)
-            hidden, state = _run(step, func.__name__, given, first_state, (within, *biases[1:]))
+            own, first_state = weights[each * place : each * (place + 1)], tuple(part[:, place] for part in firsts)
+            hidden, state = _run(step, func.__name__, values.flip(1) if backwards else values, first_state, own)
             outputs.append(hidden.flip(1) if backwards else hidden)
             lasts.append(state)
         mask = step.mask(dropout * (is_training and layer + 1 < layers))

@@ -119,7 +119,7 @@ static void dense_backward(const Convolution *given, const Group *g, float *room
     const Convolution c = *given;
     const float *errors = errors_of(given, g->first, g->samples, room);
     int64_t rows = g->samples * c.positions, filters = c.filters;
-    if (g->db) add_rows(errors, rows, filters, g->db);
+    if (g->db) add_rows(errors, rows, filters, filters, g->db);
     for (int64_t row = 0; c.is_depthwise && row < rows; row++)
         for (int64_t f = 0, left = filters; left > 0; f += LANES, left -= LANES) {
             vec error = load(errors + row * filters + f, left);
