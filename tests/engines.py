@@ -24,13 +24,19 @@ RULES = {
     "proximal": {"objective": Proximal(mu=2.0)},
     "all": {"momentum": 0.5, "weight_decay": 0.05, "objective": Proximal(mu=1.0)},
 }
+# With a small eps, Adam would turn the rounding in a gradient that should be zero into a full step.
+OPTIMIZERS = RULES | {
+    "adam": {"optimizer": "adam", "eps": 0.3, "weight_decay": 0.1, "objective": Proximal(mu=0.5)},
+    "adamw": {"optimizer": "adamw", "eps": 0.3, "weight_decay": 0.1, "clip_norm": 1.0},
+}
 PLANS = st.tuples(st.integers(1, 30), st.integers(1, 12), st.integers(1, 7), st.sampled_from([0.03, 0.1]))
 
 
 @functools.cache
 def kernels_of(lanes):
-    """Other machines' widths are built without their instructions."""
-    return native.kernels() if lanes == native.kernels().lanes else native.build(lanes)
+    """Other machines' widths are built quickly, and with their instructions only if this machine has those."""
+    own = native.kernels().lanes
+    return native.kernels() if lanes == own else native.build(lanes, "-O0", *["-mavx2", "-mfma"] * (lanes == 8 < own))
 
 
 def work_of(plans):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn import functional
 from torch.nn.utils import prune
 
 VECTOR, IMAGE, TOKENS = {"shape": (6,)}, {"shape": (2, 8, 8)}, {"shape": (5,), "tokens": 11}
@@ -173,7 +174,63 @@ class Recurrent(nn.Module):
         return self.head(outputs.mean(int(self.layer.batch_first))) + last[-1].reshape(-1, len(x), 4)[-1, :, :3]
 
 
+class Linked(nn.Module):
+    """Wide enough for the kernels of whole vectors, with each way to write a residual link."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.depthwise = nn.Conv2d(2, 20, 3, padding=1), nn.Conv2d(20, 20, 3, padding=1, groups=20)
+        self.norms = nn.ModuleList([nn.BatchNorm2d(20, 0.1), nn.GroupNorm(5, 20, 0.1), nn.BatchNorm2d(20, 0.1)])
+        self.fixed, self.head = nn.Conv2d(20, 20, 1).requires_grad_(False), nn.Linear(80, 3)
+
+    def forward(self, x):
+        first = self.norms[0](self.stem(x))
+        out = self.norms[1](self.depthwise(first.relu()))
+        out += first
+        out = functional.relu(out, inplace=True)
+        out = (out + self.norms[2].eval()(self.fixed(out))).tanh()
+        return self.head(functional.avg_pool2d(out, 4).flatten(1))
+
+
+class Crossing(nn.Module):
+    """Attention in each of its forms, with time first and with masks of the client's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 8), nn.Linear(8, 3)
+        self.same, self.other = nn.MultiheadAttention(8, 2), nn.MultiheadAttention(8, 4, kdim=3, vdim=5, bias=False)
+
+    def forward(self, tokens):
+        x, is_padding = self.embed(tokens.T), (tokens < 3) & (torch.arange(5) > 0)
+        x, shares = self.same(x, x * 2, x, key_padding_mask=is_padding, attn_mask=torch.ones(5, 5).triu(1) > 0)
+        x = x + self.other(x[:2], x[..., :3], x[..., 3:], is_padding, need_weights=False)[0].mean(0)
+        x = x.transpose(0, 1)
+        x = x + functional.scaled_dot_product_attention(x, x, x, ~is_padding[:, None], scale=0.7)
+        return self.head(functional.scaled_dot_product_attention(x, x, x, is_causal=True).mean(1)) + shares[:, 1, :3]
+
+
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 8), nn.Linear(8, 3)
+        self.block, self.lstm = nn.TransformerEncoderLayer(8, 2, 16, 0.3), nn.LSTM(8, 8, 2, dropout=0.3)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.block(self.embed(tokens.T)))[0].mean(0))
+
+
+DROPPING = {
+    "dropping-transformer": (TimeFirst, TOKENS),
+    "dropping-images": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(2, 16, 3), nn.Dropout2d(0.3), nn.Tanh(), nn.Dropout(0.2), nn.Flatten(), nn.Linear(576, 3))
+        ),
+        IMAGE,
+    ),
+}
 BATCHABLE = {
+    "linked": (Linked, IMAGE),
+    "crossing": (Crossing, TOKENS),
     "lstm": (lambda: Recurrent(nn.LSTM(2, 4, 2, batch_first=True, bidirectional=True)), VECTOR),
     "gru": (lambda: Recurrent(nn.GRU(2, 4)), VECTOR),
     "rnn": (lambda: Recurrent(nn.RNN(2, 4, bias=False, nonlinearity="relu", batch_first=True)), VECTOR),

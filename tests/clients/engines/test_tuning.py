@@ -1,6 +1,7 @@
 """What the engine chooses for a machine: chunks, threads and precision."""
 
 import logging
+import random
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.clients.engines.settings import EngineSettings
 from tests import zoo
-from tests.engines import RAGGED, RULES, assert_engines_agree, work_of
+from tests.engines import OPTIMIZERS, RAGGED, RULES, assert_engines_agree, work_of
 from tests.helpers import assert_same_run, by_client, clients_of, local_training, weight_gap, whole_and_resumed
 
 SIZES = [plan[0] for plan in RAGGED]
@@ -115,8 +116,21 @@ def test_threads_repeat_and_resume_bit_for_bit(simulate):
     assert weight_gap(whole, simulate(settings | {"engine.kind": "sequential"})) < 1e-5
 
 
-def test_a_random_module_stays_on_one_thread():
-    assert choice_for(zoo.around(torch.nn.Dropout()), zoo.VECTOR, workers=2).tuning["workers"] == 1
+@pytest.mark.parametrize(
+    ("layer", "workers"),
+    [
+        (torch.nn.Dropout(), 2),
+        (zoo.Apply(lambda x: x + torch.randn_like(x)), 1),
+        (zoo.Apply(lambda x: x * (1 + 0 * random.random())), 1),
+    ],
+)
+def test_a_module_that_draws_from_a_global_generator_stays_on_one_thread(layer, workers):
+    assert choice_for(zoo.around(layer), zoo.VECTOR, workers=2).tuning["workers"] == workers
+
+
+def test_no_timing_takes_a_module_with_dropout_to_the_other_engine(measured):
+    measured.append(lambda engine: isinstance(engine, SequentialEngine))
+    assert choice_for(zoo.around(torch.nn.Dropout()), zoo.VECTOR).engine == "batched"
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -151,11 +165,17 @@ def test_mixed_precision_is_near_float32(name, device):
     assert torch.get_float32_matmul_precision() == "highest"
 
 
-@pytest.mark.parametrize("name", ["tutorial", "wide", "reused", "residual-batchnorm", "lstm", "tied-text", "attention"])
-def test_a_chunk_trains_on_its_device_and_never_waits_for_it(name):
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        *((name, "all") for name in ("tutorial", "wide", "reused", "residual-batchnorm", "lstm", "tied-text")),
+        *(("attention", "adamw"), ("dropping-transformer", "adam"), ("dropping-images", "plain")),
+    ],
+)
+def test_a_chunk_trains_on_its_device_and_never_waits_for_it(name, rule):
     """The meta device has no values, so reading one raises, as does meeting a tensor that was left on the CPU."""
-    build, data = zoo.BATCHABLE[name]
-    local, _ = local_training(module := build(), clients_of(SIZES, **data), device="meta", **RULES["all"])
+    build, data = (zoo.BATCHABLE | zoo.DROPPING)[name]
+    local, _ = local_training(module := build(), clients_of(SIZES, **data), device="meta", **OPTIMIZERS[rule])
     work = sorted(work_of(RAGGED), key=lambda one: -one.steps)
     (pool, shards), weights = local.shards(work), local.layout.first(module, local.device)
     padding = Padding(local_training(module, clients_of(SIZES, **data))[0])

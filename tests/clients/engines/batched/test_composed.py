@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from fedplat.clients.engines.batched.tuning import Tuning
-from tests.engines import NATIVE, PLANS, PORTABLE, RULES, assert_engines_agree
+from tests.engines import NATIVE, OPTIMIZERS, PLANS, PORTABLE, assert_engines_agree
 from tests.zoo import Apply
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -39,7 +39,7 @@ class LastState(nn.Module):
 
 def choices(draw, shape):
     """Builders of the layers that fit one sample's `shape`."""
-    width, has_bias, out = shape[0], draw(st.booleans()), draw(st.sampled_from([2, 3, 6]))
+    width, has_bias, out = shape[0], draw(st.booleans()), draw(st.sampled_from([2, 3, 6, 18, 32]))
     anywhere = [nn.ReLU, nn.Tanh, lambda: Apply(torch.relu), lambda: Apply(lambda x: functional.gelu(x) * 0.5)]
     if len(shape) == 1:
         wide = draw(st.sampled_from([5, 17, 70]))
@@ -66,10 +66,19 @@ def choices(draw, shape):
         layers += [
             lambda: nn.Sequential(conv(width, 4, 1), nn.Tanh(), norm(4, eps=0.1)),
             lambda: nn.GroupNorm(1, width, 0.1),
+            lambda: nn.Sequential(conv(width, 20, 1), norm(20, eps=0.1, affine=has_bias), nn.ReLU(inplace=True)),
+            lambda: nn.Sequential(conv(width, 16, 1), Around(nn.GroupNorm(4, 16, 0.1), 1), nn.ReLU()),
         ]
     recurrent = draw(st.sampled_from([nn.LSTM, nn.GRU]))
     if len(shape) == 2:
-        return [*layers, lambda: LastState(recurrent(shape[1], 4, batch_first=True, bidirectional=has_bias))]
+        return [
+            *layers,
+            lambda: LastState(recurrent(shape[1], out, batch_first=True, bidirectional=has_bias)),
+            lambda: nn.Sequential(
+                nn.Linear(shape[1], 6),
+                nn.TransformerEncoderLayer(6, 2, out, 0.0, batch_first=True, norm_first=has_bias),
+            ),
+        ]
     return [*layers, lambda: nn.AvgPool2d(kernel), lambda: nn.Flatten(2)]
 
 
@@ -88,7 +97,9 @@ def modules(draw):
     return module.extend([nn.Flatten(), nn.Linear(module.eval()(sample)[0].numel(), 3)]).train(), data
 
 
-@settings(max_examples=35, suppress_health_check=[HealthCheck.too_slow])
-@given(modules(), st.lists(PLANS, min_size=1, max_size=5), st.sampled_from(sorted(RULES)), st.sampled_from(TUNINGS))
+@settings(max_examples=50, suppress_health_check=[HealthCheck.too_slow])
+@given(
+    modules(), st.lists(PLANS, min_size=1, max_size=5), st.sampled_from(sorted(OPTIMIZERS)), st.sampled_from(TUNINGS)
+)
 def test_any_module_and_cohort(built, cohort, rule, tuning):
-    assert_engines_agree(built[0], [*cohort, (9, 5, 3, 0.1)], built[1], tunings=[tuning], **RULES[rule])
+    assert_engines_agree(built[0], [*cohort, (9, 5, 3, 0.1)], built[1], tunings=[tuning], **OPTIMIZERS[rule])

@@ -1,12 +1,13 @@
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
 import fedplat
 from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.convolution import Layer, convolve
+from fedplat.clients.engines.batched.wide_convolution import convolve_wide
 from tests.engines import kernels_of
 
 CNN = """
@@ -17,15 +18,18 @@ def build():
 
 
 @st.composite
-def layers(draw):
+def layers(draw, is_wide=False):
     sides = draw(st.integers(1, 2))
 
     def each(least, most):
         return tuple(draw(st.integers(least, most)) for _ in range(sides))
 
     inputs, outputs = draw(st.integers(1, 5)), draw(st.integers(1, 7))
+    if is_wide:
+        inputs, outputs = (draw(st.sampled_from([few, 16, 20, 48])) for few in (inputs, outputs))
+    filters = (inputs, 1) if is_wide and draw(st.integers(0, 3)) == 3 else (outputs, inputs)
     pool = (each(1, 3), each(1, 3)) if draw(st.booleans()) else None
-    sizes = (inputs, *each(3, 13)), (outputs, inputs, *each(1, 4))
+    sizes = (inputs, *each(3, 13)), (*filters, *each(1, 4))
     layer = Layer(*sizes, each(1, 2), each(0, 2), each(1, 2), draw(st.booleans()), pool)
     assume(min(layer.convolved + layer.outputs) >= 1)
     return layer
@@ -33,7 +37,9 @@ def layers(draw):
 
 def by_torch(layer, x, w, b):
     name = f"{len(layer.stride)}d"
-    y = getattr(functional, f"conv{name}")(x, w, b, layer.stride, layer.padding, layer.dilation)
+    y = getattr(functional, f"conv{name}")(
+        x, w, b, layer.stride, layer.padding, layer.dilation, x.shape[1] // w.shape[1]
+    )
     y = y.relu() if layer.relu else y
     return getattr(functional, f"max_pool{name}")(y, *layer.pool) if layer.pool else y
 
@@ -41,6 +47,25 @@ def by_torch(layer, x, w, b):
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 @given(layer=layers(), clients=st.integers(1, 19), batch=st.integers(1, 11), seed=st.integers(0, 99))
 def test_the_kernel_gives_torchs_outputs_and_gradients(lanes, layer, clients, batch, seed):
+    assert_is_torchs(convolve, lanes, layer, clients, batch, seed)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@given(layer=layers(is_wide=True), clients=st.integers(1, 2), batch=st.integers(1, 5), seed=st.integers(0, 99))
+@example(
+    layer=Layer((16, 15, 14), (20, 16, 3, 3), (1, 1), (1, 1), (1, 1), True, ((2, 2), (2, 2))),
+    clients=2,
+    batch=3,
+    seed=0,
+)
+@example(
+    layer=Layer((48, 7, 8), (5, 48, 2, 5), (1, 1), (0, 2), (1, 1), False, ((3, 3), (2, 2))), clients=2, batch=7, seed=0
+)
+def test_the_wide_kernel_does_too(lanes, layer, clients, batch, seed):
+    assert_is_torchs(convolve_wide, lanes, layer, clients, batch, seed)
+
+
+def assert_is_torchs(convolve, lanes, layer, clients, batch, seed):
     # Small whole numbers are exact in any order, and give the pooling many ties.
     generator = torch.Generator().manual_seed(seed)
     shapes = (batch, *layer.image), layer.weight, layer.weight[:1], (batch, *layer.outputs)
@@ -53,7 +78,8 @@ def test_the_kernel_gives_torchs_outputs_and_gradients(lanes, layer, clients, ba
         assert torch.equal(mine, theirs)
 
 
-def test_a_client_that_diverges_spoils_no_other():
+@pytest.mark.parametrize("convolve", [convolve, convolve_wide])
+def test_a_client_that_diverges_spoils_no_other(convolve):
     layer = Layer((1, 6, 6), (2, 1, 3, 3), (1, 1), (0, 0), (1, 1), True, ((2, 2), (2, 2)))
     x, w = torch.rand(3, 5, 1, 6, 6), torch.rand(3, 2, 1, 3, 3, requires_grad=True)
     x[1, 4, 0, 1, 1] = torch.nan

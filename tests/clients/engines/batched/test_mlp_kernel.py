@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from fedplat.clients.algorithms.fedprox import Proximal
+from fedplat.clients.algorithms.scaffold import Scaffold
 from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.engine import BatchedEngine
 from fedplat.clients.engines.batched.mlp_detect import mlp_layers
@@ -18,10 +18,10 @@ from fedplat.clients.engines.batched.mlp_kernel import MLPTrainer
 from fedplat.clients.engines.batched.products import product, take
 from fedplat.data.federated import Samples
 from tests import zoo
-from tests.engines import NATIVE, PLANS, RAGGED, assert_engines_agree, kernels_of, work_of
+from tests.engines import NATIVE, OPTIMIZERS, PLANS, RAGGED, assert_engines_agree, kernels_of, work_of
 from tests.helpers import clients_of, local_training, weight_gap
 
-SIDES = st.integers(1, 40)
+SIDES = st.integers(1, 40) | st.sampled_from([70, 128, 300])
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
@@ -39,7 +39,7 @@ def test_a_product_is_torchs_and_writes_nowhere_else(lanes, sizes, flips):
     expected[:, 1:, 1:-1] += a @ b
     product(kernels_of(lanes), a, b, whole[:, 1:, 1:-1])
     assert torch.equal(whole, expected)
-    assert torch.equal(product(kernels_of(lanes), a, b), a @ b)
+    assert torch.equal(product(kernels_of(lanes), a, b, bias=whole[:, 0, 2:]), a @ b + whole[:, :1, 2:])
 
 
 def test_bytes_are_gathered_as_torch_does():
@@ -68,12 +68,17 @@ class Functional(nn.Module):
     st.lists(st.sampled_from([7, 16, 45, 130, 1100]), min_size=1, max_size=3),
     st.booleans(),
     st.lists(PLANS, min_size=1, max_size=5),
+    st.sampled_from(["plain", *sorted(OPTIMIZERS)]),
 )
-def test_any_mlp_and_cohort(widths, has_bias, cohort):
+def test_any_mlp_and_cohort(widths, has_bias, cohort, rule):
     torch.manual_seed(0)
     module = Functional([widths[0], *(min(width, 130) for width in widths[1:])], has_bias)
     local, cost, _ = assert_engines_agree(
-        module, [*cohort, (20, 5, 6, 0.3)], {"shape": (1, widths[0])}, tunings=[NATIVE]
+        module,
+        [*cohort, (20, 5, 6, 0.3)],
+        {"shape": (1, widths[0])},
+        tunings=[NATIVE],
+        **OPTIMIZERS[rule] | {"clip_norm": None},
     )
     assert isinstance(BatchedEngine(local, cost, NATIVE)._trainers.get(), MLPTrainer)
 
@@ -108,10 +113,8 @@ def test_an_mlp_reads_pixels_as_the_sequential_engine_does(simulate):
 @pytest.mark.parametrize(
     ("module", "train"),
     [
-        (zoo.around(nn.ReLU()), {"momentum": 0.5}),
-        (zoo.around(nn.ReLU()), {"weight_decay": 0.1}),
-        (zoo.around(nn.ReLU()), {"optimizer": "adam"}),
-        (zoo.around(nn.ReLU()), {"objective": Proximal(mu=1.0)}),
+        (zoo.around(nn.ReLU()), {"clip_norm": 1.0}),
+        (zoo.around(nn.ReLU()), {"objective": Scaffold()}),
         (zoo.around(), {}),
         (zoo.around(nn.ReLU(), nn.Dropout()), {}),
         (zoo.around(nn.ReLU()).append(nn.ReLU()), {}),

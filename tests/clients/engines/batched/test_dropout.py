@@ -1,0 +1,61 @@
+"""Each client's dropout comes from a stream of its own."""
+
+import pytest
+import torch
+from torch import nn
+
+from fedplat.clients.engines.batched.dropout import Streams, drop
+from fedplat.clients.engines.batched.engine import BatchedEngine
+from fedplat.clients.engines.batched.self_check import compare_engines
+from fedplat.clients.engines.batched.tuning import Tuning
+from fedplat.core import seeding
+from tests import zoo
+from tests.engines import NATIVE, PORTABLE, RAGGED, kernels_of, work_of
+from tests.helpers import by_client, clients_of, local_training, weight_gap
+
+
+def streams(round=1, step=0):
+    return Streams(seeding.keys(0, "dropout", round, [3, 4]), step, (), False)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 1.0])
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_every_path_drops_the_same_share_and_keeps_the_mean(share, lanes):
+    ones, mask = torch.ones(2, 7, 5001), streams().mask(share)
+    dropped = drop(kernels_of(lanes), mask, ones)
+    assert torch.equal(dropped, drop(None, mask, ones))
+    assert (dropped == 0).float().mean() == pytest.approx(share, abs=0.007)
+    assert dropped.mean() == pytest.approx(float(share < 1), abs=0.015)
+
+
+def test_no_mask_is_like_another_or_like_itself_shifted():
+    first = streams()
+    masks = first.mask(0.5), first.mask(0.5), streams(step=1).mask(0.5), streams(round=2).mask(0.5)
+    rows = torch.cat([drop(None, mask, torch.ones(2, 40_000)) for mask in masks])
+    rows = torch.cat([rows, *(rows[:1].roll(shift, 1) for shift in (1, 2, 16, 64, 4096))])
+    assert (torch.corrcoef(rows) - torch.eye(len(rows))).abs().max() < 0.02
+
+
+@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.parametrize("name", zoo.DROPPING)
+def test_a_clients_result_does_not_depend_on_its_company_or_the_path(name):
+    build, data = zoo.DROPPING[name]
+    local, cost = local_training(module := build(), clients_of([plan[0] for plan in RAGGED], **data))
+    assert compare_engines(local, NATIVE) == (None, False)
+    work, weights = work_of(RAGGED), local.layout.read(module)
+    together = list(BatchedEngine(local, cost, NATIVE).train(work, weights))
+    assert len(together) < len(work)
+    for tuning in (PORTABLE, Tuning("native", workers=2), Tuning(chunk_mb=1e-6)):
+        found = by_client(BatchedEngine(local, cost, tuning).train(work, weights))
+        torch.testing.assert_close(found, by_client(together), rtol=1e-3, atol=2e-5)
+
+
+def test_a_run_repeats_at_any_thread_count(simulate):
+    def run(workers, share=0.5):
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Linear(4, 20), nn.Dropout(share), nn.Linear(20, 3))
+        settings = {"engine.threads": workers, "engine.workers": workers, "train.batch_size": 4}
+        return simulate(settings, model=module, data=clients_of([9, 3, 14, 6, 5]))
+
+    assert (three := run(3)).setup["tuning"]["workers"] == 3
+    assert weight_gap(run(1), three) < 1e-6 < 1e-3 < weight_gap(run(1, 0.0), three)
