@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BLAZEFL ?= .venv-blazefl
 QUICK := $(addprefix tests/,core config compression pipeline simulation server)
 
 # The theme otherwise prints a notice about its successor on every build.
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: demo test quick slow lint pytest docs serve-docs cuda install
+.PHONY: demo test quick slow lint pytest docs serve-docs cuda blazefl install
 
 demo: install
 	$(BIN)/fedplat bench demo
@@ -37,6 +38,12 @@ cuda: install
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no GPU.")'
 	$(BIN)/pytest -k cuda
 	$(BIN)/python benchmarks/speed.py --peers loop --set engine.device=cuda
+
+# An environment for one peer of benchmarks/speed.py. BlazeFL is quickest on free-threaded Python, which it needs at 3.14.
+blazefl:
+	test -e $(BLAZEFL)/bin/python || micromamba create --yes --quiet --prefix $(abspath $(BLAZEFL)) \
+		--override-channels --channel conda-forge 'python=3.14.*=*cp314t' pip
+	$(BLAZEFL)/bin/python -m pip install --quiet --constraint constraints.txt torch 'blazefl[contrib,reproducibility]'
 
 install: .venv/.installed
 

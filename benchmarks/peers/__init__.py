@@ -1,1 +1,1 @@
-"""The simulators that fedplat is timed against. Each has `run(workload)`, which gives a `Timed`."""
+"""The simulators that fedplat is timed against. Each has `run(job)`, which gives a `Timed`."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import os
 
-import numpy as np
 import torch
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
@@ -12,14 +13,13 @@ from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
 from pfl.data.federated_dataset import FederatedDataset
 from pfl.data.pytorch import PyTorchTensorDataset
-from pfl.data.sampling import get_user_sampler
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
 from torch.nn import functional
 
-from peers.workload import Stopwatch, Timed, Workload
+from peers.job import Job, Stopwatch, Timed, averaged
 
 
 class _WithLoss(nn.Module):
@@ -32,7 +32,9 @@ class _WithLoss(nn.Module):
 
     @torch.no_grad()
     def metrics(self, inputs: Tensor, labels: Tensor) -> dict[str, Weighted]:
-        return {"loss": Weighted(self.loss(inputs, labels).item(), 1)}
+        loss = self.eval().loss(inputs, labels).item()
+        self.train()
+        return {"loss": Weighted(loss, 1)}
 
 
 class _Laps(TrainingProcessCallback):
@@ -44,25 +46,33 @@ class _Laps(TrainingProcessCallback):
         return False, Metrics()
 
 
-def run(workload: Workload) -> Timed:
-    os.environ["PFL_PYTORCH_DEVICE"] = str(workload.device)
-    # pfl draws its cohorts from NumPy's global generator.
-    np.random.seed(workload.seed)  # noqa: NPY002
-    module, laps = _WithLoss(workload.model()), _Laps()
-    users = [PyTorchTensorDataset(shard, user_id=str(user)) for user, shard in enumerate(workload.shards)]
-    data = FederatedDataset(users.__getitem__, get_user_sampler("random", list(range(len(users)))))
+def run(job: Job) -> Timed:
+    os.environ["PFL_PYTORCH_DEVICE"] = str(job.shards[0][1].device)
+    torch.manual_seed(job.seed)
+    module, laps = _WithLoss(copy.deepcopy(job.model)).train(), _Laps()
+    model = PyTorchModel(module, job.optimizer, torch.optim.SGD(averaged(module), lr=1.0))
+    # pfl averages only parameters, and would pass BatchNorm's statistics from one client to the next.
+    model.variable_map.update({name: own for name, own in module.named_buffers() if own.is_floating_point()})
+    users = [PyTorchTensorDataset(shard, user_id=str(user)) for user, shard in enumerate(job.shards)]
+    # pfl's own random sampler may put a client in a cohort twice.
+    chosen = itertools.cycle(itertools.chain.from_iterable(job.cohorts()))
     FederatedAveraging().run(
         NNAlgorithmParams(
-            central_num_iterations=workload.rounds,
-            evaluation_frequency=workload.rounds + 1,
-            train_cohort_size=workload.cohort,
+            central_num_iterations=job.rounds,
+            evaluation_frequency=job.rounds + 1,
+            train_cohort_size=job.cohort,
             val_cohort_size=None,
         ),
-        SimulatedBackend(data, None, [WeightByDatapoints()]),
-        PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), lr=1.0)),
-        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=workload.lr, local_batch_size=workload.batch),
+        SimulatedBackend(FederatedDataset(users.__getitem__, chosen.__next__), None, [WeightByDatapoints()]),
+        model,
+        NNTrainHyperParams(
+            local_num_epochs=1,
+            local_learning_rate=job.optimizer_options["lr"],
+            local_batch_size=job.batch,
+            local_max_grad_norm=job.clip_norm,
+        ),
         NNEvalHyperParams(local_batch_size=None),
         [laps],
         send_metrics_to_platform=False,
     )
-    return Timed(laps.watch.round_s, workload.accuracy(module.network))
+    return Timed(laps.watch.round_s, module.network.state_dict())
