@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 
 import pytest
@@ -15,11 +16,15 @@ torch.set_num_threads(1)
 sklearn.datasets.load_digits = functools.cache(sklearn.datasets.load_digits)
 
 
+def pytest_collection_finish():
+    """All that has been imported by now stays to the end, so the garbage collector need not look at it."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEDPLAT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("FEDPLAT_DEBUG", raising=False)
     torch.manual_seed(0)
 

@@ -10,18 +10,7 @@ from pathlib import Path
 import fedplat
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        *(
-            "fedplat.runner.site",
-            "fedplat.runner.deployed",
-            "fedplat.api.serve",
-            "fedplat.api.join",
-            "fedplat.api.edge",
-        ),
-        *("fedplat.cli.main", "fedplat.flower.node.loop", "flwr.superlink.main", "sklearn.datasets"),
-    ]
-)
+_FORKS.set_forkserver_preload(["tests.preloaded"])
 PATIENCE_S = 120
 
 #: A model that does what the file `order-NAME` says, in the process that was started under that name.
@@ -43,6 +32,8 @@ class Net(nn.Linear):
     def forward(self, inputs):
         if order() == "raise":
             raise ValueError("the sensor is \\x1b[31munplugged")
+        if order() == "dawdle":
+            time.sleep(0.01)
         while order() == "hold":
             Path("held-" + os.environ["WHO"]).touch()
             time.sleep(0.02)

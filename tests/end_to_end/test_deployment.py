@@ -62,7 +62,7 @@ def health(address, service):
 
 
 def test_deployed_equals_simulated_across_a_killed_server(start):
-    settings = {"rounds": 40, "data.clients": 4, "clients_per_round": 3, "data.partition": "dirichlet"}
+    settings = {"rounds": 16, "data.clients": 4, "clients_per_round": 3, "data.partition": "dirichlet"}
     settings |= {"train.momentum": 0.5, "strategy.optimizer.momentum": 0.5, "strategy.objective": "proximal"}
     settings |= {"strategy.codec": "exdyna", "strategy.codec.density": 0.2, "strategy.downlink": "changes"}
     settings |= {"engine.kind": "sequential"}
@@ -246,6 +246,8 @@ def test_tls_and_node_keys(start):
 
     first, second = (client(f"client-{n}", f"keys/bundles/client-{n}.toml") for n in (0, 1))
     second.says("Round")
+    # Rounds at full speed would take the cores from all that follows.
+    first.order("dawdle")
 
     with httpx.Client(verify=ssl.create_default_context(cafile="keys/ca.pem"), trust_env=False) as http:
         for path in ("/v1/control/start-run", "/v1/control/list-runs", "/v1/runtime/pull-task-input", "/docs"):

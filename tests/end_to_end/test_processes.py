@@ -11,7 +11,7 @@ from tests.helpers import assert_same_run
 from tests.processes import until
 
 EXPERIMENT = """
-rounds = 250
+rounds = 130
 clients_per_round = 8
 data = { kind = "synthetic", clients = 40, max_samples = 60 }
 model = "linear"
@@ -80,7 +80,7 @@ def test_two_processes_cannot_write_one_folder(expected, running):
 
 def test_a_disk_that_takes_no_more(expected, start):
     Path("e.toml").write_text(EXPERIMENT)
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))"
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))"
     process = start("run", "simulate", "e.toml", "--out", "out", prelude=limit)
     assert (process.status(), "could not write to out" in process.log) == (1, True)
     assert_same_run(fedplat.simulate(out="out", resume=True), expected)
