@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from fedplat.core.ray_cluster import quiet_environment
+
 _NODES = """
 import sys
 from ray.cluster_utils import Cluster
@@ -34,10 +36,7 @@ class Nodes:
 @contextmanager
 def ray_cluster():
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
-        # Without this file, Ray's head asks cloud metadata addresses where it is.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        quiet = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        environment, pipe = os.environ | quiet | {"RAY_TMPDIR": home}, subprocess.PIPE
+        environment, pipe = os.environ | quiet_environment(Path(home)) | {"RAY_TMPDIR": home}, subprocess.PIPE
         command = [sys.executable, "-c", _NODES]
         with subprocess.Popen(command, env=environment, cwd=home, stdin=pipe, stdout=pipe, text=True) as process:
             try:

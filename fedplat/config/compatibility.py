@@ -84,6 +84,8 @@ def check_steady(experiment: Experiment, who: str) -> None:
 
 def check_flower_app(experiment: Experiment) -> None:
     check_steady(experiment, "a Flower app")
+    if experiment.engine.ray:
+        raise InputError("engine.ray: a Flower app trains by itself, in this process. Set it to none.")
     if experiment.privacy.is_on or experiment.attack.is_on or experiment.baseline != "none":
         raise InputError(
             "a Flower app trains and aggregates by itself, so [privacy], [attack] and a baseline do not apply."
@@ -216,6 +218,8 @@ def _with_settings(experiment: Experiment) -> Clashes:
         )
     if experiment.baseline != "none" and experiment.attack.is_on:
         yield "baseline", "a baseline has no server to attack. Set attack.kind to none."
+    if experiment.baseline != "none" and experiment.engine.ray:
+        yield "baseline", "a baseline trains in one process, and not on Ray's workers. Set engine.ray to none."
     if privacy.is_on:
         for key, reason in _with_privacy(experiment):
             yield key, f"it would void the privacy guarantee: {reason}."

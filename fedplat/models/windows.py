@@ -51,6 +51,9 @@ class Windows:
         #: The window of a width and a shift. Late replies and residuals ask for those of earlier rounds.
         self.at = lru_cache(4 * len(scales))(self._window)
 
+    def to(self, device: torch.device) -> Windows:
+        return Windows(self._whole, self._indices, self._scales, self._is_rolling, device)
+
     def shift(self, width: float, round: int) -> int:
         return round - 1 if self._is_rolling and width < 1 else 0
 

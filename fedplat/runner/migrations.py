@@ -40,6 +40,7 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("privacy", ""): {"keep_records": False},
     ("train", ""): {"clip_norm": "none", "cosine_rounds": "none", "cosine_floor": 0.0, "local": "none"},
     ("strategy", ""): {"local": []},
+    ("engine", ""): {"ray": "none", "ray_workers": "none"},
 }
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".md", ".json")
 

@@ -10,10 +10,8 @@ from functools import cache
 from typing import Any
 
 from fedplat.clients.algorithms.base import Plain
-from fedplat.clients.engines import select
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.settings import Choice
-from fedplat.clients.reporting import Reporter
 from fedplat.clients.runtime import ClientRuntime
 from fedplat.clients.state.spilling import SpillingStore
 from fedplat.config import compatibility
@@ -27,8 +25,10 @@ from fedplat.pipeline.base import Pipeline
 from fedplat.runner.backend import Connected, RunStart
 from fedplat.runner.narrow import untrained_channels
 from fedplat.runner.own_models import write_own_models
-from fedplat.runner.prepare import Prepared, fleet_of
-from fedplat.runner.strategy import pipeline_of, server_of, with_edges
+from fedplat.runner.placement import runtimes_for
+from fedplat.runner.prepare import fleet_of
+from fedplat.runner.runtimes import reporter_of
+from fedplat.runner.strategy import server_of, with_edges
 from fedplat.runner.variants import Variant
 from fedplat.server.client_scores import scored
 from fedplat.server.record_filters import Untrained
@@ -49,17 +49,10 @@ class Simulator:
 
     @contextmanager
     def open(self, start: RunStart) -> Iterator[Connected]:
-        experiment, checkpoint, facts = start.experiment, start.checkpoint, _fleet_facts(start)
-        earlier = Choice(checkpoint.engine, checkpoint.fallback, checkpoint.tuning) if checkpoint else None
-        choice = engine_for(start.prepared, earlier)
+        experiment, facts = start.experiment, _fleet_facts(start)
 
         def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
-            def runtime(own: Variant) -> ClientRuntime:
-                engine = select.build(choice, own.local, own.cost)
-                pipeline = pipeline_of(experiment, own.local, True, variant.windows)
-                return ClientRuntime(own.local, engine, pipeline, store, _reporter(experiment, own.local))
-
-            return _clients(experiment, variant, runtime, meets_budgets=False)
+            return _clients(experiment, variant, runtimes.of(variant, store), meets_budgets=False)
 
         def server(local: LocalTraining, state: ServerState) -> Server:
             flat = server_of(experiment, local, transport, start.variant)
@@ -72,8 +65,9 @@ class Simulator:
             models = (own for model, members in groups for own in transport.own_models(model, members, state.round))
             write_own_models(start.folder, start.prepared.local, models)
 
-        transport = simulated_transport(start, experiment.fleet, clients_of)
-        yield Connected(server, choice, facts, hand_over=hand_over)
+        with runtimes_for(start) as runtimes:
+            transport = simulated_transport(start, experiment.fleet, clients_of)
+            yield Connected(server, runtimes.choice, facts | runtimes.facts, hand_over=hand_over)
 
 
 class DryRun:
@@ -87,9 +81,10 @@ class DryRun:
         codec = experiment.strategy.codec
 
         def clients_of(variant: Variant, store: SpillingStore) -> SimulatedClients:
-            def runtime(own: Variant) -> ClientRuntime:
-                idle = replace(own.local.all_shared(), algorithm=Plain())
-                return ClientRuntime(idle, IdleEngine(), Pipeline(), store, _reporter(experiment, own.local))
+            def runtime(width: float) -> ClientRuntime:
+                local = variant.widths[width].local
+                idle = replace(local.all_shared(), algorithm=Plain())
+                return ClientRuntime(idle, IdleEngine(), Pipeline(), store, reporter_of(experiment, local))
 
             return _clients(experiment, variant, runtime, meets_budgets=codec.is_adjustable)
 
@@ -125,35 +120,18 @@ def simulated_transport(
     return SimulatedTransport(fleet, named, start.variant.name, store, start.clock_s, edges)
 
 
-def engine_for(prepared: Prepared, earlier: Choice | None = None) -> Choice:
-    """One for all variants of the model, tuned for the last."""
-    experiment = prepared.experiment
-    for variant in prepared.variants.values():
-        choice = select.choose(experiment.engine, variant.local, variant.cost, experiment.wanted, earlier)
-        if choice.engine != "batched":
-            break
-    return choice
-
-
 def _clients(
-    experiment: Experiment, variant: Variant, runtime_of: Callable[[Variant], ClientRuntime], meets_budgets: bool
+    experiment: Experiment, variant: Variant, runtime_of: Callable[[float], ClientRuntime], meets_budgets: bool
 ) -> SimulatedClients:
     """A width's runtime is built when it is first needed. With `meets_budgets`, a task's budget caps its upload."""
     lengths = {width: experiment.strategy.codec.upload_bytes(own.local.layout) for width, own in variant.widths.items()}
-
-    @cache
-    def runtime(width: float) -> ClientRuntime:
-        return runtime_of(variant.widths[width])
+    runtime = cache(runtime_of)
 
     def up_bytes(task: Task) -> int:
         full = lengths[task.plan.width]
         return min(full, task.plan.budget_bytes or full) if meets_budgets else full
 
     return SimulatedClients(fleet_of(experiment, variant.local.data.sizes, variant), runtime(1.0), up_bytes, runtime)
-
-
-def _reporter(experiment: Experiment, local: LocalTraining) -> Reporter:
-    return Reporter(local, experiment.strategy.clustering.label_noise, experiment.seed)
 
 
 def _fleet_facts(start: RunStart) -> dict[str, Any]:

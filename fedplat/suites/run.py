@@ -93,6 +93,8 @@ def _executor(plan: Plan, resources: Resources) -> Executor:
     if resources.ray is not None:
         if code:
             raise InputError(f"{code} is defined in the running program, where no node can find it. Put it in a file.")
+        if any(e.engine.ray for e in plan.experiments()):
+            raise InputError("--ray gives each run to one node, and engine.ray spreads each over many. Use only one.")
         return RayExecutor(resources.ray, resources.cpus, resources.gpus or 0, threads)
     if code and resources.jobs != 0:
         log.warning("The runs go one after another, since only this process has %s.", code)
@@ -103,7 +105,9 @@ def _executor(plan: Plan, resources: Resources) -> Executor:
 
 
 def _default_jobs(plan: Plan, threads: int) -> int:
-    """Runs that would share a GPU go one at a time. Asking torch about that would hold up the workers' start."""
+    """Runs that would share a GPU or a cluster go one at a time. Asking torch would hold up the workers' start."""
+    if not plan.is_dry and any(e.engine.ray for e in plan.experiments()):
+        return 1
     may_use_gpu = not plan.is_dry and any(e.engine.device != "cpu" for e in plan.experiments())
     return 1 if may_use_gpu and shutil.which("nvidia-smi") else max(1, provenance.cores() // threads)
 
@@ -139,7 +143,7 @@ def _prepare_each(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
     from fedplat.core.threads import torch_threads
     from fedplat.core.weights import WHOLE
     from fedplat.runner.prepare import fleet_of, prepare
-    from fedplat.runner.simulated import engine_for
+    from fedplat.runner.runtimes import engine_for
 
     groups: dict[str, list[Experiment]] = {}
     for e in plan.experiments():
@@ -155,7 +159,7 @@ def _prepare_each(plan: Plan, is_for_gpus: bool) -> dict[str, EngineSettings]:
         counted = [e.counted(len(sizes)) for e in group]
         for experiment in {repr((e.fleet, e.train.moments)): e for e in counted}.values():
             _ = fleet_of(experiment, sizes, prepared.variants[WHOLE]).able
-        if not (plan.is_dry or is_for_gpus):
+        if not (plan.is_dry or is_for_gpus or first.engine.ray):
             with torch_threads(first.engine.threads):
                 choice = engine_for(prepared)
             engines[key] = first.engine.pinned(choice)

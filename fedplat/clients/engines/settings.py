@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, field_validator
 
+from fedplat.core import ray_cluster
 from fedplat.core.errors import InputError
 from fedplat.core.settings import Settings, bad_key
 
@@ -55,6 +56,22 @@ class EngineSettings(Settings):
     )
     precision: Literal["float32", "mixed"] = Field("float32", description="mixed takes bfloat16 or TF32, when batched")
     feedback_mb: float = Field(1000.0, ge=0, le=1e12, description="memory for clients' state; the rest goes to disk")
+    ray: str | None = Field(None, description="train on Ray's workers: local, auto, HOST:PORT or ray://HOST:PORT")
+    ray_workers: int | None = Field(
+        None, ge=1, le=10**4, description="none: one for each GPU, or else as many as the cluster's CPUs allow"
+    )
+
+    @field_validator("ray")
+    @classmethod
+    def _known_address(cls, address: str | None) -> str | None:
+        if address not in (None, ray_cluster.LOCAL, ray_cluster.AUTO) and not ray_cluster.host_and_port(address or ""):
+            raise bad_key("", f"found {address!r}, but it should be local, auto, HOST:PORT or ray://HOST:PORT.")
+        return address
+
+    @property
+    def worker_threads(self) -> int:
+        """Of each of Ray's workers."""
+        return self.threads or 1
 
     @field_validator("device")
     @classmethod

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import logging
-import os
 import shutil
-import socket
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from fedplat.config.toml_files import Table
-from fedplat.core import extras, run_format
-from fedplat.core.errors import InputError, describe
+from fedplat.core import ray_cluster, run_format
+from fedplat.core.errors import InputError
 from fedplat.core.files import LOCK, write_atomically
 from fedplat.core.version import __version__
 from fedplat.runner.folder import store_experiment
@@ -27,31 +23,19 @@ from fedplat.suites.jobs import InProcessExecutor, Job, JobResult
 #: Contents by relative path.
 Files = dict[str, bytes]
 _RETRIES = 3
-_CONNECT_S = 10
 
 
 class RayExecutor:
     def __init__(self, address: str, cpus: float | None, gpus: float, threads: int) -> None:
         """With no `cpus`, a run asks for as many as it has threads, which is at most `threads`."""
-        extras.require("--ray", "ray", "ray")
-        _check_reachable(address)
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        import ray
-
-        self._ray: Any = ray
+        self._connection = ExitStack()
+        self._ray: Any = self._connection.enter_context(ray_cluster.joined(address, "--ray"))
         self._cpus, self._gpus = cpus, gpus
-        self._is_ours = not ray.is_initialized()
         self._sent: dict[str, tuple[str, Any]] = {}
-        try:
-            if self._is_ours:
-                with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, RuntimeError, ValueError) as error:
-            raise InputError(f"--ray: could not join the cluster at {address}: {describe(error)}") from error
         # Ray would wait for ever with a request that no node can meet.
-        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        nodes = ray_cluster.node_resources(self._ray)
         cpus = threads if cpus is None else cpus
-        if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
+        if not any(own_cpus >= cpus and own_gpus >= gpus for own_cpus, own_gpus in nodes):
             self.close()
             raise InputError(f"--ray: no node has {cpus:g} CPUs and {gpus:g} GPUs. Lower --cpus or --gpus.")
 
@@ -93,23 +77,7 @@ class RayExecutor:
         return options.remote(__version__, table, job.is_dry, names, *bundles)
 
     def close(self) -> None:
-        if self._is_ours:
-            self._ray.shutdown()
-
-
-def _check_reachable(address: str) -> None:
-    """Ray itself retries for minutes. It would also take the word "local" to start a cluster that calls out."""
-    if address == "auto":
-        return
-    try:
-        parts = urlsplit(address if address.startswith("ray://") else f"//{address}")
-        if not (parts.hostname and parts.port):
-            raise ValueError(address)
-        socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
-    except ValueError:
-        raise InputError(f"--ray: found {address!r}, but it should be HOST:PORT, ray://HOST:PORT or auto.") from None
-    except OSError as error:
-        raise InputError(f"--ray: nothing answers at {address}: {error.strerror or error}.") from error
+        self._connection.close()
 
 
 def _unpack(files: Files, folder: Path) -> None:

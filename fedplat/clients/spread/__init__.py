@@ -1,0 +1,1 @@
+"""One run's training, spread over worker processes on any number of machines."""
