@@ -80,11 +80,14 @@ def _connected(
 ) -> Iterator[Any]:
     """A program that has called `ray.init` itself keeps that connection."""
     import ray
+    from ray._private import worker
 
     if ray.is_initialized():
         yield ray
         return
     on_termination = signal.getsignal(signal.SIGTERM)
+    # Ray would report each lost process on standard output, which is for a command's result.
+    worker._worker_logs_enabled = False
     try:
         try:
             with _environment(variables or {}), warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -98,6 +101,7 @@ def _connected(
         yield ray
     finally:
         ray.shutdown()
+        worker._worker_logs_enabled = True
 
 
 @contextmanager

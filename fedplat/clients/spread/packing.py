@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import io
+import marshal
 import pickle
 import sys
 import sysconfig
@@ -12,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -117,6 +118,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if id(value) in self._marked:
                 self._marked[id(buffer)] = buffer
             return _tensor, (buffer, raw.dtype, raw.shape, value.requires_grad and value.is_leaf)
+        elif kind is CodeType:
+            # cloudpickle leaves out the file's name, which an error on a worker is to give.
+            return marshal.loads, (marshal.dumps(value),)
         elif kind is _CACHED_FUNCTION and not _is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         elif issubclass(kind, nn.Module) and parametrize.is_parametrized(value):
@@ -129,6 +133,8 @@ class _Fingerprinter(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if issubclass(type(value), Tensor):
             return tuple, ((id(value), 0 if value.is_inference() else value._version),)
+        if type(value) is CodeType:
+            return int, (id(value),)
         return super().reducer_override(value)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
@@ -12,8 +13,6 @@ import numpy as np
 W = TypeVar("W", bound=Hashable)
 #: How much of the way a speed moves to its latest measurement.
 _GAIN = 0.3
-#: How much of the way a worker that was too slow for any work is moved to the usual speed, so that it is tried again.
-_FORGIVENESS = 0.05
 #: A worker keeps the clients whose states it holds, up to this much beyond its share.
 _SLACK = 1.02
 
@@ -23,6 +22,8 @@ class Shares(Generic[W]):
 
     def __init__(self) -> None:
         self._log_speeds: dict[W, float] = {}
+        #: How often in a row each worker was too slow to be given anything.
+        self._passed_over = Counter[W]()
 
     def divide(self, loads: Sequence[float], workers: Sequence[W], holders: Sequence[W | None]) -> dict[W, list[int]]:
         """The places in `loads` that each worker takes, if any. `holders` has the worker that each would best go to.
@@ -47,9 +48,11 @@ class Shares(Generic[W]):
                 number = int(ends.argmin())
             taken[number] += loads[place]
             shares[number].append(place)
-        for worker, share in zip(workers, shares, strict=True):
-            if not share and len(loads) >= len(workers) and worker in self._log_speeds:
-                self._log_speeds[worker] *= 1 - _FORGIVENESS
+        for worker, share in zip(workers, shares, strict=True) if len(loads) >= len(workers) else ():
+            self._passed_over[worker] = times = 0 if share else self._passed_over[worker] + 1
+            # It may have been slow only for a while, so it is tried again, less and less often.
+            if times > 1 and times.bit_count() == 1:
+                share.append(max(shares, key=len).pop())
         return {worker: sorted(share) for worker, share in zip(workers, shares, strict=True) if share}
 
     def observe(self, rates: Mapping[W, float]) -> None:
