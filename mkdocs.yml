@@ -29,6 +29,7 @@ nav:
       - guides/suites.md
       - guides/deployment.md
       - guides/engines.md
+      - guides/many-machines.md
       - guides/flower.md
   - Extend:
       - extend/server-part.md

@@ -15,7 +15,7 @@ from fedplat.clients.spread.links import Answer, Link, Parcel, WorkerLost
 from fedplat.clients.spread.messages import Outcome
 from fedplat.clients.spread.worker import Worker
 from fedplat.core import provenance, ray_cluster
-from fedplat.core.errors import InputError, printable
+from fedplat.core.errors import InputError, RunError, describe, printable
 
 _KEY = "engine.ray"
 #: A Ray that this process starts has a home folder of its own, which its workers must not keep.
@@ -94,7 +94,10 @@ class _RayLink:
         if not isinstance(argument, Parcel):
             return argument
         if argument.handle is None:
-            argument.handle = self.ray.put(argument.value)
+            try:
+                argument.handle = self.ray.put(argument.value)
+            except self.ray.exceptions.RayError as error:
+                raise RunError(f"{_KEY}: Ray could not store the data or the model: {describe(error)}") from error
         return argument.handle
 
     def close(self) -> None:
