@@ -1,6 +1,6 @@
 """What compression costs the machine that simulates it.
 
-    python benchmarks/compression.py [selection] [round] [memory]
+    python benchmarks/compression.py [selection] [speed] [codecs] [round] [memory]
 
 Run nothing beside it. `memory` needs Linux, and 9 GB free in the temporary folder.
 """
@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from peaks import own_peak_mb
+from peers.workload import Stopwatch
 
 import fedplat
 from fedplat import parts
@@ -76,6 +77,36 @@ def round(folder: Path) -> None:
             print(f"{workload} workload, {name}: dense {dense:.0f} ms, topk {sparse:.0f} ms, {sparse / dense:.2f}x")
 
 
+def _speed_round_s(folder: Path, recipe: str, seed: int, more: dict[str, object]) -> list[float]:
+    watch, overrides = Stopwatch(), {"model.kind": "mlp", "strategy": recipe, "seed": seed} | more
+    with tempfile.TemporaryDirectory(dir=folder) as out:
+        fedplat.simulate(HERE / "speed.toml", overrides=overrides, out=out, on_round=watch.lap)
+    return watch.round_s
+
+
+def _against_dense(folder: Path, recipes: list[str], blocks: int, more: dict[str, object]) -> None:
+    times: dict[str, list[float]] = {recipe: [] for recipe in ("fedavg", *recipes)}
+    for block, recipe in itertools.product(range(blocks), times):
+        times[recipe] += _speed_round_s(folder, recipe, block, more)
+    dense = statistics.median(times.pop("fedavg"))
+    for recipe, column in times.items():
+        own = statistics.median(column)
+        print(f"{recipe}: {1e3 * own:.0f} ms against {1e3 * dense:.0f} ms dense, {own / dense:.2f}x", flush=True)
+
+
+def speed(folder: Path) -> None:
+    """The median `topk` round of the speed workload with `mlp`, against the dense one, in alternating runs."""
+    for kernels, blocks in (("auto", 5), ("portable", 2)):
+        print(f"engine.kernels = {kernels}")
+        _against_dense(folder, ["topk"], blocks, {"engine.kernels": kernels})
+
+
+def codecs(folder: Path) -> None:
+    """The same for the other recipes that compress, over fewer rounds."""
+    recipes = ["compressed", "fedplat", "randk", "sage", "deft", "micro", "fp16", "sign", "qsgd", "dithered"]
+    _against_dense(folder, recipes, 1, {"rounds": 8})
+
+
 class InTurn(parts.Selector):
     def select(self, context: parts.Context, available: np.ndarray, count: int) -> list[int]:
         return np.roll(available, -count * (context.round - 1))[:count].tolist()
@@ -101,7 +132,7 @@ def memory(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (selection, round, memory)}
+    measures = {measure.__name__: measure for measure in (selection, speed, codecs, round, memory)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"unknown measure {unknown.pop()!r}\n{__doc__}")
     for chosen in sys.argv[1:] or measures:

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedplat.compression import bits, wire
+from fedplat.compression.loops import PORTABLE, Loops
+from fedplat.compression.norms import is_tame
 from fedplat.compression.quantisers import Floats, Place
 from fedplat.compression.wire import Indexing, Packet
 from fedplat.core import seeding
@@ -47,6 +49,8 @@ class CodecContext:
     budget_bytes: int | None = None
     #: When encoding, the arrays that the codec keeps for this client from task to task. It may change them.
     memory: MutableMapping[str, NDArray[Any]] = field(default_factory=_OnTheClient, repr=False)
+    #: The inner loops of the built-in codecs.
+    loops: Loops = field(default=PORTABLE, repr=False)
 
     @property
     def size(self) -> int:
@@ -83,6 +87,8 @@ class Codec(StrategyPart):
     is_plain: ClassVar[bool] = False
     #: As the downlink: whether it compresses the model's steps, for clients that keep an earlier version.
     sends_steps: ClassVar[bool] = True
+    #: Whether several threads may encode with it at once.
+    is_thread_safe: ClassVar[bool] = False
 
     @abstractmethod
     def encode(self, update: Floats, context: CodecContext) -> bytes:
@@ -140,7 +146,7 @@ class Codec(StrategyPart):
             raise MessageError(f"decode raised {describe(error)}") from error
         if values.shape != (context.size,):
             raise MessageError(f"it decodes to the shape {values.shape}, and the model has {context.size:,} values")
-        if not wire.is_tame(values):
+        if not is_tame(values):
             raise MessageError("it decodes to values that are not finite, or are too large to add up")
         return Packet(None, values)
 
@@ -178,6 +184,7 @@ class Cohort(NamedTuple):
     clients: Sequence[int]
     #: The codec's memory on the server, which lasts across rounds.
     state: dict[str, Any]
+    loops: Loops = PORTABLE
 
 
 class Decoder:
@@ -185,7 +192,7 @@ class Decoder:
 
     def __init__(self, codec: Codec, cohort: Cohort) -> None:
         self.codec = codec
-        self.seed, self.round, self.sizes, self.cohort, self.state = cohort
+        self.seed, self.round, self.sizes, self.cohort, self.state, self.loops = cohort
         self.size = sum(self.sizes)
         #: Why a client's message cannot be used.
         self.refused: dict[int, str] = {}
@@ -205,7 +212,7 @@ class Decoder:
 
     def packet(self, client: int, messages: Sequence[Message]) -> Packet:
         """A client's update, from all of its messages. Raises MessageError if it cannot be used."""
-        return self.codec.read(messages[0], CodecContext(self.place(client), self.sizes))
+        return self.codec.read(messages[0], CodecContext(self.place(client), self.sizes, loops=self.loops))
 
     def observe(self, delta: Floats) -> None:
         """Learn from the round's combined update."""

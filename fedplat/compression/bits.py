@@ -67,11 +67,15 @@ class Reader:
             raise MessageError(f"it has {len(self._rest):,} bytes too many")
 
 
-def _field_bits(values: Ints, widths: Ints) -> NDArray[np.uint8]:
-    """Each value's lowest `width` bits, the highest first."""
-    most = -(-int(widths.max(initial=0)) // 8)
-    bits = np.unpackbits(values.astype(">u8").view(np.uint8).reshape(-1, 8)[:, 8 - most :], axis=1)
-    return bits[np.arange(8 * most, 0, -1) <= widths[:, None]]
+def _write_fields(values: Ints, widths: Ints, start: int = 0) -> NDArray[np.uint8]:
+    """After `start` zero bits, each value in its `width` bits, the highest first. It must fit in them."""
+    ends, fields = start + np.cumsum(widths), values.astype(np.uint64)
+    length = int(ends[-1]) if len(ends) else start
+    # A field ends in one word, and may begin in the one before. Word 0 stands before the data, and gets only zeros.
+    words, last, spare = np.zeros(2 + length // 64, np.uint64), (ends + 63) >> 6, (-ends & 63).view(np.uint64)
+    np.add.at(words, last, fields << spare)
+    np.add.at(words, last - 1, fields >> np.uint64(1) >> (np.uint64(63) - spare))
+    return words[1:].astype(">u8").view(np.uint8)[: -(-length // 8)]
 
 
 def _read_fields(data: memoryview, start: int, widths: Ints) -> Ints:
@@ -92,7 +96,7 @@ def _index_width(size: int) -> int:
 
 
 def write_plain(indices: Ints, size: int) -> bytes:
-    return np.packbits(_field_bits(indices, np.full(len(indices), _index_width(size)))).tobytes()
+    return _write_fields(indices, np.full(len(indices), _index_width(size))).tobytes()
 
 
 def read_plain(reader: Reader, count: int, size: int) -> Ints:
@@ -133,22 +137,26 @@ def write_gaps(indices: Ints) -> bytes:
     stops = np.cumsum(unary + 1)
     marks = np.zeros(stops[-1], np.uint8)
     marks[stops - 1] = 1
-    return bytes([code << 7 | order]) + sized(
-        np.packbits(np.concatenate([marks, _field_bits(values, widths)])).tobytes()
-    )
+    data, unary_bytes = _write_fields(values & ((1 << widths) - 1), widths, len(marks)), np.packbits(marks)
+    data[: len(unary_bytes)] |= unary_bytes
+    return bytes([code << 7 | order]) + sized(data.tobytes())
+
+
+def most_gap_bytes(count: int, size: int) -> int:
+    return 12 * count + size // 8 + 1
 
 
 def read_gaps(reader: Reader, count: int, size: int) -> Ints:
     code, order = divmod(reader.byte(), 128)
     data = reader.sized()
-    if order > _WIDEST or len(data) > 12 * count + size // 8 + 1:
+    if order > _WIDEST or len(data) > most_gap_bytes(count, size):
         raise MessageError("its indices are longer than any that could be meant")
     # The marks are counted a byte at a time first, so that only the unary part is unpacked.
     octets = np.frombuffer(data, np.uint8)
     last = int(np.searchsorted(np.cumsum(np.bitwise_count(octets), dtype=np.int64), count))
     if last == len(octets):
         raise MessageError("it has fewer indices than it says")
-    stops = np.flatnonzero(np.unpackbits(octets[: last + 1]))[:count]
+    stops = np.flatnonzero(np.unpackbits(octets[: last + 1]).view(bool))[:count]
     unary = np.diff(stops, prepend=-1) - 1
     if int(unary.max()) > (size >> order if code == _RICE else _WIDEST - order):
         raise MessageError("it has an index out of range")
@@ -200,13 +208,14 @@ def _packed_bytes(count: int, alphabet: int, word: type[np.unsignedinteger]) -> 
 
 def write_symbols(symbols: NDArray[np.uint8], alphabet: int, entropy: bool) -> bytes:
     """As digits of words in base `alphabet`; or with `entropy`, if shorter, as digits of bytes that are deflated."""
-    packed = bytes([_PACKED]) + _pack(symbols, alphabet, _word(alphabet))
-    if not entropy or len(packed) < 32:
-        return packed
-    # Runs and Huffman codes only: a search for repeats would cost much and find none.
-    deflater = zlib.compressobj(wbits=-15, memLevel=9, strategy=zlib.Z_RLE)
-    deflated = deflater.compress(_pack(symbols, alphabet, np.uint8)) + deflater.flush()
-    return min(packed, bytes([_DEFLATED]) + sized(deflated), key=len)
+    word = _word(alphabet)
+    if entropy and (packed_bytes := _packed_bytes(len(symbols), alphabet, word)) >= 31:
+        # Runs and Huffman codes only: a search for repeats would cost much and find none.
+        deflater = zlib.compressobj(wbits=-15, memLevel=9, strategy=zlib.Z_RLE)
+        deflated = sized(deflater.compress(_pack(symbols, alphabet, np.uint8)) + deflater.flush())
+        if len(deflated) < packed_bytes:
+            return bytes([_DEFLATED]) + deflated
+    return bytes([_PACKED]) + _pack(symbols, alphabet, word)
 
 
 def read_symbols(reader: Reader, count: int, alphabet: int) -> NDArray[np.uint8]:

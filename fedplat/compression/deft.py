@@ -12,9 +12,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedplat.compression import selection, wire
+from fedplat.compression import wire
 from fedplat.compression.base import CodecContext, Cohort, Decoder
 from fedplat.compression.bits import Ints
+from fedplat.compression.norms import squared_norm
 from fedplat.compression.partitioned import Partitioned, PartitionedDecoder, Spans
 from fedplat.compression.quantisers import Floats
 from fedplat.core.errors import MessageError
@@ -30,7 +31,7 @@ def fragments(sizes: Sequence[int], workers: int) -> Spans:
 
 
 def norms_of(vector: Floats, spans: Spans) -> list[float]:
-    return [math.sqrt(wire.squared_norm(vector[start:stop])) for start, stop in spans]
+    return [math.sqrt(squared_norm(vector[start:stop])) for start, stop in spans]
 
 
 def budgets(norms: Sequence[float], spans: Spans, k: int) -> list[int]:
@@ -74,7 +75,7 @@ class Deft(Partitioned):
         if any(fragment >= len(spans) for fragment in own):
             raise MessageError("its brief names a fragment that the model does not have")
         shares = budgets(norms_of(update, spans), spans, k)
-        chosen = (spans[f][0] + selection.top_k(np.abs(update[slice(*spans[f])]), shares[f]) for f in own)
+        chosen = (spans[f][0] + context.loops.largest(update[slice(*spans[f])], shares[f]) for f in own)
         return np.concatenate([np.zeros(0, np.int64), *chosen])
 
     def decoder(self, cohort: Cohort) -> Decoder:

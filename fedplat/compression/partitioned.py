@@ -44,13 +44,12 @@ class Partitioned(Sparse):
         began = time.perf_counter()
         indices = self.nominate(update, self.k(len(update)), context)
         select_s = time.perf_counter() - began
-        return Encoded(
-            Packing(Form.BF16, entropy=self.entropy).pack(update, indices, context.place).message, None, select_s
-        )
+        rough = Packing(Form.BF16, entropy=self.entropy).pack(update, indices, context.place, context.loops)
+        return Encoded(rough.message, None, select_s)
 
     def compress_again(self, update: Floats, context: CodecContext) -> Encoded:
-        union = wire.read_indices(context.brief, len(update), context.place)
-        encoded = self.packing.pack(update[union], None, context.place)
+        union = wire.read_indices(context.brief, len(update), context.place, context.loops)
+        encoded = self.packing.pack(update[union], None, context.place, context.loops)
         assert encoded.packet is not None
         return replace(encoded, packet=Packet(union, encoded.packet.values))
 
@@ -99,7 +98,7 @@ class PartitionedDecoder(Decoder):
         return {client: request for client in messages if client not in self.refused}
 
     def _read(self, client: int, slot: int, message: Message) -> Packet:
-        packet = wire.read(message, self.size, self.place(client))
+        packet = wire.read(message, self.size, self.place(client), self.loops)
         indices = np.arange(self.size) if packet.indices is None else packet.indices
         inside = np.diff(np.searchsorted(indices, np.reshape(self.spans(self.partition_of(slot)), (-1, 2)))).sum()
         if inside != len(indices):
@@ -109,7 +108,7 @@ class PartitionedDecoder(Decoder):
         return Packet(indices, packet.values)
 
     def packet(self, client: int, messages: Sequence[Message]) -> Packet:
-        packet = wire.read(messages[-1], len(self._union), self.place(client))
+        packet = wire.read(messages[-1], len(self._union), self.place(client), self.loops)
         if packet.indices is not None:
             raise MessageError("it does not give a value for each index of the union")
         return Packet(self._union, packet.values)

@@ -32,7 +32,9 @@ class Place(NamedTuple):
     def dither(self, count: int) -> Floats:
         """Uniform on (-1/2, 1/2)."""
         draws: Floats = self.draws("dither", np.uint16, count).astype(np.float32)
-        return (draws - np.float32(32767.5)) * np.float32(2**-16)
+        draws -= np.float32(32767.5)
+        draws *= np.float32(2**-16)
+        return draws
 
 
 class Form(IntEnum):
@@ -61,6 +63,8 @@ class Coded:
     bucket: int = 0
     scales: Floats | None = None
     checks: NDArray[np.uint32] | None = None
+    #: On the sender's side, the dither that went into `data`. The receiver draws it again.
+    dither: Floats | None = None
 
     def spread(self) -> Floats:
         """Each value's scale."""
@@ -77,6 +81,14 @@ def spread(per_bucket: NDArray[Any], bucket: int, count: int) -> NDArray[Any]:
 
 def by_bucket(operation: np.ufunc, values: NDArray[Any], bucket: int) -> NDArray[Any]:
     return operation.reduceat(values, np.arange(0, len(values), bucket), dtype=values.dtype) if len(values) else values
+
+
+def _each_bucket(operation: np.ufunc, values: Floats, scales: Floats, bucket: int, out: Floats) -> None:
+    """`operation` of each value and its bucket's scale, with no array that repeats the scales."""
+    whole = len(values) // bucket
+    if end := whole * bucket:
+        operation(values[:end].reshape(whole, bucket), scales[:whole, None], out=out[:end].reshape(whole, bucket))
+    operation(values[end:], scales[whole:], out=out[end:])
 
 
 def quantise(values: Floats, form: Form, levels: int, bucket: int, place: Place) -> Coded:
@@ -99,9 +111,11 @@ def quantise(values: Floats, form: Form, levels: int, bucket: int, place: Place)
         top = np.maximum(top, np.sqrt(by_bucket(np.add, values * values, bucket)))
     steps = top / np.float32(levels)
     # Rounding after a uniform dither is QSGD's random rounding too. There the receiver does not subtract it again.
-    ratios = values / spread(np.where(steps > 0, steps, np.float32(1)), bucket, count)
-    integers = np.rint(ratios + place.dither(count)).clip(-levels, levels)
-    return Coded(form, (integers + levels).astype(np.uint8), 2 * levels + 1, bucket, steps)
+    ratios, dither = magnitudes, place.dither(count)
+    _each_bucket(np.divide, values, np.where(steps > 0, steps, np.float32(1)), bucket, ratios)
+    ratios += dither
+    integers = np.rint(ratios, out=ratios).clip(-levels, levels, out=ratios).astype(np.int8)
+    return Coded(form, integers.view(np.uint8) + np.uint8(levels), 2 * levels + 1, bucket, steps, dither=dither)
 
 
 def restore(coded: Coded, place: Place) -> Floats:
@@ -111,10 +125,14 @@ def restore(coded: Coded, place: Place) -> Floats:
         return _convert(coded.data, "float32")
     if coded.form is Form.BF16:
         return (coded.data.astype(np.uint32) << 16).view(np.float32)
-    if coded.form is Form.SIGN:
-        return (coded.data.astype(np.float32) * 2 - 1) * coded.spread()
-    integers = coded.integers().astype(np.float32)
-    return (integers - place.dither(len(integers)) if coded.form is Form.DITHERED else integers) * coded.spread()
+    assert coded.scales is not None
+    # Bytes wrap around, so that as signed ones they are the integers.
+    signed = coded.data * np.uint8(2) - np.uint8(1) if coded.form is Form.SIGN else coded.data - coded.alphabet // 2
+    values: Floats = signed.view(np.int8).astype(np.float32)
+    if coded.form is Form.DITHERED:
+        values -= place.dither(len(values)) if coded.dither is None else coded.dither
+    _each_bucket(np.multiply, values, coded.scales, coded.bucket, values)
+    return values
 
 
 def _convert(values: NDArray[Any], dtype: str) -> NDArray[Any]:

@@ -49,10 +49,10 @@ class Sparsifier(Sparse):
 
     def thin(self, update: Floats, indices: Ints, count: int, context: CodecContext) -> Ints:
         """`count` of the chosen entries, for a byte budget."""
-        return indices[selection.top_k(np.abs(update[indices]), count)]
+        return indices[context.loops.largest(update[indices], count)]
 
     def pack(self, update: Floats, indices: Ints, context: CodecContext) -> Encoded:
-        return self.packing.pack(update, indices, context.place, seeded=self.is_seeded)
+        return self.packing.pack(update, indices, context.place, context.loops, seeded=self.is_seeded)
 
     def expected_bytes(self, size: int) -> int:
         k = self.k(size)
@@ -88,7 +88,7 @@ class TopK(Sparsifier):
         return max(super().k(size), min(self.min_entries, size))
 
     def select(self, update: Floats, k: int, context: CodecContext) -> Ints:
-        return selection.top_k(np.abs(update), k)
+        return context.loops.largest(update, k)
 
 
 class RandK(Sparsifier):
@@ -136,7 +136,7 @@ class Sage(Sparsifier):
         elif threshold > 0:
             chosen = _near(magnitudes, threshold, k)
         if chosen is None:
-            chosen = selection.top_k(magnitudes, k)
+            chosen = context.loops.largest(update, k)
         if self.rule == "ours" or not threshold:
             threshold = float(magnitudes[chosen].min()) if len(chosen) else 0.0
         context.memory["sage"] = np.array([threshold, mean])
@@ -173,4 +173,4 @@ class Changes(WireCodec):
         return Packing(Form.FLOAT32)
 
     def compress(self, update: Floats, context: CodecContext) -> Encoded:
-        return self.packing.pack(update, np.flatnonzero(update), context.place)
+        return self.packing.pack(update, np.flatnonzero(update), context.place, context.loops)

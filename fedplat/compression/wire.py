@@ -10,6 +10,8 @@ import numpy as np
 
 from fedplat.compression import bits
 from fedplat.compression.bits import Ints, Reader, varint
+from fedplat.compression.loops import PORTABLE, Loops
+from fedplat.compression.norms import is_tame
 from fedplat.compression.quantisers import FLOAT_TYPES, Coded, Floats, Form, Place, restore
 from fedplat.compression.selection import random_k
 from fedplat.core.errors import NOT_FINITE, MessageError
@@ -43,7 +45,10 @@ class Packet:
     values: Floats
 
     def add_to(self, vector: Floats, factor: float = 1.0) -> None:
-        vector[slice(None) if self.indices is None else self.indices] += np.float32(factor) * self.values
+        if self.indices is None:
+            vector += np.float32(factor) * self.values
+        else:
+            np.add.at(vector, self.indices, np.float32(factor) * self.values)
 
 
 def start(indexing: Indexing, form: Form = Form.FLOAT32) -> bytes:
@@ -64,7 +69,15 @@ def dense_header(size: int) -> bytes:
     return start(Indexing.ALL) + varint(size)
 
 
-def write(size: int, indices: Ints | None, coded: Coded | None, *, entropy: bool, seeded: bool = False) -> bytes:
+def write(
+    size: int,
+    indices: Ints | None,
+    coded: Coded | None,
+    *,
+    entropy: bool,
+    seeded: bool = False,
+    loops: Loops = PORTABLE,
+) -> bytes:
     """With `seeded`, the indices are those of `random_k`, and only their number is sent."""
     form = Form.NONE if coded is None else coded.form
     if indices is None or len(indices) == size:
@@ -73,7 +86,7 @@ def write(size: int, indices: Ints | None, coded: Coded | None, *, entropy: bool
         indexing = Indexing.SEEDED if seeded else Indexing.GAPS if entropy else Indexing.PLAIN
         parts = [start(indexing, form), varint(size, len(indices))]
         if len(indices) and not seeded:
-            parts.append(bits.write_gaps(indices) if entropy else bits.write_plain(indices, size))
+            parts.append(loops.write_gaps(indices) if entropy else bits.write_plain(indices, size))
     if coded is not None and len(coded.data):
         if coded.scales is None:
             parts.append(coded.data.tobytes())
@@ -84,7 +97,7 @@ def write(size: int, indices: Ints | None, coded: Coded | None, *, entropy: bool
     return b"".join(parts)
 
 
-def parse(message: bytes | memoryview, size: int, place: Place) -> tuple[Ints | None, Coded]:
+def parse(message: bytes | memoryview, size: int, place: Place, loops: Loops = PORTABLE) -> tuple[Ints | None, Coded]:
     """The indices and coded values of a message about a vector of `size`. What it allocates follows from `size`."""
     reader = Reader(message)
     indexing, form = read_start(reader)
@@ -96,21 +109,21 @@ def parse(message: bytes | memoryview, size: int, place: Place) -> tuple[Ints | 
         raise MessageError(f"it is about {claimed:,} values, where there are {size:,}")
     if (count := size if indexing is Indexing.ALL else reader.varint()) > size:
         raise MessageError(f"it has {count:,} entries, where there are only {size:,} values")
-    indices = _read_indices(reader, indexing, count, size)
+    indices = _read_indices(reader, indexing, count, size, loops)
     coded = _read_values(reader, form, count)
     reader.end()
     return random_k(size, count, place) if indexing is Indexing.SEEDED else indices, coded
 
 
-def _read_indices(reader: Reader, indexing: Indexing, count: int, size: int) -> Ints | None:
+def _read_indices(reader: Reader, indexing: Indexing, count: int, size: int, loops: Loops) -> Ints | None:
     if indexing in (Indexing.ALL, Indexing.SEEDED):
         return None
     if not count:
         return np.zeros(0, np.int64)
-    indices = (bits.read_gaps if indexing is Indexing.GAPS else bits.read_plain)(reader, count, size)
+    indices = (loops.read_gaps if indexing is Indexing.GAPS else bits.read_plain)(reader, count, size)
     if indices.max() >= size:
         raise MessageError("it has an index out of range")
-    if (np.diff(indices) <= 0).any():
+    if (indices[1:] <= indices[:-1]).any():
         raise MessageError("it has an index that is repeated or out of order")
     return indices
 
@@ -131,9 +144,9 @@ def _read_values(reader: Reader, form: Form, count: int) -> Coded:
     return Coded(form, bits.read_symbols(reader, count, alphabet), alphabet, bucket, scales, checks)
 
 
-def read(message: bytes | memoryview, size: int, place: Place) -> Packet:
+def read(message: bytes | memoryview, size: int, place: Place, loops: Loops = PORTABLE) -> Packet:
     """A message whose values need no side information."""
-    indices, coded = parse(message, size, place)
+    indices, coded = parse(message, size, place, loops)
     if coded.form in (Form.NESTED, Form.NONE):
         raise MessageError(f"its values have the form {coded.form.name.lower()}, which is not expected here")
     return Packet(indices, checked_values(coded, place))
@@ -147,18 +160,8 @@ def checked_values(coded: Coded, place: Place) -> Floats:
     return values
 
 
-def squared_norm(values: Floats) -> float:
-    # einsum stays on this thread. NumPy's BLAS would start threads that compete with torch's.
-    return float(np.einsum("i,i", values, values))
-
-
-def is_tame(values: Floats) -> bool:
-    """Whether even the squares are finite, so that no sum over a cohort can overflow."""
-    return bool(np.isfinite(squared_norm(values)))
-
-
-def read_indices(message: bytes | memoryview, size: int, place: Place) -> Ints:
-    indices, coded = parse(message, size, place)
+def read_indices(message: bytes | memoryview, size: int, place: Place, loops: Loops = PORTABLE) -> Ints:
+    indices, coded = parse(message, size, place, loops)
     if coded.form is not Form.NONE:
         raise MessageError("it has values, where only indices are expected")
     return np.arange(size) if indices is None else indices

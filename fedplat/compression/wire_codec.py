@@ -12,6 +12,7 @@ import numpy as np
 from fedplat.compression import wire
 from fedplat.compression.base import Codec, CodecContext, Encoded, Message
 from fedplat.compression.bits import Ints
+from fedplat.compression.loops import PORTABLE, Loops
 from fedplat.compression.quantisers import Floats, Form, Place, quantise, restore
 from fedplat.compression.wire import Packet
 
@@ -32,9 +33,13 @@ class Packing:
         scale = 32 / self.bucket if self.form >= Form.SIGN else 0
         return scale + _VALUE_BITS.get(self.form, math.log2(2 * self.levels + 1))
 
-    def pack(self, update: Floats, indices: Ints | None, place: Place, *, seeded: bool = False) -> Encoded:
-        coded = quantise(update if indices is None else update[indices], self.form, self.levels, self.bucket, place)
-        message = wire.write(len(update), indices, coded, entropy=self.entropy, seeded=seeded)
+    def pack(
+        self, update: Floats, indices: Ints | None, place: Place, loops: Loops = PORTABLE, *, seeded: bool = False
+    ) -> Encoded:
+        coded = quantise(
+            update if indices is None else update.take(indices), self.form, self.levels, self.bucket, place
+        )
+        message = wire.write(len(update), indices, coded, entropy=self.entropy, seeded=seeded, loops=loops)
         return Encoded(message, Packet(indices, restore(coded, place)))
 
 
@@ -42,16 +47,17 @@ class WireCodec(Codec):
     """It knows what a message will decode to without decoding it, and a sparse update stays sparse."""
 
     has_memory: ClassVar[bool] = False
+    is_thread_safe: ClassVar[bool] = True
 
     @property
     @abstractmethod
     def packing(self) -> Packing: ...
 
     def compress(self, update: Floats, context: CodecContext) -> Encoded:
-        return self.packing.pack(update, None, context.place)
+        return self.packing.pack(update, None, context.place, context.loops)
 
     def read(self, message: Message, context: CodecContext) -> Packet:
-        return wire.read(message, context.size, context.place)
+        return wire.read(message, context.size, context.place, context.loops)
 
     def encode(self, update: Floats, context: CodecContext) -> bytes:
         return self.compress(update, context).message

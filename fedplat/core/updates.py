@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
+
+T = TypeVar("T")
+#: Given a client's place in a chunk, it writes that client's delta into a contiguous float32 array.
+Writer = Callable[[int, "NDArray[np.float32]"], None]
 
 
 class Deltas(Protocol):
@@ -23,6 +30,49 @@ class Deltas(Protocol):
     def weighted_sum(self, weights: Tensor) -> Tensor: ...
 
     def dense(self) -> Tensor: ...
+
+
+@runtime_checkable
+class _Writable(Protocol):
+    """Deltas that can be formed one at a time."""
+
+    def writer(self) -> Writer: ...
+
+
+@runtime_checkable
+class _SideBySide(Protocol):
+    """Deltas that are those of each parameter, one after another along the flat vector."""
+
+    pieces: Sequence[Deltas]
+    sizes: Sequence[int]
+
+
+@runtime_checkable
+class _InParts(Protocol):
+    """Deltas that are those of several chunks. `each` maps a function over a list, on the threads that trained them."""
+
+    chunks: Sequence[Updates]
+    each: Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+
+
+def _writer_of(deltas: Deltas) -> Writer:
+    if isinstance(deltas, _Writable):
+        return deltas.writer()
+    if isinstance(deltas, _SideBySide):
+        spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(deltas.sizes, initial=0)))
+        pieces = list(zip(map(_writer_of, deltas.pieces), spans, strict=True))
+
+        def write_pieces(row: int, out: NDArray[np.float32]) -> None:
+            for write, span in pieces:
+                write(row, out[span])
+
+        return write_pieces
+    rows = deltas.dense().detach().cpu().numpy()
+
+    def copy(row: int, out: NDArray[np.float32]) -> None:
+        out[:] = rows[row]
+
+    return copy
 
 
 class Measurable(ABC):
@@ -183,6 +233,18 @@ class Updates:
     def deltas(self) -> Tensor:
         """Every delta, as (clients, parameters)."""
         return self._deltas.dense()
+
+    def writer(self) -> Writer:
+        """Gives the deltas one at a time, on the host. Where it can, it never forms them as a matrix."""
+        return _writer_of(self._deltas)
+
+    def map_parts(self, function: Callable[[range, Updates], T], side_by_side: bool = True) -> list[T]:
+        """`function` of each part that one thread trained, and its places in the chunk; on those threads if allowed."""
+        if not isinstance(deltas := self._deltas, _InParts):
+            return [function(range(len(self.work)), self)]
+        ends = itertools.accumulate((len(part.work) for part in deltas.chunks), initial=0)
+        parts = list(zip(itertools.starmap(range, itertools.pairwise(ends)), deltas.chunks, strict=True))
+        return deltas.each(lambda part: function(*part), parts) if side_by_side else [function(*p) for p in parts]
 
     @property
     def are_norms_cheap(self) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedplat.compression import dense
 from fedplat.compression.base import Codec, Cohort, Decoder, Message
+from fedplat.compression.loops import Loops
 from fedplat.compression.wire import Packet
 from fedplat.compression.wire_codec import Dense
 from fedplat.core.context import Context
@@ -37,10 +38,10 @@ class _Received:
 
 
 class Decode(Receiver):
-    def __init__(self, codec: Codec, sizes: Sequence[int], context: Context, model: Weights) -> None:
+    def __init__(self, codec: Codec, sizes: Sequence[int], context: Context, model: Weights, loops: Loops) -> None:
         super().__init__()
         self._codec, self._sizes, self._context, self._model = codec, sizes, context, model
-        self._size = len(model.vector)
+        self._size, self._loops = len(model.vector), loops
         self._decoder: Decoder | None = None
         self._exchanges = 0
         self._received: dict[int, _Received] = {}
@@ -54,7 +55,7 @@ class Decode(Receiver):
         if tasks[0].is_lossless:
             self._codec = Dense()
         context, clients = self._context, [task.client for task in tasks]
-        cohort = Cohort(context.seed, context.round + tasks[0].inner, self._sizes, clients, context.state)
+        cohort = Cohort(context.seed, context.round + tasks[0].inner, self._sizes, clients, context.state, self._loops)
         decoder = self._codec.decoder(cohort)
         decoder.refused = self.refused
         return decoder

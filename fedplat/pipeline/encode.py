@@ -2,50 +2,81 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from fedplat.compression import dense
 from fedplat.compression.base import Codec
+from fedplat.compression.loops import PORTABLE, Loops
 from fedplat.compression.quantisers import Place
+from fedplat.compression.sparsifiers import TopK
 from fedplat.compression.wire_codec import Dense
 from fedplat.core.context import Context
 from fedplat.core.messages import Task, Upload
+from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
+from fedplat.pipeline import sums
 from fedplat.pipeline.base import Outgoing, Receiver, Stage, State, with_entries_under
 from fedplat.pipeline.decode import Decode
-from fedplat.pipeline.error_feedback import MEMORY, RESIDUAL, VOID, ErrorFeedback
+from fedplat.pipeline.error_feedback import MEMORY, RESIDUAL, VOID, Draft, ErrorFeedback
+from fedplat.pipeline.sums import Sum
+from fedplat.pipeline.vector_pool import VectorPool
 
 #: The entry of a state that says which cluster's model its residual is of.
 _MODEL = "model"
+_ACCELERATORS = ("cuda",)
 
 
 class Encode(Stage):
     name: ClassVar[str] = "codec"
     encodes: ClassVar[bool] = True
 
-    def __init__(self, codec: Codec, sizes: Sequence[int], seed: int) -> None:
-        self.codec, self.sizes, self.seed = codec, sizes, seed
-        self._feedback, self._lossless = ErrorFeedback(codec, sizes), ErrorFeedback(Dense(), sizes)
+    def __init__(
+        self, codec: Codec, sizes: Sequence[int], seed: int, loops: Loops = PORTABLE, is_simulated: bool = False
+    ) -> None:
+        """Only simulated clients are so many that they need a pool, and only their store can hold a GPU's tensors."""
+        self.codec, self.sizes, self.seed, self._loops = codec, sizes, seed, loops
+        self._feedback, self._lossless = ErrorFeedback(codec, sizes, loops), ErrorFeedback(Dense(), sizes, loops)
+        self._empty = VectorPool(sum(sizes)).empty if is_simulated else lambda: np.empty(sum(sizes), np.float32)
+        self._may_stay_on_device = is_simulated and type(codec) is TopK
 
-    @torch.no_grad()
     def send(self, chunk: Outgoing) -> None:
-        deltas, losses = chunk.updates.deltas().cpu().numpy(), chunk.updates.losses.tolist()
-        for row, (task, beside) in enumerate(zip(chunk.tasks, self.buffer_bytes(chunk), strict=True)):
+        tasks, losses, buffers = chunk.tasks, chunk.updates.losses.tolist(), self.buffer_bytes(chunk)
+        states = [
+            {} if task.is_lossless else self.for_model(task, state or {})
+            for task, state in zip(tasks, chunk.pending, strict=True)
+        ]
+
+        def draft_of(row: int, update: Sum) -> Draft:
+            task = tasks[row]
             if not math.isfinite(losses[row]):
-                draft = VOID
-            elif task.is_lossless:
-                draft = self._lossless.compress(deltas[row], {}, self.place(task))
-            else:
-                state, room = self.for_model(task, chunk.pending[row] or {}), self.room(task, beside)
-                draft = self._feedback.compress(deltas[row], state, self.place(task), task.brief, room)
-            if draft is VOID or not task.is_lossless:
+                return VOID
+            if task.is_lossless:
+                return self._lossless.compress_sum(update, {}, self.place(task))
+            room = self.room(task, buffers[row])
+            return self._feedback.compress_sum(update, states[row], self.place(task), task.brief, room)
+
+        @torch.no_grad()
+        def drafts_of(rows: range, part: Updates) -> list[Draft]:
+            residuals = [states[row].get(RESIDUAL) for row in rows]
+            return list(map(draft_of, rows, self._sums(part, residuals, any(tasks[row].is_lossless for row in rows))))
+
+        drafts = chunk.updates.map_parts(drafts_of, side_by_side=self.codec.is_thread_safe)
+        for row, draft in enumerate(itertools.chain(*drafts)):
+            if draft is VOID or not tasks[row].is_lossless:
                 chunk.pending[row] = draft.pending
-            chunk.uploads.append(Upload(draft.message + beside, losses[row], draft.select_s, draft.residual_norm))
+            chunk.uploads.append(Upload(draft.message + buffers[row], losses[row], draft.select_s, draft.residual_norm))
+
+    def _sums(self, part: Updates, residuals: Sequence[Any], is_lossless: bool) -> Iterator[Sum]:
+        factor, k = self._feedback.factor, self.codec.k(sum(self.sizes))
+        if k and self._may_stay_on_device and part.losses.device.type in _ACCELERATORS and not is_lossless:
+            return sums.on_device(part, residuals, factor, k)
+        return sums.on_host(part, residuals, factor, self._loops, self._empty)
 
     def answer(self, task: Task, pending: State) -> tuple[Upload, State]:
         draft = self._feedback.compress_again(pending, self.place(task), task.brief)
@@ -55,7 +86,7 @@ class Encode(Stage):
         return self._feedback.commit(pending, used)
 
     def receiver(self, context: Context, model: Weights) -> Receiver:
-        return Decode(self.codec, self.sizes, context, model)
+        return Decode(self.codec, self.sizes, context, model, self._loops)
 
     def place(self, task: Task) -> Place:
         return Place(self.seed, task.stream, task.client)

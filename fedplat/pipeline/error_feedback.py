@@ -6,18 +6,20 @@ state is pending. `commit` turns that into its next state: a - decoded if the me
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from fedplat.compression import wire
 from fedplat.compression.base import Codec, CodecContext, Encoded
+from fedplat.compression.loops import PORTABLE, Loops
 from fedplat.compression.quantisers import Floats, Place
 from fedplat.compression.wire import Indexing, Packet
 from fedplat.core.errors import MessageError
 from fedplat.pipeline.base import State, entries_under, with_entries_under
+from fedplat.pipeline.sums import HostSum, Sum
 
 #: A kept state has the first. A pending one has the whole update instead, and what was sent of it.
 RESIDUAL, UPDATE, INDICES, VALUES = "residual", "update", "indices", "values"
@@ -41,52 +43,59 @@ VOID = Draft(wire.start(Indexing.VOID), None)
 class ErrorFeedback:
     codec: Codec
     sizes: Sequence[int]
+    loops: Loops = PORTABLE
+
+    @property
+    def factor(self) -> float:
+        """What a residual counts for in the next update."""
+        return 1 - self.codec.decay
 
     def compress(
         self, delta: Floats, kept: State, place: Place, brief: bytes = b"", budget_bytes: int | None = None
     ) -> Draft:
+        update = delta.copy()
+        if RESIDUAL in kept:
+            self.loops.add(update, kept[RESIDUAL], self.factor)
+        return self.compress_sum(HostSum(update), kept, place, brief, budget_bytes)
+
+    def compress_sum(
+        self, update: Sum, kept: State, place: Place, brief: bytes = b"", budget_bytes: int | None = None
+    ) -> Draft:
+        """As `compress`, where the residual in `kept` has been added already."""
         # Copies, since what was kept must stay as it is until this task is committed.
-        state, memory = dict(kept), {name: array.copy() for name, array in entries_under(MEMORY, kept).items()}
-        with np.errstate(all="ignore"):
-            update = delta + self._decayed(state.pop(RESIDUAL)) if RESIDUAL in state else delta.copy()
-            if not wire.is_tame(update):
-                return VOID
-        encoded = self.codec.compress(update, CodecContext(place, self.sizes, brief, budget_bytes, memory))
-        return self._draft(encoded, with_entries_under(MEMORY, state, memory) | {UPDATE: update})
+        state = {name: array for name, array in kept.items() if name != RESIDUAL}
+        memory = {name: array.copy() for name, array in entries_under(MEMORY, kept).items()}
+        encoded = update.compress(self.codec, CodecContext(place, self.sizes, brief, budget_bytes, memory, self.loops))
+        return VOID if encoded is None else self._draft(encoded, update, with_entries_under(MEMORY, state, memory))
 
     def compress_again(self, pending: State, place: Place, request: bytes) -> Draft:
         if UPDATE not in pending:
             raise MessageError("it asks about an update that this client does not have")
-        encoded = self.codec.compress_again(pending[UPDATE], CodecContext(place, self.sizes, request))
-        return self._draft(encoded, dict(pending))
+        encoded = self.codec.compress_again(pending[UPDATE], CodecContext(place, self.sizes, request, loops=self.loops))
+        return self._draft(encoded, HostSum(pending[UPDATE]), dict(pending))
 
     def commit(self, pending: State, used: bool) -> State:
         """The state that follows `pending`, which is consumed."""
         state = {name: array for name, array in pending.items() if name not in (UPDATE, INDICES, VALUES)}
         if self.codec.feedback and UPDATE in pending:
-            state[RESIDUAL] = pending[UPDATE]
+            residual = state[RESIDUAL] = pending[UPDATE]
             if used and VALUES in pending:
-                Packet(pending.get(INDICES), pending[VALUES]).add_to(state[RESIDUAL], -1.0)
+                _subtract(residual, Packet(pending.get(INDICES), pending[VALUES]))
         return state
 
-    def _decayed(self, residual: Floats) -> Floats:
-        return residual * np.float32(1 - self.codec.decay) if self.codec.decay else residual
-
-    def _draft(self, encoded: Encoded, pending: State) -> Draft:
+    def _draft(self, encoded: Encoded, update: Sum, pending: State) -> Draft:
         packet, norm = encoded.packet, None
+        if self.codec.feedback or self.codec.asks_again:
+            pending[UPDATE] = update.values
         if packet is not None and self.codec.feedback:
             pending |= {VALUES: packet.values} | ({} if packet.indices is None else {INDICES: packet.indices})
-            norm = _distance(pending[UPDATE], packet)
-        if not (self.codec.feedback or self.codec.asks_again):
-            del pending[UPDATE]
+            norm = update.distance(packet)
         return Draft(encoded.message, pending, encoded.select_s, norm)
 
 
-def _distance(update: Floats, packet: Packet) -> float:
-    if packet.indices is None:
-        return math.sqrt(wire.squared_norm(update - packet.values))
-    chosen = update[packet.indices]
-    update[packet.indices] = chosen - packet.values
-    squared = wire.squared_norm(update)
-    update[packet.indices] = chosen
-    return math.sqrt(squared)
+def _subtract(residual: Floats | Tensor, sent: Packet) -> None:
+    if isinstance(residual, Tensor):
+        indices, values = (torch.as_tensor(own, device=residual.device) for own in (sent.indices, sent.values))
+        residual[indices] -= values
+    else:
+        sent.add_to(residual, -1.0)

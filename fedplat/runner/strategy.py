@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from fedplat.clients.algorithms.stage import AlgorithmStage
 from fedplat.clients.engines.base import LocalTraining
+from fedplat.clients.engines.batched import codec_loops
 from fedplat.clients.personal.state import OwnStage
+from fedplat.compression.loops import PORTABLE
 from fedplat.config.experiment import Experiment
 from fedplat.core.transport import Transport
 from fedplat.data.views import View
 from fedplat.models.windows import Windows
-from fedplat.pipeline import device_topk
 from fedplat.pipeline.attack import Tamper
 from fedplat.pipeline.base import Pipeline, Stage
 from fedplat.pipeline.encode import Encode
@@ -21,6 +22,7 @@ from fedplat.runner.variants import Variant
 from fedplat.server.edges import EdgeTransport, RelayTime, as_root
 from fedplat.server.state import Server, ServerState, Shape
 from fedplat.simulation.edges import SimulatedEdges
+from fedplat.simulation.transport import SimulatedTransport
 from fedplat.strategies.privacy import ClipAndNoise
 
 
@@ -40,8 +42,9 @@ def pipeline_of(
         stages.append(MoveResidual(windows))
     # A client that keeps state must be trained whether or not it replies in time, as a real one is.
     if algorithm.keeps_state or not codec.is_plain:
-        encode = device_topk.DeviceTopK if is_simulated and device_topk.suits(codec, local.device) else Encode
-        stages.append(encode(codec, local.layout.sizes, local.seed))
+        # A real server reads bytes from the network, and those never reach C.
+        loops = codec_loops.quickest() if is_simulated and experiment.engine.kernels != "portable" else PORTABLE
+        stages.append(Encode(codec, local.layout.sizes, local.seed, loops, is_simulated))
     return Pipeline(stages)
 
 
@@ -50,15 +53,16 @@ def server_of(
 ) -> Server:
     """A server that talks to the clients themselves. It has any narrow models that `whole` has."""
     strategy, narrower = experiment.strategy_at_work, {}
+    is_simulated = isinstance(transport, SimulatedTransport)
     for width, narrow in whole.narrower.items() if whole else ():
         layout, flops = narrow.local.layout, whole.cost.sample_flops if whole else 0.0
         share = narrow.cost.sample_flops / flops if flops and narrow.cost.sample_flops else 1.0
         narrower[width] = Shape(
-            pipeline_of(experiment, narrow.local), layout, strategy.codec.upload_bytes(layout), share
+            pipeline_of(experiment, narrow.local, is_simulated), layout, strategy.codec.upload_bytes(layout), share
         )
     server = Server(
         strategy=strategy,
-        pipeline=pipeline_of(experiment, local),
+        pipeline=pipeline_of(experiment, local, is_simulated),
         transport=transport,
         layout=local.layout,
         train=experiment.train,

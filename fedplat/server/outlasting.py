@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 
 from fedplat.core.messages import Account, Failure, Plan, Reply, Task
@@ -36,16 +37,20 @@ class _Outlasting(Exchanges):
         super().__init__(round, group, model, uplink)
         self._in_flight, self._ended = round.state.in_flight, list[Task]()
         self._exchanges.append(Exchange(round.start_s, group.wanted, self._ended))
+        #: By client, when each task that is out is due. That stays the same once the round waits for the task.
+        self._due_s: dict[int, float] = {}
 
     def _next_answer(self, until_s: float) -> Waiting[bool]:
         """Returns whether one came. A place at work is idle while it is empty, or its client has dropped out."""
         exchange, out, since_s = self._exchanges[0], self._in_flight.tasks, self._transport.now()
         event = yield Wait(until_s, out)
         now_s, due_s = self._transport.now(), self._schedule.due_s
-        places = max(
-            min(exchange.wanted, len(self._transport.available())), sum(due_s(t) > since_s for t in out.values()), 1
-        )
-        busy_s = sum(max(min(due_s(task), now_s) - since_s, 0.0) for task in out.values())
+        if len(self._due_s) < len(out):
+            self._due_s |= {client: due_s(task) for client, task in out.items() if client not in self._due_s}
+        dues_s = np.fromiter(self._due_s.values(), float, len(out))
+        at_work = int(np.count_nonzero(dues_s > since_s))
+        places = max(min(exchange.wanted, len(self._transport.available())), at_work, 1)
+        busy_s = float(np.maximum(np.minimum(dues_s, now_s) - since_s, 0.0).sum())
         if isinstance(event, Failure):
             exchange.noticed_s = self._in_flight.noticed_s = max(self._in_flight.noticed_s, now_s - event.task.sent_s)
             busy_s -= max(min(due_s(event.task), now_s) - event.left_s, 0.0)
@@ -53,6 +58,7 @@ class _Outlasting(Exchanges):
         exchange.now_s = now_s
         if event is not None:
             self._ended.append(out.pop(event.task.client))
+            del self._due_s[event.task.client]
             exchange.add(event)
         return event is not None
 

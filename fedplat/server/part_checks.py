@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedplat.core.errors import RunError
+from fedplat.core.free_clients import FreeClients
 from fedplat.core.messages import Plan
 from fedplat.core.weights import Weights
 
 
-def cohort(selected: Iterable[int], available: NDArray[np.int64]) -> list[int]:
+def cohort(selected: Iterable[int], available: FreeClients) -> list[int]:
     clients = [operator.index(client) for client in selected]
     if clients and not len(available):
         raise RunError(f"strategy.selector chose client {clients[0]}, but none is available.")
     if len(set(clients)) < len(clients):
         raise RunError("strategy.selector chose a client twice in one round.")
-    places = np.searchsorted(available, clients).clip(max=len(available) - 1)
-    for client in np.compress(available[places] != clients, clients):
+    # A number that fits in no array is no client's.
+    for client in itertools.compress(clients, ~available.holds([max(min(c, 2**62), -1) for c in clients])):
         raise RunError(f"strategy.selector chose client {client}, which is not available.")
     return clients
 

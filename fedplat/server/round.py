@@ -20,6 +20,7 @@ from fedplat.server.state import Server, ServerState
 from fedplat.server.validation import Validated
 from fedplat.server.waiting import Waiting, side_by_side
 from fedplat.strategies.clustering.base import Group
+from fedplat.strategies.selectors import select_among
 
 
 def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
@@ -28,9 +29,10 @@ def run_round(server: Server, state: ServerState) -> Waiting[RoundResult]:
 
     def select_and_plan(ended: Sequence[Task] = ()) -> dict[int, Plan]:
         free, count = round.vacancies(ended)
-        selected = strategy.selector.select(round.context("selector", turn=len(ended)), free, count) if count else []
+        context = round.context("selector", turn=len(ended))
+        selected = select_among(strategy.selector, context, free, count) if count else []
         round.note_weights(selected := part_checks.cohort(selected, free))
-        cohort = strategy.clustering.extend(round.cluster_context(), selected, free)
+        cohort = round.extended(selected, free)
         plans = strategy.planner.plan(round.context("planner", turn=len(ended)), cohort) if cohort else []
         return round.within_reach(part_checks.plans(plans, cohort))
 

@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedplat.clients.algorithms.stage import AlgorithmStage
 from fedplat.compression import rounded
 from fedplat.compression.wire_codec import Dense
+from fedplat.core.census import Census
 from fedplat.core.context import Context, Traffic
 from fedplat.core.errors import DivergedError
+from fedplat.core.free_clients import FreeClients
 from fedplat.core.messages import Account, Plan, Task
 from fedplat.core.run_format import Outcome
 from fedplat.core.weights import Weights, as_buffers, extras_in
@@ -23,16 +24,9 @@ from fedplat.server import part_checks
 from fedplat.server.copies import Copies
 from fedplat.server.round_records import RoundResult
 from fedplat.server.state import Server, ServerState, state_name
-from fedplat.strategies.clustering.base import ClusterContext, Group
+from fedplat.strategies.clustering.base import ClusterContext, Clustering, Group
 
 _SAME_S = 1e-9
-
-
-def _without(clients: NDArray[np.int64], others: Sequence[int]) -> NDArray[np.int64]:
-    """Both are in ascending order."""
-    places = np.searchsorted(clients, others)
-    places = places[places < len(clients)]
-    return np.delete(clients, places[clients[places] == others[: len(places)]])
 
 
 class RoundContext:
@@ -115,23 +109,28 @@ class RoundContext:
             network=self.server.network,
         )
 
-    def vacancies(self, ended: Sequence[Task]) -> tuple[NDArray[np.int64], int]:
+    def vacancies(self, ended: Sequence[Task]) -> tuple[FreeClients, int]:
         """The clients that could take a task now, and how many of them to select.
 
         A client takes no new task until the round in which its last one `ended` is over.
         """
         server, in_flight = self.server, self.state.in_flight
         if server.assigned is not None:
-            return np.sort(server.assigned), len(server.assigned)
+            return FreeClients(np.sort(server.assigned)), len(server.assigned)
         if not ended:
             in_flight.resume(Copies(server).submit)
-        free = server.transport.available()
-        if taken := {*in_flight.tasks, *in_flight.benched, *(task.client for task in ended)}:
-            free = _without(free, sorted(taken))
+        taken = {*in_flight.tasks, *in_flight.benched, *(task.client for task in ended)}
+        free = FreeClients(server.transport.available(), np.fromiter(taken, np.int64, len(taken)))
         schedule, now_s = server.strategy.schedule, server.transport.now()
         at_work = sum(schedule.due_s(task) > now_s + _SAME_S for task in in_flight.tasks.values())
         places = schedule.cohort_size(server.clients_per_round) - at_work
         return free, max(min(places, len(free)), 0)
+
+    def extended(self, selected: list[int], free: FreeClients) -> list[int]:
+        """The cohort, with any clients that the clustering adds. Only one that may do so is shown all who are free."""
+        if type(clustering := self.server.strategy.clustering).extend is Clustering.extend:
+            return selected
+        return clustering.extend(self.cluster_context(), selected, free.array)
 
     def model_of(self, group: Group) -> Weights:
         if group.start is not None:
@@ -154,9 +153,13 @@ class RoundContext:
 
     def _share(self, used: Mapping[int, int]) -> float:
         """Of all clients' samples."""
-        transport = self.server.transport
-        everyone = np.union1d(transport.enrolled(), list(used)).astype(int).tolist()
-        return sum(used.values()) / sum(transport.population.samples(everyone))
+        population, enrolled = self.server.transport.population, self.server.transport.enrolled()
+        if isinstance(population, Census):
+            total = population.total_samples(enrolled)
+        else:
+            total = sum(population.samples(enrolled.tolist()))
+        gone = np.compress(~FreeClients(enrolled).holds(list(used)), list(used)).tolist()
+        return sum(used.values()) / (total + sum(population.samples(gone)))
 
     def publish(self, group: Group, vector: Tensor, buffers: dict[str, Tensor]) -> None:
         """Make the next version of a group's model, as near to `vector` as the downlink's codec takes it."""

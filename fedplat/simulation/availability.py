@@ -21,6 +21,10 @@ _LEAST_S = 1e-6
 SLACK_S = 1e-7
 #: Well above any rounding of a window's ends.
 _MARGIN_S = 1e-3
+#: The roll watches this share of the clients, which are those whose windows open or close next.
+_WATCHED_SHARE = 1 / 64
+#: If a larger share of the clients come or go at once, a pass over all is the quicker.
+_FEW_SHARE = 1 / 1000
 
 
 class OnlineTimes(Protocol):
@@ -82,16 +86,46 @@ class OnlineClients:
     def __init__(self, times: OnlineTimes, clients: Ints) -> None:
         self.clients, self._times, self._online = clients, times, clients[:0]
         self._is_online, self._due_s = np.zeros(len(clients), bool), np.full(len(clients), -np.inf)
-        self._first_due_s = -np.inf
+        #: The places of all clients that are due by `_watched_until_s`, and when each of those is.
+        self._watched, self._watched_due_s = np.zeros(0, np.int64), np.zeros(0)
+        self._watched_until_s = self._first_due_s = -np.inf
 
     def online(self, now_s: float) -> Ints:
-        if now_s + _MARGIN_S >= self._first_due_s:
-            due = np.flatnonzero(self._due_s <= now_s + _MARGIN_S)
+        if (soon_s := now_s + _MARGIN_S) > self._watched_until_s:
+            self._watch(soon_s)
+        if soon_s >= self._first_due_s:
+            among_watched = np.flatnonzero(self._watched_due_s <= soon_s)
+            due = self._watched[among_watched]
             opens, closes = self._times.window(self.clients[due], now_s)
-            self._is_online[due] = is_online = opens <= now_s + SLACK_S
-            self._due_s[due] = np.where(is_online, closes, opens)
-            self._online, self._first_due_s = self.clients.compress(self._is_online), self._due_s.min(initial=np.inf)
+            is_online = opens <= now_s + SLACK_S
+            changed = due[is_online != self._is_online[due]]
+            self._is_online[due] = is_online
+            self._due_s[due] = self._watched_due_s[among_watched] = np.where(is_online, closes, opens)
+            self._first_due_s = self._watched_due_s.min(initial=np.inf)
+            if len(changed) > _FEW_SHARE * len(self.clients):
+                self._online = self.clients.compress(self._is_online)
+            elif len(changed):
+                self._online = _toggled(self._online, self.clients[changed], self._is_online[changed])
         return self._online
+
+    def _watch(self, soon_s: float) -> None:
+        sample = self._due_s[:: len(self._due_s) // 4096 + 1]
+        later = np.sort(sample[(soon_s < sample) & (sample < np.inf)])
+        until_s = later[int(_WATCHED_SHARE * len(later))] if len(later) else self._due_s.min(initial=np.inf)
+        self._watched_until_s = max(until_s, soon_s)
+        self._watched = np.flatnonzero(self._due_s <= self._watched_until_s)
+        self._watched_due_s = self._due_s[self._watched]
+        self._first_due_s = self._watched_due_s.min(initial=np.inf)
+
+
+def _toggled(online: Ints, clients: Ints, have_come: NDArray[np.bool_]) -> Ints:
+    """With a few ascending `clients` that have come or gone, in one copy of the others."""
+    pieces, start = [], 0
+    for number, place in enumerate(np.searchsorted(online, clients).tolist()):
+        has_come = int(have_come[number])
+        pieces += [online[start:place], clients[number : number + has_come]]
+        start = place + 1 - has_come
+    return np.concatenate([*pieces, online[start:]])
 
 
 def _read(path: Path) -> tuple[Ints, Floats, Floats]:

@@ -89,6 +89,7 @@ class SimulatedPopulation:
         self._online_times = online_times_of(fleet.availability, seed, self._ties)
         self._enrolled: tuple[object, NDArray[np.int64]] | None = None
         self._online: OnlineClients | None = None
+        self._total: tuple[NDArray[np.int64], int] | None = None
         smallest = self._models[min(self._models)]
         self._needed_mb = (smallest.resident_bytes(moments) + smallest.sample_bytes) / 1e6
 
@@ -140,6 +141,18 @@ class SimulatedPopulation:
     def samples(self, clients: Sequence[int]) -> list[int]:
         samples: list[int] = self._sizes[list(clients)].tolist()
         return samples
+
+    def total_samples(self, clients: NDArray[np.int64]) -> int:
+        if self._total is None or self._total[0] is not clients:
+            self._total = clients, int(self._sizes[clients].sum())
+        return self._total[1]
+
+    @cached_property
+    def _sample_ends(self) -> NDArray[np.int64]:
+        return np.cumsum(self._sizes, dtype=np.int64)
+
+    def draw_holders(self, rng: np.random.Generator, count: int) -> NDArray[np.int64]:
+        return np.searchsorted(self._sample_ends, rng.integers(self._sample_ends[-1], size=count), side="right")
 
     def max_batch(self, clients: Sequence[int]) -> list[int]:
         largest: list[int] = self._max_batch[self.classes(clients)].tolist()

@@ -15,13 +15,28 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedplat.core.context import Context
+from fedplat.core.free_clients import FreeClients
 from fedplat.core.messages import Reply, Task
-from fedplat.strategies.selectors import Selector, draw
+from fedplat.strategies.client_table import ClientTable
+from fedplat.strategies.selectors import Sampler, draw, draw_by_samples
 
 _CLIP, _CUTOFF = 0.95, 0.95
+#: The fields that are kept for each client that has been tried.
+_WORTH, _TOOK_S, _LAST_ROUND = range(3)
 
 
-class Oort(Selector):
+def _tried(context: Context) -> ClientTable:
+    return ClientTable(context.state, "tried", 3)
+
+
+def _quantile(values: NDArray[np.float64], share: float) -> float:
+    """What `np.quantile` gives. NumPy partitions at one place many times sooner than at the several which that asks."""
+    below, fraction = divmod((len(values) - 1) * share, 1)
+    upper = np.partition(values, int(below))[int(below) :]
+    return float(np.quantile([upper[0], upper[1:].min()], fraction) if fraction else upper[0])
+
+
+class Oort(Sampler):
     """Oort: prefers clients with much data and a high loss that also answer soon, and keeps trying new ones."""
 
     kind: str = "oort"
@@ -33,44 +48,40 @@ class Oort(Selector):
     pacer_rounds: int = Field(20, ge=1, description="T rises if the worth gathered in this many rounds has fallen")
     pacer_step: float = Field(0.05, ge=0, le=1, description="how far its quantile then rises")
 
-    def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
-        rng, is_tried = context.rng("select"), np.isin(available, list(context.state.get("tried", ())))
-        tried, untried = available[is_tried], available[~is_tried]
+    def sample(self, context: Context, free: FreeClients, count: int) -> Sequence[int]:
+        rng, table = context.rng("select"), _tried(context)
+        is_free = free.holds(table.clients)
+        untried = free.without(tried := table.clients[is_free])
         share = max(self.exploration * self.exploration_decay ** (context.round - 1), self.min_exploration)
         # Rounded at random, so that a schedule that asks for one client at a time explores too.
         exploring = min(max(math.floor(share * count + rng.random()), count - len(tried)), len(untried))
-        cohort = draw(rng, untried, np.array(context.population.samples(untried.tolist()), float), exploring)
+        cohort = draw_by_samples(rng, context.population, untried, exploring)
         if exploiting := count - exploring:
-            scores = self.scores(context, tried.tolist())
-            good = scores >= _CUTOFF * np.sort(scores)[-exploiting]
+            scores = self.scores(context, table.values if is_free.all() else table.values.compress(is_free, axis=1))
+            good = np.flatnonzero(scores >= _CUTOFF * np.partition(scores, -exploiting)[-exploiting])
             cohort += draw(rng, tried[good], scores[good], exploiting)
         return cohort
 
-    def scores(self, context: Context, clients: Sequence[int]) -> NDArray[np.float64]:
-        worth, took_s, last_round = np.array([context.state["tried"][client] for client in clients], float).T
-        worth = worth.clip(max=np.quantile(worth, _CLIP))
+    def scores(self, context: Context, known: NDArray[np.float64]) -> NDArray[np.float64]:
+        """`known` has a column for each client: its worth, its last task's time, and that task's round."""
+        worth, took_s, last_round = known
+        worth = worth.clip(max=_quantile(worth, _CLIP))
         scores = (worth - worth.min()) / (np.ptp(worth) or 1) + np.sqrt(0.1 * math.log(context.round) / last_round)
-        target_s = np.quantile(took_s, context.state.get("quantile", self.quantile))
+        target_s = _quantile(took_s, context.state.get("quantile", self.quantile))
         paced: NDArray[np.float64] = (
             scores * np.where(took_s > target_s, target_s / took_s.clip(1e-9), 1) ** self.penalty
         )
         return paced
 
     def observe(self, context: Context, replies: Sequence[Reply]) -> None:
-        for reply in replies:
-            self._note(context, reply.task.client, reply.at_s - reply.task.sent_s)
+        took_s = [reply.at_s - reply.task.sent_s for reply in replies]
+        _tried(context).put([reply.task.client for reply in replies], {_TOOK_S: took_s, _LAST_ROUND: context.round})
 
     def observe_late(self, context: Context, tasks: Sequence[Task], waited_s: float) -> None:
-        for task in tasks:
-            self._note(context, task.client, waited_s)
+        _tried(context).put([task.client for task in tasks], {_TOOK_S: waited_s, _LAST_ROUND: context.round})
 
     def observe_failed(self, context: Context, clients: Sequence[int]) -> None:
-        tried = context.state.setdefault("tried", {})
-        tried.update({client: [0.0, tried[client][1] if client in tried else 0.0, context.round] for client in clients})
-
-    def _note(self, context: Context, client: int, took_s: float) -> None:
-        tried = context.state.setdefault("tried", {})
-        tried[client] = [tried[client][0] if client in tried else 0.0, took_s, context.round]
+        _tried(context).put(clients, {_WORTH: 0.0, _LAST_ROUND: context.round})
 
     def observe_losses(self, context: Context, losses: Mapping[int, float]) -> None:
         state, span = context.state, self.pacer_rounds
@@ -78,8 +89,7 @@ class Oort(Selector):
             samples * loss
             for samples, loss in zip(context.population.samples(list(losses)), losses.values(), strict=True)
         ]
-        for client, worth in zip(losses, worths, strict=True):
-            state["tried"][client][0] = worth
+        _tried(context).put(list(losses), {_WORTH: worths})
         gathered = state["gathered"] = [*state.get("gathered", ()), sum(worths)][-2 * span :]
         if context.round % span == 0 and len(gathered) == 2 * span and sum(gathered[span:]) < sum(gathered[:span]):
             state["quantile"] = min(state.get("quantile", self.quantile) + self.pacer_step, 1.0)

@@ -11,9 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedplat.core.census import Census
 from fedplat.core.context import Context
+from fedplat.core.free_clients import FreeClients
 from fedplat.core.messages import Reply, Task
 from fedplat.core.traits import StrategyPart
+from fedplat.core.transport import Population
+from fedplat.strategies.client_table import ClientTable
 
 #: A large population is first thinned at random, to so many clients for each place.
 _CANDIDATES = 20
@@ -50,14 +54,31 @@ class Selector(StrategyPart):
         """Learn from the clients that dropped out, or whose updates were refused."""
 
 
-class Uniform(Selector):
+class Sampler(Selector):
+    """A selector that looks only at the clients that it draws, so that it needs no array of all who are free."""
+
+    @abstractmethod
+    def sample(self, context: Context, free: FreeClients, count: int) -> Sequence[int]:
+        """As `select`."""
+
+    def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
+        return self.sample(context, FreeClients(available), count)
+
+
+def select_among(selector: Selector, context: Context, free: FreeClients, count: int) -> Sequence[int]:
+    if isinstance(selector, Sampler) and type(selector).select is Sampler.select:
+        return selector.sample(context, free, count)
+    return selector.select(context, free.array, count)
+
+
+class Uniform(Sampler):
     """Every available client is equally likely."""
 
     kind: str = "uniform"
 
-    def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
+    def sample(self, context: Context, free: FreeClients, count: int) -> Sequence[int]:
         # The order is random too, so that ties between simultaneous replies favour nobody.
-        cohort: list[int] = context.rng("select").choice(available, count, replace=False).tolist()
+        cohort: list[int] = free.at(context.rng("select").choice(len(free), count, replace=False)).tolist()
         return cohort
 
 
@@ -112,28 +133,50 @@ def inclusion(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
         is_sure |= chances >= 1
 
 
-class PowerOfChoice(Selector):
+class PowerOfChoice(Sampler):
     """Power-of-choice: draws candidates by their samples, and takes those whose last training loss was highest."""
 
     kind: str = "power-of-choice"
     candidates: float = Field(2.0, ge=1, le=1e6, description="candidates to draw for each client to select")
 
-    def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
-        samples = np.array(context.population.samples(available.tolist()), float)
-        drawn = draw(context.rng("select"), available, samples, math.ceil(self.candidates * count))
-        losses = context.state.get("losses", {})
-        return sorted(drawn, key=lambda client: -losses.get(client, math.inf))[:count]
+    def sample(self, context: Context, free: FreeClients, count: int) -> Sequence[int]:
+        drawn = draw_by_samples(context.rng("select"), context.population, free, math.ceil(self.candidates * count))
+        losses = ClientTable(context.state, "losses", 1).get(0, drawn, math.inf)
+        return [drawn[place] for place in np.argsort(-losses, kind="stable")[:count].tolist()]
 
     def observe_losses(self, context: Context, losses: Mapping[int, float]) -> None:
-        context.state.setdefault("losses", {}).update(losses)
+        ClientTable(context.state, "losses", 1).put(list(losses), {0: list(losses.values())})
 
     def observe_failed(self, context: Context, clients: Sequence[int]) -> None:
-        losses = context.state.setdefault("losses", {})
-        losses.update(dict.fromkeys(clients, min(losses.values(), default=0.0)) if clients else {})
+        if clients:
+            table = ClientTable(context.state, "losses", 1)
+            table.put(clients, {0: table.values.min() if len(table.clients) else 0.0})
 
 
 def draw(rng: np.random.Generator, clients: NDArray[np.int64], weights: NDArray[np.float64], count: int) -> list[int]:
     """At most `count` different clients, each next one with a chance that follows its weight."""
     keys = rng.exponential(size=len(clients)) / weights.clip(min=1e-300)
+    if 0 < count < len(keys):
+        is_early = keys <= np.partition(keys, count)[count]
+        clients, keys = clients[is_early], keys[is_early]
     drawn: list[int] = clients[np.argsort(keys, kind="stable")[:count]].tolist()
     return drawn
+
+
+def draw_by_samples(rng: np.random.Generator, population: Population, free: FreeClients, count: int) -> list[int]:
+    """As `draw`, with each free client's samples as its weight.
+
+    Where many are free, it draws samples, and takes each one's holder unless that is not free or has been taken. The
+    chances are the same. If that takes too many tries, as when a few clients hold most samples, `draw` does the rest.
+    """
+    drawn: dict[int, None] = {}
+    if len(free) > max(4 * count, 2000) and isinstance(population, Census):
+        tries = count + count // 4 + 16
+        while len(drawn) < count and tries < len(free):
+            holders = population.draw_holders(rng, tries)
+            drawn |= dict.fromkeys(holders[free.holds(holders)].tolist())
+            tries *= 2
+        if len(drawn) >= count:
+            return list(drawn)[:count]
+    rest = free.without(list(drawn)).array
+    return [*drawn, *draw(rng, rest, np.array(population.samples(rest.tolist()), float), count - len(drawn))]

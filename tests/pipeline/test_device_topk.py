@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedplat.compression import selection
-from fedplat.pipeline import device_topk
+from fedplat.pipeline import encode, sums
 from tests.helpers import clients_of, whole_and_resumed
 
 SETTINGS = {
@@ -29,7 +29,7 @@ SETTINGS = {
 @given(st.lists(st.sampled_from([0.0, -0.0, 1.0, -1.0, 2.5, 1e-40]), min_size=1, max_size=20), st.integers(1, 20))
 def test_it_chooses_as_the_host_does(values, k):
     row, k = torch.tensor(values), min(k, len(values))
-    (chosen,) = device_topk._largest(row[None], k)
+    (chosen,) = sums.largest_in_rows(row[None], k)
     assert chosen[row[chosen] != 0].tolist() == selection.top_k(np.abs(row.numpy()), k).tolist()
 
 
@@ -43,9 +43,9 @@ def assert_same_but_for_rounding_of_norms(found, expected):
 @pytest.fixture
 def on_device(monkeypatch):
     def switch():
-        monkeypatch.setattr(device_topk, "_DEVICES", ("cpu",))
+        monkeypatch.setattr(encode, "_ACCELERATORS", ("cpu",))
         monkeypatch.setattr(
-            device_topk, "_largest", lambda *both, own=device_topk._largest: calls.append(1) or own(*both)
+            sums, "largest_in_rows", lambda *both, own=sums.largest_in_rows: calls.append(1) or own(*both)
         )
 
     calls = []

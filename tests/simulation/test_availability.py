@@ -52,6 +52,13 @@ def test_the_roll_is_what_asking_everyone_gives(waits, is_traced):
         assert roll.online(now).tolist() == clients[times.window(clients, now)[0] <= now + 1e-7].tolist()
 
 
+def test_a_large_roll_follows_clients_that_come_and_go_a_few_at_a_time():
+    times = Daily(Availability(hours=6, day_s=24, never=0.3), 0, UNTIED)
+    roll = OnlineClients(times, clients := np.arange(0, 18_000, 2))
+    for now in np.cumsum(np.random.default_rng(0).choice([0.002, 0.01, 3], 150, p=[0.3, 0.67, 0.03])):
+        assert np.array_equal(roll.online(now), clients[times.window(clients, now)[0] <= now + 1e-7])
+
+
 def test_the_clock_waits_for_a_client_and_one_that_goes_offline_is_lost(simulate):
     Path("t.csv").write_text("client;start_s;end_s\na;100;200\nb;100;100,1\n")
     run = simulate(PLAIN | {"rounds": 2, "fleet.availability.trace": "t.csv"})

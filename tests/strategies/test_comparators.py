@@ -134,7 +134,7 @@ def test_oorts_scores_worked_by_hand():
     bonus = math.sqrt(0.1 * math.log(10))
     expected = [bonus / 3, 10 / 28 + bonus / 2, (1 + bonus) * (2 / 4) ** 2]
     part = Oort(quantile=0.5, exploration=0.0, min_exploration=0.0)
-    assert part.scores(context(10, state), [0, 1, 2]) == pytest.approx(expected)
+    assert part.scores(context(10), np.array(list(state["tried"].values())).T) == pytest.approx(expected)
     assert part.select(context(10, state), np.arange(5), 1) == [1]
     assert sorted(Oort(min_exploration=0.5, exploration=0.0).select(context(10, state), np.arange(5), 4)) == [
         1,

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fedplat.clients.engines.base import Batches, LocalTraining, OwnValues
+from fedplat.clients.engines.batched.delta_writer import product_writer
 from fedplat.clients.engines.batched.mlp_detect import LinearNames
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.optimizer import rule_fields
@@ -18,7 +19,7 @@ from fedplat.clients.engines.batched.parameters import ParameterDeltas, joined
 from fedplat.clients.engines.batched.products import product
 from fedplat.clients.engines.batched.structures import packed
 from fedplat.clients.engines.batched.weight_forms import factored_rows, product_norms
-from fedplat.core.updates import DenseDeltas, Updates
+from fedplat.core.updates import DenseDeltas, Updates, Writer
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples
@@ -42,11 +43,14 @@ class _FactoredDeltas:
         return product(self.kernels, errors.mT[None], self.inputs[None]).flatten()
 
     def dense(self) -> Tensor:
-        rows = self.rows.tolist()
-        deltas = self.errors.new_empty(len(rows), self.errors.shape[1], self.inputs.shape[1])
-        for errors, inputs, delta in zip(self.errors.split(rows), self.inputs.split(rows), deltas, strict=True):
-            torch.mm(errors.mT, inputs, out=delta)
-        return deltas.flatten(1)
+        write = self.writer()
+        deltas = self.errors.new_empty(len(self.rows), self.errors.shape[1] * self.inputs.shape[1])
+        for row, delta in enumerate(deltas.numpy()):
+            write(row, delta)
+        return deltas
+
+    def writer(self) -> Writer:
+        return product_writer(self.kernels, self.errors, self.inputs, self.rows.tolist())
 
     def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor:
         ends = [0, *itertools.accumulate(self.rows.tolist())]

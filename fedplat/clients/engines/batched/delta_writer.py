@@ -1,0 +1,32 @@
+"""Forms one client's delta of a linear layer from its factors, straight into the array that is to hold it."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedplat.clients.engines.batched.native import Kernels
+from fedplat.core.updates import Writer
+
+#: The `Product` of products.h.
+_PRODUCT = struct.Struct("16q")
+
+
+def product_writer(kernels: Kernels, errors: Tensor, inputs: Tensor, rows: Sequence[int]) -> Writer:
+    """Both have each client's `rows`, client after client. A delta is its errors' x its inputs."""
+    starts = list(itertools.accumulate(rows, initial=0))
+    errors, inputs, outputs, width = errors.contiguous(), inputs.contiguous(), errors.shape[1], inputs.shape[1]
+
+    def write(row: int, out: NDArray[np.float32]) -> None:
+        assert (out.size, out.dtype.char, out.flags.c_contiguous) == (outputs * width, "f", True)
+        a = errors.data_ptr() + 4 * starts[row] * outputs, 1, outputs
+        b = inputs.data_ptr() + 4 * starts[row] * width, width, 1
+        sizes = outputs, rows[row], width
+        kernels.library.multiply(_PRODUCT.pack(*sizes, False, *a, *b, out.ctypes.data, width, 0, 0, 0, 0))
+
+    return write
