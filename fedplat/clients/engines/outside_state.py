@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fedplat.clients.engines.batched.side_effects import is_trusted
 
 #: How far into objects and containers it looks.
-_DEPTH = 4
+_DEPTH = 5
 
 
 def _summary(value: Any, depth: int = _DEPTH) -> object:
@@ -30,6 +30,8 @@ def _summary(value: Any, depth: int = _DEPTH) -> object:
     if isinstance(value, dict | list | tuple | set | deque):
         items = value.values() if isinstance(value, dict) else value
         return len(value), [_summary(item, depth - 1) for item in list(items)[-100:]]
+    if isinstance(value, FunctionType):
+        return _summary([vars(value), *(cell.cell_contents for cell in value.__closure__ or ())], depth)
     if isinstance(value, Iterator) or not hasattr(value, "__dict__"):
         return repr(value)
     return _summary({name: own for name, own in vars(value).items() if not name.startswith("__")}, depth)
@@ -42,7 +44,11 @@ def _reach(frame: FrameType) -> list[object]:
     # What a function within another one captures may be that call's own values.
     captured = code.co_freevars if is_trusted(frame.f_back) else ()
     values += [own[name] for name in (*captured, "self") if name in own]
-    return [_summary(type(value) if isinstance(value, nn.Module) else value) for value in values]
+    return [_summary(_shared_by_copies(value) if isinstance(value, nn.Module) else value) for value in values]
+
+
+def _shared_by_copies(module: nn.Module) -> list[object]:
+    return [type(module), *(own for own in vars(module).values() if isinstance(own, FunctionType))]
 
 
 def keeps_outside_state(task: Callable[[], object]) -> bool:
