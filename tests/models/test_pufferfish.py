@@ -10,7 +10,7 @@ from fedplat.models.transforms import low_rank
 from tests import zoo
 from tests.helpers import assert_same_run, clients_of
 
-NOTHING_TO_SHRINK = ("lstm", "gru", "rnn", "upsampling", "counting", "hooked", "by-hand", "numpy-sizes")
+NOTHING_TO_SHRINK = ("crossing", "lstm", "gru", "rnn", "upsampling", "counting", "hooked", "by-hand", "numpy-sizes")
 PUFFER = {"rounds": 8, "strategy": "pufferfish", "model": {"kind": "mlp", "hidden": [32, 32]}}
 
 

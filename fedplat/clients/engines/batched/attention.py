@@ -19,7 +19,10 @@ def _in_rows(tensor: Tensor) -> Tensor:
 
 
 def _fields(*tensors: Tensor | None) -> list[Field]:
-    return [field for own in tensors for field in ((None,) * 5 if own is None else (own, *own.stride()[:4]))]
+    fields: list[Field] = []
+    for own in tensors:
+        fields += [None] * 5 if own is None else [own, *own.stride()[:4]]
+    return fields
 
 
 def _empty_heads(*shape: int) -> Tensor:

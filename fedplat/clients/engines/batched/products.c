@@ -11,25 +11,31 @@ enum { WIDEST = 4 };
 enum { WIDEST = 2 };
 #endif
 /* A panel is read so deep at once, to stay in the cache. Copying it together pays once so many rows read it. */
-enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48 };
+enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48, RUN = 8 };
+/* How a tile finds the entries of a. A narrow panel has so many rows that their pointers take all the registers, unless
+ * the entries lie in runs, along the depth or across the rows, that one pointer reaches. */
+enum { STRIDED, TABLED, RUNS_OF_STEPS, RUNS_OF_ROWS };
 
-INLINED void tiles(const Product *given, const int rows, const int vectors, const int has_steps) {
+INLINED void tiles(const Product *given, const int rows, const int vectors, const int reading) {
     /* A copy, which no store can change, stays in registers. */
     const Product p = *given;
     const int64_t last = p.columns - (vectors - 1) * LANES;
     for (int64_t i = 0; i < p.rows; i += rows) {
-        const float *a[10], *b = p.b;
-        vec sum[10][WIDEST];
+        const float *a[16], *b = p.b;
+        vec sum[16][WIDEST];
         UNROLLED for (int m = 0; m < rows; m++) {
             int64_t row = least(i + m, p.rows - 1);
-            a[m] = p.a + (p.a_rows ? p.a_rows[row] : row * p.a_row);
+            a[m] = reading == RUNS_OF_ROWS && m ? a[0] + m : p.a + (p.a_rows ? p.a_rows[row] : row * p.a_row);
             UNROLLED for (int n = 0; n < vectors; n++) sum[m][n] = (vec){0};
         }
-        for (int64_t k = 0, stepped = 0; k < p.depth; k++, stepped += p.a_step, b += p.b_down) {
-            int64_t at = has_steps ? p.a_steps[k] : stepped;
-            vec passing[WIDEST];
-            UNROLLED for (int n = 0; n < vectors; n++) passing[n] = n + 1 < vectors ? LOAD(b + n * LANES) : load(b + n * LANES, last);
-            UNROLLED for (int m = 0; m < rows; m++) UNROLLED for (int n = 0; n < vectors; n++) sum[m][n] += a[m][at] * passing[n];
+        const int run = reading == RUNS_OF_STEPS ? RUN : 1, is_whole = reading >= RUNS_OF_STEPS;
+        for (int64_t k = 0, stepped = 0; k < p.depth; k += run, stepped += p.a_step) {
+            int64_t at = reading == STRIDED ? stepped : p.a_steps[k];
+            UNROLLED for (int j = 0; j < run; j++, b += is_whole ? vectors * LANES : p.b_down) {
+                vec passing[WIDEST];
+                UNROLLED for (int n = 0; n < vectors; n++) passing[n] = is_whole || n + 1 < vectors ? LOAD(b + n * LANES) : load(b + n * LANES, last);
+                UNROLLED for (int m = 0; m < rows; m++) UNROLLED for (int n = 0; n < vectors; n++) sum[m][n] += a[m][at + j] * passing[n];
+            }
         }
         if (p.bias) UNROLLED for (int n = 0; n < vectors; n++) {
             vec bias = load(p.bias + n * LANES, n + 1 < vectors ? LANES : last);
@@ -46,8 +52,8 @@ INLINED void tiles(const Product *given, const int rows, const int vectors, cons
 
 #define TILES(rows, vectors) \
     static __attribute__((noinline)) void tiles_##rows##_##vectors(const Product *p) { \
-        if (p->a_steps) tiles(p, rows, vectors, 1); \
-        else tiles(p, rows, vectors, 0); \
+        if (p->a_steps) tiles(p, rows, vectors, TABLED); \
+        else tiles(p, rows, vectors, STRIDED); \
     }
 TILES(10, 1)
 #if LANES == 16
@@ -56,7 +62,30 @@ TILES(10, 2) TILES(8, 3) TILES(5, 3) TILES(6, 4) TILES(5, 4)
 TILES(6, 2) TILES(5, 2)
 #endif
 
+#if LANES == 16
+static int lies_in_runs(Table offsets, int64_t count, int run) {
+    if (count % run) return 0;
+    for (int64_t i = 0; i < count; i += run)
+        for (int j = 1; j < run; j++)
+            if (offsets[i + j] != offsets[i] + j) return 0;
+    return 1;
+}
+
+/* Returns whether the tables allowed it. */
+static __attribute__((noinline)) int tiles_in_runs(const Product *p, int64_t vectors) {
+    if (!p->a_rows || !p->a_steps || vectors > 2 || p->columns != vectors * LANES || p->b_down != p->columns) return 0;
+    if (lies_in_runs(p->a_steps, p->depth, RUN)) vectors == 1 ? tiles(p, 10, 1, RUNS_OF_STEPS) : tiles(p, 8, 2, RUNS_OF_STEPS);
+    else if (vectors == 1 && lies_in_runs(p->a_rows, p->rows, 16)) tiles(p, 16, 1, RUNS_OF_ROWS);
+    else if (vectors == 2 && lies_in_runs(p->a_rows, p->rows, 8)) tiles(p, 8, 2, RUNS_OF_ROWS);
+    else return 0;
+    return 1;
+}
+#endif
+
 static void panel(const Product *p, int64_t vectors) {
+#if LANES == 16
+    if (tiles_in_runs(p, vectors)) return;
+#endif
     if (vectors == 1) tiles_10_1(p);
 #if LANES == 16
     else if (vectors == 2) tiles_10_2(p);

@@ -1,4 +1,4 @@
-"""The native normalisation, recurrent and attention layers give torch's outputs and gradients, at every vector width."""
+"""The native normalisation, recurrent and attention layers give torch's results, at every vector width."""
 
 import pytest
 import torch
