@@ -209,6 +209,18 @@ class Crossing(nn.Module):
         return self.head(functional.scaled_dot_product_attention(x, x, x, is_causal=True).mean(1)) + shares[:, 1, :3]
 
 
+class TwoShifts(nn.Module):
+    """On a lone sample, autograd leaves the same memory to both shifts and to the layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3))
+        self.layer = nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.layer(x) + self.first + self.second
+
+
 class TimeFirst(nn.Module):
     def __init__(self):
         super().__init__()

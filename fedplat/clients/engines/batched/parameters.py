@@ -107,6 +107,9 @@ class ChunkParameter:
         if self.products or gradient is not None:
             values, lr = self.values(active), self._rule.lr[:active].view(-1, *[1] * self._start.ndim)
             whole = self._dense().whole_gradient(active, self.products, gradient)
+            if self._leaf is not None and whole is self._leaf.grad:
+                # It is changed in place from here on, and autograd may have left the same memory to others.
+                whole = whole.clone()
             if self.push is not None:
                 whole += self.push[:active]
             pull = self._rule.clipped_pull
@@ -122,7 +125,8 @@ class ChunkParameter:
     def _autograds(self, active: int) -> Tensor | None:
         gradient = None if self._leaf is None else self._leaf.grad
         if self.lookups:
-            self._add_lookups(gradient := torch.zeros_like(self.values(active)) if gradient is None else gradient)
+            gradient = torch.zeros_like(self.values(active)) if gradient is None else gradient.clone()
+            self._add_lookups(gradient)
         if self._as_bias is None:
             return gradient
         return self._as_bias if gradient is None else gradient + self._as_bias

@@ -75,6 +75,11 @@ def test_a_users_penalty():
     assert_engines_agree(zoo.around(nn.Tanh()), RAGGED, zoo.VECTOR, objective=Lasso())
 
 
+@pytest.mark.usefixtures("no_fallback")
+def test_clipping_scales_a_gradient_that_two_parameters_share_once():
+    assert_engines_agree(zoo.TwoShifts(), [(3, 2, 2, 0.1)] * 2, zoo.VECTOR, clip_norm=0.1, **RULES["proximal"])
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.usefixtures("no_fallback")
 @pytest.mark.parametrize("name", zoo.BATCHABLE)
