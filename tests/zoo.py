@@ -221,6 +221,18 @@ class TwoShifts(nn.Module):
         return self.layer(x) + self.first + self.second
 
 
+class Slimmed(nn.Module):
+    """It runs its BatchNorm at part of the width."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = nn.Conv2d(2, 18, 7), nn.BatchNorm2d(24), nn.Linear(72, 3)
+
+    def forward(self, x):
+        whole = self.norm.running_mean, self.norm.running_var, self.norm.weight, self.norm.bias
+        return self.head(F.batch_norm(self.conv(x), *(own[:18] for own in whole), True, eps=0.1).flatten(1))
+
+
 class TimeFirst(nn.Module):
     def __init__(self):
         super().__init__()
@@ -242,6 +254,7 @@ DROPPING = {
 }
 BATCHABLE = {
     "linked": (Linked, IMAGE),
+    "slimmed": (Slimmed, IMAGE),
     "crossing": (Crossing, TOKENS),
     "lstm": (lambda: Recurrent(nn.LSTM(2, 4, 2, batch_first=True, bidirectional=True)), VECTOR),
     "gru": (lambda: Recurrent(nn.GRU(2, 4)), VECTOR),

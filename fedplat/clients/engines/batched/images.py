@@ -125,6 +125,19 @@ def batch_norm(
     running = [step.stack_of(statistic) for statistic in (running_mean, running_var)]
     if training and running_mean is not None and running[0] is None:
         raise NotBatchable("its running statistics are not registered as buffers")
+    mean, variance = running
+    if (
+        training
+        and mean is not None
+        and variance is not None
+        and not (mean.is_contiguous() and variance.is_contiguous())
+    ):
+        # A layer that runs at part of its width passes slices of them, which have gaps between the clients.
+        copies = [PerClient(own.contiguous()) for own in (mean, variance)]
+        outputs = batch_norm(step, func, input, copies[0], copies[1], weight, bias, training, momentum, eps)
+        for own, moved in zip((mean, variance), copies, strict=True):
+            own.data.copy_(moved.stack)
+        return outputs
     is_by_sample = step.real is None or step.real.shape[1] == len(input)
     if (
         step.kernels
