@@ -233,6 +233,17 @@ class Slimmed(nn.Module):
         return self.head(F.batch_norm(self.conv(x), *(own[:18] for own in whole), True, eps=0.1).flatten(1))
 
 
+class Viewing(nn.Module):
+    """It takes views of what the wide convolution keeps with the channels last."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(2, 18, 7), nn.Linear(72, 3)
+
+    def forward(self, x):
+        return self.head(self.conv(x).view_as(x.new_zeros(len(x), 72))) / self.conv.weight.view(-1).norm()
+
+
 class TimeFirst(nn.Module):
     def __init__(self):
         super().__init__()
@@ -255,6 +266,7 @@ DROPPING = {
 BATCHABLE = {
     "linked": (Linked, IMAGE),
     "slimmed": (Slimmed, IMAGE),
+    "viewing": (Viewing, IMAGE),
     "crossing": (Crossing, TOKENS),
     "lstm": (lambda: Recurrent(nn.LSTM(2, 4, 2, batch_first=True, bidirectional=True)), VECTOR),
     "gru": (lambda: Recurrent(nn.GRU(2, 4)), VECTOR),

@@ -169,6 +169,7 @@ RULES: dict[Function, Callable[..., Any]] = {
     **dict.fromkeys(_functions(Tensor, "sub mul div"), _arithmetic),
     **dict.fromkeys([torch.flatten, Tensor.flatten], shapes.flatten),
     **dict.fromkeys([torch.reshape, Tensor.reshape, Tensor.view], shapes.reshape),
+    Tensor.view_as: shapes.view_as,
     **dict.fromkeys(_functions(Tensor, "transpose unsqueeze mean sum softmax"), shapes.along),
     Tensor.__getitem__: shapes.sliced,
     **dict.fromkeys([Tensor.detach, Tensor.data.__get__], _detached),  # type: ignore[attr-defined]

@@ -26,9 +26,12 @@ def reshape(step: ChunkStep, func: Function, input: object, *shape: Any, **kwarg
     # A view becomes a reshape, since the stack may lie in memory otherwise than one client's tensor would.
     shape = (*shape, *kwargs.values())
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-    if not isinstance(input, PerClient) or not all(isinstance(size, numbers.Integral) for size in sizes):
-        return NotImplemented
-    return PerClient(input.stack.reshape(step.active, *sizes))
+    stack = step.stack_of(input) if all(isinstance(size, numbers.Integral) for size in sizes) else None
+    return NotImplemented if stack is None else PerClient(stack.reshape(step.active, *sizes))
+
+
+def view_as(step: ChunkStep, func: Function, input: object, other: Tensor) -> Any:
+    return reshape(step, func, input, other.shape)
 
 
 def along(step: ChunkStep, func: Function, input: object, *dims: Any, **kwargs: Any) -> Any:
