@@ -58,7 +58,15 @@ def attend(
     kernels: Kernels | None, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Mask, scale: float
 ) -> Tensor:
     """All are (clients, batch, heads, rows, values). `bias` is added to the scores, and may have sizes of 1."""
-    if kernels and are_float32(q, k, v, bias) and not (bias is not None and bias.requires_grad):
+    # The kernel would read past the end of a mask that is too short. Torch is left to refuse that.
+    takes_bias = bias is None or (bias.shape[3] in (1, q.shape[3]) and not bias.requires_grad)
+    if (
+        kernels
+        and takes_bias
+        and are_float32(q, k, v, bias)
+        and k.shape[:4] == v.shape[:4]
+        and q.shape[:3] == k.shape[:3]
+    ):
         out: Tensor = _Attention.apply(q, k, v, bias, mask, scale, kernels)  # type: ignore[no-untyped-call]
         return out
     shares: Tensor = torch.ops.aten._safe_softmax(_scores(q, k, bias, scale), -1)

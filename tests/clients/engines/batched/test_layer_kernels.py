@@ -1,4 +1,4 @@
-"""The native normalisation, recurrent and attention layers give torch's results, at every vector width."""
+"""The native normalisation, recurrent and attention layers give torch's outputs and gradients at every width."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from torch.nn import functional
 from fedplat.clients.engines.batched import normalisation, recurrent
 from fedplat.clients.engines.batched.attention import attend
 from fedplat.clients.engines.batched.client_tensor import ChunkStep, PerClient
-from fedplat.clients.engines.batched.dropout import Streams
+from fedplat.clients.engines.batched.dropout import NO_MASK, Streams
 from fedplat.clients.engines.batched.structures import channels_last
 from fedplat.core import seeding
 from tests.engines import kernels_of
@@ -89,3 +89,9 @@ def test_attention(lanes, heads, sizes, masked, drops):
     plain = functional.scaled_dot_product_attention(q, k, v, bias, scale=0.4)
     expected = attend(None, q, k, v, bias, mask, 0.4) if drops else plain
     assert_same(attend(kernels_of(lanes), q, k, v, bias, mask, 0.4), expected, operands)
+
+
+def test_attention_refuses_a_mask_that_is_too_short(lanes):
+    q, bias = torch.ones(2, 1, 1, 5, 4), torch.zeros(1, 1, 1, 3, 5)
+    with pytest.raises(RuntimeError, match="must match"):
+        attend(kernels_of(lanes), q, q, q, bias, NO_MASK, 1.0)
