@@ -21,12 +21,13 @@ from typing import Any
 
 import torch
 
+from fedplat.clients.algorithms.base import Start
 from fedplat.clients.engines.base import LocalTraining, OwnValues, Starts, no_starts
 from fedplat.clients.engines.outside_state import keeps_outside_state
 from fedplat.clients.engines.sequential import SequentialEngine
 from fedplat.core import seeding
 from fedplat.core.updates import DenseDeltas, Updates
-from fedplat.core.weights import Weights
+from fedplat.core.weights import Weights, extras_in
 from fedplat.core.work import Work
 from fedplat.data.federated import example, single_client_data
 from fedplat.models.cost import ModelCost
@@ -47,8 +48,13 @@ def may_fork(local: LocalTraining) -> bool:
         return False
     data = single_client_data(example(local.data, 4), 0, local.data.preprocessing)
     engine, weights = SequentialEngine(replace(local, data=data)), local.layout.first(local.module, local.device)
+
+    def task() -> None:
+        start = Start(weights.vector, extras_in(weights.buffers), {}, local.settings)
+        engine.train_one(Work(1, 0, 4, 4, 1, local.settings.lr), weights, start)
+
     try:
-        return not keeps_outside_state(lambda: engine.train_one(Work(1, 0, 4, 4, 1, local.settings.lr), weights))
+        return not keeps_outside_state(task)
     except Exception:
         return False
 

@@ -1,10 +1,16 @@
 """The sequential engine in several processes."""
 
+import inspect
+import io
 import itertools
 import os
 import random
 import sys
+import types
+from contextlib import contextmanager
+from typing import ClassVar
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -20,6 +26,8 @@ from tests.helpers import assert_same_run, by_client, clients_of, local_training
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 CALLS, COUNTER, OWN_GENERATOR = [], itertools.count(), random.Random(0)
+SETTINGS, LOG, TURNS = types.ModuleType("settings"), io.StringIO(), itertools.cycle([1, 2])
+ARRAY, TABLE, NUMBERS = np.zeros(5000), dict.fromkeys(range(300), 0), (n for n in itertools.count())
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +78,45 @@ class Collecting(nn.Module):
         return sum(outputs)
 
 
+class Listing(nn.Module):
+    seen: ClassVar = []
+
+    def forward(self, x):
+        self.seen.append(1)
+        return x
+
+
+class Inheriting(Listing):
+    pass
+
+
+def annealing(x):
+    SETTINGS.steps = getattr(SETTINGS, "steps", 0) + 1
+    return x
+
+
+def with_default(x, seen=[]):  # noqa: B006
+    return seen.append(1) or x
+
+
+def counting_in(table):
+    def count(x):
+        table[150] += 1
+        return x
+
+    return zoo.Apply(count)
+
+
+@contextmanager
+def described(function):
+    yield inspect.signature(function)
+
+
+def as_transformers_does(x):
+    with described(described):
+        return x
+
+
 def closing_over(seen):
     return zoo.Apply(lambda x: seen.append(1) or x)
 
@@ -83,10 +130,28 @@ def closing_over(seen):
         (zoo.Apply(lambda x: x + next(COUNTER)), False),
         (zoo.Apply(lambda x: x + OWN_GENERATOR.random()), False),
         (closing_over([]), False),
+        (Inheriting(), False),
+        (zoo.Apply(annealing), False),
+        (zoo.Apply(with_default), False),
+        (counting_in(ARRAY), False),
+        (counting_in(TABLE), False),
+        (zoo.Apply(lambda x: x * LOG.write("x")), False),
+        (zoo.Apply(lambda x: x * next(TURNS)), False),
+        (zoo.Apply(lambda x: x * next(NUMBERS)), False),
+        (zoo.Apply(as_transformers_does), True),
     ],
 )
 def test_code_that_remembers_across_tasks_stays_in_one_process(layer, may):
     assert forked.may_fork(local_training(zoo.around(layer), clients_of([9], **zoo.VECTOR))[0]) == may
+
+
+class Drifting(parts.Algorithm):
+    def offset(self, start):
+        return start.vector * next(COUNTER)
+
+
+def test_an_offset_that_remembers_stays_in_one_process():
+    assert not forked.may_fork(local_training(zoo.around(), clients_of([9], **zoo.VECTOR), Drifting())[0])
 
 
 class Slowing(parts.Algorithm):
