@@ -46,6 +46,12 @@ def _dropout_dim(axis: Axis | None, samples: int) -> int:
     return axis.dim if axis else 0
 
 
+def _drops_across(tracker: SampleTracker, samples: int, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the masks of this attention would change with the padding."""
+    share = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+    return bool(share) and any(_dropout_dim(tracker.axis(own), samples) for own in args[:3])
+
+
 class Padding:
     def __init__(self, local: LocalTraining) -> None:
         self._local = replace(local, device=torch.device("cpu"))
@@ -117,6 +123,8 @@ class Padding:
             tracker.is_in_batch_norm = function is functional.batch_norm
             if function in DROPOUTS:
                 self.dropout_dims.append(_dropout_dim(tracker.axis(args[0]), self._size))
+            if function is functional.scaled_dot_product_attention and _drops_across(tracker, self._size, args, kwargs):
+                raise Unproven("dropout in attention whose first dimension is not the batch")
             # The caller is two frames up. BatchNorm reads its own counter, and takes no other branch for it.
             if function in PYTHON_VALUES and not sys._getframe(2).f_globals["__name__"].startswith("torch.nn."):
                 raise Unproven("Python that reads a tensor's values")

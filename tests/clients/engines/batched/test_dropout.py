@@ -50,6 +50,19 @@ def test_a_clients_result_does_not_depend_on_its_company_or_the_path(name):
         torch.testing.assert_close(found, by_client(together), rtol=1e-3, atol=2e-5)
 
 
+@pytest.mark.usefixtures("no_fallback")
+def test_attention_with_the_heads_first_drops_alike_in_any_company():
+    def attend(x):
+        heads = x.view(-1, 2, 3, 1).transpose(0, 1)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5).transpose(0, 1).flatten(1)
+
+    module = nn.Sequential(zoo.Apply(attend), nn.Linear(6, 3))
+    local, cost = local_training(module, clients_of([3, 5], **zoo.VECTOR))
+    engine, weights = BatchedEngine(local, cost), local.layout.read(module)
+    work = work_of([(3, 3, 1, 0.1), (5, 5, 1, 0.1)])
+    torch.testing.assert_close(*(by_client(engine.train(own, weights))[0] for own in (work, work[:1])))
+
+
 def test_a_run_repeats_at_any_thread_count(simulate):
     def run(workers, share=0.5):
         torch.manual_seed(0)
