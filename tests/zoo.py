@@ -258,7 +258,14 @@ DROPPING = {
     "dropping-transformer": (TimeFirst, TOKENS),
     "dropping-images": (
         lambda: nn.Sequential(
-            *(nn.Conv2d(2, 16, 3), nn.Dropout2d(0.3), nn.Tanh(), nn.Dropout(0.2), nn.Flatten(), nn.Linear(576, 3))
+            *(
+                nn.Conv2d(2, 16, 3),
+                nn.Dropout2d(0.3),
+                nn.Tanh(),
+                nn.Dropout(np.float32(0.2)),
+                nn.Flatten(),
+                nn.Linear(576, 3),
+            )
         ),
         IMAGE,
     ),

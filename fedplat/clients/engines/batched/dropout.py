@@ -41,7 +41,7 @@ class Streams:
 
     def mask(self, share: float) -> Mask:
         """The next one, which drops this share of the elements."""
-        if not share:
+        if not (share := float(share)):
             return NO_MASK
         self._draws += 1
         keys = torch.from_numpy(seeding.split(self._keys, [self._draws]).view(np.int32))
