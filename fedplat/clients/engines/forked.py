@@ -42,9 +42,13 @@ def is_worth_forking(cost: ModelCost, work: Sequence[Work]) -> bool:
     return len(work) > 1 and sum(cost.sample_flops * one.seen + _STEP_FLOPS * one.steps for one in work) >= _LEAST_FLOPS
 
 
+def _can_fork(local: LocalTraining) -> bool:
+    return sys.platform == "linux" and local.device.type == "cpu"
+
+
 def may_fork(local: LocalTraining) -> bool:
     """Copies would share the places in the files that lazy data has open, and lose what code keeps outside a task."""
-    if sys.platform != "linux" or local.device.type != "cpu" or local.runs_data_code:
+    if not _can_fork(local) or local.runs_data_code:
         return False
     data = single_client_data(example(local.data, 4), 0, local.data.preprocessing)
     engine, weights = SequentialEngine(replace(local, data=data)), local.layout.first(local.module, local.device)
@@ -63,11 +67,13 @@ class ForkedEngine:
     def __init__(self, local: LocalTraining, cost: ModelCost, workers: int) -> None:
         self._engine, self._cost, self._workers = SequentialEngine(local), cost, workers
         self._has_own_steps = local.algorithm.defines("train")
+        # A run may be resumed on another machine than the one that chose this engine.
+        self._can_fork = _can_fork(local)
 
     def train(
         self, work: Sequence[Work], weights: Weights, starts: Starts = no_starts, own: OwnValues | None = None
     ) -> Iterator[Updates]:
-        if not is_worth_forking(self._cost, work):
+        if not (self._can_fork and is_worth_forking(self._cost, work)):
             yield from self._engine.train(work, weights, starts, own)
             return
 

@@ -58,6 +58,12 @@ def test_a_process_that_dies_costs_no_update():
     torch.testing.assert_close(by_client(found), by_client(expected), rtol=0, atol=0)
 
 
+def test_a_run_that_is_resumed_on_another_system_stays_in_one_process(monkeypatch):
+    monkeypatch.setattr(forked, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.delattr(os, "fork")
+    torch.testing.assert_close(*map(by_client, trained_both_ways(nn.Tanh())), rtol=0, atol=0)
+
+
 def test_the_modules_own_fault_is_raised():
     with pytest.raises(ZeroDivisionError):
         list(trained_both_ways(zoo.Apply(lambda x: x * (1 / (len(x) - 7))))[0])
