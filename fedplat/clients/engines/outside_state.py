@@ -23,7 +23,7 @@ _DEPTH = 5
 _MOST_BYTES = 2**24
 #: Two objects that each last for one task may or may not have the same one.
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
-_CONTAINERS = dict | list | tuple | set | deque
+_CONTAINERS = (dict, list, tuple, set, deque)
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fedplat"}
 
 
