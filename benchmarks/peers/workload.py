@@ -40,10 +40,12 @@ class Workload:
         self.round_flops = prepared.cost.sample_flops * sizes.mean() * self.experiment.clients_per_round
 
     def job(self, model: nn.Module | None = None) -> Job:
-        """`model` stands in for the experiment's, and must have the same names for its weights."""
+        """`model` stands in for a pretrained one, and must have the same names for its weights."""
         experiment, data = self.experiment, self._local.data
-        model = model or self._users_model()
-        model.load_state_dict(self._local.module.state_dict())
+        model, is_pretrained = model or self._users_model(), model is not None
+        # fedplat keeps a pretrained model's frozen weights apart, and the stand-in has loaded those itself.
+        if model.load_state_dict(self._local.module.state_dict(), strict=not is_pretrained).unexpected_keys:
+            raise SystemExit("The peers' model lacks some of the weights that fedplat trains.")
         pool, rows = data.shards(list(range(len(data.sizes))))
         return Job(
             model.to(self.device),

@@ -36,6 +36,8 @@ def choose(
 ) -> Choice:
     """For rounds of so many `clients`. A resumed run keeps its `earlier` choice, but for what the settings name."""
     choice = _engine(settings, local := local.all_shared(), cost, clients, earlier)
+    if choice is earlier and settings.workers and "workers" in choice.tuning:
+        return replace(choice, tuning={"workers": min(settings.workers, choice.tuning["workers"])})
     if choice.engine == "batched" or choice is earlier:
         return choice
     # Each process holds a model, its gradient and moments, an update on its way, and a step's activations.
