@@ -1,5 +1,7 @@
 """The planner of `fedplat`, with overlapping rounds and selection by samples."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedplat
-from fedplat.core.context import Context
+from fedplat.core.context import Context, Traffic
 from fedplat.core.work import Training
 from fedplat.strategies.optimizers import Yogi
 from fedplat.strategies.selectors import BySamples, inclusion
@@ -126,6 +128,23 @@ def test_selection_by_samples_gives_each_client_its_share_of_the_weight():
         totals[cohort] += selector.weights(context, cohort)
     assert totals[1:] / totals.sum() == pytest.approx(sizes[1:] / sizes.sum(), rel=0.15)
     assert totals[0] > 0
+
+
+def test_wide_devices_are_selected_more_often_for_the_same_share_of_the_weight():
+    class Population:
+        def samples(self, clients):
+            return [10] * len(clients)
+
+        def widths(self, clients):
+            return [1.0 if client < 2 else 0.5 for client in clients]
+
+    whole, (counts, totals), selector = Traffic(1, len, 1), np.zeros((2, 12)), BySamples()
+    for round in range(1, 1000):
+        context = Context(round, 0, Training(), Population(), {}, traffic=replace(whole, narrower={0.5: whole}))
+        counts[cohort := selector.select(context, np.arange(12), 3)] += 1
+        totals[cohort] += selector.weights(context, cohort)
+    assert counts[:2].mean() / counts[2:].mean() == pytest.approx(4, rel=0.1)
+    assert totals[:2].mean() / totals[2:].mean() == pytest.approx(1, rel=0.1)
 
 
 def test_selecting_everyone_by_samples_is_fedavg(simulate):

@@ -45,7 +45,7 @@ class EngineSettings(Settings):
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; none: as many as PyTorch chooses")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
     tune: bool = Field(True, description="choose what is left open below by a short measurement, which is cached")
-    kernels: Literal["auto", "native", "portable"] = Field("auto", description="native needs a C compiler")
+    kernels: Literal["auto", "native", "portable"] = Field("auto", description="native ones are written in C")
     layout: Literal["auto", "channels-last", "channels-first"] = Field("auto", description="for PyTorch's convolutions")
     chunk_mb: float | None = Field(None, gt=0, le=1e9, description="memory for one chunk of clients")
     workers: int | None = Field(
