@@ -7,6 +7,7 @@ import hashlib
 import io
 import marshal
 import pickle
+import random
 import sys
 import sysconfig
 import threading
@@ -32,6 +33,8 @@ _INSTALLED = {"site-packages", "dist-packages"}
 _CACHED_FUNCTION = type(functools.cache(len))
 #: cloudpickle has one list, for the whole process, of the modules that it pickles by value.
 _LOCK = threading.RLock()
+#: Each task seeds those of its own process. Code holds one after `from random import uniform`, for example.
+_GLOBAL_GENERATORS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 
 
 class Packed(NamedTuple):
@@ -105,6 +108,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if any(value is other for other in self._without):
             return type(None), ()
+        for number, generator in enumerate(_GLOBAL_GENERATORS):
+            if value is generator:
+                return _global_generator, (number,)
         if issubclass(kind, Samples):
             self._marked |= {id(tensor): tensor for tensor in (value.inputs, value.labels)}
         elif kind is Shared:
@@ -146,6 +152,10 @@ def _is_importable(function: Any) -> bool:
 
 def _tensor(content: Any, dtype: torch.dtype, shape: tuple[int, ...], requires_grad: bool) -> Tensor:
     return RawTensor(np.frombuffer(content, np.uint8), dtype, shape).view().detach().requires_grad_(requires_grad)
+
+
+def _global_generator(number: int) -> object:
+    return _GLOBAL_GENERATORS[number]
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:

@@ -1,6 +1,8 @@
+import random
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -67,3 +69,10 @@ def test_a_users_files_go_by_value_and_a_change_to_a_variable_shows(monkeypatch)
     for name in (function.__module__, "neighbour"):
         Path(sys.modules.pop(name).__file__).unlink()
     assert unpack(packed)(3) == 30
+
+
+def test_code_that_holds_a_global_generator_draws_from_the_workers_own():
+    held = random.uniform, random.random, np.random.rand, torch.default_generator
+    *methods, generator = unpack(Packer().pack(held))
+    assert [own.__self__ for own in methods] == [own.__self__ for own in held[:-1]]
+    assert generator is torch.default_generator
