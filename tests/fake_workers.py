@@ -19,9 +19,11 @@ def travelled(value):
 
 @dataclass
 class NoAnswer:
+    cluster: "FakeCluster"
     is_lost: bool
 
     def has_come(self, within_s=0.0):
+        self.cluster.waited_s += 0 if self.is_lost else within_s
         return self.is_lost
 
     def get(self):
@@ -36,11 +38,11 @@ class FakeLink:
     def ask(self, method, *arguments):
         cluster = self.cluster
         if self.number >= cluster.room:
-            return NoAnswer(is_lost=False)
+            return NoAnswer(cluster, is_lost=False)
         cluster.calls.append((self.number, method, arguments))
         if self.worker is None or cluster.dies(self.number, method, len(cluster.calls_of(method, self.number))):
             self.worker = None
-            return NoAnswer(is_lost=True)
+            return NoAnswer(cluster, is_lost=True)
         outcome = self.worker.call(method, *travelled([a.value if isinstance(a, Parcel) else a for a in arguments]))
         if method == "train" and outcome.value:
             busy_s = sum(work.seen for work in outcome.value.work) * cluster.slowness.get(self.number, 1)
@@ -60,6 +62,8 @@ class FakeCluster:
         self.slowness = {}
         #: Workers from this number on never start.
         self.room = 1000
+        #: How long the driver would have waited for those.
+        self.waited_s = 0.0
         monkeypatch.setattr(ray_links, "ray_cluster_for", self._open)
 
     @contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,6 +20,9 @@ from fedplat.core.weights import Weights
 log = logging.getLogger("fedplat")
 #: How long a run waits for its workers to start. Those that come later join it then.
 _START_S = 120.0
+#: Once one is ready, it waits as long again for the others, or this long if that is more.
+#: Other jobs may hold their CPUs, or their node may have died unnoticed.
+_GRACE_S, _POLL_S = 15.0, 0.5
 #: A place stays empty once so many workers in a row were lost there before they had finished a job.
 _LIVES = 3
 
@@ -59,24 +61,29 @@ class Team:
 
     def assemble(self, count: int) -> int:
         """Start so many workers, and give the number that are ready. What keeps one from training is raised here."""
-        members, until_s = [self._hire(_LIVES) for _ in range(count)], time.monotonic() + _START_S
-        started = [own for own in members if own.awaited[0].has_come(max(until_s - time.monotonic(), 0.0))]
-        lost: dict[Member, WorkerLost] = {}
-        for member in started:
-            try:
-                self._wait_for(member)
-            except WorkerLost as cause:
-                lost[member] = cause
-        if not started:
+        starting, ready, lost = [self._hire(_LIVES) for _ in range(count)], 0, dict[Member, WorkerLost]()
+        waited_s, most_s = 0.0, _START_S
+        while starting and waited_s < most_s:
+            if not starting[0].awaited[0].has_come(_POLL_S):
+                waited_s += _POLL_S
+            for member in [own for own in starting if own.awaited[0].has_come()]:
+                starting.remove(member)
+                try:
+                    self._wait_for(member)
+                except WorkerLost as cause:
+                    lost[member] = cause
+                else:
+                    ready, most_s = ready + 1, min(most_s, waited_s + max(waited_s, _GRACE_S))
+        if not (ready or lost):
             raise InputError(f"engine.ray: no worker started within {_START_S:g} s. Other jobs may fill the cluster.")
-        if len(lost) == len(started):
+        if not ready:
             raise InputError(
-                f"engine.ray: no worker could start ({lost[started[0]]}). Every node needs fedplat {__version__}, and "
-                "memory for the data."
+                f"engine.ray: no worker could start ({next(iter(lost.values()))}). Every node needs fedplat "
+                f"{__version__}, and memory for the data."
             )
         for member, how in lost.items():
             self.lose(member, how)
-        return len(started) - len(lost)
+        return ready
 
     def ready(self) -> list[Member]:
         """Those that can take work now. While there are none, it is a worker within this process."""

@@ -115,7 +115,7 @@ def test_it_resumes_with_another_number_of_workers_or_with_none(run, cluster):
 def test_a_slow_worker_gets_less_and_one_that_never_starts_gets_nothing(run, cluster):
     cluster.slowness, cluster.room = {1: 9}, 2
     spread = run(RAY | {"clients_per_round": 5, "rounds": 4, "engine.ray_workers": 3})
-    assert spread.setup["ray"]["workers"] == 2
+    assert (spread.setup["ray"]["workers"], cluster.waited_s) == (2, 15)
     assert [len(cluster.jobs(0)[turn].tasks) for turn in (0, -1)] == [2, 4]
 
 
@@ -176,6 +176,7 @@ def test_a_cluster_where_no_worker_starts_is_refused(run, cluster):
     cluster.room = 0
     with pytest.raises(InputError, match="no worker started within"):
         run(RAY)
+    assert cluster.waited_s == 120
 
 
 def test_an_error_in_the_users_code_on_a_worker_names_its_line(run, cluster):
