@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +23,7 @@ from fedplat.runner.prepare import Prepared
 from fedplat.runner.runtimes import engine_for, runtime_of
 from fedplat.runner.variants import Variant
 
+log = logging.getLogger("fedplat")
 _CPU = torch.device("cpu")
 #: How far a loss may differ between two machines' arithmetic.
 _TOLERANCE = 1e-3
@@ -84,6 +87,7 @@ class RunBriefing:
         prepared, first, second = self._on_cpu, _trial_loss(self._on_cpu), _trial_loss(self._on_cpu)
         loss, device = first if _are_close(first, second) else None, self._prepared.local.device
         blueprint = _ForAWorker(prepared, self._choice, device.type, self._has_gpus, loss, list(sys.path))
+        is_first = not self._fingerprint
         try:
             packed = self._packer.pack(blueprint, without=[prepared.local.data.test])
             self._fingerprint = self._take_fingerprint()
@@ -93,6 +97,8 @@ class RunBriefing:
                 "Have your code open files and make locks when it first needs them, and leave those out of its "
                 "__getstate__."
             ) from error
+        if is_first:
+            self._warn_of_outside_state()
         return packed
 
     def has_changed(self) -> bool:
@@ -104,6 +110,17 @@ class RunBriefing:
 
     def for_the_driver(self) -> _AsItIs:
         return _AsItIs(self._prepared, self._choice)
+
+    def _warn_of_outside_state(self) -> None:
+        _trial_loss(self._on_cpu)
+        if self.has_changed():
+            log.warning(
+                "engine.ray: the model, the loss or an augmentation changes a variable, such as a counter, a list or a "
+                "random generator of its own. Each worker changes only its own copy, so results can differ from a run "
+                "without Ray."
+            )
+            with suppress(Exception):
+                self._fingerprint = self._take_fingerprint()
 
     def _take_fingerprint(self) -> bytes:
         local, modules = self._prepared.local, [own.local.module for own in self._prepared.variants.values()]

@@ -1,6 +1,7 @@
 """Whole runs on stand-ins for Ray's workers, against the same runs in one process."""
 
 import itertools
+import random
 import shutil
 import socket
 import sys
@@ -146,6 +147,14 @@ def test_a_loss_reads_each_clients_module_and_what_a_callback_changes(run, clust
         return run(settings | {"task.loss": loss}, model=module, on_round=lambda info: decay.insert(0, 1.0))
 
     assert_alike(simulate(RAY), simulate({}))
+
+
+@pytest.mark.parametrize("has_own_generator", [True, False])
+def test_code_that_changes_a_variable_outside_its_task_gets_a_warning(run, cluster, caplog, has_own_generator):
+    draw = random.Random(0).random if has_own_generator else random.random
+    run(RAY | {"rounds": 2, "data.augment": [lambda inputs, labels: (inputs + draw(), labels)]})
+    assert caplog.text.count("Each worker changes only its own copy") == has_own_generator
+    assert len(cluster.calls_of("open")) == 2
 
 
 def test_what_cannot_be_sent_or_differs_on_a_worker_is_refused_before_the_run(run, cluster, monkeypatch):
