@@ -86,7 +86,7 @@ class RunBriefing:
     def packed(self) -> Packed:
         prepared, first, second = self._on_cpu, _trial_loss(self._on_cpu), _trial_loss(self._on_cpu)
         loss, device = first if _are_close(first, second) else None, self._prepared.local.device
-        blueprint = _ForAWorker(prepared, self._choice, device.type, self._has_gpus, loss, list(sys.path))
+        blueprint = _ForAWorker(prepared, self._workers_choice(), device.type, self._has_gpus, loss, list(sys.path))
         is_first = not self._fingerprint
         try:
             packed = self._packer.pack(blueprint, without=[prepared.local.data.test])
@@ -110,6 +110,16 @@ class RunBriefing:
 
     def for_the_driver(self) -> _AsItIs:
         return _AsItIs(self._prepared, self._choice)
+
+    def _workers_choice(self) -> Choice:
+        """A run that began without Ray was tuned for all of the driver's cores, and a worker has only its own."""
+        settings, tuning = self._prepared.experiment.engine, self._choice.tuning
+        most = settings.workers or settings.worker_threads
+        return (
+            replace(self._choice, tuning=tuning | {"workers": most})
+            if tuning.get("workers", 1) > most
+            else self._choice
+        )
 
     def _warn_of_outside_state(self) -> None:
         _trial_loss(self._on_cpu)

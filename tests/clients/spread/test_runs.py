@@ -15,6 +15,7 @@ import fedplat
 from fedplat.clients.engines.settings import EngineSettings
 from fedplat.clients.spread import ray_links, worker
 from fedplat.core.errors import InputError, RunError
+from fedplat.core.weights import WHOLE
 from fedplat.parts import Aggregator
 from tests.end_to_end import recorded
 from tests.fake_workers import FakeCluster
@@ -111,6 +112,13 @@ def test_it_resumes_with_another_number_of_workers_or_with_none(run, cluster):
     assert_alike(run(TOPK | RAY | {"engine.ray_workers": 3}, out="spread", resume=True), expected)
     assert_alike(run(TOPK, out="alone", resume=True), expected)
     assert len(cluster.links) == 5
+
+
+def test_a_run_that_was_tuned_for_many_cores_resumes_on_workers_with_one_each(run, cluster):
+    batched = {"engine.kind": "batched", "engine.kernels": "portable"}
+    assert run(batched | {"rounds": 1, "engine.workers": 3}, out="run").setup["tuning"]["workers"] == 3
+    run(batched | RAY | {"rounds": 2}, out="run", resume=True)
+    assert [link.worker._runtime_of(WHOLE, 1.0).engine._tuning.workers for link in cluster.links] == [1, 1]
 
 
 def test_a_slow_worker_gets_less_and_one_that_never_starts_gets_nothing(run, cluster):
