@@ -62,7 +62,8 @@ class Sampler(Selector):
         """As `select`."""
 
     def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
-        return self.sample(context, FreeClients(available), count)
+        # A subclass may pass on its own choice of them, in any order.
+        return self.sample(context, FreeClients(np.sort(np.asarray(available, np.int64))), count)
 
 
 def select_among(selector: Selector, context: Context, free: FreeClients, count: int) -> Sequence[int]:

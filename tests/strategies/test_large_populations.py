@@ -43,6 +43,13 @@ def test_uniform_draws_as_from_an_array_and_a_subclass_is_given_one():
     assert select_among(Last(), context, free, 2) == [81, 84]
 
 
+def test_a_subclass_may_pass_on_clients_in_any_order():
+    state = {"tried": {1: [9.0, 1.0, 1], 7: [1.0, 1.0, 1]}}
+    context = Context(2, 0, Training(), population_of(np.ones(8, int)), state)
+    selector = oort.Oort(exploration=0, min_exploration=0)
+    assert selector.select(context, np.array([7, 3, 1, 5]), 1) == [1]
+
+
 @pytest.mark.parametrize("busy_samples", [5000, 5 * 10**6], ids=["by rejection", "often by a pass"])
 def test_each_next_client_is_drawn_by_its_samples(busy_samples):
     # Clients 0 and 1 hold a half and a quarter of the free clients' samples.
