@@ -1,8 +1,9 @@
 """Stores what one release writes, and the programs of its manual, for later releases to open.
 
-    PYTHONPATH=CHECKOUT python tests/released/make_archive.py CHECKOUT
+    PYTHONPATH=CHECKOUT python tests/released/make_archive.py CHECKOUT [more]
 
-CHECKOUT is a checkout of that release. The archive is named by its version, and is never made again.
+CHECKOUT is a checkout of that release. The archive is named by its version, and is never made again. With `more`,
+it stores only MORE_RUNS, in the folder `more`.
 """
 
 import os
@@ -44,6 +45,13 @@ RUNS = {
         "model": {"kind": "lstm", "embedding": 2, "hidden": 2},
     },
 }
+#: Those that the first release's archive lacks.
+MORE_RUNS = {
+    "power-of-choice": {"strategy": "power-of-choice", "fleet": {"preset": "lognormal", "dropout": 0.2}},
+    "fedbuff-oort-topk": {
+        "strategy": {"preset": "fedbuff", "schedule": {"size": 2}, "selector": "oort", "codec": "topk"}
+    },
+}
 
 
 def table(seed, rows=60):
@@ -61,10 +69,10 @@ def write_tables():
     Path("tables/notes.txt").write_text(table(9, 20), encoding="utf-16")
 
 
-def simulate():
+def simulate(runs):
     """Each run as it was after round STOP, and as it ended."""
     Path("experiments").mkdir()
-    for name, settings in RUNS.items():
+    for name, settings in runs.items():
         (file := Path("experiments", f"{name}.toml")).write_text(tomli_w.dumps(COMMON | settings))
 
         def keep(info, name=name):
@@ -131,11 +139,15 @@ if __name__ == "__main__":
     assert Path(fedplat.__file__).is_relative_to(checkout)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        write_tables()
-        simulate()
-        deploy()
-        bench()
-        copy_manual(checkout)
+        if sys.argv[2:] == ["more"]:
+            simulate(MORE_RUNS)
+            archive = archive.parent / "more" / archive.name
+        else:
+            write_tables()
+            simulate(RUNS)
+            deploy()
+            bench()
+            copy_manual(checkout)
         with tarfile.open(archive, "x:xz") as stored:
             for entry in sorted(Path().iterdir()):
                 stored.add(entry, filter=anonymous)

@@ -1,6 +1,7 @@
 """What a release stored opens whole, and a stopped run ends where that release's own run did."""
 
 import json
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import fedplat
 from tests.helpers import weight_gap
 from tests.processes import free_port
-from tests.released.make_archive import RUNS
+from tests.released.make_archive import MORE_RUNS, RUNS
 
 # The private run's key is in its checkpoint, so its noise repeats too.
 COURSE = ("round", "clock_s", "selected", "aggregated", "late", "down_bytes")
@@ -41,6 +42,16 @@ def test_a_stopped_run_resumes_from_its_users_file(name):
             assert [line[key] for key in COURSE] == pytest.approx([released[key] for key in COURSE], rel=1e-3)
     longer = fedplat.simulate(f"experiments/{name}.toml", overrides={"rounds": 6}, out=run.path, resume=True)
     assert longer.summary["rounds"] == 6
+
+
+@pytest.mark.parametrize("name", MORE_RUNS)
+def test_a_selector_goes_on_from_what_it_knew_of_each_client(name):
+    with tarfile.open(Path(__file__).parent / "more/0.1.0.tar.xz") as archive:
+        archive.extractall(filter="data")
+    # The second resume reads what the first has stored, in the present form.
+    for rounds in (3, 5):
+        run = fedplat.simulate(out=f"stopped/{name}", overrides={"rounds": rounds}, resume=True)
+    assert_ends_as_released(run, name)
 
 
 @pytest.mark.parametrize("name", ["amble", "fedplat", "planner", "windows-1252"])
