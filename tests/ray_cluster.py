@@ -20,6 +20,8 @@ second = cluster.add_node(**small)
 print(cluster.address, second.node_id, flush=True)
 sys.stdin.readline()
 cluster.remove_node(second, allow_graceful=False)
+cluster.wait_for_nodes(120)
+print('dead', flush=True)
 sys.stdin.readline()
 """
 
@@ -31,6 +33,10 @@ class Nodes:
 
     def kill_second(self):
         print(file=self._process.stdin, flush=True)
+
+    def wait_until_noticed(self):
+        """The head node counts a killed one as alive for some seconds."""
+        assert "dead\n" in self._process.stdout
 
 
 @contextmanager

@@ -108,6 +108,7 @@ def test_two_nodes_give_the_same_run_though_it_is_stopped_and_resumed_and_a_node
         assert 1 < len(Path("spread/rounds.jsonl").read_text().splitlines()) < 12
         shutil.copytree("spread", "without")
 
+        nodes.wait_until_noticed()
         refused = subprocess.run([*command, "engine.ray_workers=2", "--resume"], timeout=180, **options)
         assert (refused.returncode, "room for 1" in refused.stderr) == (2, True)
         resumed = subprocess.run([*command, "engine.ray_workers=1", "--resume"], timeout=180, **options)
