@@ -7,6 +7,7 @@ import os
 import signal
 import site
 import socket
+import sys
 import tempfile
 import threading
 import warnings
@@ -90,7 +91,11 @@ def _connected(
     worker._worker_logs_enabled = False
     try:
         try:
-            with _environment(variables or {}), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            with (
+                _termination_blocked(),
+                _environment(variables or {}),
+                warnings.catch_warnings(action="ignore", category=FutureWarning),
+            ):
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options or {})
         except Exception as error:
             raise InputError(f"{failure}: {describe(error)}") from error
@@ -102,6 +107,22 @@ def _connected(
     finally:
         ray.shutdown()
         worker._worker_logs_enabled = True
+
+
+@contextmanager
+def _termination_blocked() -> Iterator[None]:
+    """Processes that start meanwhile keep the block, and end with this one.
+
+    A batch system sends SIGTERM to all of a job's processes, and Ray's must last until the round has been saved.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

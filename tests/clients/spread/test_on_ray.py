@@ -45,10 +45,10 @@ strategy = { preset = "scaffold", codec = { kind = "topk", density = 0.1 } }
 engine = { kind = "sequential", device = "cpu", threads = 1 }
 output = { report = false }
 """
-#: One worker is killed just before it is asked for a partial sum.
+#: One worker is killed just before it is asked for a partial sum. Before that, Ray's processes all get SIGTERM.
 SCRIPT = """
 import json, os, sys
-import ray, torch, fedplat
+import psutil, ray, torch, fedplat
 from torch import nn
 from fedplat.parts import Aggregator
 
@@ -62,6 +62,11 @@ def loss(outputs, labels):
 class Killing(Aggregator):
     def combine(self, context, chunks):
         chunks = list(chunks)
+        if context.round == 1 and ray.is_initialized():
+            family = psutil.Process().children(recursive=True)
+            for process in family:
+                process.terminate()
+            assert not psutil.wait_procs(family, 3)[0]
         if context.round == 2 and ray.is_initialized():
             os.kill(next(own["Pid"] for own in ray._private.state.actors().values()), 9)
         return sum(chunk.weighted_sum([1 / 6] * len(chunk.work)) for chunk in chunks)
