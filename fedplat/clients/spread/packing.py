@@ -81,7 +81,8 @@ def unpack(packed: Packed) -> Any:
 
 
 def _is_users(name: str, module: object) -> bool:
-    if not isinstance(module, ModuleType) or name.partition(".")[0] == "fedplat":
+    # A library made with cffi only claims to be a module.
+    if not issubclass(type(module), ModuleType) or name.partition(".")[0] == "fedplat":
         return False
     # Reading an attribute could make a lazy module load.
     own = object.__getattribute__(module, "__dict__")

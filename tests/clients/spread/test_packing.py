@@ -1,6 +1,7 @@
 import random
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -76,3 +77,11 @@ def test_code_that_holds_a_global_generator_draws_from_the_workers_own():
     *methods, generator = unpack(Packer().pack(held))
     assert [own.__self__ for own in methods] == [own.__self__ for own in held[:-1]]
     assert generator is torch.default_generator
+
+
+def test_what_only_claims_to_be_a_module_is_passed_over(monkeypatch):
+    class Library:
+        __slots__, __class__ = (), ModuleType
+
+    monkeypatch.setitem(sys.modules, "library", Library())
+    assert unpack(Packer().pack(7)) == 7
