@@ -102,7 +102,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         if id(buffer) in self._marked:
-            self.bulk.append(np.frombuffer(buffer, np.uint8))
+            self.bulk.append(np.frombuffer(buffer.raw(), np.uint8))
         return id(buffer) not in self._marked
 
     def reducer_override(self, value: Any) -> Any:
@@ -121,7 +121,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is Tensor and value.layout is torch.strided and not (value.is_quantized or vars(value)):
             # PyTorch would pickle all of the memory that a slice is a view of.
             raw = RawTensor.of(value)
-            buffer = pickle.PickleBuffer(raw.content)
+            buffer = pickle.PickleBuffer(raw.content.data)
             if id(value) in self._marked:
                 self._marked[id(buffer)] = buffer
             return _tensor, (buffer, raw.dtype, raw.shape, value.requires_grad and value.is_leaf)
