@@ -15,6 +15,7 @@ from fedplat.clients.engines.base import Engine, LocalTraining
 from fedplat.clients.engines.batched import native, self_check
 from fedplat.clients.engines.batched.chunks import Chunker, has_convolutions
 from fedplat.clients.engines.batched.engine import BatchedEngine
+from fedplat.clients.engines.batched.mlp_detect import mlp_layers
 from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.forked import ForkedEngine, is_worth_forking, may_fork
 from fedplat.clients.engines.sequential import SequentialEngine
@@ -29,6 +30,8 @@ _LARGE_ROUND_FLOPS = 2e9
 #: With a larger step than this, the self-check and the measurements alone would take minutes.
 _LARGE_STEP_FLOPS = 6e10
 _CPU_MEMORY_MB = 1000.0
+#: Each step of a chunk costs time in Python, so chunks are larger than those of the MLP kernel, which has none.
+_CHUNK_MB = 144.0
 
 
 def choose(
@@ -77,7 +80,8 @@ def _engine(
         return Choice("sequential", "its steps are so large that batching would save nothing")
     is_large = cost.sample_flops * sum(one.seen for one in cohort) >= _LARGE_ROUND_FLOPS
     memory_mb = settings.memory_mb or (_CPU_MEMORY_MB if is_cpu else torch.cuda.mem_get_info(local.device)[1] / 4e6)
-    first = Tuning("native", chunk_mb=min(Tuning.chunk_mb if is_cpu else memory_mb, memory_mb), memory_mb=memory_mb)
+    chunk_mb = memory_mb if not is_cpu else Tuning.chunk_mb if mlp_layers(local) else _CHUNK_MB
+    first = Tuning("native", chunk_mb=min(chunk_mb, memory_mb), memory_mb=memory_mb)
     first = replace(first, workers=torch.get_num_threads() if is_large else 1)
     first = _possible(replace(first, **named), local, is_insisted="kernels" in named)
     reason, needs_one_worker = self_check.compare_engines(local, first, settings.kind == "batched")

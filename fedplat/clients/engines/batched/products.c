@@ -11,10 +11,18 @@ enum { WIDEST = 4 };
 enum { WIDEST = 2 };
 #endif
 /* A panel is read so deep at once, to stay in the cache. Copying it together pays once so many rows read it. */
-enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48, RUN = 8 };
+enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48, RUN = 8, SUMS_A_LINE = 64 };
 /* How a tile finds the entries of a. A narrow panel has so many rows that their pointers take all the registers, unless
  * the entries lie in runs, along the depth or across the rows, that one pointer reaches. */
 enum { STRIDED, TABLED, RUNS_OF_STEPS, RUNS_OF_ROWS };
+
+INLINED void fetch(Ahead *ahead, int64_t lines) {
+    for (int i = 0; i < STRETCHES && lines > 0; i++) {
+        const float *next = ahead->next[i];
+        for (; next < ahead->end[i] && lines > 0; next += 16, lines--) __builtin_prefetch(next, 0, 2);
+        ahead->next[i] = next;
+    }
+}
 
 INLINED void tiles(const Product *given, const int rows, const int vectors, const int reading) {
     /* A copy, which no store can change, stays in registers. */
@@ -23,6 +31,7 @@ INLINED void tiles(const Product *given, const int rows, const int vectors, cons
     for (int64_t i = 0; i < p.rows; i += rows) {
         const float *a[16], *b = p.b;
         vec sum[16][WIDEST];
+        if (p.ahead) fetch(p.ahead, p.depth * rows * vectors / SUMS_A_LINE + 1);
         UNROLLED for (int m = 0; m < rows; m++) {
             int64_t row = least(i + m, p.rows - 1);
             a[m] = reading == RUNS_OF_ROWS && m ? a[0] + m : p.a + (p.a_rows ? p.a_rows[row] : row * p.a_row);

@@ -2,6 +2,10 @@
 #pragma once
 #include "vectors.h"
 
+/* What will be needed next. A product fetches it a little at a time, so that memory works while the sums are made. */
+enum { STRETCHES = 3 };
+typedef struct { const float *next[STRETCHES], *end[STRETCHES]; } Ahead;
+
 /* out = a b + bias, which is added to `out` if `add`. The order of the fields is mirrored in products.py.
  * Strides count floats. A table of offsets, where there is one, takes the place of its stride. */
 typedef struct {
@@ -14,6 +18,7 @@ typedef struct {
     int64_t out_row;
     const float *bias;
     Table a_rows, a_steps, out_rows;
+    Ahead *ahead; /* may be NULL */
 } Product;
 
 void multiply(const Product *p);

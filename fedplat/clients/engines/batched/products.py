@@ -13,7 +13,7 @@ from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.structures import packed
 from fedplat.data.federated import Samples
 
-_PRODUCTS = struct.Struct("21q")
+_PRODUCTS = struct.Struct("22q")
 #: Once a product's thinnest side is longer, a BLAS library gains by its threads and by bfloat16.
 _THIN = 48
 
@@ -43,7 +43,7 @@ def product(
         operands = a.data_ptr(), *a_strides, b.data_ptr(), b_down, b_across, out.data_ptr(), out_row, biases
         strides = clients, a_client, b_client, out_client, bias_client
         kernels.library.multiply_each(
-            _PRODUCTS.pack(rows, depth, columns, into is not None, *operands, 0, 0, 0, *strides)
+            _PRODUCTS.pack(rows, depth, columns, into is not None, *operands, 0, 0, 0, 0, *strides)
         )
         return out
     # Under mixed precision a product may come in bfloat16.

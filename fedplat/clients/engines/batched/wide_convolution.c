@@ -35,6 +35,12 @@ static void unpad(const Convolution *c, int64_t first, int64_t samples, const fl
         memcpy(c->dx + (first * lines + i) * length, image + i / lines * c->padded + c->place[i % lines], length * sizeof(float));
 }
 
+/* The share of a tensor, with `each` values a sample, that the group after the one ending at `end` takes. */
+static void expect(const Convolution *c, Ahead *ahead, int place, const float *values, int64_t each, int64_t end) {
+    ahead->next[place] = values ? values + end * each : NULL;
+    ahead->end[place] = values ? values + least(end + c->group, c->clients * c->batch) * each : NULL;
+}
+
 static void pool(const Convolution *given, const float *outputs, int64_t sample) {
     const Convolution c = *given;
     for (int64_t w = 0, at = sample * c.windows; w < c.windows; w++, at++)
@@ -76,8 +82,10 @@ int wide_forward(const Convolution *c) {
             int64_t first = client * c->batch + done, samples = least(c->group, c->batch - done), rows = samples * c->positions;
             float *out = c->member ? outputs : c->y + first * c->positions * filters;
             pad(c, first, samples, image);
+            Ahead ahead = {0};
+            expect(c, &ahead, 0, c->x, c->pixels * c->channels, first + samples);
             if (c->is_depthwise) depthwise(c, rows, image, weights, bias, out);
-            else multiply(&(Product){rows, c->taps, filters, 0, image, 0, 0, weights, filters, 1, out, filters, bias, c->position, c->tap});
+            else multiply(&(Product){rows, c->taps, filters, 0, image, 0, 0, weights, filters, 1, out, filters, bias, c->position, c->tap, NULL, &ahead});
             for (int64_t s = 0; c->member && s < samples; s++) pool(c, outputs + s * c->positions * filters, first + s);
             for (int64_t i = 0, count = rows * filters; !c->member && c->relu && i < count; i += LANES)
                 store(out + i, count - i, rectified(load(out + i, count - i)));
@@ -130,9 +138,13 @@ static void dense_backward(const Convolution *given, const Group *g, float *room
             }
         }
     if (c.is_depthwise) return;
-    if (c.dw) multiply(&(Product){c.taps, rows, filters, 1, g->image, 0, 0, errors, filters, 1, g->dw, filters, NULL, c.tap, c.position});
+    Ahead ahead;
+    expect(given, &ahead, 0, c.dw ? c.x : NULL, c.pixels * c.channels, g->first + g->samples);
+    expect(given, &ahead, 1, c.dy, c.windows * filters, g->first + g->samples);
+    expect(given, &ahead, 2, c.dx, c.pixels * c.channels, g->first);
+    if (c.dw) multiply(&(Product){c.taps, rows, filters, 1, g->image, 0, 0, errors, filters, 1, g->dw, filters, NULL, c.tap, c.position, NULL, &ahead});
     for (int64_t k = 0; c.dx && k < c.taps; k += c.run)
-        multiply(&(Product){rows, filters, c.run, 1, errors, filters, 1, g->w + k, c.taps, 1, g->image_errors + c.tap[k], .out_rows = c.position});
+        multiply(&(Product){rows, filters, c.run, 1, errors, filters, 1, g->w + k, c.taps, 1, g->image_errors + c.tap[k], .out_rows = c.position, &ahead});
 }
 
 /* An error that is not zero, and the offset of the values that it multiplies. */
