@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 CORES = sorted(os.sched_getaffinity(0))[-2:]
-_PRODUCTS = 7
+_PRODUCTS = 21
 
 
 def pin(cores: int, turn: int) -> None:

@@ -35,6 +35,10 @@ SPEED = {
 UNTUNED = {
     "padded": Row(FILE, {"model.kind": f"{_OTHERS}:Padded"}, head_start=20),
     "residual": Row(FILE, {"model.kind": f"{_OTHERS}:Residual"}),
+    "mobile": Row(COMMON_FILE, {"model.kind": f"{_OTHERS}:Mobile"} | _MOMENTUM),
+    "vgg": Row(COMMON_FILE, {"model.kind": f"{_OTHERS}:Vgg"} | _MOMENTUM),
+    "gru": Row(COMMON_FILE, {"model.kind": f"{_OTHERS}:Gru"} | _ADAM),
+    "attentive": Row(COMMON_FILE, {"model.kind": f"{_OTHERS}:Attentive"} | _ADAM),
 }
 COMMON_MODELS = {
     "cnn": Row(COMMON_FILE, {"model.kind": f"{_COMMON}:cnn"}),
@@ -46,7 +50,7 @@ COMMON_MODELS = {
     "mlp-adam": Row(COMMON_FILE, {"model.kind": "mlp"} | _ADAM),
 }
 ROWS = SPEED | UNTUNED | COMMON_MODELS
-GROUPS = {"speed": list(SPEED), "common-models": list(COMMON_MODELS)}
+GROUPS = {"speed": list(SPEED), "common-models": list(COMMON_MODELS), "untuned": list(UNTUNED)}
 
 
 def write_common_data(folder: Path) -> None:

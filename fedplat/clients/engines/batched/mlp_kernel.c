@@ -19,6 +19,7 @@ typedef struct {
     float *seen, *errors, *own, *own_bias;
     /* Where clients have values of their own, the place of each one's. Those are trained in place of `own`. */
     float *const *given, *const *given_bias;
+    float *squares; /* the sum of the squares of each client's delta in `own` */
 } Layer;
 
 static int is_dense(const Layer *layer) { return layer->own || layer->given; }
@@ -147,8 +148,17 @@ static void step_backward(const Chunk *chunk, const Layer *layers, int64_t clien
     }
 }
 
-static void subtract(float *values, const float *start, int64_t count) {
-    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) values[i] -= start[i];
+/* Gives the sum of the squares of what is left. */
+static float subtract(float *values, const float *start, int64_t count) {
+    vec sums = {0};
+    for (int64_t i = 0, left = count; left > 0; i += LANES, left -= LANES) {
+        vec delta = load(values + i, left) - load(start + i, left);
+        store(values + i, left, delta);
+        sums += delta * delta;
+    }
+    float sum = 0;
+    UNROLLED for (int l = 0; l < LANES; l++) sum += sums[l];
+    return sum;
 }
 
 static float sum_of(const float *values, int64_t count) {
@@ -187,7 +197,7 @@ void train_mlp(const Chunk *chunk, const Layer *layers) {
             if (layer->given && !isfinite(sum_of(layer->given[client], size) + sum_of(bias_of(layer, client), layer->outputs)))
                 chunk->losses[client] = NAN;
             if (layer->given) continue;
-            if (layer->own) subtract(layer->own + client * size, layer->weight, size);
+            if (layer->own) layer->squares[client] = subtract(layer->own + client * size, layer->weight, size);
             if (layer->bias) subtract(layer->own_bias + client * layer->outputs, layer->bias, layer->outputs);
         }
     }

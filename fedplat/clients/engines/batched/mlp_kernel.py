@@ -61,6 +61,19 @@ class _FactoredDeltas:
         return product_norms(errors, inputs, factors)
 
 
+@dataclass
+class _MeasuredDeltas(DenseDeltas):
+    """The kernel summed their squares while they were in the cache, which spares two passes over them."""
+
+    squares: Tensor
+
+    def bound(self) -> Tensor:
+        return self.squares
+
+    def norms(self, rows: Sequence[int], factors: Tensor | None) -> Tensor:
+        return self.squares[list(rows)].sqrt() if factors is None else super().norms(rows, factors)
+
+
 class MLPTrainer:
     def __init__(self, local: LocalTraining, kernels: Kernels, linears: Sequence[LinearNames]) -> None:
         self._layout, self._kernels, self._linears = local.layout, kernels, linears
@@ -114,14 +127,14 @@ class MLPTrainer:
             if is_factored and not layers:
                 first_outputs = torch.empty_like(errors)
             own = None if is_factored else empty(len(chunk) * (not is_own), weight.numel())
-            own_bias = zeros(len(chunk), outputs)
+            own_bias, squares = zeros(len(chunk), outputs), zeros(len(chunk))
             places = [
                 torch.tensor([end[name].data_ptr() for end in ends]) if is_own and name else None for name in linear
             ]
             factored = _FactoredDeltas(errors, given, seen, bounds, self._kernels)
-            pieces[linear.weight] = factored if own is None else DenseDeltas(own)
+            pieces[linear.weight] = factored if own is None else _MeasuredDeltas(own, squares)
             pieces[linear.bias] = DenseDeltas(own_bias)
-            kept += (written := [turned, *moments, given, errors, own, own_bias, *places])
+            kept += (written := [turned, *moments, given, errors, own, own_bias, *places, squares])
             rule = linear.weight not in given_values.frozen, is_plain, *rule_fields(settings, own_pull)
             layers += packed(inputs, outputs, *rule, weight, like.get(linear.bias or ""), *written)
         plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, losses.new_tensor([one.lr for one in chunk])

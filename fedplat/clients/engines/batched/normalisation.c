@@ -92,6 +92,13 @@ void norm_forward(const Norm *given) {
     }
 }
 
+/* Through the ReLU behind a link. */
+INLINED vec pass_on(const Norm *n, int64_t i, int64_t left) {
+    vec error = choose(load(n->y + i, left) <= 0, (vec){0}, load(n->dy + i, left));
+    store(n->passed + i, left, error);
+    return error;
+}
+
 INLINED vec error_at(const Norm *n, const Terms *t, int64_t i, int64_t left, vec centered) {
     if (n->y) return load(n->passed + i, left);
     return n->relu ? choose(centered * t->scale + t->bias <= 0, (vec){0}, load(n->dy + i, left)) : load(n->dy + i, left);
@@ -103,14 +110,15 @@ int norm_backward(const Norm *given) {
     float *plain = floats(2 * n.channels), *along = plain + n.channels;
     for (int64_t unit = 0; plain && unit < n.units; unit++) {
         int64_t rows = real_rows(&n, unit), own = unit / n.units_a_client * n.channels;
-        for (int64_t i = unit * n.rows * n.channels, left = n.rows * n.channels; n.y && left > 0; i += LANES, left -= LANES)
-            store(n.passed + i, left, choose(load(n.y + i, left) <= 0, (vec){0}, load(n.dy + i, left)));
+        for (int64_t i = (unit * n.rows + rows) * n.channels, left = (n.rows - rows) * n.channels; n.y && left > 0; i += LANES, left -= LANES)
+            pass_on(&n, i, left);
         memset(plain, 0, 2 * n.channels * sizeof(float));
         EACH_BLOCK(n, rows) {
             Terms t = terms_of(&n, unit, f, left);
             vec sum = {0}, product = {0};
             EACH_ROW(n, rows) {
-                vec centered = load(n.x + i, left) - t.mean, error = error_at(&n, &t, i, left, centered);
+                vec centered = load(n.x + i, left) - t.mean;
+                vec error = n.y ? pass_on(&n, i, left) : error_at(&n, &t, i, left, centered);
                 sum += error, product += error * centered;
             }
             store(plain + f, left, load(plain + f, left) + sum);
