@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,10 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedplat.clients.engines.batched.native import Kernels
+from fedplat.clients.engines.batched.products import PRODUCT
 from fedplat.core.updates import Writer
-
-#: The `Product` of products.h.
-_PRODUCT = struct.Struct("16q")
 
 
 def product_writer(kernels: Kernels, errors: Tensor, inputs: Tensor, rows: Sequence[int]) -> Writer:
@@ -27,6 +24,6 @@ def product_writer(kernels: Kernels, errors: Tensor, inputs: Tensor, rows: Seque
         a = errors.data_ptr() + 4 * starts[row] * outputs, 1, outputs
         b = inputs.data_ptr() + 4 * starts[row] * width, width, 1
         sizes = outputs, rows[row], width
-        kernels.library.multiply(_PRODUCT.pack(*sizes, False, *a, *b, out.ctypes.data, width, 0, 0, 0, 0))
+        kernels.library.multiply(PRODUCT.pack(*sizes, False, *a, *b, out.ctypes.data, width, 0))
 
     return write

@@ -13,7 +13,9 @@ from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.structures import packed
 from fedplat.data.federated import Samples
 
-_PRODUCTS = struct.Struct("22q")
+#: The `Product` of products.h, whose last four pointers only C sets; and the `Products` of products.c.
+PRODUCT = struct.Struct("13q32x")
+_PRODUCTS = struct.Struct(PRODUCT.format + "5q")
 #: Once a product's thinnest side is longer, a BLAS library gains by its threads and by bfloat16.
 _THIN = 48
 
@@ -42,9 +44,7 @@ def product(
         biases, bias_client = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))
         operands = a.data_ptr(), *a_strides, b.data_ptr(), b_down, b_across, out.data_ptr(), out_row, biases
         strides = clients, a_client, b_client, out_client, bias_client
-        kernels.library.multiply_each(
-            _PRODUCTS.pack(rows, depth, columns, into is not None, *operands, 0, 0, 0, 0, *strides)
-        )
+        kernels.library.multiply_each(_PRODUCTS.pack(rows, depth, columns, into is not None, *operands, *strides))
         return out
     # Under mixed precision a product may come in bfloat16.
     out = torch.bmm(a, b).float() if into is None else into.baddbmm_(a, b)
