@@ -38,8 +38,8 @@ INLINED void tiles(const Product *given, const int rows, const int vectors, cons
             UNROLLED for (int n = 0; n < vectors; n++) sum[m][n] = (vec){0};
         }
         const int run = reading == RUNS_OF_STEPS ? RUN : 1, is_whole = reading >= RUNS_OF_STEPS;
-        for (int64_t k = 0, stepped = 0; k < p.depth; k += run, stepped += p.a_step) {
-            int64_t at = reading == STRIDED ? stepped : p.a_steps[k];
+        for (int64_t k = 0, stepped = 0; k < p.depth; k += run, stepped += run * p.a_step) {
+            int64_t at = reading == STRIDED || (is_whole && !p.a_steps) ? stepped : p.a_steps[k];
             UNROLLED for (int j = 0; j < run; j++, b += is_whole ? vectors * LANES : p.b_down) {
                 vec passing[WIDEST];
                 UNROLLED for (int n = 0; n < vectors; n++) passing[n] = is_whole || n + 1 < vectors ? LOAD(b + n * LANES) : load(b + n * LANES, last);
@@ -72,20 +72,20 @@ TILES(6, 2) TILES(5, 2)
 #endif
 
 #if LANES == 16
-static int lies_in_runs(Table offsets, int64_t count, int run) {
-    if (count % run) return 0;
+static int lies_in_runs(Table offsets, int64_t stride, int64_t count, int run) {
+    if (count % run || !offsets) return count % run == 0 && stride == 1;
     for (int64_t i = 0; i < count; i += run)
         for (int j = 1; j < run; j++)
             if (offsets[i + j] != offsets[i] + j) return 0;
     return 1;
 }
 
-/* Returns whether the tables allowed it. */
+/* Returns whether the entries lie so. */
 static __attribute__((noinline)) int tiles_in_runs(const Product *p, int64_t vectors) {
-    if (!p->a_rows || !p->a_steps || vectors > 2 || p->columns != vectors * LANES || p->b_down != p->columns) return 0;
-    if (lies_in_runs(p->a_steps, p->depth, RUN)) vectors == 1 ? tiles(p, 10, 1, RUNS_OF_STEPS) : tiles(p, 8, 2, RUNS_OF_STEPS);
-    else if (vectors == 1 && lies_in_runs(p->a_rows, p->rows, 16)) tiles(p, 16, 1, RUNS_OF_ROWS);
-    else if (vectors == 2 && lies_in_runs(p->a_rows, p->rows, 8)) tiles(p, 8, 2, RUNS_OF_ROWS);
+    if (vectors > 2 || p->columns != vectors * LANES || p->b_down != p->columns) return 0;
+    if (lies_in_runs(p->a_steps, p->a_step, p->depth, RUN)) vectors == 1 ? tiles(p, 10, 1, RUNS_OF_STEPS) : tiles(p, 8, 2, RUNS_OF_STEPS);
+    else if (vectors == 1 && lies_in_runs(p->a_rows, p->a_row, p->rows, 16)) tiles(p, 16, 1, RUNS_OF_ROWS);
+    else if (vectors == 2 && lies_in_runs(p->a_rows, p->a_row, p->rows, 8)) tiles(p, 8, 2, RUNS_OF_ROWS);
     else return 0;
     return 1;
 }

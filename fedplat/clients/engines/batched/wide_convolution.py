@@ -13,6 +13,7 @@ from torch import Tensor
 from fedplat.clients.engines.batched.convolution import Layer, grid
 from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.structures import Field, call, channels_last, empty_channels_last, per_client
+from fedplat.clients.engines.batched.winograd import convolve_by_tiles, suits_winograd
 
 #: Samples are done together until they have so many outputs for each filter, so that large kernels are read seldom.
 _GROUP_POSITIONS = 256
@@ -63,5 +64,7 @@ class _WideConvolution(torch.autograd.Function):
 
 def convolve_wide(kernels: Kernels, layer: Layer, inputs: Tensor, weights: Tensor, biases: Tensor | None) -> Tensor:
     """As `convolve`. A kernel may also have one channel, if there is a filter for each of the image's."""
+    if suits_winograd(layer, inputs.shape[1]):
+        return convolve_by_tiles(kernels, layer, inputs, weights, biases)
     outputs: Tensor = _WideConvolution.apply(inputs, weights, biases, layer, kernels)  # type: ignore[no-untyped-call]
     return outputs

@@ -2,13 +2,15 @@ import pytest
 import torch
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
+from torch import nn
 from torch.nn import functional
 
 import fedplat
-from fedplat.clients.engines.batched import native
+from fedplat.clients.engines.batched import native, wide_convolution
 from fedplat.clients.engines.batched.convolution import Layer, convolve
 from fedplat.clients.engines.batched.wide_convolution import convolve_wide
-from tests.engines import kernels_of
+from fedplat.clients.engines.batched.winograd import convolve_by_tiles
+from tests.engines import NATIVE, assert_engines_agree, kernels_of
 
 CNN = """
 from torch import nn
@@ -61,8 +63,33 @@ def test_the_kernel_gives_torchs_outputs_and_gradients(lanes, layer, clients, ba
 @example(
     layer=Layer((48, 7, 8), (5, 48, 2, 5), (1, 1), (0, 2), (1, 1), False, ((3, 3), (2, 2))), clients=2, batch=7, seed=0
 )
+@example(layer=Layer((16, 5, 6), (16, 16, 3, 3), (1, 1), (1, 1), (1, 1)), clients=2, batch=2, seed=0)
+@example(layer=Layer((32, 9, 6), (32, 32, 3, 3), (2, 1), (1, 0), (1, 1), True), clients=2, batch=3, seed=0)
 def test_the_wide_kernel_does_too(lanes, layer, clients, batch, seed):
     assert_is_torchs(convolve_wide, lanes, layer, clients, batch, seed)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@given(
+    channels=st.tuples(*[st.sampled_from([3, 16, 20, 32])] * 2),
+    sides=st.tuples(*[st.integers(3, 9)] * 2),
+    padding=st.tuples(*[st.integers(0, 3)] * 2),
+    relu=st.booleans(),
+    batch=st.integers(1, 5),
+)
+def test_winograds_kernel_does_too(lanes, channels, sides, padding, relu, batch):
+    layer = Layer((channels[1], *sides), (*channels, 3, 3), (1, 1), padding, (1, 1), relu)
+    assert_is_torchs(convolve_by_tiles, lanes, layer, 2, batch, 0)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_module_takes_winograds_kernel_and_gives_the_sequential_result(trains, monkeypatch):
+    calls = []
+    monkeypatch.setattr(wide_convolution, "convolve_by_tiles", lambda *a: calls.append(1) or convolve_by_tiles(*a))
+    tiled = nn.Conv2d(16, 16, 3, padding=1).requires_grad_(trains)
+    module = nn.Sequential(nn.Conv2d(2, 16, 1), tiled, nn.Tanh(), nn.AvgPool2d(6), nn.Flatten(), nn.Linear(64, 3))
+    assert_engines_agree(module, [(9, 5, 3, 0.1), (7, 4, 2, 0.1)], {"shape": (2, 12, 12)}, tunings=[NATIVE])
+    assert calls
 
 
 def assert_is_torchs(convolve, lanes, layer, clients, batch, seed):
