@@ -71,10 +71,10 @@ def test_a_machine_whose_load_falls_does_not_make_a_slower_candidate_win():
 
 
 def test_what_is_named_is_not_tuned(measured):
-    measured.append(having(chunk_mb=140))
-    assert choice_for(zoo.Tutorial()).tuning["chunk_mb"] == 140
-    for settings in ({"chunk_mb": 48}, {"tune": False}, {"memory_mb": 60}):
-        assert choice_for(zoo.Tutorial(), **settings).tuning["chunk_mb"] == 48
+    measured.append(having(chunk_mb=430))
+    assert choice_for(zoo.Tutorial()).tuning["chunk_mb"] == 430
+    for settings, chunk_mb in (({"chunk_mb": 48}, 48), ({"tune": False}, 144), ({"memory_mb": 60}, 60)):
+        assert choice_for(zoo.Tutorial(), **settings).tuning["chunk_mb"] == chunk_mb
 
 
 def test_auto_takes_the_sequential_engine_where_that_is_quicker_or_memory_is_short(measured):
@@ -94,7 +94,7 @@ def test_a_resume_keeps_the_choices_though_the_machine_would_now_choose_others(s
     measured.append(having(chunk_mb=16))
     whole, first = simulate({"rounds": 4}), simulate({"rounds": 2})
     monkeypatch.setenv("FEDPLAT_CACHE", "elsewhere")
-    measured.append(having(chunk_mb=140))
+    measured.append(having(chunk_mb=430))
     resumed = simulate({"rounds": 4}, out=first.path, resume=True)
     assert (resumed.setup["tuning"]["chunk_mb"], simulate().setup["tuning"]["chunk_mb"]) == (16, 140)
     assert_same_run(resumed, whole)
@@ -215,10 +215,10 @@ def test_the_tuner_takes_no_path_that_fails_the_self_check(measured):
 
 
 def test_what_a_suite_pins_leaves_each_run_its_own_self_check(measured):
-    measured.append(having(chunk_mb=140))
+    measured.append(having(chunk_mb=430))
     pinned = EngineSettings().pinned(choice_for(zoo.Tutorial())).model_dump()
-    measured.append(having(chunk_mb=16))
-    assert choice_for(zoo.Tutorial(), **pinned).tuning["chunk_mb"] == 140
+    measured.append(having(chunk_mb=48))
+    assert choice_for(zoo.Tutorial(), **pinned).tuning["chunk_mb"] == 430
     assert "(Apply)" in choice_for(zoo.UNBATCHABLE["centring"][0](), zoo.VECTOR, **pinned).fallback
 
 

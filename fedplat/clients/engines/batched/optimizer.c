@@ -72,8 +72,11 @@ void descend_each(const Steps *s) {
         if (s->gradient) descend(&s->rule, s->rates[c], t, s->gradient + at, s->count);
         else {
             int64_t outputs = s->count / s->width;
+            Ahead ahead = {0};
+            expect_next(&ahead, 0, s->inputs + c * s->rows * s->width, s->rows * s->width);
+            expect_next(&ahead, 1, s->errors + c * s->rows * outputs, s->rows * outputs);
             descend_product(&s->rule, s->rates[c], t, &(Product){outputs, s->rows, s->width, 0,
-                            s->errors + c * s->rows * outputs, 1, outputs, s->inputs + c * s->rows * s->width, s->width, 1});
+                            s->errors + c * s->rows * outputs, 1, outputs, s->inputs + c * s->rows * s->width, s->width, 1, .ahead = &ahead});
         }
     }
 }

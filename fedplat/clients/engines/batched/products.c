@@ -216,6 +216,9 @@ typedef struct {
 void multiply_each(const Products *all) {
     Product p = all->first;
     for (int64_t c = 0; c < all->clients; c++, p.a += all->a_client, p.b += all->b_client, p.out += all->out_client) {
+        Ahead ahead;
+        expect_next(&ahead, 0, p.b, all->b_client), expect_next(&ahead, 1, p.a, all->a_client), expect_next(&ahead, 2, p.out, all->out_client);
+        p.ahead = c + 1 < all->clients ? &ahead : NULL;
         multiply(&p);
         if (p.bias) p.bias += all->bias_client;
     }

@@ -6,6 +6,11 @@
 enum { STRETCHES = 3 };
 typedef struct { const float *next[STRETCHES], *end[STRETCHES]; } Ahead;
 
+/* For values that are `each` apart from one client to the next. Those that would flush the cache are left alone. */
+INLINED void expect_next(Ahead *ahead, int place, const float *values, int64_t each) {
+    ahead->next[place] = values + each, ahead->end[place] = values + (each <= 1 << 16 ? 2 : 1) * each;
+}
+
 /* out = a b + bias, which is added to `out` if `add`. The order of the fields is mirrored in products.py.
  * Strides count floats. A table of offsets, where there is one, takes the place of its stride. */
 typedef struct {
