@@ -96,9 +96,11 @@ def _against_dense(folder: Path, recipes: list[str], blocks: int, more: dict[str
 
 def speed(folder: Path) -> None:
     """The median `topk` round of the speed workload with `mlp`, against the dense one, in alternating runs."""
-    for kernels, blocks in (("auto", 5), ("portable", 2)):
+    for kernels, blocks in (("auto", 3), ("portable", 1)):
         print(f"engine.kernels = {kernels}")
         _against_dense(folder, ["topk"], blocks, {"engine.kernels": kernels})
+    print("over 60 rounds, in most of which the clients' residuals need no new memory")
+    _against_dense(folder, ["topk"], 2, {"rounds": 60})
 
 
 def codecs(folder: Path) -> None:

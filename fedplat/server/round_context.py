@@ -164,7 +164,8 @@ class RoundContext:
     def publish(self, group: Group, vector: Tensor, buffers: dict[str, Tensor]) -> None:
         """Make the next version of a group's model, as near to `vector` as the downlink's codec takes it."""
         vector = self.downlink.publish(vector, self.model_of(group).vector)
-        if not vector.isfinite().all():
+        # A finite sum settles it in a tenth of the time.
+        if not (vector.sum().isfinite() or vector.isfinite().all()):
             raise DivergedError(f"the global model is not finite after round {self.number}")
         model = Weights(vector, buffers, self.model_of(group).version + 1)
         if group.cluster is None:

@@ -41,7 +41,7 @@ class Sgd(Optimizer):
             if "velocity" in context.state:
                 delta = delta + self.momentum * context.state["velocity"]
             context.state["velocity"] = delta
-        return vector + self.lr * delta
+        return vector + (delta if self.lr == 1 else self.lr * delta)
 
 
 class Adam(Optimizer):

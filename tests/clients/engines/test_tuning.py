@@ -94,7 +94,7 @@ def test_a_resume_keeps_the_choices_though_the_machine_would_now_choose_others(s
     measured.append(having(chunk_mb=16))
     whole, first = simulate({"rounds": 4}), simulate({"rounds": 2})
     monkeypatch.setenv("FEDPLAT_CACHE", "elsewhere")
-    measured.append(having(chunk_mb=430))
+    measured.append(having(chunk_mb=140))
     resumed = simulate({"rounds": 4}, out=first.path, resume=True)
     assert (resumed.setup["tuning"]["chunk_mb"], simulate().setup["tuning"]["chunk_mb"]) == (16, 140)
     assert_same_run(resumed, whole)
