@@ -63,31 +63,25 @@ def selection(folder: Path) -> None:
 
 
 def round(folder: Path) -> None:
-    """Wall times of a whole round on one core with evaluation off, in alternating blocks."""
-    settings = {"model.kind": "mlp", "engine.threads": 1, "evaluate": {"every": 0, "stop_at_target": False}}
-    for workload, rounds in (("bytes", 12), ("speed", 30)):
-        times: dict[str, list[float]] = {"fedavg": [], "topk": []}
-        for block, recipe in itertools.product(range(3), times):
-            overrides = settings | {"rounds": rounds, "strategy": recipe, "output.report": False}
-            with tempfile.TemporaryDirectory(dir=folder) as out:
-                run = fedplat.simulate(HERE / f"{workload}.toml", overrides=overrides | {"seed": block}, out=out)
-            times[recipe] += np.diff([line["wall_s"] for line in run.rounds[:-1]]).tolist()
-        for name, average in (("median", statistics.median), ("mean", statistics.fmean)):
-            dense, sparse = (1e3 * average(column) for column in times.values())
-            print(f"{workload} workload, {name}: dense {dense:.0f} ms, topk {sparse:.0f} ms, {sparse / dense:.2f}x")
+    """The median `topk` round of the bytes workload, on one core with evaluation off, against the dense one."""
+    settings = {"rounds": 12, "engine.threads": 1, "evaluate": {"every": 0, "stop_at_target": False}}
+    print("the bytes workload")
+    _against_dense(folder, ["topk"], 3, settings | {"output.report": False}, "bytes")
 
 
-def _speed_round_s(folder: Path, recipe: str, seed: int, more: dict[str, object]) -> list[float]:
+def _round_s(folder: Path, workload: str, recipe: str, seed: int, more: dict[str, object]) -> list[float]:
     watch, overrides = Stopwatch(), {"model.kind": "mlp", "strategy": recipe, "seed": seed} | more
     with tempfile.TemporaryDirectory(dir=folder) as out:
-        fedplat.simulate(HERE / "speed.toml", overrides=overrides, out=out, on_round=watch.lap)
+        fedplat.simulate(HERE / f"{workload}.toml", overrides=overrides, out=out, on_round=watch.lap)
     return watch.round_s
 
 
-def _against_dense(folder: Path, recipes: list[str], blocks: int, more: dict[str, object]) -> None:
+def _against_dense(
+    folder: Path, recipes: list[str], blocks: int, more: dict[str, object], workload: str = "speed"
+) -> None:
     times: dict[str, list[float]] = {recipe: [] for recipe in ("fedavg", *recipes)}
     for block, recipe in itertools.product(range(blocks), times):
-        times[recipe] += _speed_round_s(folder, recipe, block, more)
+        times[recipe] += _round_s(folder, workload, recipe, block, more)
     dense = statistics.median(times.pop("fedavg"))
     for recipe, column in times.items():
         own = statistics.median(column)
