@@ -179,3 +179,10 @@ def test_a_run_keeps_each_clients_state_and_resumes(simulate, strategy):
     assert resumed.setup["tuning"] == {"workers": 2}
     assert_same_run(resumed, whole)
     assert weight_gap(whole, simulate(settings)) < 1e-6
+
+
+def test_a_resume_can_lower_the_workers(simulate):
+    settings = {"rounds": 1, "engine.kind": "sequential", "engine.workers": 2}
+    first = simulate(settings)
+    resumed = simulate(settings | {"rounds": 2, "engine.workers": 1}, out=first.path, resume=True)
+    assert (first.setup["tuning"], resumed.setup["tuning"]) == ({"workers": 2}, {"workers": 1})
