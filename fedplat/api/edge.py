@@ -70,11 +70,11 @@ def run_edge(
         make_private(folder)
 
         from fedplat.core.threads import torch_threads
-        from fedplat.flower.server.superlink import super_link
+        from fedplat.flower.server.endpoint import endpoint
         from fedplat.runner.edge import serve_edge
 
         with (
             torch_threads(experiment.engine.threads),
-            super_link(listening, bound, experiment.deploy.silence_s) as link,
+            endpoint(listening, bound, experiment.deploy.silence_s, folder) as opened,
         ):
-            return serve_edge(experiment, model, credentials, link, folder)
+            return serve_edge(experiment, model, credentials, opened, folder)

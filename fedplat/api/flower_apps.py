@@ -14,6 +14,7 @@ from fedplat.core import units
 from fedplat.core.errors import JobRefused
 from fedplat.deployment.site import Site, SiteConfig
 from fedplat.flower.apps import ClientApp, Config, Grid, ServerApp, client_app, flower_log, server_app
+from fedplat.flower.server.grid import GridLink
 from fedplat.flower.server.status import StatusFile
 from fedplat.runner import folder as folders
 from fedplat.runner.deployed import Deployment
@@ -41,7 +42,8 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
         resolved, folder = folders.choose(experiment, layers, text(config, "out"), resume)
         compatibility.check_server(resolved)
         status_file = StatusFile(resolved.rounds, resolved.data.clients)
-        resolved, load = without_partitions(resolved, text(config, "test-data"), Asking(grid, status_file), folder)
+        link = GridLink(grid)
+        resolved, load = without_partitions(resolved, text(config, "test-data"), Asking(link, status_file), folder)
         with flower_log():
             log.info("The run folder is %s.", folder.resolve())
             run_experiment(
@@ -53,7 +55,7 @@ def flower_apps(experiment: Source | None = None, *, model: PassedModel | None =
                 on_round=lambda info: log.info(
                     "Round %d of %d: accuracy %s.", info.round, resolved.rounds, units.percent(info.accuracy)
                 ),
-                backend=Deployment(grid, status_file, has_partitions=load is None),
+                backend=Deployment(link, status_file, has_partitions=load is None),
                 starting=status_file.posted,
             )
 

@@ -15,7 +15,8 @@ from fedplat.core.files import PathLike, user_path
 from fedplat.core.run_format import check_format
 from fedplat.core.settings import Settings
 from fedplat.deployment.address import DEFAULT_ADDRESS, Address
-from fedplat.deployment.keys import KEYS_FORMAT, Credentials, Keys, load_key, new_key
+from fedplat.deployment.certificates import load_key, new_key
+from fedplat.deployment.keys import KEYS_FORMAT, Credentials, Keys
 from fedplat.deployment.routes import MOST_EDGES, Route
 
 _MOST_CLIENTS = 10**7

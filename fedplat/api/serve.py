@@ -34,8 +34,7 @@ from fedplat.strategies.clustering.tiers import Tiers
 if TYPE_CHECKING:
     from fedplat.data.from_python import ClientData
     from fedplat.data.items import Collate
-    from fedplat.flower.apps import Config, Grid
-    from fedplat.flower.server.superlink import SuperLink
+    from fedplat.flower.server.endpoint import Endpoint
     from fedplat.reports.run import Run
     from fedplat.runner.backend import RunStart
     from fedplat.runner.deployed import Check, StartClients
@@ -130,40 +129,30 @@ def run_server(
 ) -> Run:
     compatibility.check_server(experiment)
     with bind(listening.address, "--listen") as bound:
-        from fedplat.flower.apps import server_app
+        from fedplat.flower.server.endpoint import endpoint
         from fedplat.flower.server.status import StatusFile
-        from fedplat.flower.server.superlink import super_link
         from fedplat.runner.deployed import Deployment
         from fedplat.runner.run import run_experiment
         from fedplat.runner.server_data import Asking, without_partitions
 
-        runs: list[Run] = []
-
-        def run(grid: Grid, config: Config) -> None:
+        with endpoint(listening, bound, experiment.deploy.silence_s, folder) as opened:
             status_file = StatusFile(experiment.rounds, experiment.data.clients)
-            status_file.address, status_file.health = str(link.address), str(link.health.address)
+            status_file.address, status_file.health = str(opened.address), str(opened.health.address)
             # Launched clients start only once the model is built, and those behind edges are out of reach.
-            asked = None if start_clients or experiment.deploy.edges else Asking(grid, status_file)
+            asked = None if start_clients or experiment.deploy.edges else Asking(opened.link, status_file)
             if asked and isinstance(experiment.data, Table):
-                events.info("Listening on %s.", link.address)
+                events.info("Listening on %s.", opened.address)
             served, own_data = without_partitions(experiment, test_data, asked, folder)
-            backend = Deployment(grid, status_file, link, own_data is None, start_clients)
-            runs.append(
-                run_experiment(
-                    served,
-                    folder,
-                    resume=resume,
-                    model=model,
-                    load_data=own_data or load_data,
-                    on_round=on_round,
-                    backend=backend,
-                    starting=status_file.posted,
-                )
+            return run_experiment(
+                served,
+                folder,
+                resume=resume,
+                model=model,
+                load_data=own_data or load_data,
+                on_round=on_round,
+                backend=Deployment(opened.link, status_file, opened, own_data is None, start_clients),
+                starting=status_file.posted,
             )
-
-        with super_link(listening, bound, experiment.deploy.silence_s) as link:
-            server_app(run)(link.grid, link.grid.context)
-        return runs[0]
 
 
 def run_launch(experiment: Experiment, folder: Path, resume: bool, on_round: OnRound | None, emulate: bool) -> Run:
@@ -208,7 +197,7 @@ def for_clients(experiment: Experiment) -> Experiment:
 
 
 @contextmanager
-def _clients(emulate: bool, start: RunStart, link: SuperLink) -> Iterator[Check]:
+def _clients(emulate: bool, start: RunStart, endpoint: Endpoint) -> Iterator[Check]:
     experiment, prepared, home = start.experiment, start.prepared, start.folder / run_format.CLIENTS
     count, cost = experiment.data.clients, prepared.cost
     pool, _ = prepared.local.data.shards([0])
@@ -224,12 +213,12 @@ def _clients(emulate: bool, start: RunStart, link: SuperLink) -> Iterator[Check]
     # The clients must find what this process imported, fedplat included.
     environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
     with _discreet(start), launcher.launched(home) as clients:
-        servers = [["--server", str(link.address)]] * count
+        servers = [["--server", str(endpoint.address)]] * count
         if experiment.deploy.edges and isinstance(tiers, Tiers):
             edges = range(tiers.clusters if tiers.moves_clients else min(tiers.clusters, count))
             for edge in edges:
                 clients.start(
-                    "edge", edge, [file, "--server", str(link.address), "--listen", "127.0.0.1:0"], environment
+                    "edge", edge, [file, "--server", str(endpoint.address), "--listen", "127.0.0.1:0"], environment
                 )
             addresses = [clients.address_of(edge, experiment.deploy.wait_s) for edge in edges]
             servers, clients.fail_over = _edge_options(experiment, tiers, addresses), tiers.moves_clients

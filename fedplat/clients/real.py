@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from torch import Tensor
 
@@ -27,6 +28,7 @@ from fedplat.compression import dense
 from fedplat.compression.base import Codec
 from fedplat.core.errors import MessageError, RunError, is_out_of_memory
 from fedplat.core.messages import Score, Task, Upload
+from fedplat.core.spool import Bytes
 from fedplat.core.weights import Weights
 from fedplat.core.work import StepCost, Training, Work, base_work
 from fedplat.pipeline import downlink
@@ -123,7 +125,7 @@ class RealClient:
                 self.file.values["width"] = max(other for other in clients if other < width)
                 events.warning("The model of width %g does not fit in memory, so it trains a narrower one.", width)
 
-    def receive(self, payload: bytes, version: int) -> Weights:
+    def receive(self, payload: Bytes, version: int) -> Weights:
         copy = self.store.model_copy()
         model = downlink.receive(
             self.down_codec, payload, version, copy, self.first, self.local.layout.shapes, self.local.seed
@@ -143,7 +145,7 @@ class RealClient:
             self._maybe_drop_out(self.emulation, task, began_s, withdrawn)
         download_s = self._download(task, began_s, withdrawn)
         chunk, probe_s, compute_s = self._train_in_memory(task, model, download_s, withdrawn)
-        upload = chunk.uploads[0] if chunk.uploads else _dense_upload(chunk)
+        upload = chunk.uploads[0] if chunk.uploads else _dense_upload(chunk, self.file.folder)
         if not upload.loss <= max_loss:
             # The server will refuse this update, which must not come back through the residual.
             self._runtime.discard(self.number)
@@ -237,7 +239,7 @@ class RealClient:
             wait_until(time.monotonic() + upload_s, withdrawn)
 
 
-def _dense_upload(chunk: Outgoing) -> Upload:
+def _dense_upload(chunk: Outgoing, spool: Path) -> Upload:
     updates = chunk.updates
     delta = Weights(updates.deltas()[0], {name: rows[0] for name, rows in updates.buffers.items()})
-    return Upload(dense.encode(delta), float(updates.losses[0]))
+    return Upload(dense.encode(delta, spool), float(updates.losses[0]))

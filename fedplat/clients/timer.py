@@ -11,11 +11,8 @@ from contextlib import nullcontext
 import torch
 
 from fedplat.core import seeding
+from fedplat.core.errors import Withdrawn
 from fedplat.core.work import StepCost
-
-
-class Withdrawn(Exception):
-    """The server no longer wants the task."""
 
 
 def wait_until(moment_s: float, withdrawn: threading.Event) -> None:

@@ -47,6 +47,10 @@ class OutOfRange(MessageError):
     """A well-formed reply whose numbers are too large, as they are when training diverges."""
 
 
+class Withdrawn(Exception):
+    """The server no longer wants the task."""
+
+
 def suggest(found: str, known: Iterable[str]) -> str:
     """Say which of the `known` names was probably meant, and list them all."""
     names = list(known)

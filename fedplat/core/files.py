@@ -76,12 +76,12 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def locked(folder: Path, option: str = "") -> Iterator[None]:
+def locked(folder: Path, option: str = "", wait_s: float = 0.0) -> Iterator[None]:
     """Create `folder` and be its only writer. The system frees the lock if the process is killed."""
     lock, other = FileLock(folder / LOCK), f"folder with --{option}" if option else "folder"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        lock.acquire(wait_s)
     except Timeout:
         raise InputError(f"another process is writing to {folder}. Wait for it, or choose another {other}.") from None
     except OSError as error:

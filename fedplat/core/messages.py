@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedplat.core.run_format import Outcome, TaskRecord
+from fedplat.core.spool import Bytes
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work, fitting_batch, samples_seen, steps_for, stream_of
 
@@ -129,7 +130,7 @@ class EdgeTask(Task):
 class Upload:
     """A compressed update as it was sent, and not yet checked."""
 
-    payload: bytes = field(repr=False)
+    payload: Bytes = field(repr=False)
     loss: float
     select_s: float | None = None
     residual_norm: float | None = None

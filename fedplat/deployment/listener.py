@@ -5,12 +5,16 @@ from __future__ import annotations
 import errno
 import socket
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedplat.core.errors import InputError
 from fedplat.deployment.address import Address
 from fedplat.deployment.keys import CERTIFICATE, PRIVATE_KEY, Keys
+
+#: A whole fleet may dial at once, as it does when its server is back.
+BACKLOG = 4096
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,19 @@ class Listening:
         return context
 
 
+def allow_many_files() -> None:
+    """Each node takes two sockets, and the usual limit is 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def bind(address: Address, option: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        bound = socket.create_server(address, family=family, backlog=1024)
+        bound = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         cause = {
             errno.EADDRINUSE: "the port is in use. Stop the other program, or choose another port",

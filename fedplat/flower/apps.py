@@ -17,8 +17,7 @@ from fedplat.core.logs import logging_to
 from fedplat.deployment.site import Site
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.node.client import ClientHandler
-from fedplat.flower.node.handler import reply_to
-from fedplat.flower.protocol import messages
+from fedplat.flower.protocol import content, messages, records
 
 __all__ = ["ClientApp", "Config", "Grid", "ServerApp", "client_app", "flower_log", "server_app"]
 
@@ -56,12 +55,16 @@ def client_app(open_site: Callable[[Config], AbstractContextManager[Site]]) -> C
         began_s = time.monotonic()
         try:
             with flower_log(), open_site(context.node_config) as site:
-                return ClientHandler(site).answer(message, began_s, threading.Event())
+                try:
+                    own = content.Message(message.metadata.message_type, records.from_records(message.content))
+                except content.ProtocolError:
+                    return records.reply_to(message, records.apology(site.config.number))
+                return records.reply_to(message, ClientHandler(site).answer(own, began_s, threading.Event()))
         except Exception as error:
             # Flower would send the error's text to the server.
             cause = str(error) if isinstance(error, FedplatError) else describe(error)
             logging.getLogger("flwr").error("%s", cause)
-            return reply_to(message, Error(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, for_the_server(error)))
+            return records.reply_to(message, Error(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, for_the_server(error)))
 
     app.train()(answer)
     app.evaluate()(answer)

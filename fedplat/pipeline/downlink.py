@@ -22,6 +22,7 @@ from fedplat.compression.rounded import Rounded, Shapes
 from fedplat.compression.wire import Indexing
 from fedplat.compression.wire_codec import Dense
 from fedplat.core.errors import MessageError
+from fedplat.core.spool import Bytes
 from fedplat.core.weights import Weights
 from fedplat.pipeline.error_feedback import ErrorFeedback
 
@@ -115,7 +116,7 @@ class Stale(MessageError):
 
 
 def receive(
-    codec: Codec, payload: bytes, version: int, copy: Weights | None, like: Weights, shapes: Shapes, seed: int
+    codec: Codec, payload: Bytes, version: int, copy: Weights | None, like: Weights, shapes: Shapes, seed: int
 ) -> Weights:
     """A client's side: the model of `version`, from a whole one or from its `copy` and the steps since."""
     message, buffers = dense.split(payload, like)

@@ -1,4 +1,4 @@
-"""The backend of real clients, behind any of Flower's grids."""
+"""The backend of real clients, behind any link."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from fedplat.core.errors import DivergedError, InputError, RunError
 from fedplat.core.run_format import Mode, RoundRecord
 from fedplat.data.file_sources import Files
 from fedplat.deployment.signature import partition_hash, signature_of
-from fedplat.flower.apps import Grid
 from fedplat.flower.protocol.edges import MOST_TASKS
 from fedplat.flower.server.edges import TreeTransport
+from fedplat.flower.server.endpoint import Endpoint
+from fedplat.flower.server.link import Link
 from fedplat.flower.server.messenger import Messenger
 from fedplat.flower.server.roster import Expectation, Roster
 from fedplat.flower.server.status import StatusFile
-from fedplat.flower.server.superlink import SuperLink
 from fedplat.flower.server.transport import FlowerTransport
 from fedplat.flower.server.watch import listed
 from fedplat.reports.run import load_run
@@ -40,19 +40,21 @@ from fedplat.server.state import Server, ServerState
 from fedplat.strategies.clustering.tiers import Tiers
 
 events = logging.getLogger("fedplat.events")
+#: An upload that is only a little too long is read, so that its refusal can say what is wrong with it.
+_SPARE_BYTES = 2**16
 
 #: Raises if that many clients can no longer come.
 Check = Callable[[int], None]
 #: Starts clients on this machine, for as long as it is open.
-StartClients = Callable[[RunStart, SuperLink], AbstractContextManager[Check]]
+StartClients = Callable[[RunStart, Endpoint], AbstractContextManager[Check]]
 
 
 @dataclass(frozen=True)
 class Deployment:
-    grid: Grid
+    link: Link
     status_file: StatusFile
-    #: Our own SuperLink; None under `flwr run`.
-    link: SuperLink | None = None
+    #: None where another process has the port, as under `flwr run`.
+    endpoint: Endpoint | None = None
     #: Whether the server has the data set that numbered partitions come from.
     has_partitions: bool = True
     start_clients: StartClients | None = None
@@ -60,21 +62,21 @@ class Deployment:
 
     @contextmanager
     def open(self, start: RunStart) -> Iterator[Connected]:
-        experiment, link, status_file, done = start.experiment, self.link, self.status_file, len(start.past)
+        experiment, endpoint, status_file, done = start.experiment, self.endpoint, self.status_file, len(start.past)
         settings = experiment.deploy
         build = _tree_transport if settings.edges else clients_transport
-        transport = build(self.grid, start.prepared, self.has_partitions)
+        transport = build(self.link, start.prepared, self.has_partitions)
         transport.restore(start.saved, start.clock_s)
         transport.switch(start.variant.name)
         roster = status_file.roster = transport.roster
         status_file.clients, status_file.round, status_file.summed_up = roster.expected.clients, done, {}
         due = done < experiment.rounds
-        starting = self.start_clients(start, link) if self.start_clients and link and due else None
+        starting = self.start_clients(start, endpoint) if self.start_clients and endpoint and due else None
 
         def set_waiting(waiting: bool) -> None:
             status_file.waiting = waiting
-            if link:
-                link.health.set_training(not waiting)
+            if endpoint:
+                endpoint.health.set_training(not waiting)
 
         def gather(count: int, stop: threading.Event) -> None:
             if not transport.has(count):
@@ -112,8 +114,8 @@ class Deployment:
             status_file.accuracy = status_file.accuracy if record.accuracy is None else record.accuracy
 
         with _marked(start), starting or nullcontext(lambda count: None) as check:
-            if link:
-                events.info("Listening on %s, with health checks on %s.", link.address, link.health.address)
+            if endpoint:
+                events.info("Listening on %s, with health checks on %s.", endpoint.address, endpoint.health.address)
             if due:
                 gather_first()
                 # A larger device may yet join.
@@ -163,24 +165,23 @@ def _expectation(prepared: Prepared, has_partitions: bool, for_edges: bool = Fal
     )
 
 
-def _messenger(grid: Grid, prepared: Prepared, codec: Codec) -> Messenger:
-    messenger, local = Messenger(grid, prepared.experiment.deploy.silence_s), prepared.local
+def _messenger(link: Link, prepared: Prepared, codec: Codec) -> Messenger:
+    local = prepared.local
     upload_bytes = codec.most_bytes(local.layout.size) + local.layout.buffer_bytes
-    messenger.allow_payloads(max(upload_bytes, 8 * local.evaluator.tally_size))
-    return messenger
+    return Messenger(link, max(upload_bytes, 8 * local.evaluator.tally_size) + _SPARE_BYTES)
 
 
 def clients_transport(
-    grid: Grid, prepared: Prepared, has_partitions: bool, kind: type[FlowerTransport] = FlowerTransport
+    link: Link, prepared: Prepared, has_partitions: bool, kind: type[FlowerTransport] = FlowerTransport
 ) -> FlowerTransport:
     experiment = prepared.experiment
-    messenger = _messenger(grid, prepared, experiment.strategy.codec)
+    messenger = _messenger(link, prepared, experiment.strategy.codec)
     roster = Roster(messenger, _expectation(prepared, has_partitions))
     is_dense = not pipeline_of(experiment, prepared.local).encodes
     return kind(messenger, roster, experiment.deploy, experiment.train, experiment.evaluate.max_loss, is_dense)
 
 
-def _tree_transport(grid: Grid, prepared: Prepared, has_partitions: bool) -> FlowerTransport:
+def _tree_transport(link: Link, prepared: Prepared, has_partitions: bool) -> FlowerTransport:
     experiment, tiers = prepared.experiment, prepared.experiment.strategy.clustering
     assert isinstance(tiers, Tiers)
     cohort, clients = experiment.strategy.schedule.cohort_size(experiment.wanted), experiment.data.clients
@@ -189,7 +190,7 @@ def _tree_transport(grid: Grid, prepared: Prepared, has_partitions: bool) -> Flo
             f"deploy.edges: an edge could have {tasks:,} tasks in a round, and can report {MOST_TASKS}. "
             "Use more edges, fewer inner rounds or a smaller cohort."
         )
-    messenger, expected = _messenger(grid, prepared, Dense()), _expectation(prepared, has_partitions, for_edges=True)
+    messenger, expected = _messenger(link, prepared, Dense()), _expectation(prepared, has_partitions, for_edges=True)
     roster = Roster(messenger, replace(expected, clients=tiers.clusters, wants_edges=True))
     return TreeTransport(
         messenger, roster, experiment.deploy, experiment.train, experiment.evaluate.max_loss, clients, tiers

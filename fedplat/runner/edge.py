@@ -11,8 +11,8 @@ from fedplat.deployment.keys import Credentials
 from fedplat.flower.node.edge import EdgeHandler, EdgeVariant
 from fedplat.flower.node.loop import run_node
 from fedplat.flower.server.edge_clients import EdgeClients
+from fedplat.flower.server.endpoint import Endpoint
 from fedplat.flower.server.status import StatusFile
-from fedplat.flower.server.superlink import SuperLink
 from fedplat.runner.deployed import clients_transport
 from fedplat.runner.job import policy_of
 from fedplat.runner.prepare import PassedModel, prepare
@@ -23,12 +23,15 @@ events = logging.getLogger("fedplat.events")
 
 
 def serve_edge(
-    experiment: Experiment, model: PassedModel | None, credentials: Credentials, link: SuperLink, folder: Path
+    experiment: Experiment, model: PassedModel | None, credentials: Credentials, endpoint: Endpoint, folder: Path
 ) -> int:
     """Until the root's run ends. Returns the number of rounds that it took part in."""
     experiment, stand_in = without_partitions(experiment, None)
     prepared = prepare(experiment, model, stand_in)
-    experiment, transport = prepared.experiment, clients_transport(link.grid, prepared, stand_in is None, EdgeClients)
+    experiment, transport = (
+        prepared.experiment,
+        clients_transport(endpoint.link, prepared, stand_in is None, EdgeClients),
+    )
     assert isinstance(transport, EdgeClients)
     variants = {}
     for name, variant in prepared.variants.items():
@@ -38,12 +41,12 @@ def serve_edge(
         )
     file = StateFile(folder, transport.roster.expected.signature.structure, prepared.local.device)
     status_file = StatusFile(experiment.rounds, experiment.data.clients, transport.roster)
-    status_file.address, status_file.health = str(link.address), str(link.health.address)
+    status_file.address, status_file.health = str(endpoint.address), str(endpoint.health.address)
     policy = policy_of(experiment, has_partition=stand_in is None, is_edge=True)
     handler = EdgeHandler(credentials.client, transport, policy, variants, file, status_file)
     with status_file.posted(folder):
-        events.info("Listening on %s, with health checks on %s.", link.address, link.health.address)
-        link.health.set_training(True)
+        events.info("Listening on %s, with health checks on %s.", endpoint.address, endpoint.health.address)
+        endpoint.health.set_training(True)
         run_node(handler, credentials, experiment.deploy.wait_s)
         # After any other end the clients stay, for the edge to be started again.
         transport.roster.dismiss()

@@ -20,14 +20,14 @@ from fedplat.data.tables.source import Table
 from fedplat.runner.prepare import LoadData
 
 if TYPE_CHECKING:
-    from fedplat.flower.apps import Grid
+    from fedplat.flower.server.link import Link
     from fedplat.flower.server.status import StatusFile
 
 
 class Asking(NamedTuple):
     """How to reach the clients, and where to show who has answered."""
 
-    grid: Grid
+    link: Link
     status_file: StatusFile
 
 
@@ -80,7 +80,6 @@ def _from_tables(
     seed: int,
     reading: LoadOptions,
 ) -> FederatedData:
-    from fedplat.flower.server.messenger import Messenger
     from fedplat.flower.server.table_statistics import survey
     from fedplat.runner.job import offered_job
 
@@ -95,7 +94,7 @@ def _from_tables(
                 "data.preprocessing: clients behind edges are not asked for statistics. Name a file from "
                 "`fedplat inspect --save` here, on the server and on each edge."
             )
-        messenger, wanted = Messenger(asking.grid, deploy.silence_s), deploy.min_clients or clients
-        tally = survey(messenger, offered_job(experiment), clients, wanted, deploy.wait_s, asking.status_file)
+        wanted = deploy.min_clients or clients
+        tally = survey(asking.link, offered_job(experiment), clients, wanted, deploy.wait_s, asking.status_file)
         known = tally.preprocessing(reading.task == "regression", table)
     return _stand_in(known, table.new_samples(test, known, True, True)[0] if test else None)

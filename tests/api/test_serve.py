@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array
 from torch import nn
 
 import fedplat
@@ -15,6 +14,7 @@ from fedplat.config import presets
 from fedplat.config.load import Layer, resolve
 from fedplat.deployment import launcher
 from fedplat.deployment.job import JobSpec
+from fedplat.flower.protocol.payload import Payload
 from fedplat.runner.job import offered_job
 from tests.helpers import clients_of, fitting, weight_gap, write_idx_folder
 from tests.processes import status_of, until
@@ -186,7 +186,9 @@ def test_no_payload_waits_for_the_garbage_collector():
     try:
         deploy(
             {"rounds": 5, "model": {"kind": "mlp", "hidden": [5000]}, "train.epochs": 0.01},
-            on_round=lambda _: held.append(sum(type(found) is Array for found in gc.get_objects())),
+            on_round=lambda _: held.append(
+                sum(type(found) is Payload and len(found) > 10**6 for found in gc.get_objects())
+            ),
         )
     finally:
         gc.enable()

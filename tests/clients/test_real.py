@@ -14,7 +14,7 @@ from fedplat.clients.reporting import Reporter
 from fedplat.clients.state.site_file import StateFile
 from fedplat.compression import dense
 from fedplat.compression.wire_codec import Dense
-from fedplat.core.errors import InputError, RunError
+from fedplat.core.errors import InputError, RunError, Withdrawn
 from fedplat.core.messages import Plan, Task
 from fedplat.core.work import StepCost
 from fedplat.pipeline.base import Pipeline
@@ -93,7 +93,7 @@ def test_a_withdrawn_task_ends_after_the_step_in_hand(tmp_path, clock):
     sizes = []
     one = client_with(tmp_path, lambda size: (sizes.append(size), setattr(clock, "now", clock.now + 1)))
     clock.withdrawn_at = 2.5
-    with pytest.raises(timer.Withdrawn):
+    with pytest.raises(Withdrawn):
         perform(one, clock)
     assert len(sizes) == 3
 

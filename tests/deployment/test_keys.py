@@ -1,10 +1,14 @@
 import stat
+import time
 from pathlib import Path
 
 import pytest
 
 import fedplat
 from fedplat.api.keys import credentials_for
+from fedplat.deployment.address import Address
+from fedplat.deployment.allowed_keys import AllowedKeys
+from fedplat.deployment.keys import Keys
 
 
 def test_keys_are_private_and_are_never_replaced_unasked():
@@ -44,3 +48,11 @@ def test_no_words_in_a_bundle_get_its_lines_quoted():
     with pytest.raises(fedplat.InputError, match="is damaged") as caught:
         credentials_for(None, Path("bundle.toml"), False, None)
     assert "secret" not in str(caught.value)
+
+
+def test_a_new_key_works_at_once():
+    allowed = AllowedKeys(keys := Keys.create(Path("keys"), Address.parse("localhost:9460", "")))
+    for client in (0, 1):
+        keys.issue(client + 1)
+        assert allowed.client_of(keys.key_path(client).read_bytes()) == client
+        time.sleep(0.02)

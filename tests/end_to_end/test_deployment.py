@@ -227,10 +227,10 @@ def test_clients_that_do_not_match_are_refused_with_the_cause(start):
         assert client.status() == 2
         assert f"client 1: {cause}" in client.log or f"client 1 cannot take part: {cause}" in client.log
         assert f"Refused client 1: {cause}" in server.log
-    newer = join(start, address, 1, prelude="from fedplat.flower.protocol import messages; messages.PROTOCOL = 5")
+    newer = join(start, address, 1, prelude="from fedplat.flower.protocol import content; content.PROTOCOL = 5")
     assert newer.status() == 2
     assert "client 1 cannot work with this server: it speaks protocol 4, and this side 5" in newer.log
-    server.says("Refused client 1: it speaks protocol 5, and this side 4")
+    server.says("Refused a node at 127.0.0.1: it speaks protocol 5, and this side 4")
 
 
 def test_tls_and_node_keys(start):

@@ -24,7 +24,7 @@ def restarting(settings, forget=False):
         honest = sites[1].answer
 
         def answer(message, *rest):
-            if not message.metadata.message_type.startswith("train"):
+            if not message.kind.startswith("train"):
                 return honest(message, *rest)
             if forget:
                 Path("state-1/state.safetensors").unlink(missing_ok=True)
@@ -66,7 +66,7 @@ def test_a_bad_payload_is_refused_and_its_mass_comes_back(caplog):
         (header(residual_norm=-1.0), "its header is malformed"),
     ]
     settings = SPARSE | {"rounds": len(bad) + 1}
-    run = deploy(settings, alter=tampering(lambda reply, n: bad[n][0](reply.content) if n < len(bad) else None))
+    run = deploy(settings, alter=tampering(lambda reply, n: bad[n][0](reply) if n < len(bad) else None))
     *refused, last = (task for task in run.tasks() if task["client"] == 1)
     for task, (_, cause) in zip(refused, bad, strict=True):
         assert (task["outcome"], cause in task["cause"]) == ("refused", True)
@@ -84,9 +84,7 @@ def test_a_client_that_fails_in_the_second_exchange_costs_its_own_share():
     def alter(sites):
         honest = sites[1].answer
         sites[1].answer = lambda message, *rest: (
-            Message(Error(0, "it left"), reply_to=message)
-            if message.metadata.message_type == "train.again"
-            else honest(message, *rest)
+            Error(0, "it left") if message.kind == "train.again" else honest(message, *rest)
         )
 
     run = deploy({"strategy": "micro"}, alter=alter)
@@ -112,7 +110,7 @@ def test_an_update_that_is_refused_for_its_loss_does_not_come_back():
         honest = sites[1].answer
 
         def answer(message, *rest):
-            if '"round": 2,' in message.content["fedplat"]["header"]:
+            if '"round": 2,' in message.content.header:
                 header(lr=1e6)(message.content)
             return honest(message, *rest)
 

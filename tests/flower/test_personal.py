@@ -46,9 +46,9 @@ def test_real_clients_follow_the_plain_loop_and_send_nothing_local(recipe, local
         for site in sites:
 
             def answer(message, *rest, site=site, honest=site.answer):
-                payloads.append(message.content["fedplat"]["payload"])
+                payloads.append(message.content.payload.data)
                 reply = honest(message, *rest)
-                payloads.append(reply.content["fedplat"]["payload"] if reply.content else b"")
+                payloads.append(reply.payload.data)
                 for job in site._site._open.values():
                     secrets.extend(v for k, v in (job.clients["whole"].store.pending() or {}).items() if "own" in k)
                 return reply
@@ -88,7 +88,7 @@ def test_scores_and_models_behind_edges_are_the_simulators_across_restarts(simul
         honest = sites[1].answer
 
         def answer(message, *rest):
-            if message.metadata.message_type != "evaluate":
+            if message.kind != "evaluate":
                 return honest(message, *rest)
             with ExitStack() as stack:
                 return site_of(stack, 1, TREE | settings).answer(message, *rest)

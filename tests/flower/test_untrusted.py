@@ -6,63 +6,35 @@ import struct
 
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message
+from flwr.app import Error
 
+from fedplat.flower.protocol.payload import Payload
 from tests.helpers import clients_of, weight_gap
 from tests.threads import deploy
 
 
 def header(**changes):
     def change(content):
-        content["fedplat"]["header"] = json.dumps(json.loads(content["fedplat"]["header"]) | changes)
+        content.header = json.dumps(json.loads(content.header) | changes)
 
     return change
 
 
 def payload(make):
     def change(content):
-        content["fedplat"]["payload"] = make(content["fedplat"]["payload"])
+        content.payload = Payload(make(content.payload.data))
 
     return change
-
-
-def as_array(dtype="uint8", shape=None, times=1):
-    def change(content):
-        data = content["fedplat"]["payload"] * times
-        content["fedplat.payload"] = ArrayRecord({"fedplat": Array(dtype, shape or (len(data),), "fedplat.raw", data)})
-
-    return change
-
-
-class Bomb(Array):
-    """An array that names its one chunk thousands of times."""
-
-    def slice_array(self):
-        return super().slice_array() * 5000
-
-
-Bomb.__qualname__ = "Array"
-
-
-def bomb(content):
-    content["fedplat.payload"] = ArrayRecord()
-    content["fedplat.payload"]["fedplat"] = Bomb("uint8", (1,), "fedplat.raw", bytes(100_000))
 
 
 BAD = [
     (payload(lambda data: data[:-4]), "it holds 2,600 bytes, where the model has 2,604"),
     (payload(lambda data: data + b"\0"), "it holds 2,605 bytes"),
     (payload(lambda data: b"\x09" + data[1:]), "it has wire format 9"),
-    (payload(lambda data: "text"), "its payload is not raw bytes"),
     (payload(lambda data: data[:4] + struct.pack("<f", math.nan) + data[8:]), "its update is not finite"),
     (payload(lambda data: data[:-4] + struct.pack("<f", -math.inf)), "its update is not finite"),
     (payload(lambda data: data[:4] + struct.pack("<f", 3e38) + data[8:]), "its update is too large to add up"),
-    (payload(lambda data: bytes(2**20)), "it is larger than the 526,892 bytes that this model needs"),
-    (payload(lambda data: bytes(6 * 2**20)), "it has a piece of more than"),
-    (as_array(dtype="float64"), "its payload is not raw bytes"),
-    (as_array(shape=(10**12,)), "its payload is not raw bytes"),
-    (bomb, "its arrays would unpack to 500,"),
-    (lambda c: c.update({str(n): ConfigRecord({"n": n}) for n in range(50)}), "pieces, more than this model needs"),
+    (payload(lambda data: bytes(2**20)), "it is larger than the 68,140 bytes that it may have"),
     (header(version=99), "it starts from model version 99"),
     (header(client=0), "it is signed as client 0"),
     (header(round=1), "it is signed as client 1 in round 1"),
@@ -74,9 +46,9 @@ BAD = [
     (header(loss=None), "its update is not finite"),
     (header(compute_s=math.nan), "its header is malformed (compute_s:"),
     (header(module="os:system"), "its header is malformed (module:"),
-    (lambda content: content["fedplat"].update(header="[" * 10**5), "its header is malformed"),
-    (lambda content: content["fedplat"].update(protocol=7), "it speaks protocol 7"),
-    (lambda content: content.clear(), "it is not a fedplat message"),
+    (lambda content: vars(content).update(header="[" * 10**5), "its header is malformed"),
+    (lambda content: vars(content).update(header=" " * 10**6), "its header is not text of at most"),
+    (lambda content: vars(content).update(header=" " * 10**7), "it has a piece of more than"),
 ]
 
 
@@ -88,7 +60,7 @@ def tampering(change):
 
         def answer(message, *rest):
             reply = honest(message, *rest)
-            return change(reply, next(numbers)) or reply if message.metadata.message_type == "train" else reply
+            return change(reply, next(numbers)) or reply if message.kind == "train" else reply
 
         sites[1].answer = answer
 
@@ -98,7 +70,7 @@ def tampering(change):
 @pytest.mark.slow
 def test_each_bad_reply_is_refused_and_recorded_with_its_client(caplog):
     rounds = {"rounds": len(BAD)}
-    run = deploy(rounds, alter=tampering(lambda reply, number: BAD[number][0](reply.content)))
+    run = deploy(rounds, alter=tampering(lambda reply, number: BAD[number][0](reply)))
     tasks = [[task for task in run.tasks() if task["client"] == client] for client in (0, 1)]
     assert {task["outcome"] for task in tasks[0]} == {"aggregated"}
     for task, (_, cause) in zip(tasks[1], BAD, strict=True):
@@ -107,7 +79,7 @@ def test_each_bad_reply_is_refused_and_recorded_with_its_client(caplog):
         assert f"Round {task['round']}: refused the reply of client 1: {task['cause']}" in caplog.text
 
     def fail(reply, number):
-        return Message(error=Error(0, "=cmd()\r\n" + "x" * 10**5), metadata=reply.metadata)
+        return Error(0, "=cmd()\r\n" + "x" * 10**5)
 
     without = deploy(rounds, alter=tampering(fail))
     assert weight_gap(run, without) == 0
@@ -116,7 +88,7 @@ def test_each_bad_reply_is_refused_and_recorded_with_its_client(caplog):
 
 
 def test_reported_times_cannot_exceed_the_servers_own():
-    run = deploy({"strategy": "amble"}, alter=tampering(lambda reply, _: header(compute_s=1e9)(reply.content)))
+    run = deploy({"strategy": "amble"}, alter=tampering(lambda reply, _: header(compute_s=1e9)(reply)))
     for task in run.tasks():
         phases = sum(task[f"{phase}_s"] for phase in ("download", "probe", "compute", "upload"))
         assert phases == pytest.approx(task["busy_s"], abs=0.01)

@@ -22,7 +22,7 @@ class StateFile:
     """Tensors and plain values in `folder`. What was saved under another `identity` does not apply, and is replaced."""
 
     def __init__(self, folder: Path, identity: str, device: torch.device) -> None:
-        self._path, self._identity = folder / STATE, identity
+        self.folder, self._path, self._identity = folder, folder / STATE, identity
         self.values: dict[str, Any] = {}
         if self._path.exists():
             stored = load_values(self._path, STATE_FORMAT, "client's state", device, [_from_format_1])

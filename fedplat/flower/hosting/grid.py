@@ -17,7 +17,7 @@ from fedplat.core.messages import Account
 from fedplat.core.run_format import Outcome, RoundRecord, TaskRecord
 from fedplat.flower import internals
 from fedplat.flower.hosting.client_apps import FIRST_NODE, HostedClients, HostedTask
-from fedplat.flower.server.grid import SingleRunGrid
+from fedplat.flower.hosting.single_run import SingleRunGrid
 from fedplat.server.round_records import RoundResult, mean_by_samples
 
 #: A strategy that asks for the nodes this often, a second apart and with nothing sent, is waiting for more.

@@ -9,29 +9,35 @@ import logging
 import math
 import threading
 
-from flwr.app import Error, Message, RecordDict
-
 from fedplat.clients.real import RealClient
 from fedplat.compression import dense
 from fedplat.core import units
 from fedplat.core.errors import MessageError
 from fedplat.core.messages import Plan, Task
+from fedplat.core.spool import Bytes
 from fedplat.core.weights import WHOLE, Weights
 from fedplat.deployment.job import JobSpec
 from fedplat.deployment.site import Site
 from fedplat.flower.node.handler import Handler
 from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.content import (
+    Body,
+    Content,
+    Message,
+    pack,
+    unpack,
+)
 from fedplat.flower.protocol.messages import (
     Answer,
     EvaluateRequest,
     FollowUpRequest,
     Introduction,
-    Payload,
     Request,
     Result,
     Surveyed,
     TrainRequest,
 )
+from fedplat.flower.protocol.payload import Payload
 
 events = logging.getLogger("fedplat.events")
 _HEADERS: dict[str, type[Request]] = {
@@ -43,7 +49,7 @@ _HEADERS: dict[str, type[Request]] = {
 
 class ClientHandler(Handler):
     def __init__(self, site: Site) -> None:
-        super().__init__(site.config.number)
+        super().__init__(site.config.number, site.config.state)
         self._site = site
 
     def _introduce(self, job: JobSpec, preprocessing: bytes) -> Introduction:
@@ -61,13 +67,13 @@ class ClientHandler(Handler):
             label_counts=client.label_counts(0),
         )
 
-    def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
-        kind = message.metadata.message_type
+    def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> Body:
+        kind = message.kind
         if kind == messages.SURVEY:
-            return self._summary(messages.unpack(message, JobSpec)[0])
+            return self._summary(unpack(message.content, JobSpec)[0])
         if kind not in _HEADERS:
             raise MessageError("it was sent a kind of message that a fedplat client does not take")
-        request, payload = messages.unpack(message, _HEADERS[kind])
+        request, payload = unpack(message.content, _HEADERS[kind])
         if error := self._is_stranger(request):
             return error
         if (client := self._site.open(request.job).clients.get(request.variant)) is None:
@@ -84,22 +90,22 @@ class ClientHandler(Handler):
         model, down_bytes = client.receive(payload, request.version), len(payload)
         # A large model is not to be held more often than need be.
         del payload
-        message.content = RecordDict()
+        message.content = Content()
         return self._train(client, request, model, down_bytes, began_s, withdrawn)
 
-    def _summary(self, job: JobSpec) -> RecordDict:
+    def _summary(self, job: JobSpec) -> Content:
         from fedplat.flower.protocol.summaries import SUMMARY
 
-        return messages.pack(Surveyed(client=self.client), Payload(SUMMARY.dump_json(self._site.summary(job))))
+        return pack(Surveyed(client=self.client), Payload(SUMMARY.dump_json(self._site.summary(job))))
 
     def _follow_up(
-        self, client: RealClient, request: FollowUpRequest, payload: bytes, began_s: float, withdrawn: threading.Event
-    ) -> RecordDict:
+        self, client: RealClient, request: FollowUpRequest, payload: Bytes, began_s: float, withdrawn: threading.Event
+    ) -> Content:
         first = Task(request.round, client.number, 0, Plan(batch_size=1, steps=1, lr=0.0), 0, inner=request.inner)
-        task = first.follow_up(request.exchange, request.stage, payload, 0.0)
+        task = first.follow_up(request.exchange, request.stage, bytes(payload), 0.0)
         upload, download_s = client.answer(task, began_s, withdrawn)
         answer = Answer(client=task.client, round=task.round, download_s=download_s, residual_norm=upload.residual_norm)
-        return messages.pack(answer, Payload(upload.payload))
+        return pack(answer, Payload(upload.payload))
 
     def _train(
         self,
@@ -109,7 +115,7 @@ class ClientHandler(Handler):
         down_bytes: int,
         began_s: float,
         withdrawn: threading.Event,
-    ) -> RecordDict:
+    ) -> Content:
         brief = bytes.fromhex(request.brief)
         task = Task(request.round, client.number, request.version, request.plan(), down_bytes + len(brief), brief)
         task.inner, task.model, task.is_lossless = request.inner, request.model, request.is_lossless
@@ -138,4 +144,4 @@ class ClientHandler(Handler):
             label_counts=client.label_counts(task.round),
             residual_norm=upload.residual_norm,
         )
-        return messages.pack(result, Payload(upload.payload))
+        return pack(result, Payload(upload.payload))

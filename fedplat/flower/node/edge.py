@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from flwr.app import Error, Message, RecordDict
-
 from fedplat.clients.state.site_file import StateFile
 from fedplat.compression import dense
 from fedplat.core.errors import JobRefused, MessageError
@@ -22,6 +20,13 @@ from fedplat.deployment.job import JobSpec
 from fedplat.deployment.policy import Policy
 from fedplat.flower.node.handler import Handler
 from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.content import (
+    Body,
+    Content,
+    Message,
+    pack,
+    unpack,
+)
 from fedplat.flower.protocol.edges import MOVES, USES, Assignment, Listed, Members, Moves, Use, Uses, pack_report
 from fedplat.flower.protocol.messages import EvaluateRequest, Introduction, Request
 from fedplat.flower.server.edge_clients import EdgeClients
@@ -52,7 +57,7 @@ class EdgeHandler(Handler):
     noun = "edge"
 
     def __post_init__(self) -> None:
-        super().__init__(self.number)
+        super().__init__(self.number, self.file.folder)
         #: What the root said before its latest request for scores.
         self._uses: list[Use] = []
 
@@ -74,19 +79,19 @@ class EdgeHandler(Handler):
             is_edge=True,
         )
 
-    def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
-        kind, transport = message.metadata.message_type, self.transport
+    def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> Body:
+        kind, transport = message.kind, self.transport
         if kind == messages.MEMBERS:
-            return messages.pack(self._members())
+            return pack(self._members())
         if kind == MOVES:
-            targets = dict(messages.unpack(message, Moves)[0].moves)
-            return messages.pack(Moves(moves=[(client, targets[client]) for client in transport.send_away(targets)]))
+            targets = dict(unpack(message.content, Moves)[0].moves)
+            return pack(Moves(moves=[(client, targets[client]) for client in transport.send_away(targets)]))
         if kind == USES:
-            self._uses = messages.unpack(message, Uses)[0].uses
-            return RecordDict()
+            self._uses = unpack(message.content, Uses)[0].uses
+            return Content()
         if kind not in _HEADERS:
             raise MessageError("it was sent a kind of message that an edge does not take")
-        request, payload = messages.unpack(message, _HEADERS[kind])
+        request, payload = unpack(message.content, _HEADERS[kind])
         if error := self._is_stranger(request):
             return error
         if (variant := self.variants.get(request.variant)) is None:
@@ -124,7 +129,7 @@ class EdgeHandler(Handler):
             ]
         )
 
-    def _run(self, assignment: Assignment, server: Server, model: Weights) -> RecordDict:
+    def _run(self, assignment: Assignment, server: Server, model: Weights) -> Content:
         transport, round = self.transport, assignment.round
         plans = {client: planned.plan() for client, planned in assignment.plans}
         if strangers := plans.keys() - transport.roster.members.keys():
@@ -146,7 +151,7 @@ class EdgeHandler(Handler):
         self.tasks, self.status_file.round = self.tasks + 1, round
         used = {record.client for record in account.records if record.outcome is Outcome.AGGREGATED}
         events.info("Round %d: %d of %d clients took part.", round, len(used), len(plans))
-        return pack_report(task, account, delta, transport.watch.raised)
+        return pack_report(task, account, delta, transport.watch.raised, self.spool)
 
     def _state_before(self, request: Request, round: int) -> dict[str, Any]:
         """A root that resumes may ask for the last round again, so the state before that is kept too."""

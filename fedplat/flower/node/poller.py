@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -15,10 +16,13 @@ from fedplat.core import units
 from fedplat.core.errors import RunError
 from fedplat.flower.internals import HEARTBEAT_MIN_INTERVAL, ObjectTree, fleet_pb2, heartbeat_pb2, message_pb2, node_pb2
 from fedplat.flower.node.http import Connection, Declined, UnknownNode, Unreachable, retrying
-from fedplat.flower.protocol.messages import HOLDING_HEADER, TRAIN, WITHDRAWN_HEADER
+from fedplat.flower.node.responder import Responder
+from fedplat.flower.protocol import fleet
+from fedplat.flower.protocol.messages import TRAIN
 
 events = logging.getLogger("fedplat.events")
-_POLL_TIMEOUT_S = 8.0
+#: Beyond the time that a poll may be held.
+_TIMEOUT_S = 6.0
 _STOCK_POLL_S = 0.1
 #: A break shorter than this is not worth a message.
 _QUIET_S = 1.0
@@ -35,30 +39,30 @@ class Incoming:
     """A message whose content has yet to be fetched."""
 
     node: node_pb2.Node
-    metadata: message_pb2.Metadata
+    message: message_pb2.Message
     tree: ObjectTree
+    #: Whether it is from Flower's own SuperLink, which neither holds polls open nor says what it withdrew.
+    is_stock: bool = False
     at_s: float = field(default_factory=time.monotonic)
     withdrawn: threading.Event = field(default_factory=threading.Event)
 
     @property
     def id(self) -> str:
-        return self.metadata.message_id
+        return self.message.metadata.message_id
 
     @property
     def is_training(self) -> bool:
-        return self.metadata.message_type == TRAIN
+        return self.message.metadata.message_type == TRAIN
 
 
 class Poller:
-    def __init__(self, connection: Connection, registers: bool, wait_s: float) -> None:
-        self._connection, self._registers, self._wait_s = connection, registers, wait_s
-        self._queue: queue.SimpleQueue[Incoming | BaseException] = queue.SimpleQueue()
+    def __init__(self, connection: Connection, site: Responder, wait_s: float) -> None:
+        self._connection, self._site, self._wait_s = connection, site, wait_s
+        self._queue: queue.SimpleQueue[Incoming | BaseException | None] = queue.SimpleQueue()
         self._held: dict[str, Incoming] = {}
         self._node: node_pb2.Node | None = None
-        self._heartbeat_s = 0.0
+        self._heartbeat_s, self._hold_s = 0.0, fleet.HOLD_S
         self._has_warned = self._was_connected = False
-        #: Whether the server is Flower's own, which neither holds polls open nor says what it withdrew.
-        self.is_stock_server = True
         self._stop = threading.Event()
 
     def __enter__(self) -> Poller:
@@ -70,10 +74,10 @@ class Poller:
         if (node := self._node) is not None:
             with suppress(Exception):
                 request = fleet_pb2.DeactivateNodeRequest(node_id=node.node_id)
-                self._connection.call("deactivate-node", request, fleet_pb2.DeactivateNodeResponse, 2.0)
+                self._connection.call("deactivate-node", request, fleet_pb2.DeactivateNodeResponse, 2.0, node.node_id)
 
-    def take(self) -> Incoming:
-        """The next message. Raises what ended the connection for good."""
+    def take(self) -> Incoming | None:
+        """The next message, or None if the site has ended. Raises what ended the connection for good."""
         item = self._queue.get()
         if isinstance(item, BaseException):
             raise item
@@ -99,15 +103,19 @@ class Poller:
         retry = retrying(self._stop, Unreachable, Declined, UnknownNode).copy(before_sleep=self._after_failure)
         while not self._stop.is_set():
             retry(self._connect_and_poll)
+        self._queue.put(None)
 
     def _connect_and_poll(self) -> None:
+        if self._site.ending is not None and not self._held:
+            self._stop.set()
         if self._stop.is_set():
             return
+        news = self._site.news()
         if self._node is None:
             self._node = self._activate()
             self._has_warned, self._was_connected = False, True
             events.info("Connected to %s.", self._connection.server)
-        self._poll(self._node)
+        self._poll(self._node, news)
         if self._has_warned:
             self._has_warned = False
             events.info("The connection to %s is back.", self._connection.server)
@@ -125,42 +133,47 @@ class Poller:
             raise error
         if away_s > _QUIET_S and not (self._has_warned or self._stop.is_set()):
             self._has_warned = True
-            events.warning("Cannot reach %s: %s. Trying for up to %s.", server, cause, units.duration(self._wait_s))
+            how_long = "until it is back" if self._wait_s == math.inf else f"for up to {units.duration(self._wait_s)}"
+            events.warning("Cannot reach %s: %s. Trying %s.", server, cause, how_long)
 
     def _activate(self) -> node_pb2.Node:
         call, key = self._connection.call, self._connection.public_key
-        if self._registers:
+        if self._connection.credentials.authority is None:
             register = fleet_pb2.RegisterNodeFleetRequest(public_key=key)
             with suppress(Declined):
-                call("register-node", register, fleet_pb2.RegisterNodeFleetResponse, _POLL_TIMEOUT_S)
+                call("register-node", register, fleet_pb2.RegisterNodeFleetResponse, _TIMEOUT_S)
         request = fleet_pb2.ActivateNodeRequest(public_key=key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
         try:
-            response = call("activate-node", request, fleet_pb2.ActivateNodeResponse, _POLL_TIMEOUT_S)
+            response = call("activate-node", request, fleet_pb2.ActivateNodeResponse, _TIMEOUT_S)
         except Declined as error:
             raise Declined(f"it counts another node with the key of {self._connection.name} as connected") from error
         return node_pb2.Node(node_id=response.node_id)
 
-    def _poll(self, node: node_pb2.Node) -> None:
-        request = fleet_pb2.PullMessagesRequest(node=node).SerializeToString()
-        holding = {HOLDING_HEADER: " ".join(list(self._held))}
+    def _poll(self, node: node_pb2.Node, news: str) -> None:
+        told = {fleet.NODE_HEADER: str(node.node_id), fleet.HOLDING_HEADER: " ".join(list(self._held))}
+        told |= {fleet.HOLD_HEADER: str(self._hold_s), fleet.NEWS_HEADER: news}
+        # A node that is at work notices a dead link soon, however long an idle one's polls are.
+        timeout_s = _TIMEOUT_S + (fleet.HOLD_S if told[fleet.HOLDING_HEADER] else self._hold_s)
         response, headers = self._connection.post(
-            "pull-messages", request, fleet_pb2.PullMessagesResponse, _POLL_TIMEOUT_S, holding
+            "pull-messages", fleet_pb2.PullMessagesRequest(node=node), fleet_pb2.PullMessagesResponse, timeout_s, told
         )
-        self.is_stock_server = WITHDRAWN_HEADER not in headers
-        self._withdraw(headers.get(WITHDRAWN_HEADER, "").split())
+        is_stock = fleet.PROTOCOL_HEADER not in headers
+        with suppress(KeyError, ValueError):
+            self._hold_s = min(fleet.LONGEST_HOLD_S, max(fleet.HOLD_S, float(headers[fleet.HOLD_HEADER])))
+        self._withdraw(headers.get(fleet.WITHDRAWN_HEADER, "").split())
         for message, tree in zip(response.messages_list, response.message_object_trees, strict=False):
-            incoming = Incoming(node, message.metadata, tree)
-            if incoming.is_training and self.is_stock_server:
+            incoming = Incoming(node, message, tree, is_stock)
+            if incoming.is_training and is_stock:
                 # A new task means that the round of the last has closed.
                 self._withdraw([held.id for held in list(self._held.values()) if held.is_training])
             self._held[incoming.id] = incoming
             self._queue.put(incoming)
-        if self.is_stock_server:
+        if is_stock:
             self._send_heartbeat_if_due(node)
             self._stop.wait(_STOCK_POLL_S)
 
     def _send_heartbeat_if_due(self, node: node_pb2.Node) -> None:
         if time.monotonic() > self._heartbeat_s + HEARTBEAT_MIN_INTERVAL / 2:
             beat = heartbeat_pb2.SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
-            self._connection.call("send-node-heartbeat", beat, heartbeat_pb2.SendNodeHeartbeatResponse, _POLL_TIMEOUT_S)
+            self._connection.call("send-node-heartbeat", beat, heartbeat_pb2.SendNodeHeartbeatResponse, _TIMEOUT_S)
             self._heartbeat_s = time.monotonic()

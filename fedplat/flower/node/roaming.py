@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Error
 
 from fedplat.core import units
 from fedplat.core.errors import InputError, RunError
@@ -23,7 +23,13 @@ from fedplat.flower.node.handler import Handler
 from fedplat.flower.node.http import Connection, Unreachable
 from fedplat.flower.node.loop import run_node
 from fedplat.flower.node.poller import GaveUp
-from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.content import (
+    REFUSED,
+    Body,
+    Content,
+    Message,
+    unpack,
+)
 from fedplat.flower.protocol.edges import MOVE, Move
 from fedplat.flower.protocol.messages import Introduction
 
@@ -90,7 +96,7 @@ class _Visit(Handler):
     """The client's own handler while it is at one edge. It also ends when the client is told to move."""
 
     def __init__(self, site: Handler, edge: int, edges: _Edges) -> None:
-        super().__init__(site.client)
+        super().__init__(site.client, site.spool)
         self._site, self._edge, self._edges = site, edge, edges
         self.target: int | None = None
 
@@ -98,15 +104,15 @@ class _Visit(Handler):
         introduction = self._site._introduce(job, preprocessing)
         return introduction.model_copy(update={"edge": self._edge, "edges": list(self._edges.round_trips().items())})
 
-    def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> RecordDict | Error:
-        if message.metadata.message_type != MOVE:
+    def _work(self, message: Message, began_s: float, withdrawn: threading.Event) -> Body:
+        if message.kind != MOVE:
             return self._site._work(message, began_s, withdrawn)
-        target = messages.unpack(message, Move)[0].edge
+        target = unpack(message.content, Move)[0].edge
         if target not in self._edges.credentials:
             events.warning("Staying at edge %d: told to move to edge %d, which is not listed.", self._edge, target)
-            return Error(messages.REFUSED, f"it does not list edge {target}")
+            return Error(REFUSED, f"it does not list edge {target}")
         if self._edges.round_trip_s(target) is None:
             events.warning("Staying at edge %d: told to move to edge %d, which does not answer.", self._edge, target)
-            return Error(messages.REFUSED, f"it cannot reach edge {target}")
+            return Error(REFUSED, f"it cannot reach edge {target}")
         self.target, self.ending = target, True
-        return RecordDict()
+        return Content()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated, Literal
 
-from flwr.app import Message, RecordDict
 from pydantic import Field
 
 from fedplat.compression import dense
@@ -15,8 +15,14 @@ from fedplat.core.messages import Account, EdgeTask, Plan, Reply, Task
 from fedplat.core.run_format import Outcome, TaskRecord
 from fedplat.core.weights import Weights
 from fedplat.deployment.job import Count, Header, Positive
-from fedplat.flower.protocol import messages
-from fedplat.flower.protocol.messages import Payload, Planned, Request, Seconds
+from fedplat.flower.protocol.content import (
+    Body,
+    Content,
+    pack,
+    unpack,
+)
+from fedplat.flower.protocol.messages import Planned, Request, Seconds
+from fedplat.flower.protocol.payload import Payload
 from fedplat.server.task_records import blank_record
 from fedplat.server.validation import is_sound
 
@@ -104,11 +110,13 @@ class Report(Header):
     measures: list[dict[Literal["density", "union", "residual_norm", "select_wall_s"], Amount | None]]
 
 
-def pack_report(task: EdgeTask, account: Account, delta: Weights | None, raised: Collection[int]) -> RecordDict:
+def pack_report(
+    task: EdgeTask, account: Account, delta: Weights | None, raised: Collection[int], spool: Path
+) -> Content:
     lines = [Line(**{key: getattr(record, key) for key in Line.model_fields}) for record in account.records]
     own = {"lines": lines, "measures": account.measures, "raised": [c for c in task.plans if c in raised]}
     report = Report.model_validate({"round": task.round, "version": task.version} | own)
-    return messages.pack(report, Payload(b"" if delta is None else dense.encode(delta)))
+    return pack(report, Payload(b"" if delta is None else dense.encode(delta, spool)))
 
 
 def planned(plan: Plan) -> Planned:
@@ -116,10 +124,10 @@ def planned(plan: Plan) -> Planned:
 
 
 def read_report(
-    answer: Message, task: EdgeTask, model: Weights, inner_rounds: int, clients: Mapping[int, Listed], max_loss: float
+    answer: Body, task: EdgeTask, model: Weights, inner_rounds: int, clients: Mapping[int, Listed], max_loss: float
 ) -> tuple[Account, Weights | None, list[int]]:
     """An edge's account, its delta if it used any update, and the clients whose tasks raised."""
-    report, payload = messages.unpack(answer, Report)
+    report, payload = unpack(answer, Report)
     lines = report.lines
     if (report.round, report.version) != (task.round, task.version):
         raise MessageError(f"it is about round {report.round} and model version {report.version}")

@@ -1,4 +1,4 @@
-"""What a fedplat server and its clients say to each other: a JSON header and raw bytes, inside Flower's messages."""
+"""What a fedplat server and its clients say to each other: the kinds of message, and their headers."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from fedplat.core.errors import MessageError, printable
 from fedplat.core.messages import Plan, Score
 from fedplat.deployment.job import Count, Header, JobSpec, ModelSignature, Positive
-
-#: The version of the headers below. Both sides must have the same.
-PROTOCOL = 4
+from fedplat.flower.protocol.content import Content, pack
+from fedplat.flower.protocol.payload import Payload
 
 #: A greeting's header is the `JobSpec`, and its payload the preprocessing as JSON, for a client with files of its own.
 HELLO = "query.hello"
@@ -26,28 +23,10 @@ TRAIN, FOLLOW_UP, EVALUATE, FAREWELL = "train", "train.again", "evaluate", "quer
 SURVEY = "query.survey"
 #: What only an edge is sent.
 MEMBERS, ASSIGNMENT = "query.members", "train.assignment"
-#: Error codes of our own, beside Flower's.
-REFUSED, STRANGER, STALE = 100, 101, 102
-
-#: A poll's header that lists the messages that the node is at work on. One that it lost on the way is sent again.
-HOLDING_HEADER = "fedplat-holding"
-#: The answer's header that lists those of them that are no longer wanted.
-WITHDRAWN_HEADER = "fedplat-withdrawn"
-
-#: Room in a message for everything but the payload.
-HEADER_BYTES = 2**18
-# Each Flower object costs a request. A small payload rides beside the header; a large one is an array, which Flower
-# sends in chunks and stores once for the whole cohort.
-_INLINE_BYTES = 2**20
-_RECORD, _ARRAYS, _RAW = "fedplat", "fedplat.payload", "fedplat.raw"
 
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Width = Annotated[float, Field(gt=0, le=1)]
 LabelCounts = list[Annotated[float, Field(ge=0, le=1e12)]] | None
-
-
-class ProtocolError(MessageError):
-    """The other side speaks another version."""
 
 
 class Surveyed(Header):
@@ -193,66 +172,7 @@ class Farewell(Header):
     refusal: str | None = None
 
 
-H = TypeVar("H", bound=Header)
-
-
-class Payload:
-    """Bytes for one message or many. Flower hashes an array once, however many messages hold it."""
-
-    def __init__(self, data: bytes = b"") -> None:
-        self.inline = data if len(data) <= _INLINE_BYTES else b""
-        self.arrays = None if len(self.inline) == len(data) else ArrayRecord()
-        if self.arrays is not None:
-            self.arrays[_RECORD] = Array("uint8", (len(data),), _RAW, data)
-
-
-def pack(header: Header, payload: Payload | None = None) -> RecordDict:
-    payload = payload or Payload()
-    record = ConfigRecord({"protocol": PROTOCOL, "header": json.dumps(header.model_dump()), "payload": payload.inline})
-    return RecordDict({_RECORD: record} if payload.arrays is None else {_RECORD: record, _ARRAYS: payload.arrays})
-
-
-def pack_scores(scores: Mapping[int, Score]) -> RecordDict:
+def pack_scores(scores: Mapping[int, Score]) -> Content:
     rows = [(c, n, float(right), loss if math.isfinite(loss) else None) for c, (n, right, loss, _) in scores.items()]
     tallies = [score.tallies for score in scores.values() if score.tallies is not None]
     return pack(Scores(scores=rows), Payload(np.sum(tallies, 0).astype("<f8").tobytes() if tallies else b""))
-
-
-def apology(client: int) -> RecordDict:
-    """What every release answers to a message in another protocol."""
-    return RecordDict({_RECORD: ConfigRecord({"protocol": PROTOCOL, "client": client})})
-
-
-def apologist(message: Message) -> int | None:
-    """The client that an apology is from."""
-    record = message.content.get(_RECORD)
-    client = record.get("client") if isinstance(record, ConfigRecord) else None
-    return client if isinstance(client, int) else None
-
-
-def unpack(message: Message, kind: type[H]) -> tuple[H, bytes]:
-    """The header and payload of a message that may hold anything."""
-    # Flower's views by type, such as config_records, form cycles that would keep a payload until the collector runs.
-    record = message.content.get(_RECORD) if message.has_content() else None
-    if not isinstance(record, ConfigRecord):
-        raise MessageError("it is not a fedplat message")
-    if (found := record.get("protocol")) != PROTOCOL:
-        raise ProtocolError(
-            f"it speaks protocol {printable(repr(found), 20)}, and this side {PROTOCOL}. "
-            "Install the same release of fedplat on both"
-        )
-    text, payload = record.get("header"), record.get("payload")
-    if isinstance(arrays := message.content.get(_ARRAYS), ArrayRecord):
-        array = arrays.get(_RECORD)
-        is_raw = array is not None and (array.dtype, array.stype, array.shape) == ("uint8", _RAW, (len(array.data),))
-        payload = array.data if array is not None and is_raw else None
-    if not isinstance(payload, bytes):
-        raise MessageError("its payload is not raw bytes")
-    if not isinstance(text, str) or len(text) > HEADER_BYTES:
-        raise MessageError(f"its header is not text of at most {HEADER_BYTES:,} characters")
-    try:
-        return kind.model_validate_json(text), payload
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = ": ".join([*map(str, first["loc"]), first["msg"].lower()])
-        raise MessageError(f"its header is malformed ({printable(cause, 120)})") from None

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Message
+import torch
 
 from fedplat.compression import dense
 from fedplat.core.errors import MessageError, OutOfRange
@@ -15,9 +15,12 @@ from fedplat.core.messages import Reply, Score, Task, Upload
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.core.work import Work
-from fedplat.flower.protocol import messages
-from fedplat.flower.protocol.errors import error_text
+from fedplat.flower.protocol.content import (
+    Body,
+    unpack,
+)
 from fedplat.flower.protocol.messages import Answer, Result, Scores
+from fedplat.flower.protocol.stored_delta import StoredDelta
 
 
 @dataclass(frozen=True)
@@ -31,25 +34,25 @@ class Sent:
     counted_samples: int
 
 
-def read_reply(answer: Message, sent: Sent, now_s: float, max_loss: float) -> tuple[Reply, Result]:
+def read_reply(answer: Body, sent: Sent, now_s: float, max_loss: float) -> tuple[Reply, Result]:
     """The reply, whose upload is still to be decoded, and its header."""
     task = sent.task
-    result, payload = messages.unpack(answer, Result)
+    result, payload = unpack(answer, Result)
     _check(result, sent, max_loss)
     work = task.work(sent.counted_samples, result.batch_size, result.steps)
     upload = Upload(payload, math.nan if result.loss is None else result.loss, result.select_s, result.residual_norm)
     return _timed(sent, now_s, work, upload, result.download_s, result.probe_s, result.compute_s), result
 
 
-def read_follow_up(answer: Message, sent: Sent, now_s: float, work: Work) -> Reply:
-    header, payload = messages.unpack(answer, Answer)
+def read_follow_up(answer: Body, sent: Sent, now_s: float, work: Work) -> Reply:
+    header, payload = unpack(answer, Answer)
     _check_signature(header, sent.task)
     return _timed(sent, now_s, work, Upload(payload, 0.0, None, header.residual_norm), header.download_s, 0.0, 0.0)
 
 
-def read_scores(answer: Message | None, asked: Collection[int], max_loss: float, tally_size: int) -> dict[int, Score]:
+def read_scores(answer: Body | None, asked: Collection[int], max_loss: float, tally_size: int) -> dict[int, Score]:
     """The first client's score gets the tallies of them all."""
-    (header, payload), scores = messages.unpack(content_of(answer), Scores), dict[int, Score]()
+    (header, payload), scores = unpack(answer, Scores), dict[int, Score]()
     if len(payload) != 8 * tally_size * bool(header.scores) or not (abs(np.frombuffer(payload, "<f8")) < 1e100).all():
         raise MessageError("its metrics are not the experiment's, or are not finite")
     for client, samples, correct, loss_sum in header.scores:
@@ -63,21 +66,16 @@ def read_scores(answer: Message | None, asked: Collection[int], max_loss: float,
     return scores
 
 
-def content_of(answer: Message | None) -> Message:
-    """An answer that came, and is no error."""
-    if answer is None or answer.has_error():
-        raise MessageError("it did not answer in time" if answer is None else error_text(answer))
-    return answer
-
-
 def take_dense(reply: Reply, weights: Weights) -> Updates:
-    """Decode a dense upload, and take it off the reply, so that a large one is not held twice."""
+    """Check a dense upload, and take it off the reply, which is kept for longer."""
     upload, reply.upload = reply.upload, None
     assert upload is not None
-    delta = dense.decode(upload.payload, weights)
-    if not delta.vector.dot(delta.vector).isfinite() and delta.vector.isfinite().all():
+    vector, buffers = dense.parse(upload.payload, weights)
+    delta = StoredDelta(vector, weights.vector)
+    if delta.is_finite and not delta.square <= torch.finfo(weights.vector.dtype).max:
         raise OutOfRange("its update is too large to add up")
-    return Updates.of_one(reply.work, upload.loss, delta)
+    rows = {name: buffer[None] for name, buffer in buffers.items()}
+    return Updates([reply.work], weights.vector.new_tensor([upload.loss]), rows, delta)
 
 
 def _timed(

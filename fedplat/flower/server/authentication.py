@@ -7,6 +7,7 @@ import datetime
 import functools
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -14,9 +15,13 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from fedplat.deployment.keys import Keys, fingerprint
+from fedplat.core.errors import InputError
+from fedplat.deployment.allowed_keys import AllowedKeys
+from fedplat.deployment.certificates import fingerprint
+from fedplat.deployment.invitations import redeem
+from fedplat.deployment.keys import Keys
 from fedplat.flower import internals
-from fedplat.flower.server.pending import PendingMessages
+from fedplat.flower.protocol import content, fleet
 
 events = logging.getLogger("fedplat.events")
 _SIGNATURE_LIFE_S = 300
@@ -36,7 +41,7 @@ class ThrottledLog:
             events.warning("%s", text)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**14)
 def _verified(encoded_key: str, signature: str, timestamp: str) -> tuple[bytes, float] | None:
     """The key and time of a genuine signature. A node reuses one for a while, so the check is remembered."""
     with suppress(ValueError, TypeError, OverflowError, UnsupportedAlgorithm):
@@ -47,30 +52,87 @@ def _verified(encoded_key: str, signature: str, timestamp: str) -> tuple[bytes, 
     return None
 
 
-class Authenticator:
-    def __init__(self, pending: PendingMessages, keys: Keys | None, log: ThrottledLog) -> None:
-        self._pending, self._core, self._keys, self._log = pending, pending.core, keys, log
+#: Told of a change to the keys: what happened, to which client, and the key's fingerprint.
+OnKey = Callable[[str, int, str], None]
 
-    def node_of(self, request: Request) -> int | None:
-        """None if the node has yet to register. None of the request's body is read."""
+
+class Authenticator:
+    def __init__(self, keys: Keys | None, on_key: OnKey = lambda event, client, key: None) -> None:
+        self._keys, self._on_key, self._log = keys, on_key, ThrottledLog()
+        self._allowed = None if keys is None else AllowedKeys(keys)
+
+    def identity_of(self, request: Request) -> int | bytes:
+        """The client that signed the request, or where there are no keys, the key itself."""
+        key = self._signer(request)
+        identity = key if self._allowed is None else self._client_of(self._allowed, key, request)
+        self._check_protocol(request, identity)
+        return identity
+
+    def check_again(self, request: Request) -> None:
+        if self._allowed is not None:
+            self._client_of(self._allowed, base64.b64decode(request.headers[internals.SIGNATURE_HEADERS[0]]), request)
+
+    def shut_out(self) -> set[int]:
+        """The clients that have lost their last key since this was last asked."""
+        return self._allowed.lost() if self._allowed else set()
+
+    def enrol(self, request: Request) -> tuple[int, str, str]:
+        """Allow the key that signed the request. Gives the client's number and name, and the authority."""
+        key = self._signer(request)
+        self._check_protocol(request, key)
+        try:
+            if self._keys is None or self._allowed is None:
+                raise InputError("this server has no keys")
+            client = redeem(self._keys, self._allowed, request.headers[fleet.TOKEN_HEADER], key)
+        except InputError as error:
+            self._log.warn(f"Refused an enrolment from {_peer(request)}: {error}.", f"enrolment at {_peer(request)}")
+            raise HTTPException(HTTPStatus.FORBIDDEN, str(error)) from None
+        self._on_key("enrolled", client, fingerprint(key))
+        events.info("Enrolled %s, with the key %s.", self._keys.title_of(client), fingerprint(key))
+        return client, self._keys.name_of(client), self._keys.authority()
+
+    def renew(self, identity: int | bytes, key: bytes) -> None:
+        """Allow a client's next key. Its present one works until the next is first used."""
+        if self._allowed is not None and isinstance(identity, int):
+            try:
+                self._allowed.add_next(identity, key)
+            except InputError as error:
+                raise HTTPException(HTTPStatus.UNPROCESSABLE_ENTITY, str(error)) from None
+
+    def warn(self, client: int, text: str) -> None:
+        """`text` has a place for the client's name."""
+        self._log.warn(text.format(self._keys.title_of(client) if self._keys else f"client {client}"))
+
+    def _signer(self, request: Request) -> bytes:
         verified = _verified(*(request.headers.get(name, "")[:1000] for name in internals.SIGNATURE_HEADERS))
         if verified is None or abs(time.time() - verified[1]) > _SIGNATURE_LIFE_S:
             raise HTTPException(HTTPStatus.UNAUTHORIZED, "the request has no valid signature")
-        key = verified[0]
-        if self._keys is None:
-            return self._core.node_of(key)
-        if (client := self._keys.client_of(key)) is None:
-            raise self._refuse(self._keys, key, request.client.host if request.client else "an unknown address")
-        node = self._core.register(key)
-        self._pending.owners[node] = client
-        return node
+        return verified[0]
 
-    def _refuse(self, keys: Keys, key: bytes, peer: str) -> HTTPException:
-        if (node := self._core.node_of(key)) is not None:
-            self._core.keep_online(node, 0)
-            self._pending.changed.set()
-        if (client := keys.revoked_client_of(key)) is not None:
-            self._log.warn(f"Refused client {client} at {peer}: its key is revoked.")
-            return HTTPException(HTTPStatus.FORBIDDEN, "its key is revoked")
+    def _check_protocol(self, request: Request, identity: int | bytes) -> None:
+        if (found := request.headers.get(fleet.PROTOCOL_HEADER)) == str(content.PROTOCOL):
+            return
+        who = f"client {identity}" if isinstance(identity, int) else f"a node at {_peer(request)}"
+        if found is None:
+            cause = "it is of an earlier release of fedplat, or is a stock SuperNode, which needs `flwr run`"
+        else:
+            cause = str(content.ProtocolError(found))
+        self._log.warn(f"Refused {who}: {cause}.", f"protocol of {who}")
+        raise HTTPException(HTTPStatus.FORBIDDEN, cause)
+
+    def _client_of(self, allowed: AllowedKeys, key: bytes, request: Request) -> int:
+        if (client := allowed.client_of(key)) is not None:
+            with suppress(InputError):
+                if allowed.promote(key):
+                    self._on_key("renewed", client, fingerprint(key))
+            return client
+        peer = _peer(request)
+        if (client := allowed.keys.revoked_client_of(key)) is not None:
+            self._log.warn(f"Refused {allowed.keys.title_of(client)} at {peer}: its key is revoked.")
+            raise HTTPException(HTTPStatus.FORBIDDEN, "its key is revoked")
         self._log.warn(f"Refused a node at {peer}: its key {fingerprint(key)} is unknown.", f"unknown at {peer}")
-        return HTTPException(HTTPStatus.FORBIDDEN, "its key is unknown")
+        raise HTTPException(HTTPStatus.FORBIDDEN, "its key is unknown")
+
+
+def _peer(request: Request) -> str:
+    return request.client.host if request.client else "an unknown address"

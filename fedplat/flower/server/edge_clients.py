@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping
 
 from fedplat.core.errors import MessageError
 from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.content import (
+    content_of,
+    pack,
+)
 from fedplat.flower.protocol.edges import MOVE, Move, Use
 from fedplat.flower.protocol.messages import Farewell
-from fedplat.flower.protocol.validation import content_of
 from fedplat.flower.server.messenger import Envelope
 from fedplat.flower.server.transport import FlowerTransport
 
@@ -25,7 +28,7 @@ class EdgeClients(FlowerTransport):
         """Tell clients to move to these edges. Gives those that are on their way."""
         members, leaving = self.roster.members, list[int]()
         nodes = {client: members[client].node or 0 for client in self.present if client in targets}
-        orders = {node: messages.pack(Move(edge=targets[client])) for client, node in nodes.items()}
+        orders = {node: pack(Move(edge=targets[client])) for client, node in nodes.items()}
         answers = self._messenger.ask(MOVE, orders, self._settings.move_s)
         for client, node in nodes.items():
             try:
@@ -45,6 +48,6 @@ class EdgeClients(FlowerTransport):
             if member.introduction.edge not in (None, edge):
                 reason = f"it lists this address as edge {member.introduction.edge}, and this is edge {edge}"
                 events.warning("Refused client %d: %s.", client, reason)
-                farewell = messages.pack(Farewell(refusal=reason))
-                self._messenger.send([Envelope(member.node or 0, messages.FAREWELL, farewell, lambda answer: None)])
+                farewell = pack(Farewell(refusal=reason))
+                self._messenger.send([Envelope(member.node or 0, messages.FAREWELL, farewell)])
                 member.node = None

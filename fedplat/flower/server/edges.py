@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from flwr.app import Message
 from numpy.typing import NDArray
 
 from fedplat.core.errors import MessageError, printable
@@ -23,6 +22,11 @@ from fedplat.core.weights import Weights
 from fedplat.core.work import Training
 from fedplat.deployment.settings import Deploy
 from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.content import (
+    Body,
+    pack,
+    unpack,
+)
 from fedplat.flower.protocol.edges import (
     MOST_TASKS,
     MOVES,
@@ -37,7 +41,7 @@ from fedplat.flower.protocol.edges import (
     read_report,
 )
 from fedplat.flower.protocol.messages import Request
-from fedplat.flower.protocol.validation import Sent, content_of
+from fedplat.flower.protocol.validation import Sent
 from fedplat.flower.server.messenger import Messenger
 from fedplat.flower.server.roster import Roster
 from fedplat.flower.server.transport import FlowerTransport
@@ -171,13 +175,13 @@ class TreeTransport(FlowerTransport):
     def _send_away(self, targets: Mapping[int, int]) -> set[int]:
         """Gives the clients that are on their way."""
         orders = {
-            self.roster.members[edge].node or 0: messages.pack(Moves(moves=[(c, targets[c]) for c in clients]))
+            self.roster.members[edge].node or 0: pack(Moves(moves=[(c, targets[c]) for c in clients]))
             for edge, clients in self._by_member(list(targets)).items()
         }
         leaving, most_s = set[int](), self._settings.move_s + self._settings.silence_s
         for answer in self._messenger.ask(MOVES, orders, most_s).values():
             try:
-                leaving.update(client for client, _ in messages.unpack(content_of(answer), Moves)[0].moves)
+                leaving.update(client for client, _ in unpack(answer, Moves)[0].moves)
             except MessageError as error:
                 self._say(f"An edge did not move its clients: {error}.")
         return leaving & targets.keys()
@@ -192,12 +196,12 @@ class TreeTransport(FlowerTransport):
     def _list_leaves(self) -> None:
         roster, leaves = self.roster, self.leaves
         nodes = {edge: roster.members[edge].node or 0 for edge in roster.present}
-        question = {node: messages.pack(roster.job) for node in nodes.values()}
+        question = {node: pack(roster.job) for node in nodes.values()}
         answers, leaves.edges = self._messenger.ask(messages.MEMBERS, question, self._settings.silence_s), {}
         leaves.answered = []
         for edge, node in nodes.items():
             try:
-                members = messages.unpack(content_of(answers.get(node)), Members)[0].clients
+                members = unpack(answers.get(node), Members)[0].clients
             except MessageError as error:
                 self._say(f"Edge {edge} did not list its clients: {error}.")
                 if node not in answers:
@@ -250,7 +254,7 @@ class TreeTransport(FlowerTransport):
         members = self._by_member([client for _, clients in groups for client in clients])
         uses = {self.roster.members[edge].node or 0: self._uses_of(clients) for edge, clients in members.items()}
         if any(uses.values()):
-            told = {node: messages.pack(Uses(uses=own)) for node, own in uses.items()}
+            told = {node: pack(Uses(uses=own)) for node, own in uses.items()}
             self._messenger.ask(USES, told, self._settings.silence_s)
         return super()._ask_about(groups, round, is_final)
 
@@ -270,7 +274,7 @@ class TreeTransport(FlowerTransport):
         exchanges = 2 * self._tiers.rounds * (len(task.plans) if self._tiers.in_sequence else 1)
         return (exchanges + 1) * self._settings.task_s
 
-    def _read(self, answer: Message, sent: Sent) -> Reply:
+    def _read(self, answer: Body, sent: Sent) -> Reply:
         task, listed = sent.task, self.leaves.listed
         assert isinstance(task, EdgeTask)
         account, delta, raised = read_report(answer, task, sent.weights, self._tiers.rounds, listed, self._max_loss)

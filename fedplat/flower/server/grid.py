@@ -1,69 +1,70 @@
-"""Flower's `Grid` over a SuperLink in this process."""
+"""A `Link` over one of Flower's own grids, as under `flwr run`."""
 
 from __future__ import annotations
 
-import math
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
-from fedplat.flower import internals
-from fedplat.flower.internals import Run
-from fedplat.flower.server.pending import PendingMessages
+from fedplat.core.errors import RunError
+from fedplat.flower.internals import ErrorCode
+from fedplat.flower.protocol import records
+from fedplat.flower.protocol.content import Body
+from fedplat.flower.server.link import Outgoing
 
-_LONGEST_WAIT_S = 0.2
-
-
-class SingleRunGrid(Grid):
-    """What fedplat's grids have in common: they belong to one run."""
-
-    def __init__(self, run: Run) -> None:
-        self.set_run(run)
-        #: What Flower would pass to a ServerApp beside the grid.
-        self.context = Context(run.run_id, internals.SUPERLINK_NODE_ID, {}, RecordDict(), {})
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-        internals.speak_as_server(run.run_id)
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+_POLL_S = 0.1
+#: How much longer than it is waited for a message is kept.
+_SPARE_TTL_S = 3600.0
 
 
-class SuperLinkGrid(SingleRunGrid):
-    def __init__(self, pending: PendingMessages) -> None:
-        super().__init__(pending.core.run)
-        self.pending = pending
+class GridLink:
+    """Such a grid cannot withdraw a message, wake us, limit an answer, or say whose key a node has."""
 
-    def get_node_ids(self) -> Iterable[int]:
-        return self.pending.core.online()
+    #: Flower's own SuperLink counts a node as online for two heartbeats of 30 s.
+    silence_s = 60.0
+    spool = None
 
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        return [self.pending.send(message) for message in messages]
+    def __init__(self, grid: Grid) -> None:
+        self._grid, self._nodes = grid, dict[int, None]()
+        #: Our id of each message, by Flower's. A withdrawn one is still collected, or the SuperLink would keep it.
+        self._ids: dict[str, str] = {}
+        self._unsent: list[tuple[str, Body]] = []
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self.pending.collect(message_ids)
+    def nodes(self) -> Mapping[int, None]:
+        if (found := dict.fromkeys(self._grid.get_node_ids())) != self._nodes:
+            self._nodes = found
+        return self._nodes
+
+    def send(self, messages: Sequence[Outgoing]) -> None:
+        theirs = [
+            Message(
+                records.to_records(sent.message.content),
+                sent.node,
+                sent.message.kind,
+                ttl=None if sent.wait_s is None else sent.wait_s + _SPARE_TTL_S,
+            )
+            for sent in messages
+        ]
+        ids = list(self._grid.push_messages(theirs)) if theirs else []
+        if len(ids) != len(messages):
+            raise RunError(f"the SuperLink took {len(ids)} of {len(messages)} messages. Its own log says why.")
+        for their_id, sent in zip(ids, messages, strict=True):
+            if their_id:
+                self._ids[their_id] = sent.id
+            else:
+                self._unsent.append((sent.id, Error(ErrorCode.NODE_UNAVAILABLE)))
+
+    def withdraw(self, message_id: str) -> None:
+        pass
+
+    def collect(self) -> list[tuple[str, Body]]:
+        answers, self._unsent = self._unsent, []
+        for reply in self._grid.pull_messages(list(self._ids)) if self._ids else ():
+            if own_id := self._ids.pop(reply.metadata.reply_to_message_id, None):
+                answers.append((own_id, records.body_of(reply)))
+        return answers
 
     def wait(self, most_s: float) -> None:
-        """Return once a reply or a node may have come. Nothing signals a node's silence, so the wait is short."""
-        self.pending.changed.wait(min(most_s, _LONGEST_WAIT_S))
-        self.pending.changed.clear()
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        unanswered, replies = set(self.push_messages(messages)), list[Message]()
-        until_s = time.monotonic() + (math.inf if timeout is None else timeout)
-        while unanswered and time.monotonic() < until_s:
-            self.wait(until_s - time.monotonic())
-            replies += self.pull_messages(unanswered)
-            unanswered -= {reply.metadata.reply_to_message_id for reply in replies}
-        for message_id in unanswered:
-            self.pending.withdraw(message_id)
-        return replies
+        time.sleep(min(max(most_s, 0.0), _POLL_S))

@@ -1,185 +1,189 @@
-"""The messages that are out with nodes, and how far each answer has come.
+"""The messages that are out with a gateway's nodes, and how far each answer has come.
 
-Flower's SuperLink lets any node answer for another, send tasks of its own, and upload without limit, and it keeps
-what is never collected. Here each message gets one reply of bounded size, from the node that it went to.
-The grid calls `send`, `collect` and `withdraw`. The gateway calls the rest from its own thread, for nodes.
+Each message gets one answer of bounded size, from the node that it went to. This is a run's `Link`. The gateway calls
+the other methods from its own thread, for nodes.
 """
 
 from __future__ import annotations
 
-import logging
 import threading
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from http import HTTPStatus
+from pathlib import Path
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Error
 from starlette.exceptions import HTTPException
 
 from fedplat.core.errors import MessageError
-from fedplat.flower import internals
-from fedplat.flower.internals import ErrorCode, SuperLinkCore, fleet_pb2, message_pb2, node_pb2
-from fedplat.flower.protocol.messages import HEADER_BYTES, REFUSED
+from fedplat.flower.internals import SUPERLINK_NODE_ID, ErrorCode, fleet_pb2, message_pb2
+from fedplat.flower.protocol import fleet
+from fedplat.flower.protocol.content import REFUSED, Body
+from fedplat.flower.protocol.fleet import Arriving
+from fedplat.flower.server.link import Outgoing
+from fedplat.flower.server.nodes import Node, Nodes
 
-events = logging.getLogger("fedplat.events")
-#: The objects in a message beside the chunks of its array.
-_SPARE_OBJECTS = 16
+_LONGEST_WAIT_S = 0.2
 
 
 @dataclass
 class _Entry:
-    message: Message
-    #: The reply's objects, with the children first; empty until the node announces it.
-    objects: list[str] = field(default_factory=list)
-    #: Flower's sessions for pushing them.
-    uploads: list[str] = field(default_factory=list)
-    uploaded: dict[str, int] = field(default_factory=dict)
-    error: Error | None = None
-
-    @property
-    def node(self) -> int:
-        return self.message.metadata.dst_node_id
+    sent: Outgoing
+    is_delivered: bool = False
+    #: An answer whose pieces are on their way.
+    arriving: Arriving | None = None
 
 
 class PendingMessages:
-    def __init__(self, core: SuperLinkCore) -> None:
-        self.core = core
-        #: The largest payload that a reply may have.
-        self.payload_bytes = 0
-        #: Set whenever a reply may be whole, or a node has come or gone.
+    def __init__(self, silence_s: float, spool: Path) -> None:
+        self.silence_s, self.spool = silence_s, spool
+        #: Set whenever an answer is whole, or a node has come, gone or has news.
         self.changed = threading.Event()
-        #: Called, from any thread, with a node whose poll should be answered.
-        self.wake: Callable[[int], None] = lambda node: None
-        #: The client that a node's key was issued to.
-        self.owners: dict[int, int] = {}
-        #: What to call a node in messages.
-        self.names: dict[int, str] = {}
+        self.connected = Nodes(silence_s, self.changed.set, self._fail_all)
         self._entries: dict[str, _Entry] = {}
-        self._lock = threading.Lock()
+        self._by_node: dict[int, dict[str, _Entry]] = {}
+        self._answers: dict[str, Body] = {}
+        self._lock = threading.RLock()
 
-    @property
-    def _most_bytes(self) -> int:
-        return self.payload_bytes + 2 * HEADER_BYTES
+    def __len__(self) -> int:
+        return len(self._entries) + len(self._answers)
 
-    def send(self, message: Message) -> str:
-        bare = self.core.store_objects(message)
-        with self._lock:
-            self._entries[bare.metadata.message_id] = _Entry(bare)
-            self.core.dispatch(bare)
-        self.wake(bare.metadata.dst_node_id)
-        return bare.metadata.message_id
+    def nodes(self) -> Mapping[int, int | None]:
+        return self.connected.listed()
+
+    def send(self, messages: Sequence[Outgoing]) -> None:
+        for sent in messages:
+            # Hashing a large payload must not hold up the gateway.
+            assert sent.message.content.payload.piece_ids is not None
+            with self._lock:
+                entry = self._entries[sent.id] = self._by_node.setdefault(sent.node, {})[sent.id] = _Entry(sent)
+                if (node := self.connected.get(sent.node)) is None:
+                    self._answer(entry, Error(ErrorCode.NODE_UNAVAILABLE))
+                    continue
+            node.wake()
 
     def withdraw(self, message_id: str) -> None:
         with self._lock:
-            if message_id in self._entries:
-                self.wake(self._forget(message_id).node)
+            self._answers.pop(message_id, None)
+            if entry := self._entries.get(message_id):
+                self._forget(entry)
+                if node := self.connected.get(entry.sent.node):
+                    node.wake()
 
-    def _forget(self, message_id: str) -> _Entry:
-        entry = self._entries.pop(message_id)
-        self.core.forget(message_id, reversed(entry.objects), entry.uploads)
-        return entry
+    def collect(self) -> list[tuple[str, Body]]:
+        with self._lock:
+            answers, self._answers = self._answers, {}
+        return list(answers.items())
 
-    def collect(self, message_ids: Iterable[str]) -> list[Message]:
-        """The answers that are whole, and an error for each that will never be."""
-        online, answers = self.core.online(), []
-        for message_id in message_ids:
-            with self._lock:
-                entry = self._entries.get(message_id)
-                if entry is None:
-                    continue
-                whole = not entry.error and self._is_whole(entry)
-                if not (whole or entry.error or entry.node not in online):
-                    continue
-                contents = {name: self.core.content(name) for name in entry.objects} if whole else {}
-                self._forget(message_id)
-            # Whatever the node wrote as sender and subject, this is the answer to this message.
-            answers.append(Message(self._read(entry, contents), reply_to=entry.message))
-        return answers
+    def wait(self, most_s: float) -> None:
+        self.changed.wait(min(max(most_s, 0.0), _LONGEST_WAIT_S))
+        self.changed.clear()
 
-    def _read(self, entry: _Entry, contents: dict[str, bytes]) -> Error | RecordDict:
-        if not contents:
-            return entry.error or Error(ErrorCode.NODE_UNAVAILABLE)
-        try:
-            reply = internals.inflate(entry.objects[-1], contents, self._most_bytes)
-        except MessageError as error:
-            return Error(REFUSED, str(error))
-        return reply.error if reply.has_error() else reply.content
-
-    def _is_whole(self, entry: _Entry) -> bool:
-        return bool(entry.objects) and all(map(self.core.content, reversed(entry.objects)))
-
-    def reconcile(self, node: int, holding: Collection[str] | None) -> tuple[bool, list[str]]:
+    def reconcile(self, node: Node, holding: Collection[str]) -> tuple[bool, list[str]]:
         """Whether a message waits for a polling node, and which of those that it holds are no longer wanted.
 
-        A message that the node should hold and does not is sent again. A stock node does not say what it holds.
+        A message that the node should hold and does not is sent again.
         """
         with self._lock:
-            own = {name: entry for name, entry in self._entries.items() if entry.node == node}
-            for name, entry in own.items():
-                if holding is None or name in holding or entry.error:
-                    continue
-                if not entry.objects:
-                    entry.message.metadata.delivered_at = ""
-                elif not self._is_whole(entry):
-                    self._fail(entry, Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, "its upload broke off"))
-            waiting = any(not entry.message.metadata.delivered_at for entry in own.values())
-            return waiting, [name for name in holding or () if name not in own]
+            for entry in [entry for entry in self._of(node) if entry.sent.id not in holding]:
+                entry.is_delivered = False
+                if entry.arriving:
+                    self._answer(entry, Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, "its upload broke off"))
+            own = self._by_node.get(node.id, {})
+            return any(not entry.is_delivered for entry in own.values()), [name for name in holding if name not in own]
 
-    def pull_messages(self, node: int) -> fleet_pb2.PullMessagesResponse:
+    def pull_messages(self, node: Node) -> fleet_pb2.PullMessagesResponse:
+        response = fleet_pb2.PullMessagesResponse()
         with self._lock:
-            return self.core.pull_messages(fleet_pb2.PullMessagesRequest(node=node_pb2.Node(node_id=node)))
+            for entry in (entry for entry in self._of(node) if not entry.is_delivered):
+                entry.is_delivered, message = True, entry.sent.message
+                metadata = message_pb2.Metadata(
+                    message_id=entry.sent.id,
+                    src_node_id=SUPERLINK_NODE_ID,
+                    dst_node_id=node.id,
+                    group_id=message.job,
+                    message_type=message.kind,
+                )
+                proto, tree = fleet.to_proto(message.content, metadata)
+                response.messages_list.append(proto)
+                response.message_object_trees.append(tree)
+        return response
 
-    def push_reply(self, node: int, request: fleet_pb2.PushMessagesRequest) -> fleet_pb2.PushMessagesResponse:
+    def pull_object(self, node: Node, request: message_pb2.PullObjectRequest) -> message_pb2.PullObjectResponse:
+        with self._lock:
+            payloads = [entry.sent.message.content.payload for entry in self._of(node)]
+        for payload in (payload for payload in payloads if request.object_id in payload.places):
+            piece = payload.piece(payload.places[request.object_id])
+            return message_pb2.PullObjectResponse(object_found=True, object_available=True, object_content=piece)
+        return message_pb2.PullObjectResponse(object_found=False)
+
+    def push_messages(self, node: Node, request: fleet_pb2.PushMessagesRequest) -> fleet_pb2.PushMessagesResponse:
+        """Whatever the node wrote as the sender, this is its answer. One that is announced again goes on."""
         if len(request.messages_list) != 1 or len(request.message_object_trees) != 1:
             raise HTTPException(HTTPStatus.BAD_REQUEST, "a request holds one reply")
-        metadata, objects = request.messages_list[0].metadata, internals.object_ids(request.message_object_trees[0])
+        (reply,), (tree,) = request.messages_list, request.message_object_trees
         with self._lock:
-            entry = self._entries.get(metadata.reply_to_message_id)
-            if entry is None or entry.node != node or entry.error:
-                raise HTTPException(HTTPStatus.GONE, "no reply to that message is awaited from this node")
-            if entry.objects and entry.objects != objects:
-                events.warning("A second reply from %s to one task was ignored.", self.names.get(node, "a node"))
-                raise HTTPException(HTTPStatus.CONFLICT, "that message has been answered")
-            if metadata.src_node_id != node or metadata.message_id != objects[-1]:
-                raise self._refuse(entry, "it names another sender or subject than its own")
-            if len(objects) > self._most_bytes // internals.CHUNK_BYTES + _SPARE_OBJECTS:
-                raise self._refuse(entry, f"it comes in {len(objects):,} pieces, more than this model needs")
-            entry.objects = objects
-            # Flower has checks of its own. It raises on some, and drops the reply without a word on others.
-            with suppress(Exception):
-                response = self.core.push_messages(request)
-                entry.uploads.append(response.session_id)
-                if self.core.has_reply(metadata.reply_to_message_id):
-                    self.changed.set()
-                    return response
-            raise self._refuse(entry, "Flower finds its metadata invalid")
+            entry = self._awaited(node, reply.metadata.reply_to_message_id)
+            try:
+                entry.arriving = entry.arriving or fleet.from_proto(reply, tree, entry.sent.most_bytes, self.spool)
+            except (MessageError, OSError) as error:
+                raise self._refuse(entry, error) from None
+            missing = self._settle(entry)
+        return fleet_pb2.PushMessagesResponse(objects_to_push=missing, session_id=entry.sent.id)
 
-    def push_object(self, node: int, request: message_pb2.PushObjectRequest) -> message_pb2.PushObjectResponse:
-        name = request.object_id
+    def push_object(self, node: Node, request: message_pb2.PushObjectRequest) -> message_pb2.PushObjectResponse:
         with self._lock:
-            awaiting = (e for e in self._entries.values() if e.node == node and not e.error and name in e.objects)
-            if (entry := next(awaiting, None)) is None:
-                raise HTTPException(HTTPStatus.GONE, "that object is not awaited from this node")
-            entry.uploaded[name] = max(len(request.object_content), entry.uploaded.get(name, 0))
-            if sum(entry.uploaded.values()) > self._most_bytes:
-                raise self._refuse(entry, f"it is larger than the {self._most_bytes:,} bytes that this model needs")
-            response = self.core.push_object(request)
-            if self._is_whole(entry):
-                self.changed.set()
-            return response
+            entry = self._awaited(node, request.session_id)
+            try:
+                if not (entry.arriving and entry.arriving.assembly):
+                    raise MessageError("a piece of it came before it was announced")
+                entry.arriving.assembly.add(request.object_id, request.object_content)
+                self._settle(entry)
+            except (MessageError, OSError) as error:
+                raise self._refuse(entry, error) from None
+        return message_pb2.PushObjectResponse(stored=True)
 
-    def refuse_upload(self, node: int, reason: str) -> None:
-        """The node sent a request too large to read, so its reply will never be whole."""
+    def refuse_upload(self, node: Node, reason: str) -> None:
+        """The node sent a request too large to read, so its answer will never be whole."""
         with self._lock:
-            for entry in self._entries.values():
-                if entry.node == node and entry.message.metadata.delivered_at and not self._is_whole(entry):
-                    self._refuse(entry, reason)
+            for entry in [entry for entry in self._of(node) if entry.is_delivered][:1]:
+                self._answer(entry, Error(REFUSED, reason))
 
-    def _refuse(self, entry: _Entry, reason: str) -> HTTPException:
-        self._fail(entry, Error(REFUSED, reason))
+    def _of(self, node: Node) -> list[_Entry]:
+        return list(self._by_node.get(node.id, {}).values())
+
+    def _awaited(self, node: Node, message_id: str) -> _Entry:
+        if (entry := self._by_node.get(node.id, {}).get(message_id)) is None:
+            raise HTTPException(HTTPStatus.GONE, "no reply to that message is awaited from this node")
+        return entry
+
+    def _settle(self, entry: _Entry) -> list[str]:
+        """Gives the pieces that its answer still lacks."""
+        assert entry.arriving is not None
+        if not (missing := entry.arriving.assembly.missing if entry.arriving.assembly else []):
+            body, entry.arriving = entry.arriving.whole(), None
+            self._answer(entry, body)
+        return missing
+
+    def _refuse(self, entry: _Entry, error: MessageError | OSError) -> HTTPException:
+        reason = f"the server could not store it: {error.strerror}" if isinstance(error, OSError) else str(error)
+        self._answer(entry, Error(REFUSED, reason))
         return HTTPException(HTTPStatus.UNPROCESSABLE_ENTITY, reason)
 
-    def _fail(self, entry: _Entry, error: Error) -> None:
-        entry.error = error
+    def _fail_all(self, node: Node) -> None:
+        with self._lock:
+            for entry in self._of(node):
+                self._answer(entry, Error(ErrorCode.NODE_UNAVAILABLE))
+
+    def _answer(self, entry: _Entry, body: Body) -> None:
+        self._forget(entry)
+        self._answers[entry.sent.id] = body
         self.changed.set()
+
+    def _forget(self, entry: _Entry) -> None:
+        sent = entry.sent
+        del self._entries[sent.id], self._by_node[sent.node][sent.id]
+        if not self._by_node[sent.node]:
+            del self._by_node[sent.node]
+        if entry.arriving and entry.arriving.assembly:
+            entry.arriving.assembly.discard()

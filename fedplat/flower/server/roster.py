@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import Error
 from numpy.typing import NDArray
 
 from fedplat.core.errors import MessageError, printable
@@ -20,8 +20,14 @@ from fedplat.deployment.job import JobSpec, ModelSignature
 from fedplat.deployment.signature import difference
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import messages
-from fedplat.flower.protocol.errors import error_text
+from fedplat.flower.protocol.content import (
+    Body,
+    error_text,
+    pack,
+    unpack,
+)
 from fedplat.flower.protocol.messages import Farewell, Introduction
+from fedplat.flower.protocol.payload import Payload
 from fedplat.flower.server.messenger import Envelope, Messenger
 
 events = logging.getLogger("fedplat.events")
@@ -76,6 +82,7 @@ class Roster:
         #: Why the latest nodes were turned away.
         self.refusals: list[str] = []
         self._greeted: set[int] = set()
+        self._online: Mapping[int, int | None] = {}
         # Nodes that claim a number in use. Its holder may be dead, and not yet missed.
         self._queued: dict[int, tuple[Introduction, float]] = {}
         self._capped: set[int] = set()
@@ -113,7 +120,10 @@ class Roster:
 
     def refresh(self) -> None:
         """Notice who has gone, and greet who has come."""
-        online = self._messenger.nodes()
+        online = self._messenger.link.nodes()
+        if online is self._online and not self._queued and len(self._greeted) == len(online):
+            return
+        self._online = online
         for client, member in self.members.items():
             if member.node is not None and member.node not in online:
                 member.node = None
@@ -124,11 +134,13 @@ class Roster:
             elif self.members[introduction.client].node is None or time.monotonic() > until_s:
                 del self._queued[node]
                 self._seat(node, introduction)
-        newcomers, self._greeted = online - self._greeted, online
-        for node in newcomers:
+        newcomers, self._greeted = online.keys() - self._greeted, set(online)
+        if newcomers:
             known = self.expected.preprocessing
-            hello = messages.pack(self.job, messages.Payload(known.as_json().encode() if known else b""))
-            self._messenger.send([Envelope(node, messages.HELLO, hello, partial(self._hear, node))])
+            hello = pack(self.job, Payload(known.as_json().encode() if known else b""))
+            self._messenger.send(
+                [Envelope(node, messages.HELLO, hello, partial(self._hear, node)) for node in newcomers]
+            )
 
     def greet_again(self, node: int) -> None:
         """The node is no longer the client that was accepted."""
@@ -137,27 +149,29 @@ class Roster:
             if member.node == node:
                 member.node = None
 
-    def _hear(self, node: int, answer: Message) -> None:
+    def _hear(self, node: int, answer: Body) -> None:
+        if node not in self._messenger.link.nodes():
+            self._greeted.discard(node)
+            return
         owner = self._messenger.owner_of(node)
         name = "a node" if owner is None else f"{self._noun} {owner}"
-        if answer.has_error():
-            if answer.error.code == ErrorCode.NODE_UNAVAILABLE:
+        if isinstance(answer, Error):
+            if answer.code == ErrorCode.NODE_UNAVAILABLE:
                 self._greeted.discard(node)
             else:
                 signed = re.fullmatch(r"(client \d+): (.*)", text := error_text(answer))
                 self._refuse(node, signed[1] if signed and owner is None else name, signed[2] if signed else text)
             return
         try:
-            introduction, _ = messages.unpack(answer, Introduction)
+            introduction, _ = unpack(answer, Introduction)
         except MessageError as error:
-            claimed = messages.apologist(answer)
-            self._refuse(node, name if claimed is None or owner is not None else f"client {claimed}", str(error))
+            self._refuse(node, name, str(error))
             return
         client = introduction.client
         if objection := self._objection(introduction, owner):
             self._refuse(node, f"{self._noun} {client if owner is None else owner}", objection)
         elif client in self.members and self.members[client].node is not None:
-            self._queued[node] = introduction, time.monotonic() + self._messenger.silence_s + 1
+            self._queued[node] = introduction, time.monotonic() + self._messenger.link.silence_s + 1
         else:
             self._seat(node, introduction)
 
@@ -186,7 +200,7 @@ class Roster:
         if unlike := difference(expected.signature, introduction.signature):
             return unlike
         others = (member.introduction.signature.columns for number, member in self.members.items() if number != client)
-        if len({introduction.signature.columns, *others} - {""}) > 1:
+        if introduction.signature.columns and set(others) - {"", introduction.signature.columns}:
             return (
                 "its frame's columns are not the other clients', or are in another order. Give the server a frame as "
                 "test_data, and every client then takes the order of that"
@@ -208,7 +222,6 @@ class Roster:
             return
         member = self.members[client] = replace(before or Member(introduction, node, 0), introduction=introduction)
         member.node, member.max_batch = node, introduction.max_batch
-        self._messenger.name(node, f"{self._noun} {client}")
         if introduction.is_edge:
             events.info("Edge %d %s.", client, "is back" if before else "joined")
             return
@@ -222,18 +235,11 @@ class Roster:
     def _refuse(self, node: int, name: str, reason: str) -> None:
         self.refusals = [*self.refusals[-2:], f"Refused {name}: {reason.rstrip('.')}."]
         events.warning("%s", self.refusals[-1])
-        farewell = messages.pack(Farewell(refusal=reason.rstrip(".")))
-        self._messenger.send([Envelope(node, messages.FAREWELL, farewell, lambda answer: None)])
+        farewell = pack(Farewell(refusal=reason.rstrip(".")))
+        self._messenger.send([Envelope(node, messages.FAREWELL, farewell)])
 
     def dismiss(self) -> None:
         """Tell the nodes that the run is over, and give them a moment to hear it. Stock nodes stay for the next."""
         stock = {member.node for member in self.members.values() if not member.introduction.long_lived}
-        nodes = self._messenger.nodes() - stock
-        answers: list[Message] = []
-        self._messenger.send(
-            [Envelope(node, messages.FAREWELL, messages.pack(Farewell()), answers.append) for node in nodes]
-        )
-        until_s = time.monotonic() + _FAREWELL_S
-        while len(answers) < len(nodes) and time.monotonic() < until_s:
-            self._messenger.wait(until_s - time.monotonic())
-            self._messenger.deliver()
+        nodes = self._messenger.link.nodes().keys() - stock
+        self._messenger.ask(messages.FAREWELL, dict.fromkeys(nodes, pack(Farewell())), _FAREWELL_S)

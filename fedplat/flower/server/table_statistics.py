@@ -6,7 +6,7 @@ import logging
 import time
 from functools import partial
 
-from flwr.app import Message
+from flwr.app import Error
 
 from fedplat.core import units
 from fedplat.core.errors import MessageError, RunError
@@ -14,8 +14,13 @@ from fedplat.data.tables.summaries import CombinedSummary, Summary
 from fedplat.deployment.job import JobSpec
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.content import (
+    Body,
+    pack,
+)
 from fedplat.flower.protocol.messages import Farewell
 from fedplat.flower.protocol.summaries import read_summary
+from fedplat.flower.server.link import Link
 from fedplat.flower.server.messenger import Envelope, Messenger
 from fedplat.flower.server.status import StatusFile
 from fedplat.flower.server.watch import listed
@@ -25,35 +30,34 @@ _MOST_BYTES = 2**24
 
 
 def survey(
-    messenger: Messenger, job: JobSpec, clients: int, wanted: int, wait_s: float, status_file: StatusFile
+    link: Link, job: JobSpec, clients: int, wanted: int, wait_s: float, status_file: StatusFile
 ) -> CombinedSummary:
     """Wait until `wanted` of the clients have answered. One that comes later takes the others' statistics."""
-    summaries: dict[int, Summary] = {}
+    messenger, summaries = Messenger(link, _MOST_BYTES), dict[int, Summary]()
     holders: dict[int, int] = {}
     asked, refusals, until_s = set[int](), list[str](), time.monotonic() + wait_s
 
-    def hear(node: int, answer: Message) -> None:
-        if answer.has_error() and answer.error.code == ErrorCode.NODE_UNAVAILABLE:
+    def hear(node: int, answer: Body) -> None:
+        if isinstance(answer, Error) and answer.code == ErrorCode.NODE_UNAVAILABLE:
             asked.discard(node)
             return
         owner = messenger.owner_of(node)
         name = "a node" if owner is None else f"client {owner}"
         try:
             client, summary = read_summary(answer, owner, clients, job.settings.get("task.kind") == "regression")
-            if holders.get(client, node) != node and holders[client] in messenger.nodes():
+            if holders.get(client, node) != node and holders[client] in messenger.link.nodes():
                 raise MessageError(f"another node is connected as client {client}")
         except MessageError as error:
-            if node in messenger.nodes():
+            if node in messenger.link.nodes():
                 refusals.append(f"Refused {name}: {str(error).rstrip('.')}.")
                 events.warning("%s", refusals[-1])
-                farewell = messages.pack(Farewell(refusal=str(error).rstrip(".")))
-                messenger.send([Envelope(node, messages.FAREWELL, farewell, lambda answer: None)])
+                farewell = pack(Farewell(refusal=str(error).rstrip(".")))
+                messenger.send([Envelope(node, messages.FAREWELL, farewell)])
             return
         summaries[client], holders[client] = summary, node
         status_file.summed_up[client] = summary.rows
         events.info("Client %d summed up its %s training rows.", client, f"{summary.rows:,}")
 
-    messenger.allow_payloads(_MOST_BYTES)
     status_file.clients = clients
     events.info(
         "Waiting up to %s for %d client%s to sum up their tables.", units.duration(wait_s), wanted, "s" * (wanted > 1)
@@ -64,9 +68,9 @@ def survey(
             problem = f"after {units.duration(wait_s)}, only {len(summaries)} of {wanted} clients are here."
             advice = "Start them, set data.clients, or raise --wait."
             raise RunError(" ".join([problem, f"Missing: {missing}.", *refusals[-3:], advice]))
-        newcomers, asked = (online := messenger.nodes()) - asked, online
-        messenger.send([Envelope(node, messages.SURVEY, messages.pack(job), partial(hear, node)) for node in newcomers])
-        messenger.wait(min(until_s - time.monotonic(), 0.2))
+        newcomers, asked = (online := set(link.nodes())) - asked, online
+        messenger.send([Envelope(node, messages.SURVEY, pack(job), partial(hear, node)) for node in newcomers])
+        messenger.link.wait(min(until_s - time.monotonic(), 0.2))
         messenger.deliver()
     tally = CombinedSummary()
     for client in sorted(summaries):

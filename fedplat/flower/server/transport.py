@@ -17,13 +17,12 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import Error
 from numpy.typing import NDArray
 
-from fedplat.clients.timer import Withdrawn
 from fedplat.compression import dense
 from fedplat.core import units
-from fedplat.core.errors import MessageError, OutOfRange, RunError
+from fedplat.core.errors import MessageError, OutOfRange, RunError, Withdrawn
 from fedplat.core.messages import EdgeTask, Event, Failure, Reply, Score, Task
 from fedplat.core.transport import Population
 from fedplat.core.updates import Updates
@@ -32,10 +31,18 @@ from fedplat.core.work import Training
 from fedplat.deployment.settings import Deploy
 from fedplat.flower.internals import ErrorCode
 from fedplat.flower.protocol import messages
-from fedplat.flower.protocol.errors import error_text
-from fedplat.flower.protocol.messages import EvaluateRequest, FollowUpRequest, Payload, Request, TrainRequest
+from fedplat.flower.protocol.content import (
+    REFUSED,
+    STALE,
+    STRANGER,
+    Body,
+    error_text,
+    pack,
+)
+from fedplat.flower.protocol.messages import EvaluateRequest, FollowUpRequest, Request, TrainRequest
+from fedplat.flower.protocol.payload import Payload
 from fedplat.flower.protocol.validation import Sent, read_follow_up, read_reply, read_scores, take_dense
-from fedplat.flower.server.messenger import SPARE_TTL_S, Envelope, Messenger
+from fedplat.flower.server.messenger import Envelope, Messenger
 from fedplat.flower.server.roster import Member, Roster
 from fedplat.flower.server.watch import ReplyWatch, listed
 
@@ -123,7 +130,7 @@ class FlowerTransport:
                         ]
                     )
                 )
-            self._messenger.wait(until_s - time.monotonic())
+            self._messenger.link.wait(until_s - time.monotonic())
 
     def submit(self, tasks: Sequence[Task], weights: Weights) -> None:
         if not tasks:
@@ -143,9 +150,10 @@ class FlowerTransport:
 
     def _send(self, tasks: Sequence[Task], weights: Weights) -> None:
         # Clients that are sent the same bytes share one payload.
-        payload = cache(lambda data: Payload(dense.encode(weights) if data is None else data))
+        spool = self._messenger.link.spool
+        payload = cache(lambda data: Payload(dense.encode(weights, spool) if data is None else data))
         envelopes = [self._envelope(task, payload(task.brief if task.exchange else task.catch_up)) for task in tasks]
-        ids = self._messenger.send(envelopes, max(map(self._limit_s, tasks), default=0.0) + SPARE_TTL_S)
+        ids = self._messenger.send(envelopes, max(map(self._limit_s, tasks), default=0.0))
         for task, message_id in zip(tasks, ids, strict=True):
             if task.client in self._out:
                 self._out[task.client] = self._out[task.client][0], message_id
@@ -174,7 +182,7 @@ class FlowerTransport:
     def _envelope(self, task: Task, payload: Payload) -> Envelope:
         member = self.roster.members[task.client]
         (kind, header), node = self._header(task, self._request(member, task.round, task.inner)), member.node or 0
-        return Envelope(node, kind, messages.pack(header, payload), partial(self._hear, task, node))
+        return Envelope(node, kind, pack(header, payload), partial(self._hear, task, node))
 
     def _limit_s(self, task: Task) -> float:
         return self._settings.task_s
@@ -186,7 +194,7 @@ class FlowerTransport:
             self._listen()
             if self._events or not self._out or self.now() >= until_s:
                 break
-            self._messenger.wait(until_s - self.now())
+            self._messenger.link.wait(until_s - self.now())
         return self._events.popleft() if self._events and self._events[0].at_s <= until_s else None
 
     def cancel(self, tasks: Sequence[Task]) -> None:
@@ -233,13 +241,13 @@ class FlowerTransport:
     ) -> dict[int, Score]:
         scores: dict[int, Score] = {}
         for weights, clients in groups:
-            payload, asked, contents = Payload(dense.encode(weights)), {}, {}
+            payload, asked, contents = Payload(dense.encode(weights, self._messenger.link.spool)), {}, {}
             for number, own in self._by_member(clients).items():
                 # One that is at work would keep the server waiting, and with it every other.
                 if (member := self.roster.members[number]).node is not None and not member.busy:
                     fields, used = self._request(member, round) | self._fitting, self._used_rounds.get(number, (0, 0))
                     request = EvaluateRequest(**fields, clients=own, used=used, is_final=is_final)
-                    asked[member.node], contents[member.node] = own, messages.pack(request, payload)
+                    asked[member.node], contents[member.node] = own, pack(request, payload)
             answers = self._messenger.ask(messages.EVALUATE, contents, self._score_s)
             for node, own in asked.items():
                 try:
@@ -284,10 +292,10 @@ class FlowerTransport:
         self._messenger.withdraw(self._out.pop(client)[1])
         self.roster.members[client].busy = False
 
-    def _hear(self, task: Task, node: int, answer: Message) -> None:
+    def _hear(self, task: Task, node: int, answer: Body) -> None:
         sent = self._out[task.client][0]
-        if answer.has_error():
-            if answer.error.code == messages.STALE and task.catch_up is not None:
+        if isinstance(answer, Error):
+            if answer.code == STALE and task.catch_up is not None:
                 events.info(
                     "Round %d: client %d has lost its copy of the model, so it is sent again.", task.round, task.client
                 )
@@ -295,10 +303,10 @@ class FlowerTransport:
                 task.down_bytes += dense.length(sent.weights) + len(task.brief)
                 self._send([task], sent.weights)
                 return
-            if answer.error.code == messages.STRANGER:
+            if answer.code == STRANGER:
                 self.roster.greet_again(node)
-            has_raised = answer.error.code in _RAISED
-            self._fail(task, error_text(answer), refused=answer.error.code == messages.REFUSED, has_raised=has_raised)
+            has_raised = answer.code in _RAISED
+            self._fail(task, error_text(answer), refused=answer.code == REFUSED, has_raised=has_raised)
             return
         try:
             self._events.append(self._read(answer, sent))
@@ -310,7 +318,7 @@ class FlowerTransport:
         else:
             self._close(task.client)
 
-    def _read(self, answer: Message, sent: Sent) -> Reply:
+    def _read(self, answer: Body, sent: Sent) -> Reply:
         member = self.roster.members[sent.task.client]
         if sent.task.exchange and member.reply:
             reply = read_follow_up(answer, sent, self.now(), member.reply.work)

@@ -8,13 +8,13 @@ import time
 from dataclasses import replace
 
 import pytest
-from flwr.supercore.corestate import in_memory_corestate
 
 import fedplat
 from fedplat.deployment.address import Address
-from fedplat.flower.node import http
+from fedplat.flower.node import http, transfer
 from fedplat.flower.node.loop import run_node
 from fedplat.flower.protocol import messages
+from fedplat.flower.protocol.content import pack
 from tests.processes import free_port
 from tests.threads import SMALL, deploy
 
@@ -82,10 +82,9 @@ def through_a_slow_link(bytes_per_s):
     return attend_slowly
 
 
-def test_an_upload_outlasts_flowers_limit_and_a_requests(monkeypatch):
-    """Both limits are scaled down, to well under the second that this upload of 1.2 MB takes."""
-    monkeypatch.setattr(in_memory_corestate, "OBJECT_PUSH_SESSION_TTL_SECONDS", 0.3)
-    monkeypatch.setattr(http.Connection.call, "__defaults__", (0.7,))
+def test_an_upload_outlasts_the_limit_of_a_request(monkeypatch):
+    """The limit is scaled down, to under the time that each piece of this upload of 1.2 MB takes."""
+    monkeypatch.setattr(transfer, "_PATIENCE_S", 0.2)
     settings = {"rounds": 1, "data.clients": 1, "model": {"kind": "mlp", "hidden": [4000]}, "train.epochs": 0.01}
     (task,) = deploy(settings, run_node=through_a_slow_link(1e6)).tasks()
     assert (task["outcome"], task["upload_s"] > 1) == ("aggregated", True)
@@ -95,7 +94,7 @@ def test_an_upload_outlasts_flowers_limit_and_a_requests(monkeypatch):
 def test_a_run_with_no_usable_reply_says_so(rounds):
     def garble(sites):
         for site in sites:
-            site._train = lambda *arguments: messages.pack(messages.Farewell())
+            site._train = lambda *arguments: pack(messages.Farewell())
 
     with pytest.raises(fedplat.RunError, match="no usable reply came from clients 0, 1") as error:
         deploy({"rounds": rounds}, alter=garble)

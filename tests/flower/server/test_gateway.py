@@ -1,99 +1,108 @@
-"""The SuperLink behind its gateway, asked by nodes that do not follow the rules."""
+"""The gateway, asked by nodes that do not follow the rules."""
 
 import base64
 import http.client
 import json
+import os
+import time
 from contextlib import closing
+from pathlib import Path
 
+import psutil
 import pytest
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import Error
 
 from fedplat.api.keys import credentials_for
 from fedplat.deployment.listener import Listening, bind
 from fedplat.flower import internals
-from fedplat.flower.internals import fleet_pb2, node_pb2
-from fedplat.flower.node.http import Connection, Declined, UnknownNode
-from fedplat.flower.node.loop import Transfer
+from fedplat.flower.internals import fleet_pb2, message_pb2, node_pb2
+from fedplat.flower.node.http import Connection, Declined, UnknownNode, Unreachable
 from fedplat.flower.node.poller import Incoming
-from fedplat.flower.protocol import messages
-from fedplat.flower.server import gateway
-from fedplat.flower.server.superlink import super_link
-from tests.fleet_api import held_by
+from fedplat.flower.node.responder import Responder
+from fedplat.flower.node.transfer import Transfer
+from fedplat.flower.protocol import fleet
+from fedplat.flower.protocol.content import PROTOCOL, Content, Message
+from fedplat.flower.protocol.payload import Payload
+from fedplat.flower.server import gateway, nodes
+from fedplat.flower.server.endpoint import endpoint
+from fedplat.flower.server.link import Outgoing
 from tests.processes import until
 
+LARGE = os.urandom(5 * 2**18 + 7)
 
-class Node:
-    def __init__(self, link):
-        self.connection = Connection(credentials_for(str(link.address), None, False, 0))
-        key, call = self.connection.public_key, self.connection.call
-        call("register-node", fleet_pb2.RegisterNodeFleetRequest(public_key=key), fleet_pb2.RegisterNodeFleetResponse)
-        request = fleet_pb2.ActivateNodeRequest(public_key=key, heartbeat_interval=10)
-        self.id = call("activate-node", request, fleet_pb2.ActivateNodeResponse).node_id
+
+class Node(Responder):
+    def __init__(self, opened, credentials=None):
+        super().__init__(0, Path())
+        self.connection = Connection(credentials or credentials_for(str(opened.address), None, False, 0))
+        request = fleet_pb2.ActivateNodeRequest()
+        self.id = self.connection.call("activate-node", request, fleet_pb2.ActivateNodeResponse, 60).node_id
+
+    def answer(self, message, *rest):
+        return message.content
+
+    def headers(self):
+        return self.connection._signature() | {fleet.PROTOCOL_HEADER: str(PROTOCOL), fleet.NODE_HEADER: str(self.id)}
 
     def poll(self, holding=""):
         node, kind = node_pb2.Node(node_id=self.id), fleet_pb2.PullMessagesResponse
-        request, headers = fleet_pb2.PullMessagesRequest(node=node), {messages.HOLDING_HEADER: holding}
-        response, self.headers = self.connection.post("pull-messages", request.SerializeToString(), kind, 60, headers)
+        headers = {fleet.HOLDING_HEADER: holding, fleet.NODE_HEADER: str(self.id), fleet.HOLD_HEADER: "0"}
+        response, self.told = self.connection.post("pull-messages", fleet_pb2.PullMessagesRequest(), kind, 60, headers)
         pairs = zip(response.messages_list, response.message_object_trees, strict=True)
-        return [Incoming(node, message.metadata, tree) for message, tree in pairs]
+        return [Incoming(node, message, tree) for message, tree in pairs]
 
     def take(self):
         (incoming,) = self.poll()
-        transfer = Transfer(self.connection, incoming, confirms=False)
-        return transfer, transfer.fetch()
+        return Transfer(self.connection, incoming, self)
 
 
 @pytest.fixture
-def link():
+def opened():
     listening = Listening.of("0", None, None, False)
-    with bind(listening.address, "") as bound, super_link(listening, bound, 60) as opened:
-        yield opened
-        assert held_by(opened.grid.pending.core) == 0
+    with bind(listening.address, "") as bound, endpoint(listening, bound, 60, Path()) as own:
+        yield own
+        assert len(own.link) == 0
 
 
 @pytest.fixture
-def nodes(link):
-    pair = [Node(link), Node(link)]
-    yield pair
-    for node in pair:
+def pair(opened):
+    both = [Node(opened), Node(opened)]
+    yield both
+    for node in both:
         node.connection.close()
 
 
-def saying(text):
-    return RecordDict({"record": ConfigRecord({"text": text})})
+def ask(opened, node, data=b""):
+    sent = Outgoing(os.urandom(4).hex(), node.id, Message("query", Content("question", Payload(data))), len(LARGE))
+    opened.link.send([sent])
+    return sent.id
 
 
-def ask(link, node):
-    return link.grid.push_messages([Message(saying("question"), node.id, "query")])
+def heard(opened):
+    return [body.reason if isinstance(body, Error) else body.header for _, body in opened.link.collect()]
 
 
-def heard(link, ids):
-    return [m.content["record"]["text"] if m.has_content() else m.error.reason for m in link.grid.pull_messages(ids)]
+def announced(transfer, data):
+    metadata = message_pb2.Metadata(reply_to_message_id=transfer._incoming.id)
+    return transfer._announce(*fleet.to_proto(Content("half", Payload(data)), metadata))
 
 
-def test_nothing_but_the_fleet_routes_is_served(link):
-    paths = set(link.grid.pending.core.app.openapi()["paths"])
-    fleet = {path for path in paths if path.startswith("/v1/fleet/")}
-    assert fleet == {f"/v1/fleet/{route}" for route in gateway.ROUTES}
-    assert "/v1/control/start-run" in paths
-    disguised = ["/v1/fleet/../control/start-run", "/v1/fleet/%2e%2e/control/start-run", "//v1/control/start-run"]
+def test_nothing_but_the_fleet_routes_is_served(opened):
+    served = [f"/v1/fleet/{route}" for route in gateway.ROUTES]
+    others = ["/v1/control/start-run", "/v1/fleet/../control/start-run", "/v1/fleet/get-fab", "/docs", "/metrics"]
     for method, path, status in [
-        *(
-            (method, path, 404)
-            for path in [*(paths - fleet), *disguised, "/docs", "/v1/fleet/get-run/"]
-            for method in ("GET", "POST")
-        ),
-        *(("GET", path, 404) for path in fleet),
-        *(("POST", path, 401) for path in fleet),
+        *((method, path, 404) for path in [*others, "/v1/fleet/pull-object/"] for method in ("GET", "POST")),
+        *(("GET", path, 404) for path in served),
+        *(("POST", path, 401) for path in served),
     ]:
-        with closing(http.client.HTTPConnection(*link.address)) as connection:
+        with closing(http.client.HTTPConnection(*opened.address)) as connection:
             connection.request(method, path)
             assert connection.getresponse().status == status, path
 
 
-def begin_request(link, route, headers, length):
+def begin_request(opened, route, headers, length):
     """Sends the headers alone."""
-    connection = http.client.HTTPConnection(*link.address, timeout=60)
+    connection = http.client.HTTPConnection(*opened.address, timeout=60)
     connection.request("POST", internals.FLEET_PREFIX + route, headers={**headers, "content-length": length})
     return connection
 
@@ -103,116 +112,145 @@ def refusal_on(connection):
     return response.status, json.load(response)["refusal"]
 
 
-def test_the_key_is_checked_before_the_body_is_read(link):
-    with closing(begin_request(link, "push-object", {}, 1000)) as connection:
+def test_the_key_is_checked_before_the_body_is_read(opened):
+    with closing(begin_request(opened, "push-object", {}, 1000)) as connection:
         assert refusal_on(connection) == (401, "the request has no valid signature")
 
 
-def test_a_body_is_refused_as_soon_as_it_is_too_large(link, nodes):
-    with closing(begin_request(link, "pull-object", nodes[0].connection._signature(), 10**9)) as connection:
-        connection.send(bytes(2**16 + 1))
-        assert refusal_on(connection) == (413, "it has a piece of more than 65,536 bytes")
+def test_a_body_is_refused_as_soon_as_it_is_too_large(opened, pair):
+    with closing(begin_request(opened, "pull-object", pair[0].headers(), 10**9)) as connection:
+        connection.send(bytes(2**12 + 1))
+        assert refusal_on(connection) == (413, "it has a piece of more than 4,096 bytes")
 
 
-def test_a_body_that_is_not_protobuf_is_refused(nodes):
-    with pytest.raises(Declined, match="not valid protobuf"):
-        nodes[0].connection.post("push-messages", b"\xff", fleet_pb2.PushMessagesResponse, 60, {})
+def test_a_body_that_is_not_protobuf_is_refused(opened, pair):
+    with closing(begin_request(opened, "push-messages", pair[0].headers(), 1)) as connection:
+        connection.send(b"\xff")
+        assert refusal_on(connection) == (400, "the request is not valid protobuf")
 
 
-def test_a_node_whose_poll_is_cut_off_counts_as_gone(link, nodes, monkeypatch):
-    monkeypatch.setattr(gateway, "_LONGEST_POLL_S", 600)
-    leases_s = []
-    monkeypatch.setattr(link.grid.pending.core, "keep_online", lambda node, seconds: leases_s.append(seconds))
-    with closing(begin_request(link, "pull-messages", nodes[0].connection._signature(), 0)):
-        until(lambda: leases_s)
-    until(lambda: len(leases_s) > 1)
-    assert leases_s == [60, gateway._GRACE_S]
+def test_a_node_that_states_no_protocol_is_told_why_it_cannot_join(opened, pair):
+    with closing(begin_request(opened, "activate-node", pair[0].connection._signature(), 0)) as connection:
+        assert "an earlier release of fedplat" in refusal_on(connection)[1]
 
 
-def test_a_signature_must_be_the_keys_own(nodes):
-    victim, thief = nodes
-    thief.connection._signature()[internals.SIGNATURE_HEADERS[0]] = base64.b64encode(
-        victim.connection.public_key
-    ).decode()
+def test_a_node_whose_poll_is_cut_off_gives_way_to_its_successor(opened, pair):
+    sent, node = ask(opened, pair[0]), opened.link.connected.get(pair[0].id)
+    pair[0].poll()
+    with pytest.raises(Declined, match="another node with this key"):
+        Node(opened, pair[0].connection.credentials)
+    with closing(begin_request(opened, "pull-messages", pair[0].headers() | {fleet.HOLDING_HEADER: sent}, 0)):
+        until(lambda: node.due_s > time.monotonic())
+    until(lambda: node.cut_s)
+    successor = Node(opened, pair[0].connection.credentials)
+    assert set(opened.link.nodes()) == {successor.id, pair[1].id}
+    assert [body.code for _, body in opened.link.collect()] == [internals.ErrorCode.NODE_UNAVAILABLE]
+    with pytest.raises(UnknownNode, match="has not joined"):
+        pair[0].poll()
+
+
+def test_silence_counts_only_while_the_server_listens(monkeypatch):
+    now_s, left = [0.0], []
+    monkeypatch.setattr(nodes, "time", type("Clock", (), {"monotonic": lambda: now_s[0]}))
+    connected = nodes.Nodes(15, lambda: None, left.append)
+    (node := connected.activate(0)).hear()
+    for now_s[0] in (100, *range(101, 113)):
+        connected.sweep(1)
+    assert left == []
+    for now_s[0] in (113, 114):
+        connected.sweep(1)
+    assert left == [node]
+
+
+def test_a_signature_must_be_the_keys_own(pair):
+    victim, thief = pair
+    stolen = base64.b64encode(victim.connection.public_key).decode()
+    thief.connection._signature()[internals.SIGNATURE_HEADERS[0]], thief.id = stolen, victim.id
     with pytest.raises(UnknownNode, match="no valid signature"):
         thief.poll()
 
 
 @pytest.mark.parametrize("skew_s", [-86_400, 86_400])
-def test_a_node_with_a_wrong_clock_takes_the_servers(link, nodes, skew_s):
-    nodes[0].connection._skew_s = skew_s
+def test_a_node_with_a_wrong_clock_takes_the_servers(opened, pair, skew_s):
+    pair[0].connection._skew_s = skew_s
     with pytest.raises(UnknownNode):
-        nodes[0].poll()
-    (sent,) = ask(link, nodes[0])
-    assert [incoming.id for incoming in nodes[0].poll()] == [sent]
-    link.grid.pending.withdraw(sent)
+        pair[0].poll()
+    sent = ask(opened, pair[0])
+    assert [incoming.id for incoming in pair[0].poll()] == [sent]
+    opened.link.withdraw(sent)
 
 
-def test_a_duplicate_counts_once(link, nodes, caplog):
-    ids = ask(link, nodes[0])
-    transfer, message = nodes[0].take()
-    first = Message(saying("first"), reply_to=message)
-    transfer.send(first)
-    transfer.send(first)
-    with pytest.raises(Declined, match="has been answered"):
-        transfer.send(Message(saying("second"), reply_to=message))
-    assert heard(link, ids) == ["first"]
-    assert "A second reply" in caplog.text
-    with pytest.raises(Declined, match="no reply to that message is awaited"):
-        transfer.send(first)
-    assert heard(link, ids) == []
+def test_only_the_first_answer_counts(opened, pair):
+    ask(opened, pair[0])
+    transfer = pair[0].take()
+    transfer.send(Content("first"))
+    transfer.send(Content("second"))
+    assert heard(opened) == ["first"]
 
 
-def test_a_node_cannot_answer_for_another_or_send_tasks(link, nodes):
-    ids = [*ask(link, nodes[0]), *ask(link, nodes[1])]
-    (honest, theirs), (forger, own) = (node.take() for node in nodes)
-    for forged in (Message(saying("forged"), reply_to=theirs), Message(saying("a task"), nodes[0].id, "train")):
-        with pytest.raises(Declined, match="no reply to that message is awaited"):
-            forger.send(forged)
-    disguised = Message(saying("forged"), reply_to=own)
-    disguised.metadata.__dict__["_src_node_id"] = nodes[0].id
-    with pytest.raises(Declined):
-        forger.send(disguised)
-    honest.send(Message(saying("honest"), reply_to=theirs))
-    assert heard(link, ids) == ["honest", "it names another sender or subject than its own"]
-
-
-def test_a_reply_that_flower_drops_is_not_waited_for(link, nodes):
-    ids = ask(link, nodes[0])
-    transfer, message = nodes[0].take()
-    reply = Message(saying("stale"), reply_to=message)
-    reply.metadata.created_at = 1.0
-    with pytest.raises(Declined):
-        transfer.send(reply)
-    assert heard(link, ids) == ["Flower finds its metadata invalid"]
-
-
-def test_a_lost_message_is_sent_again_and_a_withdrawn_one_is_called_off(link, nodes):
-    (sent,) = ask(link, nodes[0])
-    nodes[0].poll()
-    transfer, message = nodes[0].take()
-    link.grid.pending.withdraw(sent)
-    assert nodes[0].poll(holding=sent) == []
-    assert nodes[0].headers[messages.WITHDRAWN_HEADER] == sent
-    with pytest.raises(Declined):
-        transfer.send(Message(saying("late"), reply_to=message))
-
-
-def test_an_upload_that_breaks_off_is_not_waited_for(link, nodes, monkeypatch):
-    monkeypatch.setattr(gateway, "_LONGEST_POLL_S", 0.01)
-    ids = ask(link, nodes[0])
-    _, message = nodes[0].take()
-    reply = Message(saying("half"), reply_to=message)
-    tree, _ = internals.deflate(reply)
-    request = fleet_pb2.PushMessagesRequest(
-        messages_list=[internals.without_content(reply)], message_object_trees=[tree]
+def test_a_node_cannot_answer_for_another_or_read_its_messages(opened, pair):
+    ask(opened, pair[0], LARGE)
+    honest = pair[0].take()
+    theirs = honest._incoming
+    forger = Transfer(
+        pair[1].connection, Incoming(node_pb2.Node(node_id=pair[1].id), theirs.message, theirs.tree), None
     )
-    nodes[0].connection.call("push-messages", request, fleet_pb2.PushMessagesResponse)
-    nodes[0].poll(holding=ids[0])
-    assert heard(link, ids) == []
-    nodes[0].poll()
-    assert heard(link, ids) == ["its upload broke off"]
+    forger.send(Content("forged"))
+    request = message_pb2.PullObjectRequest(object_id=theirs.tree.children[0].object_id)
+    assert not forger._call("pull-object", request, message_pb2.PullObjectResponse).object_found
+    honest.send(Content("honest"))
+    assert heard(opened) == ["honest"]
 
 
-def test_send_and_receive_gives_up_at_its_timeout(link, nodes):
-    assert link.grid.send_and_receive([Message(saying("question"), nodes[0].id, "query")], timeout=0.05) == []
+def test_a_lost_message_is_sent_again_and_a_withdrawn_one_is_called_off(opened, pair):
+    sent = ask(opened, pair[0])
+    pair[0].poll()
+    transfer = pair[0].take()
+    opened.link.withdraw(sent)
+    assert (pair[0].poll(holding=sent), pair[0].told[fleet.WITHDRAWN_HEADER]) == ([], sent)
+    transfer.send(Content("late"))
+    assert heard(opened) == []
+
+
+def test_an_upload_that_breaks_off_is_not_waited_for(opened, pair):
+    sent, files = ask(opened, pair[0]), psutil.Process().num_fds()
+    announced(pair[0].take(), LARGE)
+    pair[0].poll(holding=sent)
+    assert heard(opened) == []
+    pair[0].poll()
+    assert heard(opened) == ["its upload broke off"]
+    assert psutil.Process().num_fds() <= files
+
+
+def test_a_damaged_piece_or_too_large_an_answer_is_refused(opened, pair):
+    ask(opened, pair[0])
+    accepted = announced(transfer := pair[0].take(), LARGE)
+    with pytest.raises(Declined):
+        transfer._push(accepted.session_id, accepted.objects_to_push[0], bytes(2**18))
+    ask(opened, pair[0])
+    with pytest.raises(Declined):
+        announced(pair[0].take(), LARGE + b"!")
+    assert heard(opened) == [
+        "one of its pieces is damaged or out of order",
+        f"it is larger than the {len(LARGE):,} bytes that it may have",
+    ]
+
+
+@pytest.mark.parametrize("is_answer_lost", [False, True])
+def test_a_cut_transfer_repeats_one_piece_at_most(opened, pair, monkeypatch, is_answer_lost):
+    ask(opened, pair[0], LARGE)
+    transfer, call, routes = pair[0].take(), pair[0].connection.call, []
+
+    def cutting(route, *rest):
+        routes.append(route)
+        if routes.count(route) != 3 - 2 * (route == "push-messages"):
+            return call(route, *rest)
+        if is_answer_lost:
+            call(route, *rest)
+        raise Unreachable
+
+    monkeypatch.setattr(pair[0].connection, "call", cutting)
+    transfer.run()
+    ((_, echo),) = opened.link.collect()
+    assert echo.payload.data == LARGE
+    assert [routes.count(route) for route in ("pull-object", "push-messages", "push-object")] == [7, 2, 7]

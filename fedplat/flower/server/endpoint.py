@@ -1,4 +1,4 @@
-"""Runs Flower's SuperLink in this process, behind the gateway, so that it cannot outlive the server."""
+"""Runs the gateway and the health service in this process, so that neither can outlive the server."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvicorn
 
 from fedplat.deployment.address import Address
-from fedplat.deployment.listener import Listening
-from fedplat.flower.internals import SuperLinkCore
+from fedplat.deployment.listener import BACKLOG, Listening, allow_many_files
+from fedplat.flower.server.authentication import Authenticator, OnKey
 from fedplat.flower.server.gateway import Gateway
-from fedplat.flower.server.grid import SuperLinkGrid
 from fedplat.flower.server.health import Health, health_service
 from fedplat.flower.server.pending import PendingMessages
 
 
 @dataclass(frozen=True)
-class SuperLink:
-    grid: SuperLinkGrid
+class Endpoint:
+    link: PendingMessages
     address: Address
     health: Health
 
@@ -40,15 +40,25 @@ def _quiet(*loggers: str) -> Iterator[None]:
 
 
 @contextmanager
-def super_link(listening: Listening, bound: socket.socket, silence_s: float) -> Iterator[SuperLink]:
+def endpoint(
+    listening: Listening,
+    bound: socket.socket,
+    silence_s: float,
+    spool: Path,
+    on_key: OnKey = lambda event, client, key: None,
+) -> Iterator[Endpoint]:
+    """Large messages lie in the folder `spool`."""
+    allow_many_files()
     # These log every request, or what any stranger sends. What concerns a client is logged with its number.
-    with health_service(listening.health) as health, _quiet("flwr", "uvicorn.error", "asyncio"):
-        pending = PendingMessages(SuperLinkCore(keyed=listening.keys is not None))
-        gateway = Gateway(pending, listening.keys, silence_s)
+    with health_service(listening.health) as health, _quiet("uvicorn.error", "asyncio"):
+        pending = PendingMessages(silence_s, spool)
+        gateway = Gateway(pending, Authenticator(listening.keys, on_key))
         config = uvicorn.Config(
             gateway.app,
+            # Unlike httptools, it limits a request's headers.
             http="h11",
-            lifespan="off",
+            lifespan="on",
+            backlog=BACKLOG,
             ws="none",
             log_config=None,
             access_log=False,
@@ -61,10 +71,10 @@ def super_link(listening: Listening, bound: socket.socket, silence_s: float) -> 
         config.ssl = listening.tls()
         server = uvicorn.Server(config)
         address = Address(listening.address.host, bound.getsockname()[1])
-        thread = threading.Thread(target=server.run, args=([bound],), name="superlink", daemon=True)
+        thread = threading.Thread(target=server.run, args=([bound],), name="gateway", daemon=True)
         thread.start()
         try:
-            yield SuperLink(SuperLinkGrid(pending), address, health)
+            yield Endpoint(pending, address, health)
         finally:
             gateway.close()
             server.should_exit = True
