@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-import ssl
 from collections.abc import Sequence
 from pathlib import Path
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from pydantic import Field
-
-from fedplat.config.toml_files import Document, validate
-from fedplat.core.errors import InputError, UnknownFormat, UnreadableFile
+from fedplat.config.bundles import MOST_CLIENTS, read_bundle
+from fedplat.core.errors import InputError
 from fedplat.core.files import PathLike, user_path
-from fedplat.core.run_format import check_format
-from fedplat.core.settings import Settings
 from fedplat.deployment.address import DEFAULT_ADDRESS, Address
-from fedplat.deployment.certificates import load_key, new_key
-from fedplat.deployment.keys import KEYS_FORMAT, Credentials, Keys
+from fedplat.deployment.certificates import new_key
+from fedplat.deployment.keys import Credentials, Keys
 from fedplat.deployment.routes import MOST_EDGES, Route
-
-_MOST_CLIENTS = 10**7
-
-
-class _Bundle(Settings):
-    format: int
-    server: str
-    client: int = Field(ge=0, lt=_MOST_CLIENTS)
-    authority: str
-    key: str
+from fedplat.services.hub.folder import HubFolder
 
 
 def _check_number(key: str, number: object) -> int:
-    if not isinstance(number, int) or not 0 <= number < _MOST_CLIENTS:
-        raise InputError(f"{key}: found {number!r}, but it should be a whole number from 0 to {_MOST_CLIENTS - 1:,}.")
+    if not isinstance(number, int) or not 0 <= number < MOST_CLIENTS:
+        raise InputError(f"{key}: found {number!r}, but it should be a whole number from 0 to {MOST_CLIENTS - 1:,}.")
     return number
 
 
@@ -65,9 +50,17 @@ def make_keys(
     return [keys.bundle_path(client) for client in keys.issue(clients, renew)]
 
 
-def revoke(folder: PathLike, client: int) -> None:
-    """Shut a client out. A server that is running with these keys drops it within seconds."""
-    Keys(user_path(folder)).revoke(_check_number("client", client))
+def revoke(folder: PathLike, client: int | str) -> None:
+    """Shut a client out, by its number or its site's name. A server or a hub that is running drops it within seconds.
+
+    Args:
+        folder: The folder of the keys, or a hub's folder.
+    """
+    hub = HubFolder(path) if HubFolder.is_at(path := user_path(folder)) else None
+    keys = Keys(hub.keys if hub else path)
+    keys.revoke(number := _check_number("client", keys.number_of(client) if isinstance(client, str) else client))
+    if hub:
+        hub.audit.note("revoked", site=keys.name_of(number))
 
 
 def credentials_for(server: str | None, bundle: Path | None, insecure: bool, number: int | None) -> Credentials:
@@ -75,7 +68,7 @@ def credentials_for(server: str | None, bundle: Path | None, insecure: bool, num
     if bundle is not None:
         if insecure:
             raise InputError("--insecure and --bundle contradict each other. Give one of them.")
-        return _from_bundle(bundle, address, number)
+        return read_bundle(bundle, address, number)
     address = address or Address.parse(DEFAULT_ADDRESS, "--server")
     if not (address.is_loopback or insecure):
         raise InputError(
@@ -112,26 +105,3 @@ def credentials_by_edge(routes: Sequence[Route], insecure: bool, number: int | N
             raise InputError(f"edges {edge} and {route.edge} both have the address {own.server}. Give each its own.")
         found[route.edge], number = own, own.client
     return {route.edge: found[route.edge] for route in routes}
-
-
-def _tidy_pem(text: str) -> str:
-    return "".join(f"{line.strip()}\n" for line in text.splitlines() if line.strip())
-
-
-def _from_bundle(path: Path, address: Address | None, number: int | None) -> Credentials:
-    try:
-        document = Document.read(path)
-        check_format(document.table.get("format"), path, KEYS_FORMAT)
-        bundle = validate(_Bundle, document.table, document.place)
-        authority = _tidy_pem(bundle.authority)
-        ssl.create_default_context(cadata=authority)
-        key = load_key(_tidy_pem(bundle.key).encode())
-        server = address or Address.parse(bundle.server, str(path))
-    except (UnreadableFile, UnknownFormat):
-        raise
-    except (ValueError, TypeError, ssl.SSLError, UnsupportedAlgorithm):
-        # Other messages about a file quote its lines, and these hold a private key.
-        raise InputError(f"{path} is damaged, or is not a bundle from `fedplat keys`. Copy it again.") from None
-    if number not in (None, bundle.client):
-        raise InputError(f"--number: found {number}, but {path} is the bundle of client {bundle.client}.")
-    return Credentials(server, bundle.client, key, authority)

@@ -25,7 +25,7 @@ from fedplat.core.usercode import UNNAMED
 from fedplat.data.file_sources import Files
 from fedplat.data.tables.source import Table
 from fedplat.deployment import launcher
-from fedplat.deployment.address import DEFAULT_ADDRESS
+from fedplat.deployment.address import DEFAULT_ADDRESS, Address
 from fedplat.deployment.listener import Listening, bind
 from fedplat.runner import folder as folders
 from fedplat.server.strategy import Strategy
@@ -62,6 +62,7 @@ def serve(
     health: str | None = None,
     keys: PathLike | None = None,
     insecure: bool = False,
+    metrics: str | None = None,
 ) -> Run:
     """Run an experiment as a server for real clients. The arguments that `simulate` has mean the same here.
 
@@ -72,6 +73,7 @@ def serve(
         health: The address for gRPC health checks. By default the next port, on loopback.
         keys: A folder that `make_keys` wrote. It turns on TLS and node keys.
         insecure: Allow an address beyond loopback with no keys.
+        metrics: The address for Prometheus metrics, or a port on loopback. By default there are none.
 
     Raises:
         InputError: Before any training, if the input cannot be used.
@@ -90,7 +92,15 @@ def serve(
     own_test = Collated.of(test_data, collate) if data is None else None
     with folders.discarded_if_unused(folder):
         return run_server(
-            resolved, folder, listening, resume, on_round, model=model, load_data=load, test_data=own_test
+            resolved,
+            folder,
+            listening,
+            resume,
+            on_round,
+            model=model,
+            load_data=load,
+            test_data=own_test,
+            metrics=metrics,
         )
 
 
@@ -126,7 +136,9 @@ def run_server(
     load_data: LoadData | None = None,
     test_data: ClientData | PathLike | None = None,
     start_clients: StartClients | None = None,
+    metrics: str | None = None,
 ) -> Run:
+    metered = None if metrics is None else Address.parse(metrics, "--metrics")
     compatibility.check_server(experiment)
     with bind(listening.address, "--listen") as bound:
         from fedplat.flower.server.endpoint import endpoint
@@ -134,9 +146,13 @@ def run_server(
         from fedplat.runner.deployed import Deployment
         from fedplat.runner.run import run_experiment
         from fedplat.runner.server_data import Asking, without_partitions
+        from fedplat.services.metrics import of_server, serving_metrics
 
-        with endpoint(listening, bound, experiment.deploy.silence_s, folder) as opened:
-            status_file = StatusFile(experiment.rounds, experiment.data.clients)
+        status_file = StatusFile(experiment.rounds, experiment.data.clients)
+        with (
+            endpoint(listening, bound, experiment.deploy.silence_s, folder) as opened,
+            serving_metrics(metered, "--metrics", lambda: of_server(status_file.status())),
+        ):
             status_file.address, status_file.health = str(opened.address), str(opened.health.address)
             # Launched clients start only once the model is built, and those behind edges are out of reach.
             asked = None if start_clients or experiment.deploy.edges else Asking(opened.link, status_file)

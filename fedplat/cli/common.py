@@ -32,6 +32,10 @@ Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key. A value that is not TOML is a string."),
 ]
+JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Write each line of the log as a JSON object.")]
+Health = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="For gRPC health checks. By default the next port, on loopback.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Run selection, planning and the clock, with no training.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write. By default a new one under runs/.")]
 
@@ -45,15 +49,14 @@ def exits(command: Callable[P, None]) -> Callable[P, None]:
             with terminal.notices():
                 command(*args, **kwargs)
         except KeyboardInterrupt as interrupt:
-            terminal.complain(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]))
+            terminal.note(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]))
             raise typer.Exit(130) from None
         except Exception as error:
             if os.environ.get("FEDPLAT_DEBUG"):
                 raise
             known = isinstance(error, FedplatError)
-            terminal.complain(
-                f"Error: {error}" if known else f"Error: {describe(error)}\nFEDPLAT_DEBUG=1 shows the traceback."
-            )
+            cause = str(error) if known else f"{describe(error)}\nFEDPLAT_DEBUG=1 shows the traceback."
+            terminal.note(f"Error: {cause}", "error")
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
     return guarded

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import fedplat
-from fedplat.cli.common import AsJson, ExperimentFile, Json, Out, Resume, Sets, set_layers, shown_run
-from fedplat.cli.terminal import counted, say
+from fedplat.cli.common import AsJson, ExperimentFile, Health, Json, JsonLogs, Out, Resume, Sets, set_layers, shown_run
+from fedplat.cli.terminal import counted, log_as_json, say
 from fedplat.deployment.address import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
@@ -23,9 +23,6 @@ Edges = Annotated[
     bool, typer.Option("--edges", help="Clients connect to edges, and those to the server: deploy.edges.")
 ]
 ServerKeys = Annotated[Path | None, typer.Option(metavar="DIR", help="Use TLS and node keys from `fedplat keys`.")]
-Health = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="For gRPC health checks. By default the next port, on loopback.")
-]
 Server = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help=f"By default the bundle's, or else {DEFAULT_ADDRESS}.")
 ]
@@ -59,8 +56,13 @@ def server(
         Path | None, typer.Option(metavar="PATH", help="A test set in place of [data], if all clients have their own.")
     ] = None,
     edges: Edges = False,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics. A port alone is on loopback.")
+    ] = None,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Run an experiment as a server for real clients."""
+    log_as_json(json_logs)
     from fedplat.api.serve import run_server
     from fedplat.deployment.listener import Listening
 
@@ -72,9 +74,11 @@ def server(
         edges=("deploy.edges", edges or None),
     )
     chosen = None if listen == DEFAULT_ADDRESS else listen
-    again = _command("server", listen=chosen, keys=keys, insecure=insecure, health=health, test_data=test_data)
+    again = _command(
+        "server", listen=chosen, keys=keys, insecure=insecure, health=health, test_data=test_data, metrics=metrics
+    )
     with shown_run(experiment, layers, out, resume, as_json, again) as (resolved, folder, show):
-        run_server(resolved, folder, listening, resume, show, test_data=test_data)
+        run_server(resolved, folder, listening, resume, show, test_data=test_data, metrics=metrics)
 
 
 def client(
@@ -109,9 +113,11 @@ def client(
         Path | None, typer.Option(metavar="DIR", help="For what lasts across restarts. By default runs/clients/N.")
     ] = None,
     wait: Wait = None,
+    json_logs: JsonLogs = False,
     launched: Launched = False,
 ) -> None:
     """Train for a server until its run ends."""
+    log_as_json(json_logs)
     from fedplat.api.join import number_of, run_client, servers_for
 
     resolved = _node_experiment(experiment, sets, wait, launched)
@@ -138,9 +144,11 @@ def edge(
         Path | None, typer.Option(metavar="DIR", help="For what lasts across restarts. By default runs/edges/N.")
     ] = None,
     wait: Wait = None,
+    json_logs: JsonLogs = False,
     launched: Launched = False,
 ) -> None:
     """Serve some clients, and be a client of a server that has --edges."""
+    log_as_json(json_logs)
     from fedplat.api.edge import run_edge
 
     resolved = _node_experiment(experiment, sets, wait, launched)
@@ -177,15 +185,25 @@ def launch(
 
 def status(
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="The server's run folder. By default the one under runs/.")
+        Path | None,
+        typer.Argument(
+            metavar="[PLACE]",
+            help="A server's run folder, a hub's folder or a site's file. By default the server under runs/.",
+        ),
     ] = None,
+    job: Annotated[int | None, typer.Option(metavar="N", help="One job of a hub.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it again whenever it changes, until it ends.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a running server's round and clients."""
+    """Show what a running server, hub or site is doing."""
     from fedplat.api.status import read_status
-    from fedplat.cli.results import show_status
+    from fedplat.cli import watching
+    from fedplat.cli.statuses import show_status
 
-    found = read_status(folder)
+    if watch:
+        watching.watch(folder, job, as_json)
+        return
+    found = read_status(folder, job)
     say(found.model_dump_json(indent=2)) if as_json else show_status(found)
 
 
@@ -218,10 +236,17 @@ def keys(
     )
 
 
-def revoke(folder: KeysFolder, client: Annotated[int, typer.Argument(help="The client's number.")]) -> None:
-    """Shut a client out, from a running server too."""
+def revoke(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of the keys, or a hub's folder.")],
+    client: Annotated[str, typer.Argument(help="The client's number, or the site's name.")],
+) -> None:
+    """Shut a client or a site out, from a running server or hub too."""
     fedplat.revoke(folder, client)
-    say(f"Revoked client {client}. To let it back in: fedplat keys {shlex.quote(str(folder))} --renew {client}")
+    place, name = shlex.quote(str(folder)), shlex.quote(client)
+    if client.isdecimal():
+        say(f"Revoked client {client}. To let it back in: fedplat keys {place} --renew {client}")
+    else:
+        say(f"Revoked {client}. To let it back in: fedplat invite {place} {name}")
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (server, client, edge, launch, status, keys, revoke)

@@ -13,7 +13,7 @@ import typer.core
 import typer.utils
 
 import fedplat
-from fedplat.cli import deploy, suites, terminal, tools
+from fedplat.cli import deploy, hub, site, suites, terminal, tools
 from fedplat.cli.common import (
     DryRun,
     ExperimentFile,
@@ -119,7 +119,7 @@ def _simulate_flower_app(
     show_result(folder, as_json)
 
 
-for command in (*deploy.COMMANDS, suites.bench, *tools.COMMANDS):
+for command in (*deploy.COMMANDS, *hub.COMMANDS, *site.COMMANDS, suites.bench, *tools.COMMANDS):
     app.command()(exits(command))
 
 

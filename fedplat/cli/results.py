@@ -1,4 +1,4 @@
-"""Prints what the commands return: a run, an inspection, scores and a server's status."""
+"""Prints what the commands return: a run, an inspection and scores."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 from fedplat.cli.terminal import counted, say, show_table
 from fedplat.core import run_format, units
 from fedplat.core.errors import printable
-from fedplat.core.status import ServerStatus
 from fedplat.reports.group_tables import by_group
 from fedplat.reports.run import Run
 from fedplat.reports.tables import TextTable, by_label, is_real, metrics_text, shown, time_to_target, uploaded
@@ -123,32 +122,3 @@ def show_run(run: Run) -> None:
         show_table(by_group(groups))
     page = run.path / run_format.REPORT
     say(f"Report: {page}" if page.exists() else f"Run folder: {run.path}")
-
-
-def show_status(server: ServerStatus) -> None:
-    here = sum(client.state != "gone" for client in server.clients)
-    doing = f"Training round {min(server.round + 1, server.rounds):,} of {server.rounds:,}"
-    if server.state == "waiting":
-        doing = f"Waiting for clients, after {server.round:,} of {server.rounds:,} rounds"
-    accuracy = "" if server.accuracy is None else f" Accuracy {units.percent(server.accuracy)}."
-    where = f" at {server.address}" if server.address else ""
-    say(f"{doing}.{accuracy} {here:,} of {server.expected_clients:,} clients are connected{where}.")
-    rows = [
-        {
-            "client": str(client.client),
-            "device": client.device,
-            "state": client.state,
-            "samples": f"{client.samples:,}",
-            "samples/s": shown(client.samples_per_s, ",.0f" if (client.samples_per_s or 0) >= 100 else ".3g"),
-            "transfers": shown(client.transfer_s, units.duration),
-            "round": shown(client.round, ","),
-            "batch": shown(client.batch_size, ","),
-            "steps": shown(client.steps, ","),
-            "lr": shown(client.lr, ".3g"),
-            "budget": shown(client.budget_s, units.duration),
-        }
-        for client in server.clients
-    ]
-    troubles = (f"Client {client.client}'s last task: {client.trouble}." for client in server.clients if client.trouble)
-    if rows:
-        show_table(TextTable.of(rows, "\n".join(troubles)))

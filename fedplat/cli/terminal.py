@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import datetime
+import json
 import logging
 import os
 import sys
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from fedplat.core.errors import printable
@@ -26,7 +29,8 @@ def say(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    # In one write, since several threads log.
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)
 
 
 def counted(count: int, noun: str) -> str:
@@ -36,20 +40,37 @@ def counted(count: int, noun: str) -> str:
 class _Notices(logging.Handler):
     """Shows each distinct notice once, however many of a suite's runs give it, and every event with its time."""
 
+    as_json = False
+
     def __init__(self) -> None:
         super().__init__()
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name == "fedplat.events":
-            complain(f"{time.strftime('%H:%M:%S')} {record.getMessage()}")
-        elif (message := record.getMessage()) not in self._shown:
-            self._shown.add(message)
-            complain(message)
+        message, job, is_event = record.getMessage(), getattr(record, "job", None), record.name == "fedplat.events"
+        if message in self._shown:
+            return
+        self._shown.update([message] * (not is_event))
+        if is_event and not _Notices.as_json:
+            message = f"{time.strftime('%H:%M:%S')} {f'Job {job}: ' * (job is not None)}{message}"
+        note(message, record.levelname.lower(), job)
 
 
-def notices() -> AbstractContextManager[None]:
-    return logging_to(_Notices())
+@contextmanager
+def notices() -> Iterator[None]:
+    _Notices.as_json = False
+    with logging_to(_Notices()):
+        yield
+
+
+def log_as_json(is_wanted: bool) -> None:
+    _Notices.as_json = is_wanted
+
+
+def note(text: str, level: str = "info", job: int | None = None) -> None:
+    """One line of the log."""
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    complain(json.dumps({"time": now, "level": level, "job": job, "message": text}) if _Notices.as_json else text)
 
 
 def show_table(table: TextTable) -> None:

@@ -152,6 +152,12 @@ class RealClient:
         self._upload(task, upload, withdrawn)
         return Done(chunk.updates.work[0], upload, download_s, probe_s, compute_s)
 
+    def discard(self) -> None:
+        """Leave its state as it was before the last task, whose update is not sent."""
+        self._runtime.discard(self.number)
+        if self.store.has_state:
+            self.file.save()
+
     def evaluate(self, model: Weights, round: int, used: Moment, train: Training, is_final: bool) -> dict[int, Score]:
         """Score its own model, which `train` may have to fit first. The final one is stored, and not scored."""
         if not self.local.is_personal:

@@ -23,6 +23,14 @@ class JobRefused(InputError):
     """A site does not accept a server's job. The text says nothing of the site's data, so both are told it."""
 
 
+class RuleBroken(JobRefused):
+    """A job goes against a rule of a site's file. `rule` is its dotted key there."""
+
+    def __init__(self, rule: str, reason: str) -> None:
+        super().__init__(f"{rule}: {reason}")
+        self.rule, self.reason = rule, reason
+
+
 class UnreadableFile(InputError):
     """The system could not open or read a file. The text quotes nothing of its content."""
 

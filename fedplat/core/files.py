@@ -24,11 +24,16 @@ _SITE_FILES = (LOCK, STATE, SITE_LOG, OWN_MODEL, PREPROCESSING, STATUS)
 
 
 def write_atomically(
-    path: Path, content: bytes | str, *, secret: bool = False, durable: bool = True, shared: bool = False
+    path: Path,
+    content: bytes | str | list[memoryview],
+    *,
+    secret: bool = False,
+    durable: bool = True,
+    shared: bool = False,
 ) -> None:
     """After a crash or on a full disk, `path` holds either all of its old content or all of the new.
 
-    A `shared` file may be written by several processes at once.
+    A list is written part by part. A `shared` file may be written by several processes at once.
     """
     partial = path.with_name(f".{path.name}{uuid.uuid4().hex if shared else ''}{_PARTIAL}")
     try:
@@ -36,7 +41,9 @@ def write_atomically(
             partial.unlink(missing_ok=True)
             partial.touch(0o600)
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.writelines(
+                content if isinstance(content, list) else [content.encode() if isinstance(content, str) else content]
+            )
             file.flush()
             if durable:
                 os.fsync(file.fileno())
@@ -49,10 +56,10 @@ def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
-def is_vacant(folder: Path) -> bool:
+def is_vacant(folder: Path, but: str = "") -> bool:
     """Whether `folder` is missing, or holds nothing but a lock, a waiting server's status and unfinished writes."""
     try:
-        return all(path.name in (LOCK, STATUS) or path.name.endswith(_PARTIAL) for path in folder.iterdir())
+        return all(path.name in (LOCK, STATUS, but) or path.name.endswith(_PARTIAL) for path in folder.iterdir())
     except FileNotFoundError:
         return True
     except NotADirectoryError:

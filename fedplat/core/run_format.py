@@ -44,6 +44,8 @@ CLUSTERS, CLUSTER_MODELS = "clusters.json", "clusters"
 OWN_MODELS = "personal"
 #: The local layers for any client that has no file there.
 MEAN_LAYERS = f"{OWN_MODELS}/mean.safetensors"
+#: What a hub's job found of the sites' tables.
+STATISTICS = "statistics.json"
 TENSORBOARD = "tensorboard"
 #: What marks a suite's folder, its version, and the folder of its runs.
 SUITE, SUITE_FORMAT, SUITE_RUNS = "suite.json", 1, "runs"
@@ -65,6 +67,9 @@ class Mode(StrEnum):
     DRY_RUN = "dry-run"
     #: Not a run, but one real client's own model, which its site keeps in the same form.
     SITE = "site"
+    #: A hub's jobs that train nothing: the sites' scores of a finished model, or the statistics of their tables.
+    EVALUATION = "evaluation"
+    STATISTICS = "statistics"
 
 
 class Outcome(StrEnum):

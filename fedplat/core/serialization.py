@@ -9,6 +9,7 @@ import functools
 import json
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,8 +70,8 @@ def save_values(
     write_atomically(path, _as_file(entries, metadata), durable=durable, secret=secret)
 
 
-def _as_file(entries: Mapping[str, _Entry], metadata: Mapping[str, str]) -> bytes:
-    """In safetensors' format, with one copy of the values. Through the library, saving them takes several."""
+def _as_file(entries: Mapping[str, _Entry], metadata: Mapping[str, str]) -> list[memoryview]:
+    """In safetensors' format, with no copy of the values. Through the library, saving them takes several."""
     header: dict[str, object] = {"__metadata__": metadata}
     parts, end = list[memoryview](), 0
     # With the widest types first, every tensor is aligned.
@@ -79,7 +80,7 @@ def _as_file(entries: Mapping[str, _Entry], metadata: Mapping[str, str]) -> byte
         parts.append(entry.data)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return b"".join([len(text).to_bytes(8, "little"), text, *parts])
+    return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
 
 
 def load_values(
@@ -114,6 +115,17 @@ def load_values(
     for migrate in migrations[found - 1 :]:
         values = migrate(values)
     return values
+
+
+def peek_values(path: Path) -> dict[str, Any]:
+    """The plain numbers and texts at the top of what `save_values` wrote. None are found in a file that is damaged."""
+    with (
+        suppress(OSError, safetensors.SafetensorError, ValueError, AttributeError),
+        safetensors.safe_open(path, "np") as file,
+    ):
+        index = json.loads(file.get_tensor(_INDEX).tobytes())
+        return {key: value for key, value in index.items() if isinstance(value, int | float | str)}
+    return {}
 
 
 def _checksum(entries: Mapping[str, _Entry]) -> str:

@@ -46,6 +46,8 @@ class Tag(Enum):
     NO_EFFECT = auto()
     #: It names a file or a folder that the run reads.
     INPUT_PATH = auto()
+    #: It describes a site's own files or machine, so it is no part of a hub's job.
+    SITES_OWN = auto()
     #: It may name a user's code.
     CODE = auto()
     #: Its keys are the user's own words, which may hold dots. Another layer replaces it whole.
@@ -59,6 +61,7 @@ SentToEdges = Annotated[T, Tag.SENT_TO_EDGES]
 FreeOnResume = Annotated[T, Tag.FREE_ON_RESUME]
 NoEffect = Annotated[T, Tag.NO_EFFECT]
 InputPath = Annotated[T, Tag.INPUT_PATH]
+SitesOwn = Annotated[T, Tag.SITES_OWN]
 CodeRef = Annotated[T, Tag.CODE]
 UsersKeys = Annotated[T, Tag.USERS_KEYS]
 

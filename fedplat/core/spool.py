@@ -38,6 +38,10 @@ def joined(parts: Sequence[Bytes], folder: Path | None) -> Bytes:
     """In a file in `folder`, unless they are small or there is no folder."""
     if folder is None or sum(map(len, parts)) <= SMALL_BYTES:
         return b"".join(parts)
+    return stored(parts, folder)
+
+
+def stored(parts: Sequence[Bytes], folder: Path) -> memoryview:
     file = new_file(folder)
     file.writelines(parts)
     return mapped(file)

@@ -12,7 +12,7 @@ from typing import ClassVar
 from pydantic import Field, field_validator
 
 from fedplat.core.errors import InputError
-from fedplat.core.settings import FreeOnResume, InputPath, UsersKeys, bad_key
+from fedplat.core.settings import FreeOnResume, InputPath, SitesOwn, UsersKeys, bad_key
 from fedplat.data import folders, pools
 from fedplat.data.blocks import Block
 from fedplat.data.federated import PartitionedData, Samples
@@ -23,11 +23,11 @@ from fedplat.data.sources import Divided, MemoryMb
 class Files(Divided):
     """If the files say whose each sample is, that overrides `clients` and `partition`."""
 
-    path: InputPath[FreeOnResume[str | None]] = Field(None, description="the file or the folder")
-    test_path: InputPath[FreeOnResume[str | None]] = Field(
+    path: SitesOwn[InputPath[FreeOnResume[str | None]]] = Field(None, description="the file or the folder")
+    test_path: SitesOwn[InputPath[FreeOnResume[str | None]]] = Field(
         None, description="a test set for the server, in the same form"
     )
-    memory_mb: FreeOnResume[MemoryMb] = None
+    memory_mb: SitesOwn[FreeOnResume[MemoryMb]] = None
     counts_itself: ClassVar[bool] = True
 
     def folder_or_file(self) -> Path:
@@ -66,7 +66,7 @@ def _codec_name(name: str) -> str:
 class TextFiles(Files):
     """Files that are text, or may be."""
 
-    encoding: FreeOnResume[UsersKeys[str | dict[str, str] | None]] = Field(
+    encoding: SitesOwn[FreeOnResume[UsersKeys[str | dict[str, str] | None]]] = Field(
         None, description="such as cp1252, or a table of file names and their encodings; none: UTF-8"
     )
 

@@ -44,6 +44,11 @@ class ModelFiles:
             raise InputError(f"model.kind: {self.name} {problem}")
         return folder
 
+    def files(self) -> list[Path]:
+        """Those that make the model. A copy of it has the same."""
+        folder = self.folder()
+        return sorted({file for pattern in _FETCHED for file in folder.glob(pattern)})
+
     def _cached(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 

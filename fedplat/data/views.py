@@ -132,6 +132,12 @@ def viewed(
     return View(data, _training_sizes(data.sizes, holdout), labels, seed, attackers=attackers)
 
 
+def all_held_out(data: FederatedData, labels: Labels, seed: int) -> View:
+    """For scoring a finished model on every sample."""
+    whole = data.whole if isinstance(data, View) else data
+    return View(whole, np.zeros_like(whole.sizes), labels, seed)
+
+
 def in_round(data: FederatedData, round: int) -> FederatedData:
     return replace(data, round=round) if isinstance(data, View) else data
 

@@ -25,3 +25,9 @@ class Deploy(Settings):
     score_s: float = Field(120.0, gt=0, le=1e9, description="longest wait for a client to score its held-out samples")
     max_samples: int | None = Field(None, ge=1, description="most samples that a client's own data counts for")
     min_rows: int = Field(10, ge=1, description="on a site: the rows that must stand behind anything that it sends")
+    data: str | None = Field(
+        None, max_length=100, description="on a hub: the sites' name for the data; none: data.path's name, or the kind"
+    )
+    sites: list[str] | None = Field(
+        None, min_length=1, description="on a hub: the sites, in the order of their numbers; none: all, by name"
+    )

@@ -33,6 +33,8 @@ class SiteConfig:
     emulated: Fleet | None = None
     #: Whether one process serves every message. A stock SuperNode starts one for each.
     is_long_lived: bool = True
+    #: Whether it scores a model on all of its samples, as an evaluation asks, and not on those that it holds out.
+    scores_all: bool = False
 
 
 @dataclass(frozen=True)

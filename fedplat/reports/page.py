@@ -25,6 +25,8 @@ def write_report(opened: Sequence[Run], path: Path, round: int | None = None) ->
     for run in opened:
         if run.summary["mode"] == run_format.Mode.SITE:
             raise InputError(f"{run.path} holds a site's own model, and no rounds. The server's folder has those.")
+        if run.summary["mode"] in (run_format.Mode.EVALUATION, run_format.Mode.STATISTICS):
+            raise InputError(f"{run.path} is of a job that trained nothing. `fedplat jobs` shows its result.")
     runs = _by_name(opened)
     shared_rounds = min((len(run.rounds) for run in opened if run.rounds), default=0)
     if round is not None and not 1 <= round <= shared_rounds:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.settings import Choice
@@ -21,7 +21,6 @@ from fedplat.data.file_sources import Files
 from fedplat.deployment.signature import partition_hash, signature_of
 from fedplat.flower.protocol.edges import MOST_TASKS
 from fedplat.flower.server.edges import TreeTransport
-from fedplat.flower.server.endpoint import Endpoint
 from fedplat.flower.server.link import Link
 from fedplat.flower.server.messenger import Messenger
 from fedplat.flower.server.roster import Expectation, Roster
@@ -39,6 +38,9 @@ from fedplat.server.edges import as_root
 from fedplat.server.state import Server, ServerState
 from fedplat.strategies.clustering.tiers import Tiers
 
+if TYPE_CHECKING:
+    from fedplat.flower.server.endpoint import Endpoint
+
 events = logging.getLogger("fedplat.events")
 #: An upload that is only a little too long is read, so that its refusal can say what is wrong with it.
 _SPARE_BYTES = 2**16
@@ -46,7 +48,7 @@ _SPARE_BYTES = 2**16
 #: Raises if that many clients can no longer come.
 Check = Callable[[int], None]
 #: Starts clients on this machine, for as long as it is open.
-StartClients = Callable[[RunStart, Endpoint], AbstractContextManager[Check]]
+StartClients = Callable[[RunStart, "Endpoint"], AbstractContextManager[Check]]
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Deployment:
     #: Whether the server has the data set that numbered partitions come from.
     has_partitions: bool = True
     start_clients: StartClients | None = None
+    #: For a hub's job, the names of its sites.
+    names: Sequence[str] = ()
     mode: Mode = Mode.DEPLOYMENT
 
     @contextmanager
@@ -79,7 +83,7 @@ class Deployment:
                 endpoint.health.set_training(not waiting)
 
         def gather(count: int, stop: threading.Event) -> None:
-            if not transport.has(count):
+            if not transport.has(self.link.awaited(count)):
                 set_waiting(True)
                 transport.gather(count, stop, lambda: check(count))
             set_waiting(False)
@@ -88,8 +92,8 @@ class Deployment:
             try:
                 gather(settings.min_clients or experiment.data.clients, threading.Event())
             except RunError:
-                # A run that lost a client went on without it, and so must its resume.
-                if not (done and transport.has(settings.min_clients or 1)):
+                # A run that lost a client went on without it, and so must its resume. A hub's job always does.
+                if not ((done or self.names) and transport.has(settings.min_clients or 1)):
                     raise
                 events.warning("Going on with %s alone.", listed(transport.present))
 
@@ -125,7 +129,8 @@ class Deployment:
                 yield Connected(
                     server,
                     Choice("sequential"),
-                    _facts(start, transport, self.has_partitions),
+                    _facts(start, transport, self.has_partitions)
+                    | ({"client_names": self.names} if self.names else {}),
                     has_labels=self.has_partitions,
                     gather=each_round,
                     on_round=on_round,
@@ -138,6 +143,8 @@ class Deployment:
                 roster.dismiss()
                 raise
             except RunError as error:
+                if self.names:
+                    raise
                 raise RunError(f"{error} The rounds so far are saved: add --resume to go on.") from error
             # After any other end the clients stay, for the run to be resumed.
             transport.withdraw_all()

@@ -13,11 +13,11 @@ from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.settings import Choice
 from fedplat.config.experiment import Experiment
 from fedplat.core import run_format
-from fedplat.core.files import OWN_MODEL, write_atomically, write_json
-from fedplat.core.run_format import Mode, Status, Tally
+from fedplat.core.files import OWN_MODEL, write_atomically
+from fedplat.core.run_format import Mode
 from fedplat.core.weights import Weights
 from fedplat.models.frozen import origin_of
-from fedplat.runner.folder import store_experiment
+from fedplat.runner.plain_run import write_plain_run
 from fedplat.runner.variants import Variant
 
 
@@ -48,17 +48,12 @@ def write_site_model(
     local, folder = variant.local, state / OWN_MODEL
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(0o700)
-    store_experiment(folder, experiment)
     entries = variant.global_model(Choice("sequential")).state_dict(model) | _entries(_stored_names(local.module), own)
     write_atomically(folder / run_format.MODEL, _as_file(entries))
     write_atomically(folder / run_format.PREPROCESSING, local.data.preprocessing.as_json())
-    write_atomically(folder / run_format.ROUNDS, "")
-    setup = {"format": run_format.RUN_FORMAT, "mode": Mode.SITE, "engine": "sequential", "fallback": None}
-    setup |= {"client": client, "clients": 1, "selectable_clients": 1, "samples": int(local.data.sizes[client])}
-    setup |= {"class_names": list(local.data.class_names), "label_counts": {}, "identity": {}}
-    setup |= {"output_kind": local.evaluator.criterion.output_kind, "pretrained": origin_of(local.module) or None}
-    write_json(folder / run_format.SETUP, setup)
-    write_json(folder / run_format.SUMMARY, Tally().summary(Status.FINISHED, Mode.SITE, "sequential", None))
+    facts = {"client": client, "clients": 1, "samples": int(local.data.sizes[client])}
+    known = {"class_names": list(local.data.class_names), "output_kind": local.evaluator.criterion.output_kind}
+    write_plain_run(folder, experiment, Mode.SITE, facts | known | {"pretrained": origin_of(local.module) or None})
     return folder
 
 

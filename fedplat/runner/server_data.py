@@ -45,14 +45,14 @@ def without_partitions(
             experiment = experiment.counted(count_clients(source, experiment.task.kind) if is_here else source.clients)
             return experiment, partial(_from_tables, experiment, source, test, asking, folder)
         if isinstance(source, Arrays) and not is_here:
-            return experiment.counted(source.clients), lambda seed, reading: _stand_in(
+            return experiment.counted(source.clients), lambda seed, reading: stand_in(
                 *source.without_clients(test, reading)
             )
         return experiment.model_copy(update={"data": source.model_copy(update={"test_path": test and str(test)})}), None
     if isinstance(source, Files):
         raise InputError(f"test_data: beside the data {source.kind!r}, give it as a path, in the same form.")
     if test_data is None:
-        return experiment, (lambda seed, reading: _stand_in(source.stated(reading), None)) if isinstance(
+        return experiment, (lambda seed, reading: stand_in(source.stated(reading), None)) if isinstance(
             source, Own
         ) else None
 
@@ -60,14 +60,14 @@ def without_partitions(
         test = load_site_data("test_data", test_data, seed, reading, test=True)
         if not test.pool.inputs.isfinite().all():
             raise InputError("test_data: it should hold at least one sample, and only finite values.")
-        return _stand_in(test.preprocessing, test.pool)
+        return stand_in(test.preprocessing, test.pool)
 
     kept = {key: value for key, value in source if key in PassedData.model_fields and key != "kind"}
     kept["augment"] = source.augment_names
     return experiment.model_copy(update={"data": PassedData().model_copy(update=kept)}), load
 
 
-def _stand_in(known: Preprocessing, test: Samples | None) -> FederatedData:
+def stand_in(known: Preprocessing, test: Samples | None) -> FederatedData:
     return single_client_data(test or zeros_like(known), 0, known, test)
 
 
@@ -80,7 +80,7 @@ def _from_tables(
     seed: int,
     reading: LoadOptions,
 ) -> FederatedData:
-    from fedplat.flower.server.table_statistics import survey
+    from fedplat.flower.server.table_statistics import combined, survey
     from fedplat.runner.job import offered_job
 
     if test is not None and not test.exists():
@@ -95,6 +95,8 @@ def _from_tables(
                 "`fedplat inspect --save` here, on the server and on each edge."
             )
         wanted = deploy.min_clients or clients
-        tally = survey(asking.link, offered_job(experiment), clients, wanted, deploy.wait_s, asking.status_file)
+        tally = combined(
+            survey(asking.link, offered_job(experiment), clients, wanted, deploy.wait_s, asking.status_file)
+        )
         known = tally.preprocessing(reading.task == "regression", table)
-    return _stand_in(known, table.new_samples(test, known, True, True)[0] if test else None)
+    return stand_in(known, table.new_samples(test, known, True, True)[0] if test else None)

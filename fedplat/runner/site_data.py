@@ -37,6 +37,8 @@ class Held:
     examples: Samples | None = None
     partition: str | None = None
     summary: Summary | None = None
+    #: How many rows its table has.
+    rows: int = 0
 
 
 def held(experiment: Experiment, client: int, data: SiteData | None) -> Held:
@@ -53,7 +55,7 @@ def held(experiment: Experiment, client: int, data: SiteData | None) -> Held:
         holding = SiteTable.of(source, path, client, seed, reading)
         # A site with too few rows takes no part, so its rows need not fit the server's classes.
         samples = holding.samples if holding.summary.rows else no_samples
-        return Held(experiment, samples, summary=holding.summary)
+        return Held(experiment, samples, summary=holding.summary, rows=len(holding.own))
     if data is None:
         whole = source.load(seed, reading)
         if client >= len(whole.sizes):

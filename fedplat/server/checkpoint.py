@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedplat.core.serialization import load_values, save_values
+from fedplat.core.serialization import load_values, peek_values, save_values
 
 CHECKPOINT_FORMAT = 2
 
@@ -34,6 +34,11 @@ class Checkpoint:
 
     def save(self, path: Path, secret: bool = False) -> None:
         save_values(path, vars(self), CHECKPOINT_FORMAT, secret=secret)
+
+    @staticmethod
+    def peek(path: Path) -> dict[str, Any]:
+        """Its plain numbers and texts, with no tensor read."""
+        return peek_values(path)
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Checkpoint:

@@ -61,7 +61,7 @@ def score_clients(
     trained = np.array(server.transport.population.samples(list(scores)))
     accuracies, weights = (
         np.sort(correct / samples),
-        samples.clip(max=(trained + 1) * settings.holdout / (1 - settings.holdout) + 1),
+        samples.clip(max=(trained + 1) * (settings.holdout / (1 - settings.holdout) or 1) + 1),
     )
     pooled, metrics = evaluator.finish(sum(tallies, np.zeros(evaluator.tally_size)))
     figures = {"loss": float(np.average(losses / samples, weights=weights)), "metrics": metrics}

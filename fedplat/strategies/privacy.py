@@ -53,10 +53,15 @@ class Privacy(Settings):
 
     def epsilon(self, chance: float, rounds: int) -> float:
         """By Rényi accounting of the Poisson-sampled Gaussian, for adding or removing one client."""
-        from dp_accounting import rdp
+        return composed_epsilon([(chance, self.noise or 0.0, rounds)], self.delta)
 
-        orders, one_round = _divergences(chance, self.noise or 0.0)
-        return float(rdp.compute_epsilon(orders, rounds * one_round, self.delta)[0])
+
+def composed_epsilon(runs: Sequence[tuple[float, float, int]], delta: float) -> float:
+    """Of several runs together. Each has a client's chance of being in a round, its noise and its rounds."""
+    from dp_accounting import rdp
+
+    each = [(*_divergences(chance, noise), rounds) for chance, noise, rounds in runs]
+    return float(rdp.compute_epsilon(each[0][0], sum(rounds * one_round for _, one_round, rounds in each), delta)[0])
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from flwr.app import Error, Message
+from flwr.app import Error
 
 import fedplat
 from fedplat.compression.bits import varint
@@ -74,7 +74,7 @@ def test_a_bad_payload_is_refused_and_its_mass_comes_back(caplog):
     assert last["outcome"] == "aggregated"
 
     def lose(reply, number):
-        return Message(error=Error(0, "lost"), metadata=reply.metadata) if number < len(bad) else None
+        return Error(0, "lost") if number < len(bad) else None
 
     assert weight_gap(run, deploy(settings, alter=tampering(lose))) == 0
     assert run.rounds[-1]["residual_norm"] > 1.5 * deploy(settings).rounds[-1]["residual_norm"]

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from fedplat.core.errors import InputError, unreadable
+from fedplat.core.settings import SitesOwn
 from fedplat.data import folders
 from fedplat.data.blocks import Block
 from fedplat.data.file_sources import Arrays
@@ -31,7 +32,7 @@ class Npz(Arrays):
     """NumPy arrays `inputs` and `labels`: one .npz file, or a folder with one for each client."""
 
     kind: str = "npz"
-    client_array: str | None = Field(None, description="the array that names each sample's client")
+    client_array: SitesOwn[str | None] = Field(None, description="the array that names each sample's client")
     integers: bool = Field(False, description="inputs are whole numbers, such as tokens, and stay so")
     full_scale: ClassVar[float | None] = 255
 

@@ -106,7 +106,7 @@ def _features(sheet: Sheet, table: TableSettings) -> list[int]:
     places = []
     for place, name in enumerate(sheet.names):
         sheet.names[place] = name = name or f"column {place + 1}"
-        if folded(name) not in others:
+        if folded(name) not in others and table.may_use(name):
             places.append(place)
     for name, count in Counter(folded(sheet.names[place]) for place in places).items():
         if count > 1:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from fedplat.core.errors import InputError
-from fedplat.core.settings import FreeOnResume, InputPath, UsersKeys, bad_key
+from fedplat.core.names import folded
+from fedplat.core.settings import FreeOnResume, InputPath, SitesOwn, UsersKeys, bad_key
 from fedplat.data.file_sources import TextFiles
 from fedplat.data.preprocessing import Preprocessing
 
@@ -22,13 +24,17 @@ class SheetSettings(TextFiles):
     classes: UsersKeys[dict[str, Annotated[list[str | int | float], Field(min_length=1)]] | None] = Field(
         None, min_length=2, description="each class's name, and the labels that belong to it"
     )
-    header: bool = Field(True, description="with none, and no columns, the columns are numbered from 1")
-    columns: list[str] | None = Field(None, min_length=2, description="the columns' names, for files with no header")
+    header: SitesOwn[bool] = Field(True, description="with none, and no columns, the columns are numbered from 1")
+    columns: SitesOwn[list[str] | None] = Field(
+        None, min_length=2, description="the columns' names, for files with no header"
+    )
     missing: list[str] | None = Field(None, description="the spellings of a missing value; none: the usual ones")
     unlabelled: Literal["refuse", "drop"] = Field("refuse", description="what to do about a row with no label")
-    decimal: Literal[".", ","] | None = Field(None, description="the decimal mark; none: what the file shows")
-    separator: str | None = Field(None, pattern='^[^"\r\n]$', description="between cells; none: what the file shows")
-    sheet: str | None = Field(None, description="a workbook's sheet; none: the one that has the header")
+    decimal: SitesOwn[Literal[".", ","] | None] = Field(None, description="the decimal mark; none: what the file shows")
+    separator: SitesOwn[str | None] = Field(
+        None, pattern='^[^"\r\n]$', description="between cells; none: what the file shows"
+    )
+    sheet: SitesOwn[str | None] = Field(None, description="a workbook's sheet; none: the one that has the header")
 
     @model_validator(mode="after")
     def _one_class_each(self) -> SheetSettings:
@@ -51,12 +57,23 @@ class TableSettings(SheetSettings):
     categories: UsersKeys[dict[str, Annotated[list[str | int | float], Field(min_length=1, max_length=10_000)]]] = (
         Field({}, description="for some columns, all of their categories, which are then public")
     )
-    not_identifiers: FreeOnResume[list[Name]] = Field(
+    not_identifiers: SitesOwn[FreeOnResume[list[Name]]] = Field(
         [], description="columns that a site would wrongly take for identifiers"
     )
-    preprocessing: InputPath[FreeOnResume[str | None]] = Field(
+    preprocessing: SitesOwn[InputPath[FreeOnResume[str | None]]] = Field(
         None, description="a preprocessing.json to use, in place of clients' statistics"
     )
+
+    _usable: frozenset[str] | None = PrivateAttr(None)
+
+    def limited_to(self, columns: Iterable[str]) -> Self:
+        """No other column is read as a feature, or named."""
+        limited = self.model_copy()
+        limited._usable = frozenset(map(folded, columns))
+        return limited
+
+    def may_use(self, column: str) -> bool:
+        return self._usable is None or folded(column) in self._usable
 
     @model_validator(mode="after")
     def _one_role_each(self) -> TableSettings:

@@ -126,6 +126,12 @@ class CombinedSummary:
             self._categories.setdefault(name, set()).update(categories)
             _check_count(name, len(self._categories[name]), f"with {who}")
 
+    def summary(self) -> Summary:
+        """Of all the clients' rows together."""
+        categories = {name: sorted(own, key=natural) for name, own in self._categories.items()}
+        classes, label = sorted(self._classes, key=natural), self._label if self._label[0] else None
+        return Summary(self._rows, dict(self._numbers), categories, [], sorted(self._withheld), classes, label)
+
     def preprocessing(self, is_regression: bool, table: TableSettings, *, warns: bool = True) -> Preprocessing:
         """Columns go by their names, so that no site's order of them matters."""
         if not self._rows:

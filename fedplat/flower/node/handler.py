@@ -10,7 +10,16 @@ from pathlib import Path
 from flwr.app import Error
 
 from fedplat.clients.real import DroppedOut
-from fedplat.core.errors import FedplatError, InputError, JobRefused, Withdrawn, describe, for_the_server, printable
+from fedplat.core.errors import (
+    FedplatError,
+    InputError,
+    JobRefused,
+    RuleBroken,
+    Withdrawn,
+    describe,
+    for_the_server,
+    printable,
+)
 from fedplat.deployment.job import JobSpec
 from fedplat.deployment.site import MissingPreprocessing
 from fedplat.flower.internals import ErrorCode
@@ -37,6 +46,8 @@ class Handler(Responder):
     def __init__(self, number: int, spool: Path) -> None:
         super().__init__(number, spool)
         self.tasks = 0
+        #: The rule of the site's own that the job has broken.
+        self.broken: RuleBroken | None = None
         #: Why it could not answer the server's greeting, in more words than the server was told.
         self._failed_greeting: str | None = None
 
@@ -45,6 +56,9 @@ class Handler(Responder):
             return self._handle(message, began_s, withdrawn)
         except Withdrawn:
             raise
+        except RuleBroken as error:
+            self.broken = RuleBroken(error.rule, error.reason)
+            return Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error))
         except Stale as error:
             return Error(STALE, str(error))
         except DroppedOut:
@@ -77,6 +91,8 @@ class Handler(Responder):
         """An error has the server greet it again, and so find out whether it can still take part."""
         try:
             is_known = request.seal == self._introduce(request.job, b"").seal()
+        except RuleBroken:
+            raise
         except JobRefused as error:
             events.error("A task was refused: %s.", error)
             return Error(STRANGER, str(error))

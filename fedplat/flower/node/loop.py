@@ -18,7 +18,7 @@ events = logging.getLogger("fedplat.events")
 def run_node(site: Responder, credentials: Credentials, wait_s: float) -> None:
     """Answer messages until the `site` has an ending."""
     with closing(Connection(credentials)) as connection, Poller(connection, site, wait_s) as poller:
-        while site.ending is None:
+        while site.ending is None and not site.is_stopping:
             if (incoming := poller.take()) is None:
                 continue
             try:

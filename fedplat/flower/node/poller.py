@@ -71,6 +71,7 @@ class Poller:
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
+        self._site.is_connected = False
         if (node := self._node) is not None:
             with suppress(Exception):
                 request = fleet_pb2.DeactivateNodeRequest(node_id=node.node_id)
@@ -106,16 +107,18 @@ class Poller:
         self._queue.put(None)
 
     def _connect_and_poll(self) -> None:
-        if self._site.ending is not None and not self._held:
+        if self._site.is_stopping:
             self._stop.set()
+            self._withdraw(list(self._held))
         if self._stop.is_set():
             return
         news = self._site.news()
         if self._node is None:
             self._node = self._activate()
-            self._has_warned, self._was_connected = False, True
+            self._has_warned, self._was_connected, self._site.is_connected = False, True, True
             events.info("Connected to %s.", self._connection.server)
         self._poll(self._node, news)
+        self._site.is_connected = True
         if self._has_warned:
             self._has_warned = False
             events.info("The connection to %s is back.", self._connection.server)
@@ -123,6 +126,7 @@ class Poller:
     def _after_failure(self, state: tenacity.RetryCallState) -> None:
         assert state.outcome is not None
         server, cause = self._connection.server, state.outcome.exception()
+        self._site.is_connected = False
         if isinstance(cause, UnknownNode):
             self._node = None
             self._withdraw(list(self._held))

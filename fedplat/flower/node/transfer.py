@@ -18,7 +18,7 @@ from fedplat.flower.node.http import Connection, Declined, Gone, TimedOut, Unrea
 from fedplat.flower.node.poller import Incoming
 from fedplat.flower.node.responder import Responder
 from fedplat.flower.protocol import fleet, records
-from fedplat.flower.protocol.content import REFUSED, Body, Content, Message, ProtocolError
+from fedplat.flower.protocol.content import Body, Content, Message, ProtocolError
 
 R = TypeVar("R", bound=Proto)
 #: How long a request may make no progress at first. No limit would suit every link, so each timeout doubles it.
@@ -34,12 +34,13 @@ class Transfer:
         self._retry = retrying(incoming.withdrawn, Unreachable)
 
     def run(self) -> None:
+        message = Message(self._metadata.message_type, Content(), self._metadata.group_id)
         try:
-            message = Message(self._metadata.message_type, self.fetch(), self._metadata.group_id)
-        except MessageError as error:
-            self.send(Error(REFUSED, f"it cannot take the message, since {error}"))
-        except OSError as error:
-            self.send(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"it could not store the message: {error.strerror}"))
+            message.content = self.fetch()
+        except (MessageError, OSError) as error:
+            cause = f"it could not be stored: {error.strerror}" if isinstance(error, OSError) else error
+            refusal = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"it cannot take the message, since {cause}")
+            self.send(self._site.decline(message, refusal))
         else:
             self.send(self._site.answer(message, self._incoming.at_s, self._incoming.withdrawn))
 

@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from flwr.app import Error
+from flwr.app import Error as Error
 from pydantic import ValidationError
 
 from fedplat.core.errors import MessageError, printable

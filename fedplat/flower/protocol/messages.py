@@ -21,6 +21,8 @@ HELLO = "query.hello"
 TRAIN, FOLLOW_UP, EVALUATE, FAREWELL = "train", "train.again", "evaluate", "query.farewell"
 #: Asks a client to sum up its table. Its header is the `JobSpec` too.
 SURVEY = "query.survey"
+#: A hub lists a site's jobs, and hears its decisions.
+OFFERS = "query.offers"
 #: What only an edge is sent.
 MEMBERS, ASSIGNMENT = "query.members", "train.assignment"
 

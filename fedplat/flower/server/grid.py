@@ -37,6 +37,9 @@ class GridLink:
             self._nodes = found
         return self._nodes
 
+    def awaited(self, clients: int) -> int:
+        return clients
+
     def send(self, messages: Sequence[Outgoing]) -> None:
         theirs = [
             Message(

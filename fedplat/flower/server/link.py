@@ -33,6 +33,9 @@ class Link(Protocol):
     def nodes(self) -> Mapping[int, int | None]:
         """Those that are connected, with the client that each one's key is for. It is one object until they change."""
 
+    def awaited(self, clients: int) -> int:
+        """How many to wait for, where a run would like so many. A hub knows that some will not come."""
+
     def send(self, messages: Sequence[Outgoing]) -> None: ...
 
     def withdraw(self, message_id: str) -> None: ...

@@ -51,6 +51,9 @@ class PendingMessages:
     def nodes(self) -> Mapping[int, int | None]:
         return self.connected.listed()
 
+    def awaited(self, clients: int) -> int:
+        return clients
+
     def send(self, messages: Sequence[Outgoing]) -> None:
         for sent in messages:
             # Hashing a large payload must not hold up the gateway.

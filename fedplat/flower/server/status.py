@@ -1,24 +1,16 @@
-"""Keeps status.json in a running server's folder up to date, for `fedplat status`.
-
-It is a file and not a route, so that nothing but the Fleet API has to be served.
-"""
+"""What a running server tells `fedplat status` of its round and its clients."""
 
 from __future__ import annotations
 
 import os
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedplat.core import run_format
-from fedplat.core.files import write_atomically
 from fedplat.core.status import ClientStatus, ServerStatus
+from fedplat.core.status_file import posted
 from fedplat.flower.server.roster import Member, Roster
-
-_EVERY_S = 0.5
 
 
 @dataclass
@@ -52,26 +44,8 @@ class StatusFile:
             clients=clients,
         )
 
-    @contextmanager
-    def posted(self, folder: Path) -> Iterator[None]:
-        path, stop = folder / run_format.STATUS, threading.Event()
-
-        def keep_writing() -> None:
-            while True:
-                # A full disk is for the run's own records to report.
-                with suppress(OSError):
-                    write_atomically(path, self.status().model_dump_json(indent=2) + "\n", durable=False)
-                if stop.wait(_EVERY_S):
-                    return
-
-        thread = threading.Thread(target=keep_writing, name="status", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
-            path.unlink(missing_ok=True)
+    def posted(self, folder: Path) -> AbstractContextManager[None]:
+        return posted(folder, self.status)
 
 
 def _summed_up_client(client: int, rows: int) -> ClientStatus:

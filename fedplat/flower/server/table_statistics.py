@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from flwr.app import Error
@@ -31,7 +32,7 @@ _MOST_BYTES = 2**24
 
 def survey(
     link: Link, job: JobSpec, clients: int, wanted: int, wait_s: float, status_file: StatusFile
-) -> CombinedSummary:
+) -> dict[int, Summary]:
     """Wait until `wanted` of the clients have answered. One that comes later takes the others' statistics."""
     messenger, summaries = Messenger(link, _MOST_BYTES), dict[int, Summary]()
     holders: dict[int, int] = {}
@@ -62,7 +63,7 @@ def survey(
     events.info(
         "Waiting up to %s for %d client%s to sum up their tables.", units.duration(wait_s), wanted, "s" * (wanted > 1)
     )
-    while len(summaries) < wanted:
+    while len(summaries) < link.awaited(wanted):
         if time.monotonic() > until_s:
             missing = listed(sorted(set(range(clients)) - summaries.keys()))
             problem = f"after {units.duration(wait_s)}, only {len(summaries)} of {wanted} clients are here."
@@ -72,7 +73,11 @@ def survey(
         messenger.send([Envelope(node, messages.SURVEY, pack(job), partial(hear, node)) for node in newcomers])
         messenger.link.wait(min(until_s - time.monotonic(), 0.2))
         messenger.deliver()
+    return dict(sorted(summaries.items()))
+
+
+def combined(summaries: Mapping[int, Summary]) -> CombinedSummary:
     tally = CombinedSummary()
-    for client in sorted(summaries):
-        tally.add(f"client {client}", summaries[client])
+    for client, summary in summaries.items():
+        tally.add(f"client {client}", summary)
     return tally

@@ -105,10 +105,11 @@ class FlowerTransport:
         """Wait for `count` clients, or for `stop`. `check` may end the wait by raising."""
         roster, wait_s = self.roster, self._settings.wait_s
         until_s = time.monotonic() + wait_s
+        link = self._messenger.link
         events.info("Waiting up to %s for %d client%s.", units.duration(wait_s), count, "s" * (count > 1))
-        while not (self.has(count) or stop.is_set()):
+        while not (self.has(link.awaited(count)) or stop.is_set()):
             check()
-            if len(self.present) == self._clients:
+            if len(self.present) >= link.awaited(self._clients):
                 raise RunError(
                     "no client can train: each has no samples, fewer than its deploy.min_rows, or too little memory "
                     "for the model."

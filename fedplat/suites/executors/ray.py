@@ -11,13 +11,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from fedplat.config.inputs import files_of, rewritten
 from fedplat.config.toml_files import Table
 from fedplat.core import ray_cluster, run_format
 from fedplat.core.errors import InputError
 from fedplat.core.files import LOCK, write_atomically
 from fedplat.core.version import __version__
 from fedplat.runner.folder import store_experiment
-from fedplat.suites import inputs
 from fedplat.suites.jobs import InProcessExecutor, Job, JobResult
 
 #: Contents by relative path.
@@ -59,7 +59,7 @@ class RayExecutor:
 
         def carry(key: str, text: str) -> str:
             if text not in self._sent:
-                if (found := inputs.files_of(key, text)) is None:
+                if (found := files_of(key, text)) is None:
                     return text
                 folder, files = found
                 bundle = self._ray.put({file.relative_to(folder).as_posix(): file.read_bytes() for file in files})
@@ -71,7 +71,7 @@ class RayExecutor:
             return there
 
         experiment = job.experiment
-        table = inputs.rewritten(experiment.model_copy(update={"data": experiment.data.located()}).table(), carry)
+        table = rewritten(experiment.model_copy(update={"data": experiment.data.located()}).table(), carry)
         cpus = experiment.engine.threads or 1 if self._cpus is None else self._cpus
         options = remote.options(num_cpus=cpus, num_gpus=self._gpus, max_retries=_RETRIES)
         return options.remote(__version__, table, job.is_dry, names, *bundles)

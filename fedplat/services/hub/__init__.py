@@ -1,0 +1,1 @@
+"""A server that stays up, and runs a queue of jobs on its sites."""
