@@ -135,8 +135,9 @@ def wait_for(folder: HubFolder, number: int, on_change: Callable[[JobStatus], ob
     while not (state := folder.state(number)).has_ended:
         if (job := listing.job_status(folder, number, listing.live_status(folder))).state in ("cancelled", "failed"):
             raise RunError(f"job {number} was cancelled.")
-        if job != last:
-            on_change(last := job)
+        if (now := (job.state, job.note, job.round)) != last:
+            on_change(job)
+            last = now
         time.sleep(_POLL_S)
     if state.state != "finished":
         raise RunError(

@@ -163,7 +163,7 @@ def preview(
         job: The number of a job that the site has been offered, or an experiment that may yet be submitted.
         data: For an experiment, as for `submit`. So are `overrides` and `statistics`.
     """
-    from fedplat.services.hub.submission import data_name_of, for_sites, offer_of
+    from fedplat.services.hub.submission import for_sites, offer_of
     from fedplat.services.site.preview import preview_of
 
     own = SiteFile.read(path := user_path(file))
@@ -178,7 +178,7 @@ def preview(
     name = Path(job).stem if isinstance(job, str | os.PathLike) else "experiment"
     kind: JobKind = "statistics" if statistics else "training"
     served = for_sites(experiment, len(experiment.deploy.sites or ()) or experiment.data.clients, kind, None)
-    return preview_of(offer_of(served, name, kind, data_name_of(experiment)), 0, own)
+    return preview_of(offer_of(served, name, kind), 0, own)
 
 
 def renew(file: PathLike = SITE_FILE) -> None:

@@ -18,6 +18,7 @@ from fedplat.reports.run import Run, load_run
 from fedplat.reports.tables import TextTable, metrics_text, shown
 
 _MOST_ROWS = 40
+_WAYS = ("sent", "received")
 
 
 def _show(rows: Sequence[dict[str, str]], names: int, notes: Sequence[str] = ()) -> None:
@@ -165,21 +166,27 @@ def show_audit(found: Mapping[str, Any]) -> None:
         say(f"A crash or a full disk cut {counted(found['cut_lines'], 'line')} short, before any message of it left.")
     if found["shared_with_hub"] is not None:
         say(f"It holds all {found['shared_with_hub']:,} messages and hashes that the hub's log has from this site.")
-    rows = []
-    for job in found["jobs"]:
-        counts = Counter(job["decisions"].values())
-        decisions = ", ".join(f"{f'{count:,} ' * (counts.total() > 1)}{text}" for text, count in counts.items())
-        row = {"job": shown(job["job"], "d") or "none", "name": job["name"], "decision": decisions}
-        row |= {way: _traffic(job[way]) for way in ("sent", "received")}
-        rows.append(row | {"epsilon": shown(job["epsilon"], ".3g")})
-    _show(
-        rows[-_MOST_ROWS:], 5, [f"--json has the {len(rows) - _MOST_ROWS:,} before these."] * (len(rows) > _MOST_ROWS)
-    )
+    jobs = [job for job in found["jobs"] if job["job"] is not None]
+    earlier = [f"--json has the {len(jobs) - _MOST_ROWS:,} jobs before these."] * (len(jobs) > _MOST_ROWS)
+    _show(list(map(_audited, jobs[-_MOST_ROWS:])), 3, earlier)
+    kinds = [(way, kind, own) for way in _WAYS for job in found["jobs"] for kind, own in job[way].items()]
+    rows = [
+        {"in all": way, "kind": kind, "traffic": _traffic([own for *key, own in kinds if key == [way, kind]])}
+        for way, kind in dict.fromkeys((way, kind) for way, kind, _ in kinds)
+    ]
+    _show(rows, 2)
 
 
-def _traffic(kinds: Mapping[str, Mapping[str, int]]) -> str:
-    each = (f"{own['messages']:,} x {kind} ({units.size(own['bytes'])})" for kind, own in kinds.items())
-    return ", ".join(text for text, kind in zip(each, kinds, strict=True) if not kind.startswith("farewell"))
+def _audited(job: Mapping[str, Any]) -> dict[str, str]:
+    counts = Counter(job["decisions"].values())
+    decisions = ", ".join(f"{f'{count:,} ' * (counts.total() > 1)}{text}" for text, count in counts.items())
+    row = {"job": str(job["job"]), "name": job["name"], "decision": decisions}
+    return row | {way: _traffic(list(job[way].values())) for way in _WAYS} | {"epsilon": shown(job["epsilon"], ".3g")}
+
+
+def _traffic(kinds: Sequence[Mapping[str, int]]) -> str:
+    messages, size = (sum(own[key] for own in kinds) for key in ("messages", "bytes"))
+    return f"{counted(messages, 'message')}, {units.size(size)}" if kinds else ""
 
 
 def show_preview(found: Mapping[str, Any]) -> None:

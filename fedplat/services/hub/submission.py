@@ -42,7 +42,7 @@ _OF_A_RUN = (run_format.MODEL, run_format.PREPROCESSING, run_format.SETUP)
 def submit_job(hub: HubFolder, experiment: Experiment, name: str, kind: JobKind, test_data: Path | None) -> int:
     """Gives the job's number. The job appears whole or not at all."""
     sites = _sites(experiment.deploy.sites, Keys(hub.keys))
-    data_name, experiment = data_name_of(experiment), for_sites(experiment, len(sites), kind, test_data)
+    experiment = for_sites(experiment, len(sites), kind, test_data)
     if isinstance(data := experiment.data, Arrays) and data.test_path is None and kind == "training":
         # It says so if the model cannot be sized without a test set.
         data.without_clients(None, experiment.reading)
@@ -54,7 +54,7 @@ def submit_job(hub: HubFolder, experiment: Experiment, name: str, kind: JobKind,
             write_atomically(folder / run_format.EXPERIMENT, tomli_w.dumps(rewritten(_table(experiment), copies.of)))
             test = None if test_data is None or isinstance(experiment.data, Files) else copies.of("", str(test_data))
             # The hashes are of the copies, which are what will run.
-            offer = offer_of(resolve([Layer.of(folder / run_format.EXPERIMENT)]), name, kind, data_name)
+            offer = offer_of(resolve([Layer.of(folder / run_format.EXPERIMENT)]), name, kind)
             with FileLock(hub.jobs / ".lock"):
                 number = max(hub.numbers() | hub.numbers(hub.runs), default=0) + 1
                 offer = Offer.model_validate(offer.model_dump() | {"number": number})
@@ -83,7 +83,7 @@ def _sites(named: Sequence[str] | None, keys: Keys) -> list[str]:
     return list(named or known)
 
 
-def data_name_of(experiment: Experiment) -> str:
+def _data_name(experiment: Experiment) -> str:
     data = experiment.data
     if experiment.deploy.data is not None:
         return experiment.deploy.data
@@ -113,6 +113,7 @@ def for_sites(experiment: Experiment, sites: int, kind: JobKind, test_data: Path
     table["data"]["clients"], table["clients_per_round"] = sites, min(experiment.clients_per_round, sites)
     if test_data is not None and not test_data.exists():
         raise InputError(f"--test-data: there is no file or folder {test_data}.")
+    table["deploy"]["data"] = _data_name(experiment)
     if isinstance(data, Files):
         test = test_data or data.test_path or (data.parts()[1] if data.has_test else None)
         table["data"] |= {"path": NONE, "test_path": NONE if test is None or kind != "training" else str(test)}
@@ -133,7 +134,7 @@ def _table(experiment: Experiment) -> Table:
     return table
 
 
-def offer_of(experiment: Experiment, name: str, kind: JobKind, data_name: str) -> Offer:
+def offer_of(experiment: Experiment, name: str, kind: JobKind) -> Offer:
     """With the number 1."""
     installed, data, table = dict[str, str](), experiment.data, experiment.table()
 
@@ -161,7 +162,13 @@ def offer_of(experiment: Experiment, name: str, kind: JobKind, data_name: str) -
         settings["data"]["preprocessing"] = True
     nonce = secrets.token_hex(8)
     offer = Offer(
-        number=1, nonce=nonce, name=name[:100], kind=kind, data=data_name, settings=settings, installed=installed
+        number=1,
+        nonce=nonce,
+        name=name[:100],
+        kind=kind,
+        data=_data_name(experiment),
+        settings=settings,
+        installed=installed,
     )
     if len(offer.model_dump_json()) > MOST_OFFER_BYTES:
         raise InputError(f"the job's settings take more than {MOST_OFFER_BYTES:,} bytes. List fewer categories.")

@@ -176,7 +176,7 @@ class Supervisor(Responder):
         return decisions
 
     def _record(self, job: SiteJob, decision: Decision) -> Decision:
-        number, is_new = job.offer.number, decision != job.decision
+        number, is_new, is_first = job.offer.number, decision != job.decision, job.decision is None
         if decision.verdict != "accepted" and self._worker and self._worker.order.offer.id == job.offer.id:
             self.close()
         if is_new and not job.has_ended:
@@ -184,8 +184,8 @@ class Supervisor(Responder):
             job.decision = decision
             self._store.save(job)
             level = logging.WARNING if decision.verdict == "refused" else logging.INFO
-            said = ". ".join(filter(None, [job.description, str(decision)]))
-            events.log(level, "%s: %s.", printable(job.offer.name), said, extra={"job": number})
+            what = f"It is {job.description}. " if job.description and is_first else ""
+            events.log(level, "%sThe site's decision is %s.", what, decision, extra={"job": number})
         if (decision.verdict, decision.rule) == ("waiting", APPROVAL):
             self._on_waiting(job.status())
         return decision
