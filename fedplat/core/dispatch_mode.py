@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -37,3 +38,13 @@ class ConstantDraws(Watcher):
         name = operation.__name__.rstrip("_").removesuffix("_like")
         if name in ("bernoulli", "normal", "randn", "rand", "uniform", "exponential"):
             result.fill_(1 if name == "bernoulli" else 0.5)
+
+
+class MasksByIndex(ConstantDraws):
+    """As `ConstantDraws`, but each element of a dropout mask is a factor that follows from its indices."""
+
+    def after(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        super().after(operation, args, kwargs, result)
+        if operation.__name__ == "bernoulli_" and result.is_floating_point():
+            for dim, size in enumerate(result.shape):
+                result.movedim(dim, -1).mul_(1 + torch.arange(size).add(dim).sin() / 4)

@@ -27,8 +27,12 @@ static float *at(const Attention *a, const Heads *t, int64_t head) {
 
 INLINED vec factors(const Attention *a, int64_t head, int64_t query, int64_t key) {
     if (!a->dropout.keys) return spread(1);
-    int64_t each = a->batch * a->heads, first = (head % each * a->queries + query) * a->keys + key;
-    return dropout_factors(&a->dropout, head / each, (words)lane_numbers() * (uint32_t)a->keys + (uint32_t)first);
+    const Dropout *d = &a->dropout;
+    int64_t each = a->batch * a->heads;
+    uint32_t own = head % each, keys = numbered(d, a->keys);
+    if (d->pitch) own = own / a->heads * d->pitch + own % a->heads;
+    uint32_t first = (own * numbered(d, a->queries) + (uint32_t)query) * keys + (uint32_t)key;
+    return dropout_factors(d, head / each, (words)lane_numbers() * keys + first);
 }
 
 #define EACH_KEY for (int64_t key = 0, i = query; key < a.keys; key++, i += stride)

@@ -4,12 +4,16 @@
 
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 
-/* Two words of `keys` for each client. An element is kept, times `scale`, if its hash is at least `threshold`. */
+/* Two words of `keys` for each client. An element is kept, times `scale`, if its hash is at least `threshold`.
+ * Unless `pitch` is 0, elements are numbered as if each dimension had that size. */
 typedef struct {
     const uint32_t *keys;
     int64_t threshold;
     double scale;
+    int64_t pitch;
 } Dropout;
+
+INLINED uint32_t numbered(const Dropout *d, int64_t size) { return d->pitch ? d->pitch : size; }
 
 INLINED vec dropout_factors(const Dropout *d, int64_t client, words numbers) {
     words h = numbers * 0x9E3779B1u + d->keys[2 * client];

@@ -56,6 +56,7 @@ class Padding:
     def __init__(self, local: LocalTraining) -> None:
         self._local = replace(local, device=torch.device("cpu"))
         self._replica, self._examples = Replica(self._local), example(local.data, 4).to(self._local.device)
+        self.is_ragged = local.data.preprocessing.is_ragged
         #: Joins batches that are made one by one.
         self.stacked = Stacker(local)
         tensors = (*local.module.parameters(), *local.module.buffers(), *trees.tensors(self._batch(4)))
@@ -98,7 +99,7 @@ class Padding:
         return self._check(width) if self._has_users_code and not self.obstacle else None
 
     def _check(self, size: int) -> CallCheck:
-        return CallCheck(self._calls, self._size, size, self._local.data.preprocessing.is_ragged)
+        return CallCheck(self._calls, self._size, size, self.is_ragged)
 
     def _batch(self, size: int) -> Batch:
         self._replica.renew()

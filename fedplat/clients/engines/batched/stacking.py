@@ -1,7 +1,8 @@
 """Joins clients' batches, which the user's code has made one by one, into a step of the batched engine.
 
 Where samples differ in length, each client's batch is as long as its own longest. Padding it further, as the data's
-collate function would, is right only for a module and a loss that ignore padding. That is tried before the run.
+collate function would, is right only for a module and a loss that ignore padding, and whose dropout finds each
+real element at the same indices. That is tried before the run.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.engines.batched.client_tensor import NotBatchable
 from fedplat.clients.engines.replica import Replica
 from fedplat.core import seeding, trees
-from fedplat.core.dispatch_mode import ConstantDraws
+from fedplat.core.dispatch_mode import MasksByIndex
 from fedplat.core.trees import Batch
 from fedplat.data.collation import joined
 from fedplat.data.federated import Samples, example
@@ -36,7 +37,9 @@ class Stacker:
                 self._padding = _padding_of(examples)
                 if not self._is_ignored(replace(local, device=_CPU), examples):
                     self._padding = []
-                    self.obstacle = "its samples differ in size, and its loss changes when a batch is padded further"
+                    self.obstacle = (
+                        "its samples differ in size, and padding a batch further changes its loss or its dropout"
+                    )
 
     def __call__(self, batches: Sequence[Batch], counts: Sequence[int], width: int) -> Batch:
         """Client after client, each with its first sample repeated up to `width`."""
@@ -65,7 +68,7 @@ class Stacker:
                 parameter.add_(torch.randn_like(parameter) * 0.02)
 
         def result(batch: Batch) -> Tensor:
-            with ConstantDraws():
+            with MasksByIndex():
                 loss = replica.criterion.loss(replica.criterion.call(replica.module, *batch), batch[1])
             gradients = torch.autograd.grad(loss, list(replica.parameters.values()), materialize_grads=True)
             return torch.cat([own.to_dense().flatten() for own in (loss, *gradients)])

@@ -116,7 +116,9 @@ class Trainer:
         for number, (width, active) in enumerate(zip(widths, actives, strict=True)):
             now = (number, slice(active), slice(width))
             padded = real[now] if narrowest[number] < width else None
-            streams = Streams(keys[:active], number, self._padding.dropout_dims, self._is_trial)
+            streams = Streams(
+                keys[:active], number, self._padding.dropout_dims, self._is_trial, self._padding.is_ragged
+            )
             is_last = self._tuning.layout == "channels-last"
             step = ChunkStep(parameters, buffers, active, padded, self._kernels, is_last, streams)
             if local.runs_data_code:
