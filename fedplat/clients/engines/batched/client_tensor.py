@@ -38,12 +38,28 @@ class NotBatchable(Exception):
     """The module did something that cannot be done for many clients at once."""
 
 
+class Side:
+    """Tensors that share memory in a plain loop too. `aliasing.py` keeps track of them."""
+
+    def __init__(self, others: list[Side] | None = None, is_modules: bool = False) -> None:
+        #: This side, and those with which a plain loop may or may not share its memory.
+        self.all = [] if others is None else others
+        self.all.append(self)
+        #: Whether it is a parameter's or a buffer's, and whether another side has been changed in place.
+        self.is_modules, self.is_stale = is_modules, False
+
+    def check(self) -> None:
+        if self.is_stale:
+            raise NotBatchable("it changes a tensor in place, and then reads one that may or may not be a view of it")
+
+
 class PerClient(Tensor):
     """Looks like one client's tensor, and holds every client's in `stack`, along a new first dimension."""
 
     stack: Tensor
     #: The step that made it. It is of no use in another, where other clients may be training.
     step_id: object = None
+    side: Side | None = None
 
     def __new__(cls, stack: Tensor) -> PerClient:
         wrapper: PerClient = Tensor._make_wrapper_subclass(cls, stack.shape[1:], dtype=stack.dtype, device=stack.device)
@@ -88,6 +104,8 @@ class ChunkStep:
     def stack_of(self, value: object) -> Tensor | None:
         """Every client's version of `value`, or None if they all share it."""
         if isinstance(value, PerClient):
+            if value.side is not None:
+                value.side.check()
             return value.stack
         if parameter := self.parameters.get(id(value)):
             return parameter.tensor(self.active)

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from fedplat.clients.engines.batched import aliasing
 from fedplat.clients.engines.batched.call_trace import CallCheck
 from fedplat.clients.engines.batched.client_tensor import DESCRIPTIONS, ChunkStep, NotBatchable, PerClient, names
 from fedplat.clients.engines.batched.rules import RULES
@@ -57,14 +58,22 @@ class BatchedMode(TorchFunctionMode):
             raise NotBatchable("it uses a custom autograd.Function")
         if self.check is not None and func is not torch._C._set_grad_enabled:
             self.check.see(func, args, kwargs)
+        given = []
         for value in (*args, *kwargs.values()):
             for tensor in value if isinstance(value, _SEQUENCES) else (value,):
-                if isinstance(tensor, PerClient) and tensor.step_id not in (None, self._step_id):
-                    raise NotBatchable("it keeps a tensor from one step to the next, outside its buffers")
+                if isinstance(tensor, PerClient):
+                    given.append(tensor)
+                    if tensor.step_id not in (None, self._step_id):
+                        raise NotBatchable("it keeps a tensor from one step to the next, outside its buffers")
+        watched = aliasing.watched(func, given)
         result = self._lowered(func, args, kwargs)
-        for tensor in (*args[:1], *(result if isinstance(result, _SEQUENCES) else (result,))):
+        aliasing.note_changes(watched)
+        if args and isinstance(args[0], PerClient):
+            args[0].step_id = self._step_id
+        for tensor in result if isinstance(result, _SEQUENCES) else (result,):
             if isinstance(tensor, PerClient):
                 tensor.step_id = self._step_id
+                aliasing.mark(self._step, func, args, kwargs, given, tensor)
         return result
 
     def _lowered(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
