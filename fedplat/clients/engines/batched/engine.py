@@ -58,6 +58,8 @@ class BatchedEngine:
         self._pool = ThreadPoolExecutor(tuning.workers, initializer=_one_thread) if tuning.workers > 1 else None
         self._sequential = SequentialEngine(local)
         self._has_warned = False
+        #: Whether clients have taken random numbers from a global generator that was seeded for their whole wave.
+        self.has_shared_draws = False
         self._last_shards: tuple[object, Shards] | None = None
 
     @property
@@ -97,7 +99,9 @@ class BatchedEngine:
             seeding.seeded_module(local.seed, "layers", first.stream, first.client, local.device),
             self._shared_flags(),
         ):
+            before = seeding.states() if self._padding and not self._padding.stacked.obstacle else None
             results = self._map(attempt, wave)
+            self.has_shared_draws |= before is not None and before != seeding.states()
         if done := [result for result in results if isinstance(result, Updates)]:
             yield done[0] if len(done) == 1 else _joined(done, self._map)
         for chunk, result in zip(wave, results, strict=True):

@@ -55,10 +55,19 @@ def compare_engines(local: LocalTraining, tuning: Tuning, is_insisted: bool = Fa
     If it `is_insisted` on, it takes batches that cannot be joined one client at a time. Threads would share torch's one
     generator, whose draws would then not repeat, and whatever hooks write to. Dropout does not use that generator.
     """
-    has_hooks, states = any(layer._forward_hooks for layer in local.module.modules()), list[bytes]()
+    obstacle, states = _tried(local, tuning, is_insisted)
+    return obstacle, any(layer._forward_hooks for layer in local.module.modules()) or len(states) != 1
+
+
+def shares_draws(local: LocalTraining, tuning: Tuning) -> bool:
+    """Whether a chunk's clients draw from one global generator, so that each one's numbers depend on its company."""
+    return len(_tried(local, tuning, True)[1]) > 1
+
+
+def _tried(local: LocalTraining, tuning: Tuning, is_insisted: bool) -> tuple[str | None, set[bytes]]:
+    states = list[bytes]()
     with seeding.seeded_module(local.seed, "self_check", 0, 0, torch.device("cpu")):
-        obstacle = _obstacle(local, replace(tuning, precision="float32"), is_insisted, states)
-    return obstacle, has_hooks or len(set(states)) != 1
+        return _obstacle(local, replace(tuning, precision="float32"), is_insisted, states), set(states)
 
 
 def _obstacle(local: LocalTraining, tuning: Tuning, is_insisted: bool, states: list[bytes]) -> str | None:
