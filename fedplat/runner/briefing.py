@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import logging
-import math
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
-from fedplat.clients.algorithms.base import Plain
-from fedplat.clients.engines.sequential import SequentialEngine
+from fedplat.clients.engines.batched.self_check import shares_draws
+from fedplat.clients.engines.batched.tuning import Tuning
 from fedplat.clients.engines.settings import Choice
 from fedplat.clients.runtime import ClientRuntime
-from fedplat.clients.spread.packing import Packed, Packer
+from fedplat.clients.spread.packing import Packed, Packer, Unpicklable
+from fedplat.clients.spread.trials import DRAWS, REMEMBERS, Trials, Watch, are_close
 from fedplat.clients.state.base import StateStore
 from fedplat.core.errors import InputError, describe
-from fedplat.core.work import Work
 from fedplat.runner.prepare import Prepared
 from fedplat.runner.runtimes import engine_for, runtime_of
 from fedplat.runner.variants import Variant
 
-log = logging.getLogger("fedplat")
 _CPU = torch.device("cpu")
-#: How far a loss may differ between two machines' arithmetic.
-_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -37,6 +31,9 @@ class _AsItIs:
     def runtimes(self, store: StateStore) -> Callable[[str, float], ClientRuntime]:
         experiment, variants = self.prepared.experiment, self.prepared.variants
         return lambda variant, width: runtime_of(experiment, self.choice, variants[variant], store, width)
+
+    def watch(self) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -62,15 +59,18 @@ class _ForAWorker:
         choice = engine_for(prepared, self.choice if device.type == self.chosen_for else None)
         return _AsItIs(prepared, choice).runtimes(store)
 
+    def watch(self) -> Watch:
+        return Watch(_trials_of(self.prepared), self.trial_loss)
+
     def _check(self) -> None:
         try:
-            loss = _trial_loss(self.prepared)
+            loss = _trials_of(self.prepared).loss()
         except Exception as error:
             raise InputError(
                 f"engine.ray: on a worker, a trial step raised {describe(error)}. Each node needs the packages that "
                 "your code imports, and any files that it reads, at the same paths."
             ) from error
-        if self.trial_loss is not None and not _are_close(loss, self.trial_loss):
+        if self.trial_loss is not None and not are_close(loss, self.trial_loss):
             raise InputError(
                 f"engine.ray: a trial step has a loss of {loss:.6g} on a worker, and {self.trial_loss:.6g} here. The "
                 "model, the loss or the data depends on something that differs there, such as a file, a package's "
@@ -81,30 +81,33 @@ class _ForAWorker:
 class RunBriefing:
     def __init__(self, prepared: Prepared, choice: Choice, has_gpus: bool) -> None:
         self._prepared, self._choice, self._has_gpus = prepared, choice, has_gpus
-        self._on_cpu, self._packer, self._fingerprint = _moved(prepared, _CPU), Packer(), b""
+        self._on_cpu, self._packer = _moved(prepared, _CPU), Packer()
+        self._trials, self._code, self._data = _trials_of(self._on_cpu), b"", b""
 
     def packed(self) -> Packed:
-        prepared, first, second = self._on_cpu, _trial_loss(self._on_cpu), _trial_loss(self._on_cpu)
-        loss, device = first if _are_close(first, second) else None, self._prepared.local.device
-        blueprint = _ForAWorker(prepared, self._workers_choice(), device.type, self._has_gpus, loss, list(sys.path))
-        is_first = not self._fingerprint
+        prepared, trials, is_first = self._on_cpu, self._trials, not self._code
+        if is_first and self._shares_draws():
+            raise InputError(DRAWS)
         try:
+            if is_first and trials.remembers():
+                raise InputError(REMEMBERS)
+            first, second, device = trials.loss(), trials.loss(), self._prepared.local.device
+            loss = first if are_close(first, second) else None
+            blueprint = _ForAWorker(prepared, self._workers_choice(), device.type, self._has_gpus, loss, list(sys.path))
             packed = self._packer.pack(blueprint, without=[prepared.local.data.test])
-            self._fingerprint = self._take_fingerprint()
-        except Exception as error:
+            self._code, self._data = trials.code_fingerprint(), trials.data_fingerprint()
+        except Unpicklable as error:
             raise InputError(
-                f"engine.ray: the model, the data, the loss or a part cannot be sent to a worker: {describe(error)}. "
-                "Have your code open files and make locks when it first needs them, and leave those out of its "
-                "__getstate__."
+                f"engine.ray: the model, the data, the loss or a part cannot be sent to a worker: {error}. Have your "
+                "code open files and make locks when it first needs them, and leave those out of its __getstate__."
             ) from error
-        if is_first:
-            self._warn_of_outside_state()
         return packed
 
-    def has_changed(self) -> bool:
+    def has_changed(self, with_data: bool) -> bool:
+        trials = self._trials
         try:
-            return self._take_fingerprint() != self._fingerprint
-        except Exception:
+            return trials.code_fingerprint() != self._code or (with_data and trials.data_fingerprint() != self._data)
+        except Unpicklable:
             # Packing it again fails too, and says why.
             return True
 
@@ -121,34 +124,15 @@ class RunBriefing:
             else self._choice
         )
 
-    def _warn_of_outside_state(self) -> None:
-        _trial_loss(self._on_cpu)
-        if self.has_changed():
-            log.warning(
-                "engine.ray: the model, the loss or an augmentation changes a variable, such as a counter, a list or a "
-                "random generator of its own. Each worker changes only its own copy, so results can differ from a run "
-                "without Ray."
-            )
-            with suppress(Exception):
-                self._fingerprint = self._take_fingerprint()
-
-    def _take_fingerprint(self) -> bytes:
-        local, modules = self._prepared.local, [own.local.module for own in self._prepared.variants.values()]
-        codec = self._prepared.experiment.strategy_at_work.codec
-        code = local.evaluator.criterion.own_loss, local.augmentation.functions, type(local.algorithm), type(codec)
-        return self._packer.fingerprint((modules, code))
+    def _shares_draws(self) -> bool:
+        locals_ = (variant.local.all_shared() for variant in self._on_cpu.variants.values())
+        tuning = self._choice.tuning
+        return self._choice.engine == "batched" and any(shares_draws(own, Tuning(**tuning)) for own in locals_)
 
 
-def _are_close(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=_TOLERANCE, abs_tol=1e-6)
-
-
-def _trial_loss(prepared: Prepared) -> float:
-    """Of one batch of one client, on the module as it was built."""
-    local = replace(prepared.local.all_shared(), algorithm=Plain())
-    samples = int(local.data.sizes[client := int(local.data.sizes.argmax())])
-    work = Work(1, client, samples, min(local.settings.batch_size, samples), 1, 0.0)
-    return float(SequentialEngine(local).train_one(work, local.layout.first(local.module, _CPU)).losses[0])
+def _trials_of(prepared: Prepared) -> Trials:
+    variants = [variant.local for variant in prepared.variants.values()]
+    return Trials(prepared.local, variants, prepared.experiment.strategy_at_work.codec)
 
 
 def _moved(prepared: Prepared, device: torch.device) -> Prepared:

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from fedplat.clients.spread.messages import RawTensor
+from fedplat.core.errors import describe
 from fedplat.data.federated import Samples
 from fedplat.models.frozen import Shared
 
@@ -35,6 +36,10 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _LOCK = threading.RLock()
 #: Each task seeds those of its own process. Code holds one after `from random import uniform`, for example.
 _GLOBAL_GENERATORS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+
+
+class Unpicklable(Exception):
+    """The text says why."""
 
 
 class Packed(NamedTuple):
@@ -62,6 +67,13 @@ class Packer:
             _Fingerprinter(SimpleNamespace(write=digest.update), ()).dump(value)
         return digest.digest()
 
+    def digest(self, value: object) -> bytes:
+        """As `fingerprint`, but by the values of tensors, so it is the same once they are put back or made again."""
+        digest = hashlib.sha256()
+        with self._by_value():
+            _Digester(SimpleNamespace(write=digest.update), ()).dump(value)
+        return digest.digest()
+
     @contextmanager
     def _by_value(self) -> Iterator[None]:
         with _LOCK:
@@ -71,6 +83,8 @@ class Packer:
                 cloudpickle.register_pickle_by_value(module)
             try:
                 yield
+            except Exception as error:
+                raise Unpicklable(describe(error)) from error
             finally:
                 for module in added:
                     cloudpickle.unregister_pickle_by_value(module)
@@ -142,6 +156,19 @@ class _Fingerprinter(_Pickler):
             return tuple, ((id(value), 0 if value.is_inference() else value._version),)
         if type(value) is CodeType:
             return int, (id(value),)
+        return super().reducer_override(value)
+
+
+class _Digester(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is CodeType:
+            return int, (hash(value),)
+        if kind is Shared or (kind is np.memmap and not value.flags.writeable):
+            return int, (id(value),)
+        if issubclass(kind, Tensor) and value.layout is torch.strided and not value.is_quantized:
+            raw = RawTensor.of(value.as_subclass(Tensor))
+            return tuple, ((hashlib.sha256(raw.content.data).digest(), raw.dtype, raw.shape),)
         return super().reducer_override(value)
 
 

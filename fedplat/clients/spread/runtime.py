@@ -29,7 +29,7 @@ class SpreadRuntime(ClientRuntime):
     def run(self, tasks: Sequence[Task], work: Sequence[Work], model: Weights) -> Iterator[Outgoing]:
         """Each chunk is a wave, in which all workers take part."""
         team, pairs = self.dispatcher.team, list(zip(tasks, work, strict=True))
-        team.keep_current()
+        team.keep_current(max((task.round for task in tasks), default=0))
         # A worker still holds one wave's updates while it trains the next.
         most = max(int(self.memory_bytes / max(2 * model.vector.nbytes, 1)), 1) * len(team.ready())
         waves = -(-len(pairs) // most)

@@ -32,8 +32,8 @@ class Briefing(Protocol):
 
     def packed(self) -> Packed: ...
 
-    def has_changed(self) -> bool:
-        """Since it was last packed."""
+    def has_changed(self, with_data: bool) -> bool:
+        """Since it was last packed. It takes longer to tell with the user's data sets."""
 
     def for_the_driver(self) -> Blueprint: ...
 
@@ -57,6 +57,7 @@ class Team:
         self._models: dict[int, Parcel] = {}
         self._notices: set[str] = set()
         self._bulk = Parcel([])
+        self._round = 0
         self._pack()
 
     def assemble(self, count: int) -> int:
@@ -99,9 +100,10 @@ class Team:
             self._stand_in = Member(InProcessLink(worker))
         return [self._stand_in]
 
-    def keep_current(self) -> None:
-        """A callback may have changed a variable that the user's module or loss reads."""
-        if not self._briefing.has_changed():
+    def keep_current(self, round: int) -> None:
+        """Between two rounds, a callback may have changed a data set, or a variable that the user's code reads."""
+        is_new, self._round = round != self._round, round
+        if not self._briefing.has_changed(with_data=is_new):
             return
         self._pack()
         at_work = [member for member in self._members if not member.awaited]

@@ -12,9 +12,11 @@ from typing import Any, Protocol
 
 import torch
 
+from fedplat.clients.engines.batched.engine import BatchedEngine
 from fedplat.clients.runtime import ClientRuntime
 from fedplat.clients.spread.messages import Job, Outcome, RawTensor, RawWeights, Trained, as_arrays, copied, raw_tensors
 from fedplat.clients.spread.packing import Packed, unpack
+from fedplat.clients.spread.trials import DRAWS, Watch
 from fedplat.clients.state.base import StateStore
 from fedplat.core import logs
 from fedplat.core.errors import FedplatError, InputError, RunError, describe
@@ -28,6 +30,9 @@ class Blueprint(Protocol):
 
     def runtimes(self, store: StateStore) -> Callable[[str, float], ClientRuntime]:
         """Gives a function of a variant's name and a width. It raises an InputError if this machine does not suit."""
+
+    def watch(self) -> Watch | None:
+        """None within the driver's process, which has the user's variables themselves."""
 
 
 class HeldStates:
@@ -103,6 +108,7 @@ class Worker:
 
     def adopt(self, blueprint: Blueprint) -> None:
         self._runtime_of = functools.cache(blueprint.runtimes(self._store))
+        self._watch = blueprint.watch()
 
     def train(self, job: Job, weights: RawWeights) -> Trained:
         for number in job.released:
@@ -116,6 +122,10 @@ class Worker:
                 runtime.discard(task.client)
                 store.keep(task.client, task.round, copied(job.states.get(task.client, {})))
         sent = list(runtime.run(job.tasks, job.work, weights.copy(runtime.local.device)))
+        if isinstance(runtime.engine, BatchedEngine) and runtime.engine.has_shared_draws:
+            raise RunError(DRAWS)
+        if self._watch is not None:
+            self._watch.check()
         chunks = [chunk.updates for chunk in sent]
         firsts = itertools.accumulate((len(chunk.work) for chunk in chunks), initial=0)
         self._jobs[job.number] = list(map(_Chunk, firsts, chunks))

@@ -16,13 +16,14 @@ from tests.ray_cluster import ray_cluster
 
 pytestmark = pytest.mark.slow
 
-#: In its hundredth batch, a worker on the node STUCK says so and waits to be killed.
+#: In its hundredth batch, a worker on the node STUCK says so and waits to be killed. A run would refuse a counter of
+#: the user's own, so it is kept in a module that is not sent.
 NETWORK = """
 import pathlib, sys, time
 from torch import nn
 import layers
 
-HERE, STUCK, batches = pathlib.Path({here!r}), {stuck!r}, []
+HERE, STUCK = pathlib.Path({here!r}), {stuck!r}
 
 class Net(nn.Module):
     def __init__(self):
@@ -31,8 +32,8 @@ class Net(nn.Module):
 
     def forward(self, inputs):
         if "ray" in sys.modules and sys.modules["ray"].get_runtime_context().get_actor_id():
-            batches.append(1)
-            if len(batches) == 100 and sys.modules["ray"].get_runtime_context().get_node_id() == STUCK:
+            sys.batches = getattr(sys, "batches", 0) + 1
+            if sys.batches == 100 and sys.modules["ray"].get_runtime_context().get_node_id() == STUCK:
                 (HERE / "stuck").touch(), time.sleep(600)
         return self.last(layers.activation(self.first(inputs.flatten(1))))
 """

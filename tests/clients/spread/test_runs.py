@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,10 +17,11 @@ from fedplat.clients.engines.settings import EngineSettings
 from fedplat.clients.spread import ray_links, worker
 from fedplat.core.errors import InputError, RunError
 from fedplat.core.weights import WHOLE
-from fedplat.parts import Aggregator
+from fedplat.parts import Aggregator, Algorithm, Codec
 from tests.end_to_end import recorded
 from tests.fake_workers import FakeCluster
 from tests.helpers import clients_of, weight_gap
+from tests.zoo import Apply
 
 BASE = {
     "rounds": 3,
@@ -76,7 +78,7 @@ def test_workers_get_one_parcel_of_the_model_a_round_and_return_only_sums(run, c
     ("settings", "method"),
     [
         ({}, "norms"),
-        ({"strategy": "scaffold"} | TOPK, "train"),
+        ({"strategy": "fedbn", "strategy.objective": "scaffold"} | TOPK, "train"),
         ({"strategy": "fedbn"}, "weighted_sum"),
         ({"strategy": "fedbuff", "strategy.schedule.size": 3}, "deltas"),
     ],
@@ -157,12 +159,120 @@ def test_a_loss_reads_each_clients_module_and_what_a_callback_changes(run, clust
     assert_alike(simulate(RAY), simulate({}))
 
 
-@pytest.mark.parametrize("has_own_generator", [True, False])
-def test_code_that_changes_a_variable_outside_its_task_gets_a_warning(run, cluster, caplog, has_own_generator):
-    draw = random.Random(0).random if has_own_generator else random.random
-    run(RAY | {"rounds": 2, "data.augment": [lambda inputs, labels: (inputs + draw(), labels)]})
-    assert caplog.text.count("Each worker changes only its own copy") == has_own_generator
+class Scaled(torch.utils.data.Dataset):
+    def __init__(self, inputs, labels):
+        self.inputs, self.labels, self.scale, self.read = inputs.numpy().copy(), labels.clone(), 1.0, {}
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, row):
+        return self.inputs[row] * self.read.setdefault((row, self.scale), self.scale), self.labels[row]
+
+
+class Counted(Scaled):
+    def __getitem__(self, row):
+        self.scale += 1e-9
+        return super().__getitem__(row)
+
+
+def test_a_callbacks_change_to_a_data_set_reaches_the_workers(run, cluster):
+    def simulate(settings):
+        def change(info):
+            for own in data:
+                own.scale += info.round == 1
+                own.inputs *= -1 if info.round == 2 else 1
+                own.labels.numpy()[:3] *= info.round != 3
+
+        data = [Scaled(*pair) for pair in DATA]
+        return run(settings | {"data.lazy": True, "rounds": 5}, data=data, on_round=change)
+
+    assert_alike(simulate(RAY), simulate({}))
+    assert len(cluster.calls_of("open", 0)) == 4
+
+
+def loss_with(factor):
+    """`factor` is given a dict that lasts, and the outputs."""
+    kept = {}
+    return {"task.loss": lambda outputs, labels: nn.functional.cross_entropy(outputs, labels) * factor(kept, outputs)}
+
+
+def counting(kept, outputs):
+    kept["steps"] = kept.get("steps", 0) + 1
+    return 1
+
+
+def recalling(kept, outputs):
+    before, kept["last"] = kept.get("last", 1), outputs.detach().abs().mean()
+    return before
+
+
+def noting(kept, outputs):
+    kept["now"] = outputs.detach().abs().mean()
+    return kept["now"] * kept.setdefault(len(outputs), 1 / len(outputs))
+
+
+def remembering_parts():
+    calls, draw = [], random.Random(0).random
+
+    class Logging(Codec):
+        def encode(self, update, context):
+            return calls.append(1) or update.tobytes()
+
+        def decode(self, message, context):
+            return np.frombuffer(message, np.float32)
+
+    class Drifting(Algorithm):
+        def offset(self, start):
+            return start.vector * draw()
+
+    return {
+        "counter": loss_with(counting),
+        "last batch": loss_with(recalling),
+        "generator": {"data.augment": [lambda inputs, labels: (inputs + draw(), labels)]},
+        "codec": {"strategy.codec": Logging()},
+        "algorithm": {"strategy.objective": Drifting()},
+        "data set": {"data.lazy": True},
+    }
+
+
+@pytest.mark.parametrize("name", remembering_parts())
+def test_code_that_remembers_across_tasks_is_refused_before_the_run(run, cluster, name):
+    data = [Counted(*pair) for pair in DATA] if name == "data set" else DATA
+    with pytest.raises(InputError, match="remembers something from one task to the next"):
+        run(RAY | remembering_parts()[name], data=data)
+    assert not cluster.calls
+
+
+def test_a_cache_a_scratch_variable_and_the_global_generators_are_no_obstacle(run, cluster):
+    draw = random.random
+    settings = loss_with(noting) | {"data.augment": [lambda inputs, labels: (inputs + draw(), labels)]}
+    assert_alike(run(settings | RAY), run(settings))
     assert len(cluster.calls_of("open")) == 2
+
+
+@pytest.mark.parametrize(
+    ("engine", "later", "words"),
+    [("sequential", counting, "remembers something"), ("batched", lambda *_: torch.rand(()), "draws random numbers")],
+)
+def test_code_that_begins_to_remember_or_to_draw_stops_the_run(run, cluster, engine, later, words):
+    rounds = []
+    settings = loss_with(lambda *both: later(*both) if rounds else 1)
+    with pytest.raises(RunError, match=words):
+        run(RAY | settings | {"engine.kind": engine, "engine.kernels": "portable"}, on_round=lambda _: rounds.append(1))
+    assert rounds == [1]
+
+
+@pytest.mark.parametrize("noise", [torch.randn_like, lambda x: 1e-4 * random.random()], ids=["torch", "python"])
+def test_draws_other_than_dropout_are_refused_unless_the_engine_is_sequential(run, cluster, noise):
+    module = nn.Sequential(nn.Linear(4, 8), Apply(lambda x: x + 1e-4 * noise(x)), nn.Dropout(), nn.Linear(8, 3))
+    batched = {"engine.kind": "auto", "engine.kernels": "portable", "rounds": 1}
+    with pytest.raises(InputError, match=r"other than dropout's.*engine\.kind = 'sequential'"):
+        run(RAY | batched, model=module)
+    assert not cluster.calls
+    assert_alike(run(RAY, model=module), run({}, model=module))
+    del module[1]
+    assert_alike(run(RAY | batched, model=module), run(batched, model=module))
 
 
 def test_what_cannot_be_sent_or_differs_on_a_worker_is_refused_before_the_run(run, cluster, monkeypatch):
