@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from fedplat.core import seeding
 
 Floats = NDArray[np.float32]
-_FP16_MOST = 65504.0
-_BF16_MOST = 3.3895313892515355e38
+FP16_MOST = 65504.0
+BF16_MOST = 3.3895313892515355e38
 
 
 class Place(NamedTuple):
@@ -96,9 +96,9 @@ def quantise(values: Floats, form: Form, levels: int, bucket: int, place: Place)
     if form is Form.FLOAT32:
         return Coded(form, values)
     if form is Form.FP16:
-        return Coded(form, _convert(values.clip(-_FP16_MOST, _FP16_MOST), "float16"))
+        return Coded(form, _convert(values.clip(-FP16_MOST, FP16_MOST), "float16"))
     if form is Form.BF16:
-        bits = values.clip(-_BF16_MOST, _BF16_MOST).view(np.uint32)
+        bits = values.clip(-BF16_MOST, BF16_MOST).view(np.uint32)
         # To the nearest, and at a tie to the even one.
         return Coded(form, ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))
     count, magnitudes = len(values), np.abs(values)

@@ -14,13 +14,12 @@ from fedplat.compression import dense
 from fedplat.compression.base import Codec
 from fedplat.compression.loops import PORTABLE, Loops
 from fedplat.compression.quantisers import Place
-from fedplat.compression.sparsifiers import TopK
 from fedplat.compression.wire_codec import Dense
 from fedplat.core.context import Context
 from fedplat.core.messages import Task, Upload
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
-from fedplat.pipeline import sums
+from fedplat.pipeline import device_sums, sums
 from fedplat.pipeline.base import Outgoing, Receiver, Stage, State, with_entries_under
 from fedplat.pipeline.decode import Decode
 from fedplat.pipeline.error_feedback import MEMORY, RESIDUAL, VOID, Draft, ErrorFeedback
@@ -43,7 +42,7 @@ class Encode(Stage):
         self.codec, self.sizes, self.seed, self._loops = codec, sizes, seed, loops
         self._feedback, self._lossless = ErrorFeedback(codec, sizes, loops), ErrorFeedback(Dense(), sizes, loops)
         self._empty = VectorPool(sum(sizes)).empty if is_simulated else lambda: np.empty(sum(sizes), np.float32)
-        self._may_stay_on_device = is_simulated and type(codec) is TopK
+        self._may_stay_on_device = is_simulated and sum(sizes) > 0 and device_sums.takes(codec)
 
     def send(self, chunk: Outgoing) -> None:
         tasks, losses, buffers = chunk.tasks, chunk.updates.losses.tolist(), self.buffer_bytes(chunk)
@@ -64,7 +63,7 @@ class Encode(Stage):
         @torch.no_grad()
         def drafts_of(rows: range, part: Updates) -> list[Draft]:
             residuals = [states[row].get(RESIDUAL) for row in rows]
-            return list(map(draft_of, rows, self._sums(part, residuals, any(tasks[row].is_lossless for row in rows))))
+            return list(map(draft_of, rows, self._sums(part, residuals, [tasks[row] for row in rows])))
 
         drafts = chunk.updates.map_parts(drafts_of, side_by_side=self.codec.is_thread_safe)
         for row, draft in enumerate(itertools.chain(*drafts)):
@@ -72,10 +71,10 @@ class Encode(Stage):
                 chunk.pending[row] = draft.pending
             chunk.uploads.append(Upload(draft.message + buffers[row], losses[row], draft.select_s, draft.residual_norm))
 
-    def _sums(self, part: Updates, residuals: Sequence[Any], is_lossless: bool) -> Iterator[Sum]:
-        factor, k = self._feedback.factor, self.codec.k(sum(self.sizes))
-        if k and self._may_stay_on_device and part.losses.device.type in _ACCELERATORS and not is_lossless:
-            return sums.on_device(part, residuals, factor, k)
+    def _sums(self, part: Updates, residuals: Sequence[Any], tasks: Sequence[Task]) -> Iterator[Sum]:
+        factor, is_lossless = self._feedback.factor, any(task.is_lossless for task in tasks)
+        if self._may_stay_on_device and part.losses.device.type in _ACCELERATORS and not is_lossless:
+            return device_sums.on_device(part, residuals, factor, self.codec, list(map(self.place, tasks)))
         return sums.on_host(part, residuals, factor, self._loops, self._empty)
 
     def answer(self, task: Task, pending: State) -> tuple[Upload, State]:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedplat.compression import wire
 from fedplat.compression.base import Codec, CodecContext, Encoded
+from fedplat.compression.bits import Ints
 from fedplat.compression.loops import PORTABLE, Loops
 from fedplat.compression.quantisers import Floats, Place
 from fedplat.compression.wire import Indexing, Packet
@@ -80,22 +82,22 @@ class ErrorFeedback:
         if self.codec.feedback and UPDATE in pending:
             residual = state[RESIDUAL] = pending[UPDATE]
             if used and VALUES in pending:
-                _subtract(residual, Packet(pending.get(INDICES), pending[VALUES]))
+                _subtract(residual, pending.get(INDICES), pending[VALUES])
         return state
 
     def _draft(self, encoded: Encoded, update: Sum, pending: State) -> Draft:
-        packet, norm = encoded.packet, None
+        norm = None
         if self.codec.feedback or self.codec.asks_again:
             pending[UPDATE] = update.values
-        if packet is not None and self.codec.feedback:
-            pending |= {VALUES: packet.values} | ({} if packet.indices is None else {INDICES: packet.indices})
-            norm = update.distance(packet)
+        if self.codec.feedback and (sent := update.sent(encoded.packet)) is not None:
+            pending |= {VALUES: sent.values} | ({} if sent.indices is None else {INDICES: sent.indices})
+            norm = sent.left_norm
         return Draft(encoded.message, pending, encoded.select_s, norm)
 
 
-def _subtract(residual: Floats | Tensor, sent: Packet) -> None:
+def _subtract(residual: Floats | Tensor, indices: Ints | None, values: Any) -> None:
     if isinstance(residual, Tensor):
-        indices, values = (torch.as_tensor(own, device=residual.device) for own in (sent.indices, sent.values))
-        residual[indices] -= values
+        at = slice(None) if indices is None else torch.as_tensor(indices, device=residual.device)
+        residual[at] -= torch.as_tensor(values, device=residual.device)
     else:
-        sent.add_to(residual, -1.0)
+        Packet(indices, values).add_to(residual, -1.0)
