@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from fedplat.clients.engines.batched.client_tensor import PerClient
 from fedplat.clients.spread.messages import RawTensor
 from fedplat.core.errors import describe
 from fedplat.data.federated import Samples
@@ -164,7 +165,8 @@ class _Digester(_Pickler):
         kind = type(value)
         if kind is CodeType:
             return int, (hash(value),)
-        if kind is Shared or (kind is np.memmap and not value.flags.writeable):
+        # A stand-in that the batched engine has left in a variable has no values of its own.
+        if issubclass(kind, Shared | PerClient) or (kind is np.memmap and not value.flags.writeable):
             return int, (id(value),)
         if issubclass(kind, Tensor) and value.layout is torch.strided and not value.is_quantized:
             raw = RawTensor.of(value.as_subclass(Tensor))

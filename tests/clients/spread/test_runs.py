@@ -251,6 +251,16 @@ def test_a_cache_a_scratch_variable_and_the_global_generators_are_no_obstacle(ru
     assert len(cluster.calls_of("open")) == 2
 
 
+def test_a_loss_may_read_what_a_layer_has_just_kept_on_the_batched_engine(run, cluster):
+    kept, module = {}, nn.Sequential(nn.Linear(4, 8), Apply(lambda x: kept.update(hidden=x) or x), nn.Linear(8, 3))
+
+    def loss(outputs, labels):
+        return nn.functional.cross_entropy(outputs, labels) + kept["hidden"].square().mean()
+
+    settings = {"task.loss": loss, "engine.kind": "batched", "engine.kernels": "portable"}
+    assert_alike(run(settings | RAY, model=module), run(settings, model=module))
+
+
 @pytest.mark.parametrize(
     ("engine", "later", "words"),
     [("sequential", counting, "remembers something"), ("batched", lambda *_: torch.rand(()), "draws random numbers")],
