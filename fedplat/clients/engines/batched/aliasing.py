@@ -80,4 +80,4 @@ def _is_formed(tensor: PerClient) -> bool:
 
 
 def _share_memory(one: PerClient, other: PerClient) -> bool:
-    return bool(torch._C._is_alias_of(one.stack, other.stack))
+    return bool(torch._C._is_alias_of(one.stack, other.stack))  # type: ignore[attr-defined]

@@ -90,7 +90,7 @@ class _Dropout(torch.autograd.Function):
 def _by_lines(mask: Mask, shape: Sequence[int]) -> Mask:
     """The same mask, with a key for each line along the last dimension that makes up for the line's first number."""
     assert mask.keys is not None
-    firsts = np.zeros(1, np.uint32)
+    firsts: NDArray[Any] = np.zeros(1, np.uint32)
     for size in shape[1:-1]:
         firsts = (firsts[:, None] + np.arange(size, dtype=np.uint32)).ravel() * np.uint32(mask.pitch)
     keys = mask.keys.numpy().view(np.uint32).reshape(-1, 1, 2).repeat(len(firsts), 1)
