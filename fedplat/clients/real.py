@@ -86,7 +86,7 @@ class RealClient:
         self.samples = int(local.data.sizes[self.number])
         self.store, self._engine = SiteStore(self.file), SequentialEngine(local)
         self._runtime = ClientRuntime(local, self._engine, self.pipeline, self.store, self.reporter)
-        #: The module as it was built, which gives the shapes of every message.
+        #: It gives the shapes of every message. Until the warm-up, it has the values that the module was built with.
         self.first = local.layout.first(self._engine.module, local.device)
 
     @property
@@ -124,6 +124,8 @@ class RealClient:
                     raise
                 self.file.values["width"] = max(other for other in clients if other < width)
                 events.warning("The model of width %g does not fit in memory, so it trains a narrower one.", width)
+        for own in clients.values():
+            own.first = replace(own.first, vector=own.first.vector.new_zeros(()).expand(len(own.first.vector)))
 
     def receive(self, payload: Bytes, version: int) -> Weights:
         copy = self.store.model_copy()

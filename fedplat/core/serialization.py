@@ -70,6 +70,11 @@ def save_values(
     write_atomically(path, _as_file(entries, metadata), durable=durable, secret=secret)
 
 
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """A plain safetensors file, as other programs read it."""
+    write_atomically(path, _as_file({name: _Entry.of(tensors[name]) for name in sorted(tensors)}, {"format": "pt"}))
+
+
 def _as_file(entries: Mapping[str, _Entry], metadata: Mapping[str, str]) -> list[memoryview]:
     """In safetensors' format, with no copy of the values. Through the library, saving them takes several."""
     header: dict[str, object] = {"__metadata__": metadata}

@@ -104,6 +104,12 @@ class Layout:
             {name: buffers[name].detach().clone() for name in self.buffer_names},
         )
 
+    def release(self, module: nn.Module) -> None:
+        """Free the values that travel, in a module that is from now on only copied and then written to."""
+        for name, parameter in module.named_parameters():
+            if name in self.shapes and parameter.is_contiguous():
+                parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+
     def write(self, module: nn.Module, weights: Weights) -> None:
         parameters = dict(module.named_parameters())
         for name, value in self.views(weights.vector).items():

@@ -59,7 +59,7 @@ def check_fit(module: nn.Module, examples: Samples, criterion: Criterion) -> Non
             + _advice(module, inputs, criterion)
         ) from error
     for (name, parameter), after in zip(module.named_parameters(), trial.parameters(), strict=False):
-        if not parameter.isfinite().all():
+        if not (parameter.sum().isfinite() or parameter.isfinite().all()):
             raise InputError(f"model: {name} holds values that are not finite.")
         if not parameter.requires_grad and not torch.equal(parameter, after):
             raise InputError(f"model: forward changes the frozen {name}, which is never sent. Make it a buffer.")

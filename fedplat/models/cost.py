@@ -136,6 +136,7 @@ def _count(module: nn.Module, call: Call, batch: tuple[Tree, Tree]) -> tuple[int
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             outputs = call(module, *batch)
         total_of(outputs).backward()
+    module.zero_grad()
     return count.flops, sum(kept.values())
 
 

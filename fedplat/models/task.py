@@ -38,6 +38,10 @@ class TaskSettings(Settings):
     )
     per_label: bool = Field(False, description="give each built-in metric for each class or label too")
 
+    @property
+    def has_own_code(self) -> bool:
+        return self.loss is not None or any(metric not in METRICS for metric in self.metrics)
+
     @field_validator("loss")
     @classmethod
     def _own_code(cls, loss: str | None) -> str | None:

@@ -15,6 +15,7 @@ from fedplat.compression.base import Codec, Cohort, Decoder, Message
 from fedplat.compression.loops import Loops
 from fedplat.compression.wire import Packet
 from fedplat.compression.wire_codec import Dense
+from fedplat.core import spool
 from fedplat.core.context import Context
 from fedplat.core.errors import MessageError
 from fedplat.core.messages import Reply, Task, Upload
@@ -113,10 +114,16 @@ class Decode(Receiver):
             chunk.append((received, packet))
             # An aggregator may ask for the chunk as a dense matrix.
             if 4 * self._size * len(chunk) >= _CHUNK_BYTES:
-                yield self._chunk(chunk)
+                yield from self._passed_on(chunk)
                 chunk = []
         if chunk:
-            yield self._chunk(chunk)
+            yield from self._passed_on(chunk)
+
+    def _passed_on(self, chunk: Sequence[tuple[_Received, Packet]]) -> Iterator[Updates]:
+        yield self._chunk(chunk)
+        for received, _ in chunk:
+            for message in received.messages:
+                spool.evict(message)
 
     def _note(self, packet: Packet, upload: Upload) -> None:
         self._entries.append(len(packet.values))

@@ -146,6 +146,10 @@ def local_training(
     seed, train, known = experiment.seed, experiment.train, data.preprocessing
     with seeding.seeded_torch(seed, "model"), torch.enable_grad(), cost.plain_attention():
         module = own_copy(original := built_model(experiment, model, known))
+        is_partly_in_eval = not original.training and any(layer.training for layer in original.modules())
+        if not experiment.task.has_own_code:
+            # Only a loss or a metric of the user's could read it, and it may be large.
+            original = module
         criterion = task.criterion_of(experiment, known, module, examples)
         if isinstance(data, PartitionedData):
             data = as_the_module_takes(data, experiment, module, examples, criterion)
@@ -153,7 +157,7 @@ def local_training(
             known, examples = data.preprocessing, examples.under(data.preprocessing)
             criterion = task.criterion_of(experiment, known, module, examples)
         check_fit(module, examples, criterion)
-        if not original.training and any(layer.training for layer in original.modules()):
+        if is_partly_in_eval:
             log.warning("Some of the model's layers are in eval(), and stay so. To train them all, call model.train().")
         if train.start_from:
             _check_columns((earlier := Path(train.start_from)) / PREPROCESSING, known)

@@ -71,6 +71,8 @@ class ClientMaker:
         }
         client = clients.pop(1.0)
         client.narrower = clients
+        if not (variant.local.keeps_own or variant.local.is_personal):
+            variant.local.layout.release(variant.local.module)
         try:
             client.warm_up()
         except Exception as error:

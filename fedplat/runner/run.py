@@ -56,13 +56,14 @@ def run_experiment(
     backend = backend or (Simulator() if experiment.baseline == "none" else Baseline())
     with folders.claimed(folder, resume), disk_errors(folder), starting(folder):
         path = folder / run_format.CHECKPOINT
-        checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
-        if resume and checkpoint is None:
+        if resume and not path.exists():
             log.info("%s has no checkpoint, so the run starts from round 1.", folder)
         check_replaceable(folder / run_format.REPORT)
         # The number of threads can change the last bits, so a resume keeps it unless told otherwise.
-        with torch_threads(experiment.engine.threads or (checkpoint.threads if checkpoint else None)):
+        with torch_threads(experiment.engine.threads or Checkpoint.peek(path).get("threads")):
             prepared = prepare(experiment, model, load_data)
+            # Only now, since the trials of a large model need the memory.
+            checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
             experiment = prepared.experiment
             prepared.identity["mode"] = str(backend.mode)
             start = RunStart(prepared, checkpoint, _restore(prepared, checkpoint, folder), folder)
@@ -111,6 +112,9 @@ def _runner(
     state = ServerState(local.layout.first(local.module, local.device, checkpoint.version if checkpoint else 0))
     if checkpoint:
         state.restore(checkpoint)
+        checkpoint.model.clear()
+    if mode is Mode.DEPLOYMENT:
+        local.layout.release(local.module)
 
     def reshape(server: Server) -> tuple[Server, GlobalModel] | None:
         for variant in prepared.variants.values():

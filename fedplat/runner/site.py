@@ -115,9 +115,8 @@ class ExperimentSite:
                 ) from None
         signature = signature_of(local)
         maker = ClientMaker(experiment, self.config, own.partition is None, self._min_rows)
-        return OpenJob(
-            maker.clients(all_variants(experiment, local, cost, examples), signature), signature, own.partition
-        )
+        clients = maker.clients(all_variants(experiment, local, cost, examples), signature)
+        return OpenJob(clients, signature, own.partition)
 
     def _samples(self, known: Preprocessing) -> Samples:
         """None at all, if they are too few to stand behind an update."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +16,7 @@ from fedplat.clients.engines.batched.scoring import with_native_kernels
 from fedplat.clients.engines.replica import Scorer
 from fedplat.clients.engines.settings import Choice
 from fedplat.core import seeding
-from fedplat.core.files import write_atomically
+from fedplat.core.serialization import save_tensors
 from fedplat.core.weights import Weights
 from fedplat.data.federated import Samples
 from fedplat.models.calling import Call
@@ -36,7 +36,7 @@ class GlobalModel:
         self._layout, self._device, self._seed, self.evaluator = local.layout, local.device, local.seed, local.evaluator
         self._batch_size, self.class_names = cost.scoring_batch, local.data.class_names
         #: The last model that was evaluated, and its counts by class.
-        self._by_class: tuple[Weights, tuple[Tally, Tally] | None] | None = None
+        self._by_class: tuple[weakref.ref[Weights], tuple[Tally, Tally] | None] | None = None
         # The kernels would leave stand-ins in whatever a user's forward keeps for their loss or metrics.
         is_self_contained = is_stock(local.module) or not (
             local.evaluator.criterion.own_loss or local.evaluator.original
@@ -50,14 +50,14 @@ class GlobalModel:
             module, evaluator = self._scorer.ready(weights)
             module = with_native_kernels(module, self._kernels)
             rated = evaluator.evaluate(module, test, torch.arange(len(test)), self._batch_size)
-            self._by_class = weights, evaluator.by_class(rated, len(self.class_names))
+            self._by_class = weakref.ref(weights), evaluator.by_class(rated, len(self.class_names))
             return dict(zip(("accuracy", "loss", "metrics"), evaluator.summarise(rated), strict=True))
 
     def by_class(self, weights: Weights, test: Samples, round: int) -> tuple[Tally, Tally] | None:
         """As `Evaluator.by_class`. A model that has just been evaluated is not run again."""
         if self.evaluator.criterion.kind not in ("classification", "segmentation"):
             return None
-        if self._by_class is None or self._by_class[0] is not weights:
+        if self._by_class is None or self._by_class[0]() is not weights:
             self.evaluate(weights, test, round)
         return self._by_class and self._by_class[1]
 
@@ -67,8 +67,11 @@ class GlobalModel:
 
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
         """Every entry that the user's module loads, frozen ones too. A tied tensor is copied under each name."""
-        entries = self._to_whole(self._scorer.loaded(weights)).items()
-        return {name: value.cpu().contiguous().clone() for name, value in entries if isinstance(value, Tensor)}
+        return {name: value.cpu().contiguous().clone() for name, value in self._entries(weights).items()}
 
     def save(self, weights: Weights, path: Path) -> None:
-        write_atomically(path, safetensors.torch.save(self.state_dict(weights), {"format": "pt"}))
+        save_tensors(path, self._entries(weights))
+
+    def _entries(self, weights: Weights) -> dict[str, Tensor]:
+        entries = self._to_whole(self._scorer.loaded(weights)).items()
+        return {name: value for name, value in entries if isinstance(value, Tensor)}

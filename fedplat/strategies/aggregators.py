@@ -68,6 +68,8 @@ class Mean(Aggregator):
                 folded = folded * is_held
                 narrow_weights = is_held * own_weight + (0.0 if narrow_weights is None else narrow_weights)
             total = folded if total is None else total.add_(folded)
+            # It is as large as the model, and must not be held beside the next.
+            del folded
             weight_sum += own_weight
             effort_sum += sum(weight * effort for weight, effort in pairs)
         if total is None or weight_sum <= 0:

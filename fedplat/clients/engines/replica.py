@@ -11,6 +11,9 @@ from fedplat.core.weights import Weights, assign
 from fedplat.models.clone import attributes, copy_of, is_stock
 from fedplat.models.evaluation import Evaluator
 
+#: Beside scoring with a larger module, copying it takes little time, and keeping the copy much memory.
+_MOST_KEPT_VALUES = 2**23
+
 
 class Replica:
     """For training. Each task finds the module's Python attributes as they were built, and not as another left them."""
@@ -53,7 +56,8 @@ class Scorer:
     def __init__(self, local: LocalTraining) -> None:
         self._local = local
         # A user's eval() or forward may work something out from the weights and keep it, so that copy serves once.
-        self._stock = copy_of(local.module, local.device, training=False) if is_stock(local.module) else None
+        is_kept = is_stock(local.module) and local.layout.size <= _MOST_KEPT_VALUES
+        self._stock = copy_of(local.module, local.device, training=False) if is_kept else None
 
     def loaded(self, weights: Weights) -> nn.Module:
         """The module with these weights, before any eval() of the user's."""

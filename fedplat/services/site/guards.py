@@ -57,6 +57,10 @@ class _GuardedSite(ExperimentSite):
         """Behind an update. A public data set has nothing to hide."""
         return self._min_rows
 
+    @property
+    def opened(self) -> OpenJob:
+        return next(iter(self._open.values()))
+
     def _own(self, seed: int) -> object:
         assert self._data is not None
         if self._data.loader is None:
@@ -87,7 +91,6 @@ class _GuardedSite(ExperimentSite):
             raise RuleBroken("policy.sends", "the job needs metrics")
         whole = getattr(client.local.data, "whole", client.local.data)
         self._check_rows(client.samples, int(whole.sizes[client.number]) * ("scores" in self.terms.sends))
-        self.opened = opened
         return opened
 
     def _check_rows(self, training: int, rows: int) -> None:
