@@ -28,6 +28,7 @@ nav:
       - guides/privacy.md
       - guides/suites.md
       - guides/deployment.md
+      - guides/operations.md
       - guides/engines.md
       - guides/many-machines.md
       - guides/flower.md
