@@ -50,8 +50,12 @@ def uniform(seed: int, purpose: str, round: int, clients: ArrayLike, draw: Array
     A generator for each client would cost more than the client's training. Here a whole cohort takes a few
     array operations, and a client's numbers still do not depend on who else is asked for.
     """
-    bits = split(keys(seed, purpose, round, clients), np.atleast_1d(draw))
-    return ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return uniform_from(keys(seed, purpose, round, clients), draw)
+
+
+def uniform_from(starts: NDArray[np.uint64], draw: ArrayLike) -> NDArray[np.float64]:
+    """As `uniform`, from the streams' `keys`."""
+    return ((split(starts, np.atleast_1d(draw)) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
 
 
 def normal(seed: int, purpose: str, round: int, clients: ArrayLike, count: int = 1) -> NDArray[np.float64]:

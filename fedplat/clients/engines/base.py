@@ -16,7 +16,7 @@ from fedplat.clients.algorithms.base import Algorithm, Phase, Start
 from fedplat.core import seeding
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Layout, Weights
-from fedplat.core.work import Training, Work, steps_per_epoch
+from fedplat.core.work import Training, Work
 from fedplat.data.augment import Augmentation
 from fedplat.data.federated import FederatedData, Samples
 from fedplat.data.views import in_round
@@ -24,7 +24,7 @@ from fedplat.models.cost import LengthCost
 from fedplat.models.evaluation import Evaluator
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LocalTraining:
     """Everything about clients' training that stays the same for a whole run."""
 
@@ -138,24 +138,30 @@ class Batches:
     counts: NDArray[np.int64]  # (steps, clients); 0 once a client has finished
 
 
+def _stable_order(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The sort that may swap equal keys is several times as fast, and such keys are rare."""
+    ordered = keys[order := keys.argsort()]
+    return keys.argsort(kind="stable") if (ordered[1:] == ordered[:-1]).any() else order
+
+
 def draw_batches(seed: int, work: Sequence[Work], shards: Sequence[NDArray[np.int64]]) -> Batches:
     """Shuffle each client's samples afresh for each epoch. A client's order does not depend on the others.
 
     All of `work` is of one round.
     """
     clients, sizes, batch, steps = np.array([(w.client, w.samples, w.batch_size, w.steps) for w in work]).T
-    per_epoch = np.array([steps_per_epoch(w.samples, w.batch_size) for w in work])
+    per_epoch = -(-sizes // batch)
     # Lay every epoch of every client end to end, and sort each by random keys.
     epochs = -(-steps // per_epoch)
     lengths = epochs * sizes
     starts = np.cumsum(lengths) - lengths
-    owner = np.repeat(np.arange(len(work)), lengths)
-    draw = np.arange(len(owner)) - starts[owner]
-    epoch, sample = np.divmod(draw, sizes[owner])
-    keys = seeding.uniform(seed, "shuffle", work[0].stream, clients[owner], draw)
-    run = (np.cumsum(epochs) - epochs)[owner] + epoch
-    order = np.argsort((run << 36) + (keys * 2**36).astype(np.int64), kind="stable")
-    shuffled = np.concatenate(shards)[((np.cumsum(sizes) - sizes)[owner] + sample)[order]]
+    streams = seeding.keys(seed, "shuffle", work[0].stream, clients).repeat(lengths)
+    keys = seeding.uniform_from(streams, np.arange(len(streams)) - starts.repeat(lengths))
+    runs = (np.arange(epochs.sum()) << 36).repeat(sizes.repeat(epochs))
+    in_order = np.concatenate(
+        [shard for shard, count in zip(shards, epochs.tolist(), strict=True) for _ in range(count)]
+    )
+    shuffled = in_order[_stable_order(runs + (keys * 2**36).astype(np.int64))]
 
     step = np.arange(steps.max())[:, None]
     epoch, first = np.divmod(np.minimum(step, steps - 1), per_epoch)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedplat.clients.engines.base import draw_batches
+from fedplat.core import seeding
 from fedplat.core.work import Work
 from tests import zoo
 from tests.helpers import clients_of, trained_by_hand
@@ -145,3 +146,9 @@ def test_the_order_differs_by_epoch_round_client_and_seed():
         return [tuple(rows) for rows in batches.rows[:, 0]]
 
     assert len({*epochs(0, 1, 0), *epochs(1, 1, 0), *epochs(0, 2, 0), *epochs(0, 1, 1)}) == 8
+
+
+def test_samples_with_equal_keys_keep_their_order(monkeypatch):
+    monkeypatch.setattr(seeding, "uniform_from", lambda starts, draw: draw % 2 / 2)
+    batches = draw_batches(0, [Work(1, 0, 300, 300, 1, 0.1)], [np.arange(300)])
+    assert batches.rows.ravel().tolist() == [*range(0, 300, 2), *range(1, 300, 2)]

@@ -6,7 +6,7 @@ import logging
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -93,10 +93,13 @@ class BatchedEngine:
             finally:
                 self._trainers.put(trainer)
 
-        with (
-            seeding.seeded_module(local.seed, "layers", first.stream, first.client, local.device),
-            self._shared_flags(),
-        ):
+        with ExitStack() as stack:
+            # The MLP's kernel runs none of the user's code.
+            if self._padding is not None:
+                stack.enter_context(
+                    seeding.seeded_module(local.seed, "layers", first.stream, first.client, local.device)
+                )
+                stack.enter_context(self._shared_flags())
             results = self._map(attempt, wave)
         if done := [result for result in results if isinstance(result, Updates)]:
             yield done[0] if len(done) == 1 else _joined(done, self._map)

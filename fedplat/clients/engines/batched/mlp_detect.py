@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -75,8 +76,17 @@ def _trace(module: nn.Module, inputs: Tensor) -> list[LinearNames] | None:
     return tracer.linears if outputs is tracer.latest and tracer.awaits_relu and outputs.ndim == 2 else None
 
 
+_found = WeakKeyDictionary[LocalTraining, list[LinearNames] | None]()
+
+
 def mlp_layers(local: LocalTraining) -> list[LinearNames] | None:
     """None unless the module is such an MLP, and is trained under cross-entropy with no more than a pull added."""
+    if local not in _found:
+        _found[local] = _detect(local)
+    return _found[local]
+
+
+def _detect(local: LocalTraining) -> list[LinearNames] | None:
     train, criterion, module = local.settings, local.evaluator.criterion, local.module
     is_plain = not (local.algorithm.defines("offset") or local.algorithm.defines("penalty") or train.clip_norm)
     # A hook would no longer be called.

@@ -68,7 +68,7 @@ static float *errors_at(const Layer *layer, int64_t row) { return layer->errors 
 static void gather(const Chunk *chunk, const Layer *layer, int64_t row, int64_t count) {
     int64_t inputs = layer->inputs;
     float *x = seen_at(layer, row);
-    if (chunk->full_scale) take_bytes(chunk->pool, inputs, chunk->rows + row, count, chunk->full_scale, x);
+    if (chunk->full_scale) take_bytes(chunk->pool, inputs, chunk->rows + row, count, chunk->all_rows - row, chunk->full_scale, x);
     else
         for (int64_t i = 0; i < count; i++)
             memcpy(x + i * inputs, (const float *)chunk->pool + chunk->rows[row + i] * inputs, inputs * sizeof(float));

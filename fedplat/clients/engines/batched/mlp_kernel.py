@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -96,13 +97,13 @@ class MLPTrainer:
             for values in (given_values.of[one.client] for one in chunk if own_values)
         ]
         pull, settings = (given_values.algorithm or self._algorithm).pull, self._settings
-        start, counts = self._layout.views(weights.vector.contiguous()), torch.from_numpy(batches.counts.T.copy())
-        is_real = torch.arange(batches.rows.shape[2]) < counts[:, :, None]
-        rows, seen = torch.from_numpy(batches.rows).transpose(0, 1)[is_real], counts.sum(1)
+        start, counts = self._layout.views(weights.vector.contiguous()), batches.counts.T
+        is_real, seen = np.arange(batches.rows.shape[2]) < counts[:, :, None], counts.sum(1)
+        rows = torch.from_numpy(batches.rows.swapaxes(0, 1)[is_real])
         labels, longest, widest = pool.labels.index_select(0, rows), int(seen.max()), int(counts.max())
         like = (ends[0] if ends else {}) | start
         classes = len(like[self._linears[-1].weight])
-        if not 0 <= int(labels.min()) <= int(labels.max()) < classes:
+        if not 0 <= labels.numpy().min() <= labels.numpy().max() < classes:
             raise IndexError("a label is not one of the model's classes")
         # The kernel takes float32, whatever torch's default is.
         empty, zeros = weights.vector.new_empty, weights.vector.new_zeros
@@ -131,13 +132,14 @@ class MLPTrainer:
             places = [
                 torch.tensor([end[name].data_ptr() for end in ends]) if is_own and name else None for name in linear
             ]
-            factored = _FactoredDeltas(errors, given, seen, bounds, self._kernels)
+            factored = _FactoredDeltas(errors, given, torch.from_numpy(seen), bounds, self._kernels)
             pieces[linear.weight] = factored if own is None else _MeasuredDeltas(own, squares)
             pieces[linear.bias] = DenseDeltas(own_bias)
             kept += (written := [turned, *moments, given, errors, own, own_bias, *places, squares])
             rule = linear.weight not in given_values.frozen, is_plain, *rule_fields(settings, own_pull)
             layers += packed(inputs, outputs, *rule, weight, like.get(linear.bias or ""), *written)
-        plan = (counts > 0).sum(1), counts[counts > 0], rows, labels, losses.new_tensor([one.lr for one in chunk])
+        steps = map(torch.from_numpy, ((counts > 0).sum(1), counts[counts > 0]))
+        plan = *steps, rows, labels, losses.new_tensor([one.lr for one in chunk])
         sums = empty(max(len(like[linear.weight]) for linear in self._linears))
         stored, room = pool.inputs.contiguous(), (empty(widest, classes), empty(widest, most_past), sums)
         assert losses.dtype == torch.float32

@@ -11,7 +11,7 @@ enum { WIDEST = 4 };
 enum { WIDEST = 2 };
 #endif
 /* A panel is read so deep at once, to stay in the cache. Copying it together pays once so many rows read it. */
-enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48, RUN = 8, SUMS_A_LINE = 64 };
+enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48, RUN = 8, SUMS_A_LINE = 64, ROWS_AHEAD = 10 };
 /* How a tile finds the entries of a. A narrow panel has so many rows that their pointers take all the registers, unless
  * the entries lie in runs, along the depth or across the rows, that one pointer reaches. */
 enum { STRIDED, TABLED, RUNS_OF_STEPS, RUNS_OF_ROWS };
@@ -243,11 +243,13 @@ void add_rows_of_each(const Rows *r) {
     for (int64_t c = 0; c < r->clients; c++) add_rows(r->values + c * r->rows * r->columns, r->rows, r->columns, r->columns, r->totals + c * r->columns);
 }
 
-/* Some rows of bytes, each divided by `full_scale`. */
-void take_bytes(const uint8_t *pool, int64_t width, const int64_t *rows, int64_t count, float full_scale, float *out) {
+/* The first `count` of some `known` rows of bytes, each divided by `full_scale`. Later ones are fetched meanwhile. */
+void take_bytes(const uint8_t *pool, int64_t width, const int64_t *rows, int64_t count, int64_t known, float full_scale, float *out) {
     for (int64_t row = 0; row < count; row++, out += width) {
-        const uint8_t *from = pool + rows[row] * width, *next = pool + rows[least(row + 2, count - 1)] * width;
-        for (int64_t i = 0; i < least(width, 1024); i += 64) __builtin_prefetch(next + i);
-        _Pragma("omp simd") for (int64_t i = 0; i < width; i++) out[i] = from[i] / full_scale;
+        const uint8_t *from = pool + rows[row] * width, *next = pool + rows[least(row + ROWS_AHEAD, known - 1)] * width;
+        int64_t i = 0;
+        for (; i < least(width, 1024) + 63; i += 64) __builtin_prefetch(next + i, 0, 2);
+        for (i = 0; i + LANES <= width; i += LANES) *(loose_vec *)(out + i) = widened(from + i) / full_scale;
+        for (; i < width; i++) out[i] = from[i] / full_scale;
     }
 }

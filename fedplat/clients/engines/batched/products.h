@@ -29,4 +29,4 @@ typedef struct {
 void multiply(const Product *p);
 void transposed_copy(const float *from, int64_t from_row, int64_t rows, int64_t columns, float *to, int64_t to_row);
 void add_rows(const float *values, int64_t rows, int64_t columns, int64_t stride, float *total);
-void take_bytes(const uint8_t *pool, int64_t width, const int64_t *rows, int64_t count, float full_scale, float *out);
+void take_bytes(const uint8_t *pool, int64_t width, const int64_t *rows, int64_t count, int64_t known, float full_scale, float *out);

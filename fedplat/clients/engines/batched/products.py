@@ -94,6 +94,6 @@ def take(kernels: Kernels | None, pool: Samples, rows: Tensor) -> tuple[Tensor, 
     address, count = ctypes.c_void_p, ctypes.c_int64
     kernels.library.take_bytes(
         *(address(stored.data_ptr()), count(stored.shape[1:].numel()), address(rows.data_ptr()), count(len(rows))),
-        *(ctypes.c_float(pool.full_scale), address(inputs.data_ptr())),
+        *(count(len(rows)), ctypes.c_float(pool.full_scale), address(inputs.data_ptr())),
     )
     return inputs, labels

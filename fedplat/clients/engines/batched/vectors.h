@@ -82,6 +82,18 @@ INLINED void store(float *to, int64_t count, vec value) {
 #endif
 }
 
+INLINED vec widened(const uint8_t *bytes) {
+#if defined(__AVX512F__) && LANES == 16
+    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)bytes)));
+#elif defined(__AVX2__) && LANES == 8
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes)));
+#else
+    vec values;
+    UNROLLED for (int l = 0; l < LANES; l++) values[l] = bytes[l];
+    return values;
+#endif
+}
+
 INLINED void transpose(vec *square) {
     UNROLLED for (int pass = 1; pass < LANES; pass *= 2) {
         vec zipped[LANES];
