@@ -44,6 +44,8 @@ class Plan:
 
     def fitted(self, samples: int, max_batch: int) -> tuple[int, int]:
         """The batch size and steps for a client. A batch that it had to halve still covers the planned samples."""
+        if self.batch_size <= samples and self.batch_size <= max_batch:
+            return self.batch_size, self.steps
         batch = fitting_batch(self.batch_size, samples, max_batch)
         if batch == min(self.batch_size, samples):
             return batch, self.steps

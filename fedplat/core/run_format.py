@@ -150,8 +150,7 @@ class RoundRecord:
 
     def as_dict(self) -> dict[str, Any]:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
-        names = (field.name for field in fields(RoundRecord) if field.name != "is_withheld")
-        values = ((name, None if self.is_withheld and name not in PUBLIC else getattr(self, name)) for name in names)
+        values = [(name, None if self.is_withheld and name not in PUBLIC else getattr(self, name)) for name in _KEYS]
         return {
             name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values
         }
@@ -197,6 +196,7 @@ CLIENT_SCORES = ("client_accuracy", "worst_tenth", "client_spread")
 SCORE_COLUMNS = ("client", "device", "cluster", "samples", "accuracy", "loss")
 CLASS_COLUMNS = ("class", "samples", "accuracy")
 _ROUND, _LINE = TypeAdapter(RoundRecord), TypeAdapter(dict[str, Any])
+_KEYS = tuple(field.name for field in fields(RoundRecord) if field.name != "is_withheld")
 TASK_COLUMNS = tuple(field.name for field in fields(TaskRecord))
 #: Those that a tasks.csv from an earlier release may lack.
 ADDED_TASK_COLUMNS = TASK_COLUMNS[TASK_COLUMNS.index("cause") + 1 :]

@@ -53,7 +53,7 @@ class Copies:
 
     @staticmethod
     def _key(task: Task) -> object:
-        return task.version, task.stream, task.plan.width, task.plan.down_bits
+        return task.version, task.round, task.inner, task.plan.width, task.plan.down_bits
 
     def of(self, task: Task, model: Weights) -> Copy:
         if (key := self._key(task)) not in self._made:
@@ -89,7 +89,9 @@ class Uplinks:
         self._server, self._context_of, self._model = server, context_of, model
         self._uplinks = {_WHOLE: server.pipeline.uplink(context_of, model)}
 
-    def _by_cut(self, items: Iterable[T], task_of: Callable[[T], Task]) -> dict[Cut, list[T]]:
+    def _by_cut(self, items: Sequence[T], task_of: Callable[[T], Task]) -> dict[Cut, list[T]]:
+        if self._server.windows is None:
+            return {_WHOLE: list(items)} if items else {}
         groups = grouped(items, lambda item: _cut_of(self._server, task_of(item)))
         for cut in groups:
             if cut not in self._uplinks:

@@ -27,6 +27,7 @@ from fedplat.server.state import Server, ServerState, state_name
 from fedplat.strategies.clustering.base import ClusterContext, Clustering, Group
 
 _SAME_S = 1e-9
+_FAILED = Outcome.DROPPED, Outcome.REFUSED
 
 
 class RoundContext:
@@ -70,6 +71,10 @@ class RoundContext:
         """With widths that exist and fit each client's memory, and precisions that the downlink allows."""
         server = self.server
         if server.assigned is not None:
+            return plans
+        if not (
+            server.narrower or self._precisions or any(p.width < 1 or p.down_bits is not None for p in plans.values())
+        ):
             return plans
         widths = [1.0, *server.narrower]
         widest = server.transport.population.widths(list(plans)) if server.narrower else [1.0] * len(plans)
@@ -208,5 +213,5 @@ class RoundContext:
                 part.observe_late(self.context(name), tasks, waited_s)
         losses = {record.client: record.loss for record in account.records if record.loss is not None}
         strategy.selector.observe_losses(self.context("selector"), losses)
-        failed = {record.client for record in account.records if record.outcome in (Outcome.DROPPED, Outcome.REFUSED)}
+        failed = {record.client for record in account.records if record.outcome in _FAILED}
         strategy.selector.observe_failed(self.context("selector"), sorted(failed - losses.keys()))

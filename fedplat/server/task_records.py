@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fedplat.core.messages import Account, EdgeReply, EdgeTask, Failure, Plan, Reply, Task
@@ -29,7 +29,8 @@ class Outcomes(NamedTuple):
     contributions: Contributions | None = None
 
 
-class _Share(NamedTuple):
+@dataclass(slots=True)
+class _Share:
     """One client's share of an exchange."""
 
     task: Task
@@ -54,8 +55,8 @@ def account_of(exchanges: Sequence[Exchange], outcomes: Outcomes, population: Po
     for client, samples, device in zip(
         clients, population.samples(clients), population.device_names(clients), strict=True
     ):
-        own = [shares[client], *(exchange[client] for exchange in later if client in exchange)]
-        account.records.append(record := _record(own, samples, device, outcomes))
+        further = [exchange[client] for exchange in later if client in exchange] if later else ()
+        account.records.append(record := _record(shares[client], further, samples, device, outcomes))
         if record.outcome is Outcome.AGGREGATED:
             record.weight, record.norm = weights.get(client), norms.get(client)
     account.replies = [replace(reply, upload=None) if reply.upload else reply for reply in first.in_order()]
@@ -94,12 +95,12 @@ def _shares(exchange: Exchange) -> dict[int, _Share]:
     return shares
 
 
-def _record(shares: Sequence[_Share], samples: int, device: str, outcomes: Outcomes) -> TaskRecord:
-    """`shares` has the client's share of each exchange that it took part in."""
-    task, reply, _, busy_s = shares[0]
+def _record(first: _Share, further: Sequence[_Share], samples: int, device: str, outcomes: Outcomes) -> TaskRecord:
+    """From the client's share of each exchange that it took part in."""
+    task, reply = first.task, first.reply
     record = blank_record(outcomes.round, task.client, samples, device, task.plan, reply.work if reply else task.plan)
-    record.outcome, record.cause = _outcome(shares[-1], outcomes)
-    record.busy_s, record.start_s = busy_s, task.sent_s - outcomes.origin_s
+    record.outcome, record.cause = _outcome(further[-1] if further else first, outcomes)
+    record.busy_s, record.start_s = first.busy_s, task.sent_s - outcomes.origin_s
     record.down_bytes, record.loss = task.down_bytes, outcomes.losses.get(task.client)
     record.cluster, record.inner = outcomes.cluster, task.inner
     if outcomes.version is not None:
@@ -107,7 +108,7 @@ def _record(shares: Sequence[_Share], samples: int, device: str, outcomes: Outco
     if reply:
         record.download_s, record.probe_s = reply.download_s, reply.probe_s
         record.compute_s, record.upload_s, record.up_bytes = reply.compute_s, reply.upload_s, reply.up_bytes
-    for share in shares[1:]:
+    for share in further:
         record.second_s = (record.second_s or 0.0) + share.busy_s
         record.busy_s += share.busy_s
         record.down_bytes += share.task.down_bytes
@@ -117,7 +118,7 @@ def _record(shares: Sequence[_Share], samples: int, device: str, outcomes: Outco
 
 def _outcome(last: _Share, outcomes: Outcomes) -> tuple[Outcome, str]:
     client, exchange = last.task.client, last.task.exchange
-    where = {0: "", 1: "in the second exchange"}.get(exchange, f"in exchange {exchange + 1}")
+    where = "" if not exchange else "in the second exchange" if exchange == 1 else f"in exchange {exchange + 1}"
     if last.failure:
         cause = ", ".join(filter(None, (where, last.failure.cause)))
         return Outcome.REFUSED if last.failure.refused else Outcome.DROPPED, cause
@@ -130,7 +131,7 @@ def _outcome(last: _Share, outcomes: Outcomes) -> tuple[Outcome, str]:
 
 def _relayed(share: _Share, population: Population) -> Account:
     """An edge's own account of its clients. If the edge is lost, so is each of them."""
-    task, reply, failure, _ = share
+    task, reply, failure = share.task, share.reply, share.failure
     if isinstance(reply, EdgeReply):
         return reply.account
     assert isinstance(task, EdgeTask) and failure is not None  # noqa: PT018

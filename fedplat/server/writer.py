@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import csv
+import functools
 import itertools
 import json
 import operator
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
+from types import NoneType
 
 from fedplat.core import run_format
 from fedplat.core.errors import InputError
@@ -18,7 +18,7 @@ from fedplat.core.run_format import RoundRecord, TaskRecord
 from fedplat.core.text import as_cell
 from fedplat.server.tensorboard import TensorBoardWriter
 
-_FLOAT = "%.7g"
+_FLOAT, _EMPTY = "%.7g", "%.0s"
 
 
 def read_until(folder: Path, round: int, tasks_bytes: int) -> list[RoundRecord]:
@@ -40,6 +40,20 @@ def read_until(folder: Path, round: int, tasks_bytes: int) -> list[RoundRecord]:
 
 def _line(record: RoundRecord) -> str:
     return json.dumps(record.as_dict()) + "\n"
+
+
+@functools.lru_cache(1024)
+def _row_format(kinds: tuple[type, ...]) -> str:
+    """For a row whose values have these types. It is quicker than a format for each cell."""
+    return (
+        ",".join(_FLOAT if issubclass(kind, float) else _EMPTY if kind is NoneType else "%s" for kind in kinds) + "\n"
+    )
+
+
+@functools.lru_cache(1024)
+def _text_cell(text: str) -> str:
+    cell = as_cell(text)
+    return '"' + cell.replace('"', '""') + '"' if any(mark in cell for mark in ',"\r\n') else cell
 
 
 def _columns_of(path: Path) -> tuple[str, ...]:
@@ -66,16 +80,14 @@ class RecordWriter:
         self._values, self._texts = operator.attrgetter(*columns), (columns.index("device"), columns.index("cause"))
         self._tasks = (folder / run_format.TASKS).open("a", encoding="utf-8", newline="")
         self._tasks.truncate(tasks_bytes)
-        # With lineterminator="\n", csv would leave a carriage return in a cell unquoted.
-        self._rows = csv.writer(SimpleNamespace(write=lambda row: self._tasks.write(row.removesuffix("\r\n") + "\n")))
         if not tasks_bytes:
-            self._rows.writerow(columns)
+            self._tasks.write(",".join(columns) + "\n")
 
-    def _cells(self, task: TaskRecord) -> list[object]:
-        cells = [_FLOAT % value if isinstance(value, float) else value for value in self._values(task)]
+    def _row(self, task: TaskRecord) -> str:
+        cells = list(self._values(task))
         for place in self._texts:
-            cells[place] = as_cell(cells[place])
-        return cells
+            cells[place] = _text_cell(cells[place])
+        return _row_format(tuple(map(type, cells))) % tuple(cells)
 
     def rewrite(self, rounds: Sequence[RoundRecord]) -> None:
         write_atomically(self._rounds_path, "".join(map(_line, rounds)))
@@ -84,7 +96,7 @@ class RecordWriter:
             self._tensorboard = TensorBoardWriter(self._tensorboard_folder, rounds)
 
     def append(self, record: RoundRecord, tasks: Sequence[TaskRecord]) -> None:
-        self._rows.writerows(map(self._cells, tasks))
+        self._tasks.write("".join(map(self._row, tasks)))
         self._tasks.flush()
         with self._rounds_path.open("ab") as rounds:
             rounds.write(_line(record).encode())

@@ -108,6 +108,8 @@ class SimulatedPopulation:
 
     def classes(self, clients: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
         """Each client's place in the fleet's devices. Golden-ratio steps keep even a few clients near the shares."""
+        if len(self._order) == 1:
+            return np.zeros(len(clients), np.int64)
         ids = np.asarray(clients, np.int64)
         points = self._ties.uniform(self._ties.speed, ids, (self._offset + ids * _GOLDEN) % 1)
         pinned, places = self._pins[:, np.searchsorted(self._pins[0], clients)]
@@ -171,18 +173,25 @@ class SimulatedPopulation:
         classes = self.classes(ids)
         (down_s, up_s, latency_s), ties = self._links[classes].T, self._ties
         jitter, dropout, speed_spread, link_spread = self._chances[classes].T
-        lasting, passing = (seeding.normal(seed, "device", 0, ids, 2), seeding.normal(seed, "jitter", round, ids, 3))
-        lasting = np.stack([ties.normal(ties.speed, ids, lasting[0]), ties.normal(ties.link, ids, lasting[1])])
+        # What would be multiplied by zero is not drawn.
+        lasting = passing = np.zeros((3, 1))
+        if speed_spread.any() or link_spread.any():
+            speed, link = seeding.normal(seed, "device", 0, ids, 2)
+            lasting = np.stack([ties.normal(ties.speed, ids, speed), ties.normal(ties.link, ids, link)])
+        if jitter.any():
+            passing = seeding.normal(seed, "jitter", round, ids, 3)
         slowness = np.exp(speed_spread * lasting[0] + jitter * passing[0]) * self._slowdown(ids, round_of(round))
         down_factor, up_factor = np.exp(link_spread * lasting[1] + jitter * passing[1:])
-        chance, moment = seeding.uniform(seed, "dropout", round, ids, np.arange(2)[:, None])
+        drops_at = np.full(len(ids), None)
+        if dropout.any():
+            chance, moment = seeding.uniform(seed, "dropout", round, ids, np.arange(2)[:, None])
+            drops_at = np.where(chance < dropout, moment, drops_at)
         down_s, up_s = (
             seconds.clip(min=self._root_byte_s * max(self._sharing, len(ids)))
             for seconds in (down_s * down_factor, up_s * up_factor)
         )
         fixed_s, sample_s, flops_s, value_s = self._step_times[width][classes].T * slowness
         costs = map(StepCost, *(column.tolist() for column in (fixed_s, sample_s, *self._heat[classes].T)))
-        drops_at = np.where(chance < dropout, moment, np.array(None))
         columns = (down_s, up_s, latency_s, drops_at, flops_s, value_s * self._load.encodes, value_s)
         values = [self._models[width].trainable] * len(ids)
         return list(map(Conditions, costs, *(column.tolist() for column in columns), values))
