@@ -4,6 +4,7 @@
  * lies, through tables of offsets. Behind a max-pooling, most errors are zero, and the backward pass skips those.
  * The structure is mirrored in wide_convolution.py.
  */
+#include "depthwise.h"
 #include "products.h"
 
 typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
@@ -23,10 +24,15 @@ typedef struct {
     float *dx, *dw, *db; /* any may be NULL */
 } Convolution;
 
-static void pad(const Convolution *c, int64_t first, int64_t samples, float *image) {
+static int has_padding(const Convolution *c) { return c->padded != c->pixels * c->channels; }
+
+/* Gives the samples' images, which are copied to `image` if they need padding. */
+static const float *pad(const Convolution *c, int64_t first, int64_t samples, float *image) {
+    if (!has_padding(c)) return c->x + first * c->padded;
     int64_t lines = c->pixels / c->line, length = c->line * c->channels;
     for (int64_t i = 0; i < samples * lines; i++)
         memcpy(image + i / lines * c->padded + c->place[i % lines], c->x + (first * lines + i) * length, length * sizeof(float));
+    return image;
 }
 
 static void unpad(const Convolution *c, int64_t first, int64_t samples, const float *image) {
@@ -59,16 +65,6 @@ static void pool(const Convolution *given, const float *outputs, int64_t sample)
         }
 }
 
-static void depthwise(const Convolution *given, int64_t rows, const float *image, const float *weights, const float *bias, float *out) {
-    const Convolution c = *given;
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t f = 0, left = c.filters; left > 0; f += LANES, left -= LANES) {
-            vec sum = bias ? load(bias + f, left) : (vec){0};
-            for (int64_t k = 0; k < c.taps; k++) sum += load(image + c.position[row] + c.tap[k] + f, left) * load(weights + k * c.filters + f, left);
-            store(out + row * c.filters + f, left, sum);
-        }
-}
-
 /* Both passes return 0 if there was no memory. */
 int wide_forward(const Convolution *c) {
     int64_t filters = c->filters;
@@ -81,11 +77,11 @@ int wide_forward(const Convolution *c) {
         for (int64_t done = 0; done < c->batch; done += c->group) {
             int64_t first = client * c->batch + done, samples = least(c->group, c->batch - done), rows = samples * c->positions;
             float *out = c->member ? outputs : c->y + first * c->positions * filters;
-            pad(c, first, samples, image);
+            const float *x = pad(c, first, samples, image);
             Ahead ahead = {0};
             expect(c, &ahead, 0, c->x, c->pixels * c->channels, first + samples);
-            if (c->is_depthwise) depthwise(c, rows, image, weights, bias, out);
-            else multiply(&(Product){rows, c->taps, filters, 0, image, 0, 0, weights, filters, 1, out, filters, bias, c->position, c->tap, NULL, &ahead});
+            if (c->is_depthwise) depthwise_forward(&(Depthwise){rows, c->taps, filters, c->position, c->tap, x, weights}, bias, out);
+            else multiply(&(Product){rows, c->taps, filters, 0, x, 0, 0, weights, filters, 1, out, filters, bias, c->position, c->tap, NULL, &ahead});
             for (int64_t s = 0; c->member && s < samples; s++) pool(c, outputs + s * c->positions * filters, first + s);
             for (int64_t i = 0, count = rows * filters; !c->member && c->relu && i < count; i += LANES)
                 store(out + i, count - i, rectified(load(out + i, count - i)));
@@ -119,8 +115,8 @@ static const float *errors_of(const Convolution *given, int64_t first, int64_t s
 /* What a backward pass works with, for one group of one client. */
 typedef struct {
     int64_t first, samples;
-    const float *w;
-    float *image, *image_errors, *dw, *db;
+    const float *w, *image;
+    float *image_errors, *dw, *db;
 } Group;
 
 static void dense_backward(const Convolution *given, const Group *g, float *room) {
@@ -128,16 +124,9 @@ static void dense_backward(const Convolution *given, const Group *g, float *room
     const float *errors = errors_of(given, g->first, g->samples, room);
     int64_t rows = g->samples * c.positions, filters = c.filters;
     if (g->db) add_rows(errors, rows, filters, filters, g->db);
-    for (int64_t row = 0; c.is_depthwise && row < rows; row++)
-        for (int64_t f = 0, left = filters; left > 0; f += LANES, left -= LANES) {
-            vec error = load(errors + row * filters + f, left);
-            for (int64_t k = 0; k < c.taps; k++) {
-                int64_t pixel = c.position[row] + c.tap[k] + f, weight = k * filters + f;
-                if (c.dw) store(g->dw + weight, left, load(g->dw + weight, left) + error * load(g->image + pixel, left));
-                if (c.dx) store(g->image_errors + pixel, left, load(g->image_errors + pixel, left) + error * load(g->w + weight, left));
-            }
-        }
-    if (c.is_depthwise) return;
+    if (c.is_depthwise)
+        return depthwise_backward(&(Depthwise){rows, c.taps, filters, c.position, c.tap, g->image, g->w}, errors,
+                                  c.dx ? g->image_errors : NULL, c.dw ? g->dw : NULL);
     Ahead ahead;
     expect(given, &ahead, 0, c.dw ? c.x : NULL, c.pixels * c.channels, g->first + g->samples);
     expect(given, &ahead, 1, c.dy, c.windows * filters, g->first + g->samples);
@@ -217,12 +206,13 @@ int wide_backward(const Convolution *c) {
         if (c->db) memset(g.db, 0, filters * sizeof(float));
         for (int64_t done = 0; done < c->batch; done += c->group) {
             g.first = client * c->batch + done, g.samples = least(c->group, c->batch - done);
-            if (c->dw) pad(c, g.first, g.samples, image);
-            if (c->dx) memset(image_errors, 0, g.samples * c->padded * sizeof(float));
+            if (c->dw) g.image = pad(c, g.first, g.samples, image);
+            if (c->dx && !has_padding(c)) g.image_errors = c->dx + g.first * c->padded;
+            if (c->dx) memset(g.image_errors, 0, g.samples * c->padded * sizeof(float));
             Entry *by_filter = (Entry *)room, *by_output = by_filter + windows * filters;
             if (is_sparse) sparse_backward(c, &g, by_filter, by_output, (int32_t *)(by_output + windows * filters * c->window));
             else dense_backward(c, &g, room);
-            if (c->dx) unpad(c, g.first, g.samples, image_errors);
+            if (c->dx && has_padding(c)) unpad(c, g.first, g.samples, image_errors);
         }
         if (c->dw && !is_sparse) transposed_copy(turned, filters, c->taps, filters, c->dw + client * size, c->taps);
     }

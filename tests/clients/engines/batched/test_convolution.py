@@ -65,6 +65,8 @@ def test_the_kernel_gives_torchs_outputs_and_gradients(lanes, layer, clients, ba
 )
 @example(layer=Layer((16, 5, 6), (16, 16, 3, 3), (1, 1), (1, 1), (1, 1)), clients=2, batch=2, seed=0)
 @example(layer=Layer((32, 9, 6), (32, 32, 3, 3), (2, 1), (1, 0), (1, 1), True), clients=2, batch=3, seed=0)
+@example(layer=Layer((20, 9, 6), (20, 1, 3, 3), (1, 1), (1, 1), (1, 1), True), clients=2, batch=3, seed=0)
+@example(layer=Layer((20, 9, 8), (20, 1, 3, 2), (2, 1), (0, 0), (1, 2)), clients=2, batch=3, seed=0)
 def test_the_wide_kernel_does_too(lanes, layer, clients, batch, seed):
     assert_is_torchs(convolve_wide, lanes, layer, clients, batch, seed)
 
