@@ -192,6 +192,24 @@ class Linked(nn.Module):
         return self.head(functional.avg_pool2d(out, 4).flatten(1))
 
 
+class Capped(nn.Module):
+    """Each way to write a ReLU6 behind a normalisation, with values that reach its ceiling."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(2, 20, 3, 2, 1), nn.Linear(80, 3)
+        self.norms = nn.ModuleList(nn.GroupNorm(5, 20, 0.1) for _ in range(4))
+        for norm in self.norms:
+            nn.init.constant_(norm.weight, 4.0)
+
+    def forward(self, x):
+        first = functional.relu6(self.norms[0](self.stem(x)), inplace=True)
+        out = nn.ReLU6()(self.norms[1](first) + first).relu()
+        out = functional.relu6(functional.hardtanh(self.norms[2](out), 0, 2)) + first
+        out = functional.hardtanh(self.norms[3](out))
+        return self.head(functional.avg_pool2d(out, 2).flatten(1))
+
+
 class Crossing(nn.Module):
     """Attention in each of its forms, with time first and with masks of the client's own."""
 
@@ -272,6 +290,7 @@ DROPPING = {
 }
 BATCHABLE = {
     "linked": (Linked, IMAGE),
+    "capped": (Capped, IMAGE),
     "slimmed": (Slimmed, IMAGE),
     "viewing": (Viewing, IMAGE),
     "crossing": (Crossing, TOKENS),

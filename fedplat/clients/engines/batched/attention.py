@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,34 +31,43 @@ def _empty_heads(*shape: int) -> Tensor:
     return torch.empty_permuted(shape, (0, 1, 3, 2, 4), dtype=torch.float32)
 
 
+def _apart(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    return operands if len(operands) == 3 else operands[0].permute(3, 0, 1, 4, 2, 5).unbind()
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Mask, scale: float, kernels: Kernels
-    ) -> Tensor:
-        (q, k, v), (*heads, queries, width), keys = map(_in_rows, (q, k, v)), q.shape, k.shape[3]
+    def forward(ctx: Any, bias: Tensor | None, mask: Mask, scale: float, kernels: Kernels, *operands: Tensor) -> Tensor:
+        q, k, v = _apart(operands := tuple(map(_in_rows, operands)))
+        (*heads, queries, width), keys = q.shape, k.shape[3]
         masks_each_query = bias is not None and bias.shape[3] > 1
         bias = None if bias is None else _in_rows(bias.mT).expand(*heads, keys, -1)
         shares = q.new_empty(*heads, keys, queries + -queries % kernels.lanes)
         out = _empty_heads(*heads, queries, v.shape[4])
         ctx.sizes = *mask, *heads, queries, keys, width, v.shape[4], masks_each_query, float(scale), shares
         call(kernels.library.attention_forward, *ctx.sizes, *_fields(q, k, v, bias, out, None, None, None))
-        ctx.save_for_backward(q, k, v)
+        ctx.save_for_backward(*operands)
         ctx.kernels = kernels
         return out
 
     @staticmethod
     def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [_empty_heads(*tensor.shape) for tensor in ctx.saved_tensors]
-        tensors = _fields(*ctx.saved_tensors, None, _in_rows(errors), *gradients)
+        operands = ctx.saved_tensors
+        gradients = [_empty_heads(*own.shape) if len(operands) == 3 else own.new_empty(own.shape) for own in operands]
+        tensors = _fields(*_apart(operands), None, _in_rows(errors), *_apart(gradients))
         call(ctx.kernels.library.attention_backward, *ctx.sizes, *tensors)
-        return *gradients, None, None, None, None
+        return None, None, None, None, *gradients
 
 
 def attend(
-    kernels: Kernels | None, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Mask, scale: float
+    kernels: Kernels | None, operands: Sequence[Tensor], bias: Tensor | None, mask: Mask, scale: float
 ) -> Tensor:
-    """All are (clients, batch, heads, rows, values). `bias` is added to the scores, and may have sizes of 1."""
+    """`bias` is added to the scores, and may have sizes of 1.
+
+    The queries, keys and values are each (clients, batch, heads, rows, values). They may also be one tensor of
+    (clients, batch, rows, 3, heads, values), whose gradient then need not be joined from three.
+    """
+    q, k, v = _apart(operands)
     # The kernel would read past the end of a mask that is too short. Torch is left to refuse that.
     takes_bias = bias is None or (bias.shape[3] in (1, q.shape[3]) and not bias.requires_grad)
     if (
@@ -67,7 +77,7 @@ def attend(
         and k.shape[:4] == v.shape[:4]
         and q.shape[:3] == k.shape[:3]
     ):
-        out: Tensor = _Attention.apply(q, k, v, bias, mask, scale, kernels)  # type: ignore[no-untyped-call]
+        out: Tensor = _Attention.apply(bias, mask, scale, kernels, *operands)  # type: ignore[no-untyped-call]
         return out
     shares: Tensor = torch.ops.aten._safe_softmax(_scores(q, k, bias, scale), -1)
     return drop(kernels, mask, shares).to(v.dtype) @ v
@@ -115,7 +125,7 @@ def scaled_dot_product(
         bias = bias if query.ndim == 4 else bias[:, :, None]
         if bias.shape[3] not in (1, q.shape[3]):
             return NotImplemented
-    out = attend(step.kernels, q, k, v, bias, step.mask(dropout_p), q.shape[4] ** -0.5 if scale is None else scale)
+    out = attend(step.kernels, (q, k, v), bias, step.mask(dropout_p), q.shape[4] ** -0.5 if scale is None else scale)
     return PerClient(out if query.ndim == 4 else out[:, :, 0])
 
 
@@ -141,18 +151,19 @@ def multi_head(
     extras = bias_k, bias_v, options["static_k"], options["static_v"]
     if query.ndim != 3 or add_zero_attn or any(extra is not None for extra in extras):
         return NotImplemented
-    inputs = [step.stacked(own).transpose(1, 2) for own in (query, key, value)]
     if query is key is value and in_weight is not None:
-        projected = list(step.linear(inputs[0], in_weight, in_bias).chunk(3, -1))
+        operands = [step.linear(step.stacked(query).transpose(1, 2), in_weight, in_bias).unflatten(-1, (3, heads, -1))]
     else:
+        inputs = [step.stacked(own).transpose(1, 2) for own in (query, key, value)]
         weights = [options[f"{name}_proj_weight"] for name in "qkv"] if in_weight is None else _thirds(step, in_weight)
-        projected = list(map(step.linear, inputs, weights, [None] * 3 if in_bias is None else _thirds(step, in_bias)))
-    q, k, v = (own.unflatten(-1, (heads, -1)).transpose(2, 3) for own in projected)
+        projected = map(step.linear, inputs, weights, [None] * 3 if in_bias is None else _thirds(step, in_bias))
+        operands = [own.unflatten(-1, (heads, -1)).transpose(2, 3) for own in projected]
+    q, k, v = _apart(operands)
     bias, scale = _multi_head_bias(step, q, k, options), q.shape[4] ** -0.5
     mask, shares = step.mask(dropout_p * options["training"]), None
     if options["need_weights"]:
         shares = drop(step.kernels, mask, _scores(q, k, bias, scale).softmax(-1))
-    mixed = attend(step.kernels, q, k, v, bias, mask, scale) if shares is None else shares @ v
+    mixed = attend(step.kernels, operands, bias, mask, scale) if shares is None else shares @ v
     outputs = PerClient(step.linear(mixed.transpose(2, 3).flatten(3), out_weight, out_bias).transpose(1, 2))
     return outputs, None if shares is None else PerClient(shares.mean(2) if options["average_attn_weights"] else shares)
 

@@ -1,6 +1,6 @@
 """A native convolution or normalisation waits until its outputs are needed, so that more layers can join its pass.
 
-A ReLU can join either, a max-pooling can join a convolution, and a residual link a normalisation.
+A ReLU can join either, a max-pooling can join a convolution, and a residual link or a ReLU6 a normalisation.
 """
 
 from __future__ import annotations
@@ -118,8 +118,17 @@ def convolution(
 def relu(func: Function, input: object, inplace: bool = False) -> Any:
     if not (isinstance(input, Deferred) and input.is_open):
         return NotImplemented
-    layer = replace(input.layer, relu=True)
-    if inplace or func.__name__.endswith("_"):
+    return _continued(input, replace(input.layer, relu=True), inplace or func.__name__.endswith("_"))
+
+
+def capped_relu(input: object, ceiling: float, inplace: bool) -> Any:
+    if not (isinstance(input, Deferred) and input.is_open and isinstance(input.layer, Norm)):
+        return NotImplemented
+    return _continued(input, replace(input.layer, relu=True, ceiling=min(ceiling, input.layer.ceiling)), inplace)
+
+
+def _continued(input: Deferred, layer: Layer | Norm, inplace: bool) -> Deferred:
+    if inplace:
         input.layer = layer
         return input
     return Deferred(input.kernel, layer, input.operands)

@@ -14,6 +14,9 @@ typedef struct {
     float *dx, *dw, *db; /* the last two are added to */
 } LayerNorm;
 
+/* How many floats ahead a pass fetches. The processor's own fetching stops at each page. */
+enum { AHEAD = 1024 };
+
 #define EACH_VECTOR for (int64_t f = 0, left = n.width; left > 0; f += LANES, left -= LANES)
 
 INLINED float mean_of(vec sum, int64_t count) {
@@ -31,7 +34,10 @@ void layer_norm_forward(const LayerNorm *given) {
         for (const float *weight = n.weight + client * n.weight_client, *bias = n.bias + client * n.bias_client; row < (client + 1) * n.rows; row++) {
             const float *x = n.x + row * n.width;
             vec sum = {0}, squares = {0};
-            EACH_VECTOR sum += load(x + f, left);
+            EACH_VECTOR {
+                __builtin_prefetch(x + f + AHEAD), __builtin_prefetch(n.y + row * n.width + f + AHEAD);
+                sum += load(x + f, left);
+            }
             float mean = mean_of(sum, n.width);
             EACH_VECTOR {
                 vec centered = choose(lane_numbers() < (int32_t)least(left, LANES), load(x + f, left) - mean, (vec){0});
@@ -51,6 +57,7 @@ void layer_norm_backward(const LayerNorm *given) {
             float mean = n.kept[2 * row], inverse = n.kept[2 * row + 1], *dw = n.dw + client * n.width, *db = n.db + client * n.width;
             vec plain = {0}, along = {0};
             EACH_VECTOR {
+                __builtin_prefetch(x + f + AHEAD), __builtin_prefetch(dy + f + AHEAD), __builtin_prefetch(n.dx + row * n.width + f + AHEAD);
                 vec error = load(dy + f, left), product = error * (load(x + f, left) - mean) * inverse;
                 store(db + f, left, load(db + f, left) + error);
                 store(dw + f, left, load(dw + f, left) + product);

@@ -1,4 +1,4 @@
-/* BatchNorm and GroupNorm of images with their channels last, with an optional residual link and ReLU.
+/* BatchNorm and GroupNorm of images with their channels last, with an optional residual link and ReLU or ReLU6.
  *
  * A unit is what shares its statistics: a client's batch, or one sample. The structure is mirrored in normalisation.py.
  */
@@ -10,7 +10,7 @@ enum { ROWS = 64 };
 typedef struct {
     /* `group` channels in a row share their statistics. Those that are `fixed` owe nothing to the values. */
     int64_t units, units_a_client, rows, channels, group, is_fixed, relu, weight_client, bias_client;
-    double eps;
+    double eps, ceiling; /* the ReLU gives no more than its ceiling */
     const int64_t *real_rows; /* of each unit; NULL if none is padding */
     const float *x, *weight, *bias;
     float *mean, *variance; /* for each unit and channel */
@@ -21,6 +21,12 @@ typedef struct {
 } Norm;
 
 #define EACH_VECTOR(n) for (int64_t f = 0, left = (n).channels; left > 0; f += LANES, left -= LANES)
+
+/* A block is gone through a column at a time, which the processor does not foresee. So the next one is fetched. */
+INLINED vec read_ahead(const Norm *n, const float *values, int64_t i, int64_t left) {
+    __builtin_prefetch(values + i + ROWS * n->channels, 0, 2);
+    return load(values + i, left);
+}
 
 static int64_t real_rows(const Norm *n, int64_t unit) { return n->real_rows ? n->real_rows[unit] : n->rows; }
 
@@ -39,7 +45,7 @@ INLINED void moment(const Norm *n, const float *x, int64_t rows, const float *ce
     for (int64_t first = 0; first < rows; first += ROWS) EACH_VECTOR(*n) {
         vec sum = {0}, from = center ? load(center + f, left) : sum;
         for (int64_t row = first; row < least(first + ROWS, rows); row++) {
-            vec value = load(x + row * n->channels + f, left) - from;
+            vec value = read_ahead(n, x, row * n->channels + f, left) - from;
             sum += center ? value * value : value;
         }
         store(result + f, left, load(result + f, left) + sum);
@@ -85,23 +91,27 @@ void norm_forward(const Norm *given) {
     for (int64_t unit = 0; unit < n.units; unit++) EACH_BLOCK(n, n.rows) {
         Terms t = terms_of(&n, unit, f, left);
         EACH_ROW(n, n.rows) {
-            vec y = (load(n.x + i, left) - t.mean) * t.scale + t.bias;
-            if (n.added) y += load(n.added + i, left);
-            store(n.y + i, left, n.relu ? rectified(y) : y);
+            vec y = (read_ahead(&n, n.x, i, left) - t.mean) * t.scale + t.bias;
+            if (n.added) y += read_ahead(&n, n.added, i, left);
+            store(n.y + i, left, n.relu ? choose(y > (float)n.ceiling, spread(n.ceiling), rectified(y)) : y);
         }
     }
 }
 
+/* Whether the ReLU stops the error of this value. */
+INLINED ints is_cut(const Norm *n, vec y) { return (y <= 0) | (y >= (float)n->ceiling); }
+
 /* Through the ReLU behind a link. */
 INLINED vec pass_on(const Norm *n, int64_t i, int64_t left) {
-    vec error = choose(load(n->y + i, left) <= 0, (vec){0}, load(n->dy + i, left));
+    vec error = choose(is_cut(n, read_ahead(n, n->y, i, left)), (vec){0}, read_ahead(n, n->dy, i, left));
     store(n->passed + i, left, error);
     return error;
 }
 
 INLINED vec error_at(const Norm *n, const Terms *t, int64_t i, int64_t left, vec centered) {
     if (n->y) return load(n->passed + i, left);
-    return n->relu ? choose(centered * t->scale + t->bias <= 0, (vec){0}, load(n->dy + i, left)) : load(n->dy + i, left);
+    vec error = read_ahead(n, n->dy, i, left);
+    return n->relu ? choose(is_cut(n, centered * t->scale + t->bias), (vec){0}, error) : error;
 }
 
 /* `dw` and `db` are added to. It returns 0 if there was no memory. */
@@ -117,7 +127,7 @@ int norm_backward(const Norm *given) {
             Terms t = terms_of(&n, unit, f, left);
             vec sum = {0}, product = {0};
             EACH_ROW(n, rows) {
-                vec centered = load(n.x + i, left) - t.mean;
+                vec centered = read_ahead(&n, n.x, i, left) - t.mean;
                 vec error = n.y ? pass_on(&n, i, left) : error_at(&n, &t, i, left, centered);
                 sum += error, product += error * centered;
             }
@@ -137,7 +147,8 @@ int norm_backward(const Norm *given) {
             Terms t = terms_of(&n, unit, f, left);
             vec shift = load(plain + f, left) * t.inverse, slope = load(along + f, left) * t.inverse * t.inverse;
             EACH_ROW(n, rows) {
-                vec centered = load(n.x + i, left) - t.mean;
+                vec centered = read_ahead(&n, n.x, i, left) - t.mean;
+                __builtin_prefetch(n.dx + i + ROWS * n.channels, 1, 2);
                 store(n.dx + i, left, error_at(&n, &t, i, left, centered) * t.scale - shift - centered * slope);
             }
         }

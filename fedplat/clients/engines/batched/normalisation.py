@@ -36,6 +36,8 @@ class Norm:
     #: How many of the values that each statistic is of are no padding.
     counts: Tensor | None = None
     relu: bool = False
+    #: The most that the ReLU gives, as 6 for a ReLU6.
+    ceiling: float = math.inf
 
     def fields(self, x: Tensor, weight_client: int = 0, bias_client: int = 0) -> tuple[Field, ...]:
         units, channels = self.mean.shape
@@ -48,7 +50,7 @@ class Norm:
             self.is_fixed,
             self.relu,
         )
-        return *sizes, weight_client, bias_client, float(self.eps), self.counts, x
+        return *sizes, weight_client, bias_client, float(self.eps), float(self.ceiling), self.counts, x
 
 
 def of_groups(kernels: Kernels, x: Tensor, eps: float, groups: int) -> Norm:

@@ -102,6 +102,18 @@ def _relu(step: ChunkStep, func: Function, input: object, *args: Any, **kwargs: 
     return _elementwise(step, func, input, *args, **kwargs) if fused is NotImplemented else fused
 
 
+def _hardtanh(
+    step: ChunkStep, func: Function, input: object, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Any:
+    is_relu = isinstance(min_val, int | float) and isinstance(max_val, int | float) and min_val == 0 < max_val
+    fused = fusion.capped_relu(input, max_val, inplace) if is_relu else NotImplemented
+    return _elementwise(step, func, input, min_val, max_val, inplace) if fused is NotImplemented else fused
+
+
+def _relu6(step: ChunkStep, func: Function, input: object, inplace: bool = False) -> Any:
+    return _hardtanh(step, functional.hardtanh, input, 0.0, 6.0, inplace)
+
+
 def _arithmetic(step: ChunkStep, func: Function, left: object, right: object = None, **kwargs: Any) -> Any:
     if id(left) in step.buffers and isinstance(right, int | float) and not kwargs:
         return PerClient(func(step.stack_of(left), right))
@@ -145,7 +157,7 @@ def _functions(owner: object, names: str) -> list[Function]:
 
 
 _ELEMENTWISE = (
-    _functions(functional, "relu6 leaky_relu elu selu gelu silu mish softplus hardtanh hardswish")
+    _functions(functional, "leaky_relu elu selu gelu silu mish softplus hardswish")
     + _functions(torch, "tanh sigmoid")
     + _functions(Tensor, "tanh sigmoid float")
 )
@@ -164,6 +176,8 @@ RULES: dict[Function, Callable[..., Any]] = {
     **dict.fromkeys(_functions(functional, "avg_pool2d adaptive_avg_pool2d"), images.pool),
     **dict.fromkeys(_functions(functional, "max_pool1d max_pool2d"), images.max_pool),
     **dict.fromkeys(RELUS, _relu),
+    functional.relu6: _relu6,
+    functional.hardtanh: _hardtanh,
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(_functions(Tensor, "add add_"), _add),
     **dict.fromkeys(_functions(Tensor, "sub mul div"), _arithmetic),

@@ -1,5 +1,8 @@
 """The native normalisation, recurrent and attention layers give torch's outputs and gradients at every width."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -50,6 +53,18 @@ def test_batch_and_group_norm(lanes, batch, groups, group, pixels, is_by_batch):
 
 
 @quickly
+@given(channels=SIDES, pixels=st.integers(2, 90), ceiling=st.sampled_from([0.5, 6.0, math.inf]), links=st.booleans())
+def test_a_relu_with_a_ceiling_joins_a_norm(lanes, channels, pixels, ceiling, links):
+    shape, kernels = (2, 2, channels, pixels), kernels_of(lanes)
+    x, w, b, link = operands = leaves(shape, shape[::2], shape[::2], shape)
+    norm = normalisation.of_batches(kernels, values := channels_last(x), 0.1, None, (None, None), 0.0)
+    plain = normalisation.normalise(kernels, norm, values, 4 * w, b, link if links else None)
+    capped = replace(norm, relu=True, ceiling=ceiling)
+    found = normalisation.normalise(kernels, capped, channels_last(x), 4 * w, b, link if links else None)
+    assert_same(found, functional.hardtanh(plain, 0, ceiling), operands)
+
+
+@quickly
 @given(rows=FEW, shape=st.tuples(FEW, SIDES))
 def test_layer_norm(lanes, rows, shape):
     x, w, b = operands = leaves((2, rows, *shape), (2, *shape), (2, *shape))
@@ -87,11 +102,19 @@ def test_attention(lanes, heads, sizes, masked, drops):
     bias = torch.rand(2, 1, 1, queries if masked == "pairs" else 1, keys).round().log() if masked else None
     mask = Streams(seeding.keys(0, "dropout", 1, [0, 1]), 0, (), False).mask(0.3 * drops)
     plain = functional.scaled_dot_product_attention(q, k, v, bias, scale=0.4)
-    expected = attend(None, q, k, v, bias, mask, 0.4) if drops else plain
-    assert_same(attend(kernels_of(lanes), q, k, v, bias, mask, 0.4), expected, operands)
+    expected = attend(None, operands, bias, mask, 0.4) if drops else plain
+    assert_same(attend(kernels_of(lanes), operands, bias, mask, 0.4), expected, operands)
+
+
+@quickly
+@given(heads=FEW, rows=SIDES, width=SIDES)
+def test_attention_from_one_tensor(lanes, heads, rows, width):
+    operands = leaves((2, 2, rows, 3, heads, width))
+    expected = functional.scaled_dot_product_attention(*operands[0].transpose(2, 4).unbind(3), scale=0.4)
+    assert_same(attend(kernels_of(lanes), operands, None, NO_MASK, 0.4), expected, operands)
 
 
 def test_attention_refuses_a_mask_that_is_too_short(lanes):
     q, bias = torch.ones(2, 1, 1, 5, 4), torch.zeros(1, 1, 1, 3, 5)
     with pytest.raises(RuntimeError, match="must match"):
-        attend(kernels_of(lanes), q, q, q, bias, NO_MASK, 1.0)
+        attend(kernels_of(lanes), (q, q, q), bias, NO_MASK, 1.0)
