@@ -12,6 +12,8 @@ enum { WIDEST = 2 };
 #endif
 /* A panel is read so deep at once, to stay in the cache. Copying it together pays once so many rows read it. */
 enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48, RUN = 8, SUMS_A_LINE = 64, ROWS_AHEAD = 10 };
+/* A b with no more floats than this is likely to be in the cache. */
+enum { CACHED = 1 << 15 };
 /* How a tile finds the entries of a. A narrow panel has so many rows that their pointers take all the registers, unless
  * the entries lie in runs, along the depth or across the rows, that one pointer reaches. */
 enum { STRIDED, TABLED, RUNS_OF_STEPS, RUNS_OF_ROWS };
@@ -24,6 +26,11 @@ INLINED void fetch(Ahead *ahead, int64_t lines) {
     }
 }
 
+INLINED void fetch_coming(Coming *c, int64_t until) {
+    for (; c->done < least(until, c->runs); c->done++)
+        for (int64_t i = 0; i < c->length; i += 16) __builtin_prefetch(c->first + c->done * c->stride + i, 0, 2);
+}
+
 INLINED void tiles(const Product *given, const int rows, const int vectors, const int reading) {
     /* A copy, which no store can change, stays in registers. */
     const Product p = *given;
@@ -32,6 +39,7 @@ INLINED void tiles(const Product *given, const int rows, const int vectors, cons
         const float *a[16], *b = p.b;
         vec sum[16][WIDEST];
         if (p.ahead) fetch(p.ahead, p.depth * rows * vectors / SUMS_A_LINE + 1);
+        if (p.coming) fetch_coming(p.coming, p.coming->done + p.coming->runs * rows / p.rows + 1);
         UNROLLED for (int m = 0; m < rows; m++) {
             int64_t row = least(i + m, p.rows - 1);
             a[m] = reading == RUNS_OF_ROWS && m ? a[0] + m : p.a + (p.a_rows ? p.a_rows[row] : row * p.a_row);
@@ -185,6 +193,14 @@ static void dots(const Product *given) {
         }
 }
 
+/* The panel that begins at row `k` and column `j` of b. It may be empty. */
+static Coming coming_at(const Product *p, int64_t k, int64_t j, int64_t deep) {
+    int64_t depth = least(deep, p->depth - k), columns = least(WIDEST * LANES, p->columns - j);
+    const float *first = p->b + k * p->b_down + j * p->b_across;
+    if (columns <= 0) return (Coming){0};
+    return p->b_across == 1 ? (Coming){first, depth, columns, p->b_down} : (Coming){first, columns, depth, p->b_across};
+}
+
 /* The rows or the columns of b lie together, and only where its rows do may there be tables. */
 void multiply(const Product *p) {
     int is_thin = p->rows <= 4 * DOT_ROWS || 2 * p->columns <= LANES;
@@ -203,6 +219,11 @@ void multiply(const Product *p) {
             if (p->a_steps) part.a_steps += k;
             else part.a += k * p->a_step;
             if (p->b_across != 1 || (p->rows > MANY_ROWS && p->b_down > vectors * LANES)) pack(&part, packed, vectors * LANES);
+            Coming coming;
+            if (part.b == packed && p->rows > MANY_ROWS && p->depth * p->columns > CACHED) {
+                coming = k + deep < p->depth ? coming_at(p, k + deep, j, deep) : coming_at(p, 0, j + vectors * LANES, deep);
+                part.coming = &coming;
+            }
             (p->a_row == 1 && p->a_step && p->a_step % 128 == 0 && part.depth > 64 ? panel_of_copies : panel)(&part, vectors);
         }
     }

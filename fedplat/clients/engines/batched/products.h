@@ -11,6 +11,13 @@ INLINED void expect_next(Ahead *ahead, int place, const float *values, int64_t e
     ahead->next[place] = values + each, ahead->end[place] = values + (each <= 1 << 16 ? 2 : 1) * each;
 }
 
+INLINED void expect_values(Ahead *ahead, int place, const float *values, int64_t count) {
+    ahead->next[place] = values, ahead->end[place] = values + count;
+}
+
+/* The panel of b that a product copies next: so many runs of `length` floats, of which `done` have been fetched. */
+typedef struct { const float *first; int64_t runs, length, stride, done; } Coming;
+
 /* out = a b + bias, which is added to `out` if `add`. The order of the fields is mirrored in products.py.
  * Strides count floats. A table of offsets, where there is one, takes the place of its stride. */
 typedef struct {
@@ -24,6 +31,7 @@ typedef struct {
     const float *bias;
     Table a_rows, a_steps, out_rows;
     Ahead *ahead; /* may be NULL */
+    Coming *coming; /* only `multiply` sets it */
 } Product;
 
 void multiply(const Product *p);

@@ -13,8 +13,8 @@ from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.structures import packed
 from fedplat.data.federated import Samples
 
-#: The `Product` of products.h, whose last four pointers only C sets; and the `Products` of products.c.
-PRODUCT = struct.Struct("13q32x")
+#: The `Product` of products.h, whose last five pointers only C sets; and the `Products` of products.c.
+PRODUCT = struct.Struct("13q40x")
 _PRODUCTS = struct.Struct(PRODUCT.format + "5q")
 #: Once a product's thinnest side is longer, a BLAS library gains by its threads and by bfloat16.
 _THIN = 48

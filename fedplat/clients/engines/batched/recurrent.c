@@ -63,8 +63,15 @@ int recurrent_forward(const Layer *layer) {
         multiply(&(Product){rows, l.features, outputs, 0, l.x + client * rows * l.features, l.features, 1, of(l.given, client), 1,
                             l.features, l.kept + client * l.time * 4 * state, 4 * l.width, of(l.given_bias, client)});
         if (!client || l.held.client) transposed_copy(of(l.held, client), l.width, outputs, l.width, weights, stride);
+        Ahead ahead = {0};
+        if (client + 1 < l.clients) {
+            expect_values(&ahead, 1, of(l.given, client + 1), outputs * l.features);
+            expect_values(&ahead, 2, of(l.held, client + 1), outputs * l.width);
+        }
         for (int64_t now = client * l.time, before = (now + client) * state; now < (client + 1) * l.time; now++, before += state) {
-            multiply(&(Product){l.batch, l.width, outputs, 0, l.hidden + before, l.width, 1, weights, stride, 1, held, stride, of(l.held_bias, client)});
+            expect_values(&ahead, 0, l.kept + now * 4 * state, 4 * state);
+            multiply(&(Product){l.batch, l.width, outputs, 0, l.hidden + before, l.width, 1, weights, stride, 1, held, stride,
+                                of(l.held_bias, client), .ahead = &ahead});
             step_forward(l, held, stride, l.kept + now * 4 * state, l.hidden + before, l.cells + before);
         }
     }
@@ -100,10 +107,11 @@ static void step_backward(const Layer l, const float *kept, int64_t before, int6
     }
 }
 
-static void gradients(const Layer *l, Parameter weight, Parameter bias, int64_t client, const float *errors, const float *inputs, int64_t width) {
+static void gradients(const Layer *l, Parameter weight, Parameter bias, int64_t client, const float *errors, const float *inputs, int64_t width,
+                      Ahead *ahead) {
     int64_t outputs = l->gates * l->width, stride = stride_for(outputs), rows = l->time * l->batch;
     if (weight.gradients)
-        multiply(&(Product){outputs, rows, width, 0, errors, 1, stride, inputs, width, 1, weight.gradients + client * outputs * width, width});
+        multiply(&(Product){outputs, rows, width, 0, errors, 1, stride, inputs, width, 1, weight.gradients + client * outputs * width, width, .ahead = ahead});
     if (!bias.gradients) return;
     memset(bias.gradients + client * outputs, 0, outputs * sizeof(float));
     add_rows(errors, rows, outputs, stride, bias.gradients + client * outputs);
@@ -118,14 +126,22 @@ int recurrent_backward(const Layer *layer) {
         int64_t first = client * (l.time + 1) * state;
         for (int64_t now = l.time - 1, at = now * l.batch * stride; now >= 0; now--, at -= l.batch * stride) {
             step_backward(l, l.kept + (client * l.time + now) * 4 * state, first + now * state, client, d_given + at, d_held + at, stride);
+            Ahead ahead;
+            expect_values(&ahead, 0, l.kept + (client * l.time + now - 1) * 4 * state, 4 * state);
+            expect_values(&ahead, 1, l.cells + first + (now - 1) * state, state);
+            expect_values(&ahead, 2, l.d_hidden + first + now * state, state);
             multiply(&(Product){l.batch, outputs, l.width, l.gates == 3, d_held + at, stride, 1, of(l.held, client), l.width, 1,
-                                l.d_state + client * state, l.width});
+                                l.d_state + client * state, l.width, .ahead = now ? &ahead : NULL});
         }
-        gradients(layer, l.held, l.held_bias, client, d_held, l.hidden + first, l.width);
-        gradients(layer, l.given, l.given_bias, client, d_given, l.x + client * rows * l.features, l.features);
+        Ahead ahead = {0};
+        expect_values(&ahead, 0, l.x + client * rows * l.features, rows * l.features);
+        gradients(layer, l.held, l.held_bias, client, d_held, l.hidden + first, l.width, &ahead);
+        if (l.dx) expect_values(&ahead, 0, of(l.given, client), outputs * l.features);
+        gradients(layer, l.given, l.given_bias, client, d_given, l.x + client * rows * l.features, l.features, &ahead);
+        if (client + 1 < l.clients) expect_values(&ahead, 0, of(l.held, client + 1), outputs * l.width);
         if (l.dx)
             multiply(&(Product){rows, outputs, l.features, 0, d_given, stride, 1, of(l.given, client), l.features, 1,
-                                l.dx + client * rows * l.features, l.features});
+                                l.dx + client * rows * l.features, l.features, .ahead = &ahead});
     }
     free(d_given);
     return 1;
