@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fedplat.clients.engines import autotune
+from fedplat.clients.engines.allocator import keep_freed_memory
 from fedplat.clients.engines.base import Engine, LocalTraining
 from fedplat.clients.engines.batched import native, self_check
 from fedplat.clients.engines.batched.chunks import Chunker, has_convolutions
@@ -156,17 +157,8 @@ def _possible(tuning: Tuning, local: LocalTraining, is_insisted: bool) -> Tuning
     return tuning
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning a step's memory to the system, only to fault it in again for the next step.
-
-    It keeps up to twice the largest block that it has seen freed, counting blocks of up to 32 MiB. So freeing
-    one that large, never touched, is enough. Other allocators are not affected.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8)
-
-
 def build(choice: Choice, local: LocalTraining, cost: ModelCost) -> Engine:
-    _keep_freed_memory()
+    keep_freed_memory(choice.tuning.get("chunk_mb", 0) if local.device.type == "cpu" else 0)
     if choice.engine == "batched":
         return BatchedEngine(local, cost, Tuning(**choice.tuning))
     workers = choice.tuning.get("workers", 1)
