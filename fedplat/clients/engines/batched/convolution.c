@@ -8,6 +8,9 @@
  */
 #include "vectors.h"
 
+/* How many values ahead a pass over memory fetches. The processor does not follow so many rows at once. */
+enum { AHEAD = 96 };
+
 /* Every table holds offsets in bytes into an array of vectors. */
 #define AT(base, offset) (*(vec *)((char *)(base) + (offset)))
 
@@ -34,7 +37,9 @@ static void to_lanes(const Rows *from, int64_t count, vec *to, Table place) {
         vec square[LANES];
         UNROLLED for (int l = 0; l < LANES; l++) {
             square[l] = (vec){0};
-            if (from->row[l]) square[l] = *(loose_vec *)(from->row[l] + i);
+            if (!from->row[l]) continue;
+            __builtin_prefetch(from->row[l] + i + AHEAD, 0, 2);
+            square[l] = *(loose_vec *)(from->row[l] + i);
         }
         transpose(square);
         UNROLLED for (int l = 0; l < LANES; l++) AT(to, place[i + l]) = square[l];
@@ -52,6 +57,7 @@ INLINED void from_lanes(vec *from, Table place, int64_t count, const Rows *to, i
         UNROLLED for (int l = 0; l < LANES; l++) {
             if (!to->row[l]) continue;
             loose_vec *out = (loose_vec *)(to->row[l] + i);
+            __builtin_prefetch(to->row[l] + i + AHEAD, 0, 2);
             if (add) square[l] += *out;
             *out = square[l];
         }
@@ -163,6 +169,7 @@ int forward(const Shape *s, const Cohort *cohort, float *x, float *w, float *b, 
                     best += room.biases[c];
                     ints stopped = s->relu ? best <= 0 : (ints){0};
                     *pooled++ = (vec)(~stopped & (ints)best);
+                    __builtin_prefetch(winners + AHEAD, 0, 2);
                     *winners++ = winner | stopped;
                 }
             }
@@ -194,6 +201,7 @@ int backward(const Shape *s, const Cohort *cohort, float *x, float *w, float *dy
             for (int64_t c = 0; c < s->channels; c++) {
                 vec *plane = room.outputs + c * s->positions, total = {0};
                 for (Table member = s->member; member < s->member + s->windows * s->window; member += s->window) {
+                    __builtin_prefetch(winners + AHEAD, 0, 2);
                     ints error = (ints)*pooled++, winner = *winners++;
                     total += (vec)(error & (winner >= 0));
                     for (int32_t m = 0; m < s->window; m++) AT(plane, member[m]) += (vec)(error & (winner == m));

@@ -35,6 +35,7 @@ INLINED void backward(const Depthwise d, int64_t first, const int count, int64_t
     vec error[OUTPUTS];
     int64_t at[OUTPUTS];
     UNROLLED for (int m = 0; m < count; m++) at[m] = d.position[first + m], error[m] = load(errors + (first + m) * d.channels + f, left);
+    UNROLLED for (int m = 0; m < count; m++) __builtin_prefetch(errors + (first + m + 2 * OUTPUTS) * d.channels + f, 0, 2);
     for (int64_t k = 0; dw && k < d.taps; k++) {
         const float *image = d.image + d.tap[k] + f;
         vec sum = {0};
