@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -121,6 +122,8 @@ def _peak_bytes(process: psutil.Process) -> int:
 def federation(folder: Path, host: str = "127.0.0.1") -> Iterator[Federation]:
     folder.mkdir(parents=True, exist_ok=True)
     own = Federation(folder, host)
+    # So that the processes end with this one.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield own
     finally:

@@ -135,7 +135,7 @@ def wait_for(folder: HubFolder, number: int, on_change: Callable[[JobStatus], ob
     while not (state := folder.state(number)).has_ended:
         if (job := listing.job_status(folder, number, listing.live_status(folder))).state in ("cancelled", "failed"):
             raise RunError(f"job {number} was cancelled.")
-        if (now := (job.state, job.note, job.round)) != last:
+        if (now := (job.state, job.note, job.round or 0)) != last:
             on_change(job)
             last = now
         time.sleep(_POLL_S)

@@ -69,7 +69,7 @@ def _only_server() -> ServerStatus:
 def _of_server(folder: Path) -> ServerStatus:
     if (found := read_posted(folder, ServerStatus)) is None:
         if not folder.is_dir():
-            raise InputError(f"there is no folder {folder}. Name a running server's run folder.")
+            raise InputError(f"there is no folder {folder}. Name a server's run folder, a hub's or a site's file.")
         summary = load_run(folder).summary
         raise RunError(
             f"no server is running in {folder}. Its status is {summary['status']}, after round {summary['rounds']}."

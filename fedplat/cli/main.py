@@ -41,6 +41,8 @@ class _Commands(typer.core.TyperGroup):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         for command in self.commands.values():
+            # Click would list them a second time.
+            vars(command)["format_arguments"] = lambda context, formatter: None
             declared = typer.utils.get_params_from_function(cast(Callable[..., Any], command.callback))
             for argument in command.params:
                 if isinstance(argument, typer.core.TyperArgument):

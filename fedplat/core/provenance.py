@@ -21,6 +21,17 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def memory_bytes() -> int:
+    """The memory that this process may use, within the limit of any container or service that it runs in."""
+    limits, root, own = [psutil.virtual_memory().total], Path("/sys/fs/cgroup"), ""
+    with suppress(OSError):
+        own = Path("/proc/self/cgroup").read_text(encoding="utf-8").rpartition("0::/")[2].strip()
+    for path in (root / own / "memory.max", root / "memory.max", root / "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(path.read_text(encoding="ascii")))
+    return min(limits)
+
+
 @functools.cache
 def processor() -> str:
     with suppress(OSError):

@@ -20,6 +20,11 @@ def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP384R1())
 
 
+def new_tls_key() -> ec.EllipticCurvePrivateKey:
+    """A node's key is on the curve that Flower asks for. With that one, a handshake would take ten times as long."""
+    return ec.generate_private_key(ec.SECP256R1())
+
+
 def public_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
     return key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 

@@ -28,7 +28,15 @@ from fedplat.core.errors import InputError, suggest, unreadable
 from fedplat.core.files import is_vacant, locked, write_atomically, write_json
 from fedplat.core.run_format import check_format
 from fedplat.deployment.address import Address
-from fedplat.deployment.certificates import PrivateKey, certificate, fingerprint, new_key, private_pem, public_pem
+from fedplat.deployment.certificates import (
+    PrivateKey,
+    certificate,
+    fingerprint,
+    new_key,
+    new_tls_key,
+    private_pem,
+    public_pem,
+)
 
 #: The version of a keys folder, and of a bundle.
 KEYS_FORMAT = 1
@@ -89,7 +97,7 @@ class Keys:
             raise InputError(f"{option}: found {server}, but it should be the name and port that clients will dial.")
         if not is_vacant(folder):
             raise InputError(f"{folder} is not empty, and holds no keys of fedplat's. Choose another folder.")
-        authority, key = new_key(), new_key()
+        authority, key = new_tls_key(), new_tls_key()
         host = x509.IPAddress(server.ip) if server.ip else x509.DNSName(server.host)
         with _writing(folder):
             folder.chmod(0o700)

@@ -16,24 +16,19 @@ from pathlib import Path
 
 import psutil
 
-from fedplat.core import units
+from fedplat.core import provenance, units
 from fedplat.core.errors import InputError, RunError, printable
 from fedplat.core.files import SITE_LOG
 from fedplat.core.run_format import STATUS
 
 #: What Python, PyTorch and Flower take in each process, beside the libraries that all share.
 PROCESS_BYTES = 330e6
-_CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 _END_S = 5.0
 
 
 def free_memory() -> float:
     """What new processes can have, within a container's limit."""
-    free = float(psutil.virtual_memory().available)
-    for limit in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()) - psutil.Process().memory_info().rss)
-    return free
+    return min(psutil.virtual_memory().available, provenance.memory_bytes() - psutil.Process().memory_info().rss)
 
 
 def check_room(clients: int, own_bytes: float = 0.0) -> None:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,7 +43,7 @@ from fedplat.services.site.settings import DataSet, SiteFile
 log, events = logging.getLogger("fedplat"), logging.getLogger("fedplat.events")
 _SITE = SiteFile(data={kind: DataSet(kind=kind) for kind in ("synthetic", "digits")})
 _OFFERS = TypeAdapter(list[Offer])
-_ENROLLING_AT_ONCE = 4
+_ENROLLING_AT_ONCE, _SWITCH_S = 4, 0.25
 
 
 class _Jobs:
@@ -145,12 +147,18 @@ def play_sites(tokens: Sequence[Token], stop: threading.Event) -> int:
             for own in zip(sites, enrolled, strict=True)
         ]
         events.addFilter(is_serious)
+        switch_s = sys.getswitchinterval()
         try:
-            for thread in threads:
+            # Each thread that waits for Python's lock wakes this often, and a thousand would do nothing else.
+            sys.setswitchinterval(_SWITCH_S)
+            for site, thread in zip(sites, threads, strict=True):
                 thread.start()
+                while thread.is_alive() and not site.is_connected:
+                    time.sleep(0.002)
             for thread in threads:
                 thread.join()
         finally:
             stop.set()
+            sys.setswitchinterval(switch_s)
             events.removeFilter(is_serious)
     return sum(site.tasks for site in sites)

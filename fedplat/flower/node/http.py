@@ -130,7 +130,9 @@ class Connection:
                 self._url_of(route),
                 content=slices if len(body) > _SLICE_BYTES else body,
                 headers={**own, "content-length": str(len(body)), **self._signature(), **headers},
-                timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, 10.0)),
+                timeout=httpx.Timeout(
+                    timeout_s, connect=timeout_s if route == "activate-node" else min(timeout_s, 10.0)
+                ),
             )
         except httpx.RequestError as error:
             raise self._error_for_failure(error) from error

@@ -7,6 +7,7 @@ import math
 import queue
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ from fedplat.flower.protocol.messages import TRAIN
 events = logging.getLogger("fedplat.events")
 #: Beyond the time that a poll may be held.
 _TIMEOUT_S = 6.0
+_MOST_PATIENCE = 4
 _STOCK_POLL_S = 0.1
 #: A break shorter than this is not worth a message.
 _QUIET_S = 1.0
@@ -61,7 +63,7 @@ class Poller:
         self._queue: queue.SimpleQueue[Incoming | BaseException | None] = queue.SimpleQueue()
         self._held: dict[str, Incoming] = {}
         self._node: node_pb2.Node | None = None
-        self._heartbeat_s, self._hold_s = 0.0, fleet.HOLD_S
+        self._heartbeat_s, self._hold_s, self._failures = 0.0, fleet.HOLD_S, 0
         self._has_warned = self._was_connected = False
         self._stop = threading.Event()
 
@@ -126,7 +128,7 @@ class Poller:
     def _after_failure(self, state: tenacity.RetryCallState) -> None:
         assert state.outcome is not None
         server, cause = self._connection.server, state.outcome.exception()
-        self._site.is_connected = False
+        self._site.is_connected, self._failures = False, self._failures + 1
         if isinstance(cause, UnknownNode):
             self._node = None
             self._withdraw(list(self._held))
@@ -141,17 +143,25 @@ class Poller:
             events.warning("Cannot reach %s: %s. Trying %s.", server, cause, how_long)
 
     def _activate(self) -> node_pb2.Node:
-        call, key = self._connection.call, self._connection.public_key
+        call, post, key = self._connection.call, self._connection.post, self._connection.public_key
+        # When a whole fleet dials at once, those that gave up early and dialled again would keep the server behind.
+        patience_s = max(min(_TIMEOUT_S * (1 + min(self._failures, _MOST_PATIENCE)), self._wait_s), _TIMEOUT_S)
         if self._connection.credentials.authority is None:
             register = fleet_pb2.RegisterNodeFleetRequest(public_key=key)
             with suppress(Declined):
                 call("register-node", register, fleet_pb2.RegisterNodeFleetResponse, _TIMEOUT_S)
         request = fleet_pb2.ActivateNodeRequest(public_key=key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
         try:
-            response = call("activate-node", request, fleet_pb2.ActivateNodeResponse, _TIMEOUT_S)
+            response, headers = post("activate-node", request, fleet_pb2.ActivateNodeResponse, patience_s, {})
         except Declined as error:
             raise Declined(f"it counts another node with the key of {self._connection.name} as connected") from error
+        self._failures = 0
+        self._note_hold(headers)
         return node_pb2.Node(node_id=response.node_id)
+
+    def _note_hold(self, headers: Mapping[str, str]) -> None:
+        with suppress(KeyError, ValueError):
+            self._hold_s = min(fleet.LONGEST_HOLD_S, max(fleet.HOLD_S, float(headers[fleet.HOLD_HEADER])))
 
     def _poll(self, node: node_pb2.Node, news: str) -> None:
         told = {fleet.NODE_HEADER: str(node.node_id), fleet.HOLDING_HEADER: " ".join(list(self._held))}
@@ -162,8 +172,7 @@ class Poller:
             "pull-messages", fleet_pb2.PullMessagesRequest(node=node), fleet_pb2.PullMessagesResponse, timeout_s, told
         )
         is_stock = fleet.PROTOCOL_HEADER not in headers
-        with suppress(KeyError, ValueError):
-            self._hold_s = min(fleet.LONGEST_HOLD_S, max(fleet.HOLD_S, float(headers[fleet.HOLD_HEADER])))
+        self._note_hold(headers)
         self._withdraw(headers.get(fleet.WITHDRAWN_HEADER, "").split())
         for message, tree in zip(response.messages_list, response.message_object_trees, strict=False):
             incoming = Incoming(node, message, tree, is_stock)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -40,13 +41,13 @@ ROUTES = {
 }
 _SWEEP_S = 0.2
 #: With many nodes, polls are held so long that about this many end in a second.
-_POLLS_PER_S = 100
+_POLLS_PER_S, _SCATTER = 80, 0.4
 
 
 class Gateway:
     def __init__(self, pending: PendingMessages, authenticator: Authenticator) -> None:
         self._pending, self._nodes, self._authenticator = pending, pending.connected, authenticator
-        self._closing = False
+        self._closing, self._random = False, random.Random()
         self.app = Starlette(
             routes=[Route(FLEET_PREFIX + "{route}", self._serve, methods=["POST"])],
             exception_handlers={HTTPException: _refusal},
@@ -113,7 +114,7 @@ class Gateway:
             if isinstance(identity, int):
                 self._authenticator.warn(identity, "A second node has the key of {}. It waits for the first to go.")
             raise HTTPException(HTTPStatus.CONFLICT, "another node with this key is connected")
-        return _answer(fleet_pb2.ActivateNodeResponse(node_id=node.id))
+        return _answer(fleet_pb2.ActivateNodeResponse(node_id=node.id), self._next_hold(node))
 
     async def _read_body(self, request: Request, most_bytes: int, node: Node | None) -> bytes:
         parts, size = [], 0
@@ -134,6 +135,9 @@ class Gateway:
         shortest_s = min(fleet.HOLD_S, node.silence_s / 4)
         return shortest_s if is_working else min(max(shortest_s, len(self._nodes) / _POLLS_PER_S), fleet.LONGEST_HOLD_S)
 
+    def _next_hold(self, node: Node) -> dict[str, str]:
+        return {fleet.HOLD_HEADER: f"{self._hold_s(node, False):.3g}"}
+
     async def _long_poll(self, request: Request, node: Node) -> Response:
         holding = request.headers.get(fleet.HOLDING_HEADER, "").split()
         if (news := request.headers.get(fleet.NEWS_HEADER, "")[:64]) != node.news:
@@ -142,6 +146,8 @@ class Gateway:
         hold_s = self._hold_s(node, bool(holding))
         with suppress(ValueError):
             hold_s = max(0.0, min(hold_s, float(request.headers.get(fleet.HOLD_HEADER, fleet.HOLD_S))))
+        # Nodes that were woken together would otherwise keep polling together.
+        hold_s *= 1 - _SCATTER * self._random.random() * (hold_s > fleet.HOLD_S)
         node.hear(hold_s)
         until_s, waker = time.monotonic() + hold_s, asyncio.Event()
         wake = node.wake = partial(_set_soon, asyncio.get_running_loop(), waker)
@@ -170,7 +176,7 @@ class Gateway:
             # Its key may have been revoked or replaced while the poll was open.
             self._authenticator.check_again(request)
         node.hear()
-        told = {fleet.WITHDRAWN_HEADER: " ".join(withdrawn), fleet.HOLD_HEADER: f"{self._hold_s(node, False):.3g}"}
+        told = {fleet.WITHDRAWN_HEADER: " ".join(withdrawn)} | self._next_hold(node)
         return _answer(self._pending.pull_messages(node), told)
 
     def _transfer(self, node: Node, route: str, body: bytes) -> Proto:

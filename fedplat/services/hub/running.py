@@ -77,7 +77,8 @@ def _train(experiment: Experiment, order: Order, link: RelayLink) -> None:
     def on_round(record: RoundRecord) -> None:
         link.channel.send(Progress(record.round, status_file.accuracy))
         accuracy = "" if record.accuracy is None else f", accuracy {units.percent(record.accuracy)}"
-        events.info("Round %d of %d: %d updates%s.", record.round, experiment.rounds, record.aggregated, accuracy)
+        used = f"{record.aggregated:,} of {record.selected:,} updates used"
+        events.info("Round %d of %d: %s%s.", record.round, experiment.rounds, used, accuracy)
 
     run_experiment(
         served,

@@ -83,9 +83,9 @@ def terms_of(offer: Offer, experiment: Experiment) -> Terms:
     sends, chance = [name for name, is_needed in needs.items() if is_needed], min(experiment.wanted / data.clients, 1.0)
     model, label = title_of(experiment.model.kind), getattr(data, "label", None)
     what = {
-        "training": f"training of {model} for {experiment.rounds:,} rounds on",
-        "evaluation": f"an evaluation of {model} on",
-        "statistics": "statistics of",
+        "training": f"a run that trains the model {model} for {experiment.rounds:,} rounds on",
+        "evaluation": f"an evaluation of the model {model} on",
+        "statistics": "a request for statistics of",
     }[offer.kind]
     description = f"{what} {offer.data}" + (f", with the label {label}" if label is not None else "")
     return Terms(

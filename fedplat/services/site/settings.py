@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import psutil
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedplat.config.merge import TABLE_SUFFIXES
@@ -134,7 +133,7 @@ class Limits(Settings):
 
     @property
     def most_bytes(self) -> float:
-        return 1e6 * self.memory_mb if self.memory_mb else psutil.virtual_memory().total / 2
+        return 1e6 * self.memory_mb if self.memory_mb else provenance.memory_bytes() / 2
 
 
 class Installed(Settings):

@@ -11,6 +11,13 @@ INLINED void expect_next(Ahead *ahead, int place, const float *values, int64_t e
     ahead->next[place] = values + each, ahead->end[place] = values + (each <= 1 << 16 ? 2 : 1) * each;
 }
 
+INLINED void expect_values(Ahead *ahead, int place, const float *values, int64_t count) {
+    ahead->next[place] = values, ahead->end[place] = values + count;
+}
+
+/* The panel of b that a product copies next: so many runs of `length` floats, of which `done` have been fetched. */
+typedef struct { const float *first; int64_t runs, length, stride, done; } Coming;
+
 /* out = a b + bias, which is added to `out` if `add`. The order of the fields is mirrored in products.py.
  * Strides count floats. A table of offsets, where there is one, takes the place of its stride. */
 typedef struct {
@@ -24,9 +31,10 @@ typedef struct {
     const float *bias;
     Table a_rows, a_steps, out_rows;
     Ahead *ahead; /* may be NULL */
+    Coming *coming; /* only `multiply` sets it */
 } Product;
 
 void multiply(const Product *p);
 void transposed_copy(const float *from, int64_t from_row, int64_t rows, int64_t columns, float *to, int64_t to_row);
 void add_rows(const float *values, int64_t rows, int64_t columns, int64_t stride, float *total);
-void take_bytes(const uint8_t *pool, int64_t width, const int64_t *rows, int64_t count, float full_scale, float *out);
+void take_bytes(const uint8_t *pool, int64_t width, const int64_t *rows, int64_t count, int64_t known, float full_scale, float *out);

@@ -13,8 +13,8 @@ from fedplat.clients.engines.batched.native import Kernels
 from fedplat.clients.engines.batched.structures import packed
 from fedplat.data.federated import Samples
 
-#: The `Product` of products.h, whose last four pointers only C sets; and the `Products` of products.c.
-PRODUCT = struct.Struct("13q32x")
+#: The `Product` of products.h, whose last five pointers only C sets; and the `Products` of products.c.
+PRODUCT = struct.Struct("13q40x")
 _PRODUCTS = struct.Struct(PRODUCT.format + "5q")
 #: Once a product's thinnest side is longer, a BLAS library gains by its threads and by bfloat16.
 _THIN = 48
@@ -94,6 +94,6 @@ def take(kernels: Kernels | None, pool: Samples, rows: Tensor) -> tuple[Tensor, 
     address, count = ctypes.c_void_p, ctypes.c_int64
     kernels.library.take_bytes(
         *(address(stored.data_ptr()), count(stored.shape[1:].numel()), address(rows.data_ptr()), count(len(rows))),
-        *(ctypes.c_float(pool.full_scale), address(inputs.data_ptr())),
+        *(count(len(rows)), ctypes.c_float(pool.full_scale), address(inputs.data_ptr())),
     )
     return inputs, labels
