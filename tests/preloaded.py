@@ -8,7 +8,13 @@ import tests.thrift  # noqa: F401
 for name in (
     *("fedplat.runner.site", "fedplat.runner.deployed", "fedplat.flower.node.loop", "fedplat.cli.main"),
     *("fedplat.api.serve", "fedplat.api.join", "fedplat.api.edge", "fedplat.api.simulate", "fedplat.api.keys"),
-    *("fedplat.flower.server.endpoint", "sklearn.datasets", "torch.fx.experimental.symbolic_shapes", "tests.processes"),
+    *(
+        "fedplat.flower.server.endpoint",
+        "fedplat.services.preloaded",
+        "sklearn.datasets",
+        "torch.fx.experimental.symbolic_shapes",
+        "tests.processes",
+    ),
 ):
     importlib.import_module(name)
 
