@@ -28,6 +28,8 @@ nav:
       - guides/privacy.md
       - guides/suites.md
       - guides/deployment.md
+      - guides/hub.md
+      - guides/sites.md
       - guides/operations.md
       - guides/engines.md
       - guides/many-machines.md
@@ -40,10 +42,12 @@ nav:
   - Reference:
       - reference/commands.md
       - reference/settings.md
+      - reference/site-file.md
       - reference/presets.md
       - reference/python.md
       - reference/parts.md
       - reference/run-folder.md
+      - reference/hub-files.md
       - reference/wire-format.md
       - reference/benchmarks.md
       - reference/architecture.md

@@ -8,7 +8,7 @@ import importlib
 import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 import click
@@ -22,10 +22,11 @@ from fedplat.cli.main import app
 from fedplat.config import presets
 from fedplat.config.experiment import SLOTS, Experiment, spelt_out
 from fedplat.core.settings import Part, Slot
+from fedplat.services.site.settings import SiteFile
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    topics = {"commands": commands, "settings": settings, "presets": shipped_presets, "api": api}
+    topics = {"commands": commands, "settings": settings, "site": site_file, "presets": shipped_presets, "api": api}
 
     def generated(line: re.Match[str]) -> str:
         topic, *arguments = line[1].split()
@@ -48,23 +49,29 @@ def commands() -> Iterator[str]:
 def settings() -> Iterator[str]:
     yield "## Top level"
     yield keys(Experiment)
-    yield from tables_within(Experiment, "")
+    yield from tables_within(Experiment, "", SLOTS)
 
 
-def tables_within(model: type[BaseModel], prefix: str) -> Iterator[str]:
+def site_file() -> Iterator[str]:
+    yield "## Top level"
+    yield keys(SiteFile)
+    yield from tables_within(SiteFile, "", {})
+
+
+def tables_within(model: type[BaseModel], prefix: str, slots: Mapping[str, Slot[Any]]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         key = prefix + name
-        if key in SLOTS:
-            yield from kinds(SLOTS[key])
-            for inner_key, slot in SLOTS.items():
+        if key in slots:
+            yield from kinds(slots[key])
+            for inner_key, slot in slots.items():
                 if inner_key.startswith(f"{key}."):
                     yield from kinds(slot)
         elif inner := settings_class(field.annotation):
             is_list = get_origin(field.annotation) is list
-            yield f"## {key}"
+            yield f"## {key}" + ".NAME" * (get_origin(field.annotation) is dict)
             yield summary(inner) + (f" This is a list of tables, written `[[{key}]]`." if is_list else "")
             yield keys(inner)
-            yield from tables_within(inner, f"{key}.")
+            yield from tables_within(inner, f"{key}.", slots)
 
 
 def kinds(slot: Slot[Any]) -> Iterator[str]:

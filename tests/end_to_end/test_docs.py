@@ -8,6 +8,7 @@ import re
 import runpy
 import shlex
 import sys
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from typer.testing import CliRunner
 import fedplat
 from fedplat.cli.main import app
 from fedplat.config.load import Layer, resolve
+from fedplat.services.site.settings import SiteFile
 from fedplat.suites.plan import plan
 from tests.processes import free_port
 
@@ -60,6 +62,8 @@ def validate(file_name):
         resolve([Layer.of({"fleet.devices": [{"profile": file_name}]})])
     elif file_name.endswith("recipe.toml"):
         resolve([Layer.of({"strategy": file_name})])
+    elif file_name.endswith("site.toml"):
+        SiteFile.model_validate(tomllib.loads(Path(file_name).read_text(encoding="utf-8")))
     else:
         resolve([Layer.of(file_name)])
 
