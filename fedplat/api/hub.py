@@ -132,16 +132,14 @@ def submit(
 
 def wait_for(folder: HubFolder, number: int, on_change: Callable[[JobStatus], object] = lambda job: None) -> None:
     last = None
-    while not (state := folder.state(number)).has_ended:
-        if (job := listing.job_status(folder, number, listing.live_status(folder))).state in ("cancelled", "failed"):
-            raise RunError(f"job {number} was cancelled.")
+    while (job := listing.job_status(folder, number, listing.live_status(folder))).state in ("queued", "running"):
         if (now := (job.state, job.note, job.round or 0)) != last:
             on_change(job)
             last = now
         time.sleep(_POLL_S)
-    if state.state != "finished":
+    if job.state != "finished":
         raise RunError(
-            f"job {number} was cancelled." if state.state == "cancelled" else f"job {number} failed: {state.cause}"
+            f"job {number} was cancelled." if job.state == "cancelled" else f"job {number} failed: {job.note}"
         )
 
 

@@ -50,17 +50,21 @@ def make_keys(
     return [keys.bundle_path(client) for client in keys.issue(clients, renew)]
 
 
-def revoke(folder: PathLike, client: int | str) -> None:
+def revoke(folder: PathLike, client: int | str) -> str:
     """Shut a client out, by its number or its site's name. A server or a hub that is running drops it within seconds.
 
     Args:
         folder: The folder of the keys, or a hub's folder.
+
+    Returns:
+        Its name, by which `invite` lets it back in.
     """
     hub = HubFolder(path) if HubFolder.is_at(path := user_path(folder)) else None
     keys = Keys(hub.keys if hub else path)
     keys.revoke(number := _check_number("client", keys.number_of(client) if isinstance(client, str) else client))
     if hub:
         hub.audit.note("revoked", site=keys.name_of(number))
+    return keys.name_of(number)
 
 
 def credentials_for(server: str | None, bundle: Path | None, insecure: bool, number: int | None) -> Credentials:

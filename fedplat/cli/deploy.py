@@ -241,12 +241,13 @@ def revoke(
     client: Annotated[str, typer.Argument(help="The client's number, or the site's name.")],
 ) -> None:
     """Shut a client or a site out, from a running server or hub too."""
-    fedplat.revoke(folder, client)
-    place, name = shlex.quote(str(folder)), shlex.quote(client)
-    if client.isdecimal():
+    from fedplat.services.hub.folder import HubFolder
+
+    name, place = fedplat.revoke(folder, client), shlex.quote(str(folder))
+    if client.isdecimal() and not HubFolder.is_at(folder):
         say(f"Revoked client {client}. To let it back in: fedplat keys {place} --renew {client}")
     else:
-        say(f"Revoked {client}. To let it back in: fedplat invite {place} {name}")
+        say(f"Revoked {name}. To let it back in: fedplat invite {place} {name}")
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (server, client, edge, launch, status, keys, revoke)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from fedplat.core.status import JobStatus
-from fedplat.deployment.offers import Decision
+from fedplat.deployment.offers import MOST_OFFERS, Decision
 from fedplat.services.hub.folder import Job, JobState
 from fedplat.services.hub.readiness import Standing
 from fedplat.services.hub.relay import Ended, Progress
@@ -15,6 +15,7 @@ from fedplat.services.hub.sessions import Session
 from fedplat.services.processes import JobProcess
 
 _NO_KEY = Decision.against("refused", "", "it has no key and no invitation")
+_HAS_TOO_MANY = Decision.against("waiting", "", f"it has {MOST_OFFERS} earlier jobs that have yet to end")
 
 
 @dataclass(eq=False)
@@ -30,6 +31,8 @@ class LiveJob:
     nodes: dict[int, int] = field(default_factory=dict)
     ended: Ended | None = None
     cancelled_s: float | None = None
+    #: Whether it only saves the model, and so needs no sites.
+    is_ending: bool = False
     #: How often in a row its process has ended without a word.
     crashes: int = 0
 
@@ -52,6 +55,8 @@ class LiveJob:
                 refused[name] = _NO_KEY
             elif session and session.is_deciding:
                 deciding.append(name)
+            elif session and decision is None and len(session.decisions) >= MOST_OFFERS:
+                waiting[name] = _HAS_TOO_MANY
             elif decision is None:
                 refused.update({name: known}) if known and known.verdict == "refused" else away.append(name)
             elif decision.verdict == "accepted":

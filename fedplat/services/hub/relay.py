@@ -16,12 +16,20 @@ from fedplat.services.processes import Connect
 _LONGEST_WAIT_S = 0.2
 
 
+class Ended(NamedTuple):
+    #: A job that is queued again goes on from its last round once it has sites.
+    state: State
+    cause: str = ""
+
+
 class Order(NamedTuple):
     job: Job
     folder: Path
     run_folder: Path
     #: The nodes that have accepted the job, each with its number as a client.
     nodes: dict[int, int]
+    #: If the job is not to go on, how it ends once its rounds so far have been made into a model.
+    ending: Ended | None = None
 
 
 class Nodes(NamedTuple):
@@ -47,12 +55,6 @@ class Withdraw(NamedTuple):
 class Progress(NamedTuple):
     round: int
     accuracy: float | None
-
-
-class Ended(NamedTuple):
-    #: A job that is queued again goes on from its last round once it has sites.
-    state: State
-    cause: str = ""
 
 
 class Interrupted(Exception):

@@ -48,17 +48,17 @@ def _run(order: Order, link: RelayLink) -> Ended:
     try:
         if (folder / run_format.SUMMARY).exists():
             pass
+        elif order.ending:
+            _keep_model(experiment, order, link)
+            return order.ending
         elif kind == "training":
             _train(experiment, order, link)
         else:
             (run_evaluation if kind == "evaluation" else run_statistics)(experiment, folder, link, order.job.sites)
     except Interrupted as interrupt:
         if not (folder / run_format.SUMMARY).exists():
-            if interrupt.state == "cancelled" and (path := folder / run_format.CHECKPOINT).exists():
-                # The rounds so far make a model.
-                link.detach()
-                with suppress(FedplatError):
-                    _train(experiment.model_copy(update={"rounds": Checkpoint.peek(path)["round"]}), order, link)
+            if interrupt.state == "cancelled":
+                _keep_model(experiment, order, link)
             return Ended(interrupt.state)
     if kind == "training" and not (folder / run_format.REPORT).exists():
         open_run(folder, experiment)
@@ -67,6 +67,14 @@ def _run(order: Order, link: RelayLink) -> Ended:
         if load_run(folder).summary["status"] == Status.DIVERGED
         else Ended("finished")
     )
+
+
+def _keep_model(experiment: Experiment, order: Order, link: RelayLink) -> None:
+    """End the run after the rounds that it has done, if any."""
+    if (path := order.run_folder / run_format.CHECKPOINT).exists():
+        link.detach()
+        with suppress(FedplatError):
+            _train(experiment.model_copy(update={"rounds": Checkpoint.peek(path)["round"]}), order, link)
 
 
 def _train(experiment: Experiment, order: Order, link: RelayLink) -> None:

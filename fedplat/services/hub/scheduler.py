@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from fedplat.core import run_format
 from fedplat.core.errors import InputError
 from fedplat.core.status import JobStatus, SiteLine
 from fedplat.deployment.keys import ALLOWED, Keys
@@ -112,7 +113,7 @@ class Scheduler:
             self._read_members()
         self._sessions.follow(self._link.connected.all(), self._keys.names())
         self._ask_sites()
-        running = [job for job in self._jobs.values() if job.process]
+        running = [job for job in self._jobs.values() if job.process and not job.is_ending]
         busy = {name: job.number for job in running for name in job.job.sites if job.takes(name)}
         for job in running:
             self._update_nodes(job, busy)
@@ -121,7 +122,7 @@ class Scheduler:
             found = readiness(standing, busy, job.job.min_clients, job.has_waited, job.state.has_started)
             job.note = found.note
             if found.next is Next.FAIL:
-                self._end(job, "failed", found.note)
+                self._end_early(job, relay.Ended("failed", found.note))
             elif found.next is not Next.WAIT:
                 busy |= {name: job.number for name in job.job.sites if name not in standing.refused}
                 if found.next is Next.START:
@@ -146,7 +147,7 @@ class Scheduler:
                 self._record_end(number, JobState(state="failed", cause=str(error)))
         for job in [job for job in self._jobs.values() if self._folder.is_cancelled(job.number)]:
             if job.process is None:
-                self._end(job, "cancelled")
+                self._end_early(job, relay.Ended("cancelled"))
             elif job.cancelled_s is None:
                 job.cancelled_s = time.monotonic()
                 self.post.withdraw_all(job)
@@ -194,17 +195,30 @@ class Scheduler:
             job.process.channel.send(relay.Nodes(nodes))
 
     def _start(self, job: LiveJob, busy: dict[str, int], without: Sequence[str]) -> None:
-        number, folder, nodes = job.number, self._folder, self._nodes_of(job, busy)
+        number, nodes = job.number, self._nodes_of(job, busy)
         self.post.note("resumed" if job.state.has_started else "began", job=number, without=list(without))
         self.post.flush()
         state = job.state.model_copy(update={"state": "running", "has_started": True})
-        folder.save_state(number, state)
-        order = relay.Order(job.job, folder.job_folder(number).absolute(), folder.run_folder(number).absolute(), nodes)
-        deliver = partial(self._deliver, job)
-        job.process = JobProcess("fedplat.services.hub.running:main", order, order.folder, deliver, number)
-        job.state, job.nodes, job.ended, job.note = state, nodes, None, ""
+        self._folder.save_state(number, state)
+        self._start_process(job, nodes, None)
+        job.state = state
         sites = named([f"{job.job.sites[client]} (client {client})" for client in nodes.values()])
         events.info("Running on %s%s.", sites, f", without {named(without)}" * bool(without), extra={"job": number})
+
+    def _start_process(self, job: LiveJob, nodes: dict[int, int], ending: relay.Ended | None) -> None:
+        own, run = self._folder.job_folder(job.number).absolute(), self._folder.run_folder(job.number).absolute()
+        order, deliver = relay.Order(job.job, own, run, nodes, ending), partial(self._deliver, job)
+        job.process = JobProcess("fedplat.services.hub.running:main", order, own, deliver, job.number)
+        job.nodes, job.ended, job.is_ending = nodes, ending, ending is not None
+        job.note = "saving its model" * job.is_ending
+
+    def _end_early(self, job: LiveJob, ending: relay.Ended) -> None:
+        """Of a job that has no process. One that has done some rounds keeps their model."""
+        has_rounds = (self._folder.run_folder(job.number) / run_format.CHECKPOINT).exists()
+        if has_rounds and self._folder.job_folder(job.number).exists():
+            self._start_process(job, {}, ending)
+        else:
+            self._end(job, *ending)
 
     def _deliver(self, job: LiveJob, said: object) -> None:
         self._heard.append((job, said))

@@ -108,9 +108,24 @@ def test_jobs_run_side_by_side_and_a_cancelled_one_frees_its_sites(federation):
     fedplat.cancel(federation.hub, long)
     assert federation.run_of(both).summary["aggregated"] == 6
     stopped = fedplat.load_run(federation.hub / "runs" / "1")
-    assert (federation.job(long)["state"], list(stopped.state_dict())) == ("cancelled", ["weight", "bias"])
+    assert (federation.job(long)["state"], set(stopped.state_dict())) == ("cancelled", {"weight", "bias"})
     with pytest.raises(fedplat.InputError, match="has already ended"):
         fedplat.cancel(federation.hub, long)
+
+
+@pytest.mark.parametrize("state", ["failed", pytest.param("cancelled", marks=pytest.mark.slow)])
+def test_a_job_that_ends_while_it_has_no_sites_keeps_the_model_of_its_rounds(federation, state):
+    file, job = federation.add("a"), federation.submit({"rounds": 10**6})
+    until(lambda: federation.job(job)["round"])
+    if state == "failed":
+        fedplat.decline(file, job)
+    else:
+        federation.stop("a")
+        federation.until_job(job, "queued", saying="not connected")
+        fedplat.cancel(federation.hub, job)
+    until(lambda: federation.log(event="ended", state=state))
+    run = fedplat.load_run(federation.hub / "runs" / "1")
+    assert weight_gap(run, fedplat.simulate(TABLE, overrides={"rounds": len(run.rounds)}, out="simulated")) == 0
 
 
 def test_a_job_outlasts_a_new_key_a_restart_of_the_hub_and_the_crash_of_a_worker(federation):

@@ -3,16 +3,20 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 import fedplat
+from fedplat.cli.main import app
 from fedplat.config import presets
 from fedplat.config.load import Layer, resolve
 from fedplat.deployment.address import Address
 from fedplat.deployment.keys import Keys
-from fedplat.deployment.offers import Decision
+from fedplat.deployment.offers import MOST_OFFERS, Decision
 from fedplat.runner.job import offered_job, policy_of
-from fedplat.services.hub.folder import HubFolder
+from fedplat.services.hub.folder import HubFolder, JobState
+from fedplat.services.hub.live_job import LiveJob
 from fedplat.services.hub.readiness import Next, Standing, readiness
+from fedplat.services.hub.sessions import Session
 from fedplat.services.hub.submission import for_sites, offer_of
 from fedplat.services.site.offered import experiment_of
 from fedplat.services.site.settings import DataSet, SiteFile
@@ -68,6 +72,17 @@ def test_a_site_makes_of_an_offer_the_job_that_the_hub_sends(recipe):
     experiment = for_sites(resolve([Layer.of({"strategy": recipe})]), 4, "training", None)
     own = experiment_of(offer_of(experiment, "", "training"), SiteFile(data={"digits": DataSet(kind="digits")}))
     assert policy_of(own, has_partition=True).own == offered_job(experiment, has_partitions=True)
+
+
+def test_a_job_waits_for_a_site_that_has_all_the_offers_that_it_can_take(hub):
+    job = LiveJob(hub.job(fedplat.submit(TABLE, hub="hub", sites="site-9")), JobState())
+    full = Session(None, "site-9", dict.fromkeys(map(str, range(MOST_OFFERS)), Decision(verdict="accepted")))
+    found = readiness(job.standing({"site-9": full}, ["site-9"]), {}, None, True, False)
+    assert found == (Next.WAIT, "waiting for site-9 (it has 32 earlier jobs that have yet to end)")
+
+
+def test_a_site_that_is_revoked_by_its_number_is_told_back_by_its_name(hub):
+    assert CliRunner().invoke(app, ["revoke", "hub", "1"]).output.endswith("fedplat invite hub site-9\n")
 
 
 STANDS = st.lists(st.sampled_from(Standing._fields), min_size=1, max_size=5)

@@ -45,7 +45,7 @@ def decision(overrides=None, **settings):
         ({}, {"policy": {"approve": True}}, "policy.approve"),
         ({}, {"limits": {"hours": []}}, "limits.hours"),
         ({"deploy.data": "wards"}, {}, "data"),
-        ({"data.label": "secret"}, {}, "data.clinics.columns"),
+        ({"data.label": "secret", "data.ignore": []}, {}, "data.clinics.columns"),
         ({"data.ignore": [], "data.categories": {"SECRET": [1]}}, {}, "data.clinics.columns"),
         ({"data.missing": ["71"]}, {}, "data.clinics.read.missing"),
         ({"data": {"kind": "text", "path": "clinics", "label": "none"}}, {}, "data.clinics.kind"),

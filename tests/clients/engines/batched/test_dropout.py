@@ -71,7 +71,7 @@ def test_a_mask_for_samples_of_any_size_is_the_same_however_they_are_padded(lane
     assert torch.equal(drop(kernels, mask, torch.ones(2, 3, 5, 7, 19)), whole[:, :3, :5, :7, :19])
     shifted = torch.stack([whole.flatten(), *(whole.roll(1, dim).flatten() for dim in range(5))])
     assert (torch.corrcoef(shifted) - torch.eye(6)).abs().max() < 0.02
-    torch.testing.assert_close(*(attend(own, q, q, q, None, mask, 0.5) for own in (kernels, None)))
+    torch.testing.assert_close(*(attend(own, (q, q, q), None, mask, 0.5) for own in (kernels, None)))
 
 
 class Reading(nn.Module):
