@@ -56,6 +56,10 @@ class Incoming:
     def is_training(self) -> bool:
         return self.message.metadata.message_type == TRAIN
 
+    @property
+    def is_query(self) -> bool:
+        return self.message.metadata.message_type.startswith("query.")
+
 
 class Poller:
     def __init__(self, connection: Connection, site: Responder, wait_s: float) -> None:
@@ -164,10 +168,13 @@ class Poller:
             self._hold_s = min(fleet.LONGEST_HOLD_S, max(fleet.HOLD_S, float(headers[fleet.HOLD_HEADER])))
 
     def _poll(self, node: node_pb2.Node, news: str) -> None:
-        told = {fleet.NODE_HEADER: str(node.node_id), fleet.HOLDING_HEADER: " ".join(list(self._held))}
-        told |= {fleet.HOLD_HEADER: str(self._hold_s), fleet.NEWS_HEADER: news}
-        # A node that is at work notices a dead link soon, however long an idle one's polls are.
-        timeout_s = _TIMEOUT_S + (fleet.HOLD_S if told[fleet.HOLDING_HEADER] else self._hold_s)
+        held = self._held.copy()
+        # A node that is at work notices a dead link soon, however long an idle one's polls are. A query is not work,
+        # since it goes to a whole fleet at once, whose quick polls would swamp the server.
+        hold_s = self._hold_s if all(incoming.is_query for incoming in held.values()) else fleet.HOLD_S
+        told = {fleet.NODE_HEADER: str(node.node_id), fleet.HOLDING_HEADER: " ".join(held)}
+        told |= {fleet.HOLD_HEADER: str(hold_s), fleet.NEWS_HEADER: news}
+        timeout_s = _TIMEOUT_S + hold_s
         response, headers = self._connection.post(
             "pull-messages", fleet_pb2.PullMessagesRequest(node=node), fleet_pb2.PullMessagesResponse, timeout_s, told
         )

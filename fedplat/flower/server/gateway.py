@@ -143,9 +143,10 @@ class Gateway:
         if (news := request.headers.get(fleet.NEWS_HEADER, "")[:64]) != node.news:
             node.news = news
             self._pending.changed.set()
-        hold_s = self._hold_s(node, bool(holding))
-        with suppress(ValueError):
-            hold_s = max(0.0, min(hold_s, float(request.headers.get(fleet.HOLD_HEADER, fleet.HOLD_S))))
+        asked_s = fleet.HOLD_S
+        with suppress(KeyError, ValueError):
+            asked_s = max(0.0, float(request.headers[fleet.HOLD_HEADER]))
+        hold_s = min(asked_s, self._hold_s(node, is_working=bool(holding) and asked_s <= fleet.HOLD_S))
         # Nodes that were woken together would otherwise keep polling together.
         hold_s *= 1 - _SCATTER * self._random.random() * (hold_s > fleet.HOLD_S)
         node.hear(hold_s)
