@@ -2,33 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 
 from fedplat.clients.algorithms.base import Phase
 from fedplat.config.edge_clashes import with_fleets_edges
 from fedplat.config.experiment import Experiment
+from fedplat.config.privacy_clashes import with_privacy
 from fedplat.config.toml_files import located
 from fedplat.core.errors import InputError, describe
 from fedplat.core.traits import StrategyPart
-from fedplat.data.tables.source import Table
-from fedplat.strategies.privacy import Privacy
 
 #: The key of a setting, and what is wrong with it.
 Clashes = Iterator[tuple[str, str]]
-
-_NOT_PRIVATE = {
-    "planner": "may let one client change the others' work. Use fixed",
-    "objective": "may keep or send more than the update, with no noise. Use plain or proximal",
-    "codec": "may carry one round or client into another. Use dense, or a codec of one exchange with feedback = false",
-    "clustering": "groups clients, by raw label counts or updates, or in tiers. Use none",
-    "schedule": "may select by speed. Use barrier or deadline, with no extra and no grace",
-}
-#: A private run puts parts of its own in these places, so they must hold what those stand in for.
-_REPLACED = {
-    "selector": ("uniform", "does not give each client its own secret coin"),
-    "aggregator": ("mean", "has no known sensitivity"),
-}
 
 
 def check(experiment: Experiment, place: Callable[[str], str]) -> None:
@@ -196,7 +181,7 @@ def _with_required_narrowing(experiment: Experiment) -> Clashes:
 
 
 def _with_settings(experiment: Experiment) -> Clashes:
-    clustering, privacy = experiment.strategy.clustering, experiment.privacy
+    clustering = experiment.strategy.clustering
     if experiment.deploy.edges and not clustering.suits_real_edges:
         yield (
             "deploy.edges",
@@ -220,32 +205,4 @@ def _with_settings(experiment: Experiment) -> Clashes:
         yield "baseline", "a baseline has no server to attack. Set attack.kind to none."
     if experiment.baseline != "none" and experiment.engine.ray:
         yield "baseline", "a baseline trains in one process, and not on Ray's workers. Set engine.ray to none."
-    if privacy.is_on:
-        for key, reason in _with_privacy(experiment):
-            yield key, f"it would void the privacy guarantee: {reason}."
-    elif privacy != Privacy(keep_records=privacy.keep_records):
-        yield "privacy.noise", "it is not set, so the run would not be private."
-
-
-def _with_privacy(experiment: Experiment) -> Clashes:
-    for key, part in _parts(experiment, lambda part: True):
-        if (name := key.removeprefix("strategy.")) in _REPLACED:
-            kind, reason = _REPLACED[name]
-            if part.kind != kind:
-                yield key, f"{part.kind} {reason}. Use {kind}"
-        elif not part.dp_safe or part.keeps_state:
-            yield key, f"{part.kind} {_NOT_PRIVATE.get(name, 'does not declare that it is dp_safe')}"
-    if experiment.strategy.schedule.longest_s < math.inf and experiment.fleet.root_mbps:
-        yield "fleet.root_mbps", "under a deadline, a shared link lets one client make the others late. Use a barrier"
-    if experiment.fleet.availability.varies:
-        yield "fleet.availability", "one client moves the clock, and with it who else is online. Leave it out"
-    if experiment.evaluate.holdout:
-        yield "evaluate.holdout", "clients' own scores have no noise, and name them. Use a test set that is public"
-    if isinstance(experiment.data, Table) and experiment.data.preprocessing is None:
-        yield (
-            "data.preprocessing",
-            "a table's scaling and categories would come from clients' rows with no noise. Make them from public "
-            "rows with `fedplat inspect --save`, and name that file here",
-        )
-    if experiment.baseline != "none":
-        yield "baseline", "it trains with no server"
+    yield from with_privacy(experiment)

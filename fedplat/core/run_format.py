@@ -94,7 +94,7 @@ class Status(StrEnum):
 
 
 #: What a private run may publish of a round. The rest shows how many clients took part, and has no noise.
-PUBLIC = ("round", "lr", "accuracy", "loss", "metrics", "epsilon")
+PUBLIC = ("round", "lr", "accuracy", "loss", "metrics", "epsilon", "clip")
 _NOT_PUBLIC_IN_SUMMARY = (
     *("clock_s", "wall_s", "up_bytes", "down_bytes", "idle_share", "wasted_share", "selected", "aggregated", "late"),
     *("dropped", "refused", "time_to_target_s", "up_bytes_to_target", "down_bytes_to_target"),
@@ -137,6 +137,7 @@ class RoundRecord:
     busy_s: float = 0.0
     wasted_s: float = 0.0
     epsilon: float | None = None
+    clip: float | None = None
     metrics: dict[str, float | None] | None = None
     #: Whether all but the `PUBLIC` values are left out. They are then 0 here, and null in the file.
     is_withheld: bool = False

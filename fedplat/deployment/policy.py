@@ -64,8 +64,8 @@ class Policy:
         if offered.noise < (asked.noise or 0):
             return f"its privacy.noise is {offered.noise:g}, and this site's least is {asked.noise:g}"
         limits = [("privacy.delta", offered.delta, asked.delta)]
-        if asked.max_epsilon is not None:
-            limits.append(("epsilon", offered.epsilon, asked.max_epsilon))
+        if asked.most_epsilon is not None:
+            limits.append(("epsilon", offered.epsilon, asked.most_epsilon))
         else:
             chance = min(self.clients_per_round / (self.clients or offered.clients), 1.0)
             limits.append(("number of rounds", offered.rounds, self.rounds))

@@ -6,6 +6,7 @@ import hashlib
 from pathlib import Path
 
 from fedplat.config.experiment import Experiment
+from fedplat.config.noise import epsilon_after, with_noise
 from fedplat.config.tags import has_tag
 from fedplat.core import usercode
 from fedplat.core.names import folded
@@ -14,7 +15,6 @@ from fedplat.data.readers.text import Text
 from fedplat.data.tables.source import Table
 from fedplat.deployment.job import JobSpec, PrivacyOffer
 from fedplat.deployment.policy import Policy
-from fedplat.runner import privacy
 from fedplat.runner.folder import identity_of
 
 _LONGEST = 200
@@ -51,12 +51,13 @@ def policy_of(experiment: Experiment, has_partition: bool, is_edge: bool = False
 
 
 def _privacy_offer(experiment: Experiment) -> PrivacyOffer | None:
+    experiment = with_noise(experiment)
     if (noise := experiment.privacy.noise) is None:
         return None
     return PrivacyOffer(
         noise=noise,
         delta=experiment.privacy.delta,
-        epsilon=min(privacy.epsilon_after(experiment, experiment.rounds), 1e300),
+        epsilon=min(epsilon_after(experiment, experiment.rounds), 1e300),
         rounds=experiment.rounds,
         keeps_records=experiment.privacy.keep_records,
         clients=experiment.data.clients,

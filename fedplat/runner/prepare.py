@@ -19,6 +19,7 @@ from fedplat.clients.engines.base import LocalTraining
 from fedplat.clients.personal.layers import local_names
 from fedplat.compression.base import Codec
 from fedplat.config.experiment import Experiment
+from fedplat.config.noise import with_noise
 from fedplat.core import provenance, seeding
 from fedplat.core.errors import InputError, RunError, describe
 from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT, SETUP
@@ -108,7 +109,7 @@ class Prepared:
 def prepare(experiment: Experiment, model: PassedModel | None = None, load_data: LoadData | None = None) -> Prepared:
     seed, device = experiment.seed, experiment.engine.torch_device()
     data = (load_data or experiment.data.load)(seed, experiment.reading)
-    experiment = experiment.counted(len(data.sizes))
+    experiment = with_noise(experiment.counted(len(data.sizes)))
     if data.test is None and not experiment.evaluate.holdout:
         if experiment.evaluate.has_goal:
             raise InputError(

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from fedplat.config.experiment import Experiment
-from fedplat.core import extras
+from fedplat.config.noise import at_noise, check_budget, epsilon_after
+from fedplat.config.toml_files import Document
+from fedplat.core import extras, run_format
 from fedplat.core.errors import InputError
 from fedplat.core.run_format import RoundRecord, Status, TaskRecord
 from fedplat.core.weights import Layout
@@ -18,7 +20,7 @@ from fedplat.runner.folder import DATA_HASH
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.record_filters import RecordFilter, Records
 from fedplat.server.state import Server
-from fedplat.strategies.privacy import FixedCountMean, PoissonSelector
+from fedplat.strategies.privacy import CLIP, ClipAndNoise, FixedCountMean, PoissonSelector
 
 #: The entries of setup.json that say nothing of any client. The others are left out, or blank.
 _PUBLIC_SETUP = {
@@ -34,8 +36,13 @@ _BLANK_SETUP: dict[str, Any] = {
 }
 
 
-def epsilon_after(experiment: Experiment, rounds: int) -> float:
-    return experiment.privacy.epsilon(experiment.wanted / experiment.data.clients, rounds)
+def as_begun(experiment: Experiment, folder: Path) -> Experiment:
+    """With the noise that followed from its target when the run in `folder` began."""
+    privacy, path = experiment.privacy, folder / run_format.EXPERIMENT
+    if privacy.noise is not None or not privacy.is_on or not path.is_file():
+        return experiment
+    noise = Document.read(path).table.get("privacy", {}).get("noise")
+    return at_noise(experiment, noise) if isinstance(noise, float) else experiment
 
 
 def check(experiment: Experiment, layout: Layout) -> None:
@@ -46,12 +53,7 @@ def check(experiment: Experiment, layout: Layout) -> None:
             f"privacy: the model's buffer {[*layout.buffer_names, *layout.extras][0]} would be averaged with no "
             "noise. Use GroupNorm in place of BatchNorm, or register a constant buffer with persistent=False."
         )
-    most = experiment.privacy.max_epsilon
-    if most and (spent := epsilon_after(experiment, experiment.rounds)) > most:
-        raise InputError(
-            f"privacy.max_epsilon: {experiment.rounds:,} rounds would spend an epsilon of {spent:.3g}. "
-            "Raise privacy.noise, or lower rounds or clients_per_round."
-        )
+    check_budget(experiment)
 
 
 def private_server(server: Server) -> Server:
@@ -95,6 +97,8 @@ class PrivateRecords(RecordFilter):
                 "optimizer": whole.parts.get("optimizer", {}),
                 "downlink": without_clients(whole.parts.get("downlink", {})),
             }
+            if CLIP in (own := whole.parts.get(ClipAndNoise.name, {})):
+                parts[ClipAndNoise.name] = {CLIP: own[CLIP]}
             identity = _without_data_hash(whole.identity)
             replace(whole, identity=identity, parts=parts, clients={}, in_flight={}, tuning={}).save(checkpoint)
 

@@ -26,7 +26,7 @@ from fedplat.runner.backend import Backend, Connected, RunStart
 from fedplat.runner.baselines import Baseline
 from fedplat.runner.population import write_population
 from fedplat.runner.prepare import LoadData, PassedModel, Prepared, prepare
-from fedplat.runner.privacy import PrivateRecords
+from fedplat.runner.privacy import PrivateRecords, as_begun
 from fedplat.runner.simulated import Simulator
 from fedplat.server import writer
 from fedplat.server.checkpoint import Checkpoint
@@ -61,7 +61,7 @@ def run_experiment(
         check_replaceable(folder / run_format.REPORT)
         # The number of threads can change the last bits, so a resume keeps it unless told otherwise.
         with torch_threads(experiment.engine.threads or Checkpoint.peek(path).get("threads")):
-            prepared = prepare(experiment, model, load_data)
+            prepared = prepare(as_begun(experiment, folder), model, load_data)
             # Only now, since the trials of a large model need the memory.
             checkpoint = Checkpoint.load(path, experiment.engine.torch_device()) if path.exists() else None
             experiment = prepared.experiment

@@ -6,8 +6,7 @@ by the cohort's expected size. The coins and the noise come from a secret key, a
 
 from __future__ import annotations
 
-import functools
-import logging
+import math
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from fedplat.core.settings import FreeOnResume, Settings
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.pipeline.base import Receiver, Stage
+from fedplat.strategies.accounting import LEAST_NOISE, MOST_NOISE
 from fedplat.strategies.aggregators import Aggregator
 from fedplat.strategies.robust import clipping_factors
 from fedplat.strategies.selectors import Selector
@@ -29,12 +29,26 @@ from fedplat.strategies.selectors import Selector
 if TYPE_CHECKING:
     from torch import Tensor
 
+#: The entry of the stage's state that holds the next round's bound, where that adapts. It is public.
+CLIP = "clip"
+_LEAST_CLIP, _MOST_CLIP = 1e-12, 1e12
+#: The count raises the updates' noise by 2.6%. The rate is that of Andrew et al.
+_COUNT_SHARE, _CLIP_RATE = 0.05, 0.2
+
 
 class Privacy(Settings):
-    """Client-level differential privacy. It is on once `noise` is set."""
+    """Client-level differential privacy. It is on once `noise` or `target_epsilon` is set."""
 
-    noise: float | None = Field(None, ge=1e-3, le=1e6, description="the noise's deviation over the clipping norm")
-    clip: float = Field(1.0, ge=1e-12, le=1e12, description="the largest norm of a client's update")
+    noise: float | None = Field(
+        None, ge=LEAST_NOISE, le=MOST_NOISE, description="the noise's deviation over the clipping norm"
+    )
+    target_epsilon: FreeOnResume[float | None] = Field(
+        None, gt=0, description="use the least noise that spends at most this; with noise, it is only a limit"
+    )
+    clip: float = Field(1.0, ge=_LEAST_CLIP, le=_MOST_CLIP, description="the largest norm of a client's update")
+    clip_quantile: float | None = Field(
+        None, gt=0, lt=1, description="adapt the bound, from clip on, until this share of the updates is within it"
+    )
     delta: float = Field(1e-5, ge=1e-30, lt=1, description="keep it well below 1 / clients")
     max_epsilon: FreeOnResume[float | None] = Field(
         None, gt=0, description="refuse a run whose rounds would spend more"
@@ -45,34 +59,31 @@ class Privacy(Settings):
 
     @property
     def is_on(self) -> bool:
-        return self.noise is not None
+        return self.noise is not None or self.target_epsilon is not None
 
     @property
     def withholds_records(self) -> bool:
         return self.is_on and not self.keep_records
 
-    def epsilon(self, chance: float, rounds: int) -> float:
-        """By Rényi accounting of the Poisson-sampled Gaussian, for adding or removing one client."""
-        return composed_epsilon([(chance, self.noise or 0.0, rounds)], self.delta)
+    @property
+    def most_epsilon(self) -> float | None:
+        return min((most for most in (self.max_epsilon, self.target_epsilon) if most is not None), default=None)
 
+    @property
+    def count_share(self) -> float:
+        """The share s of the squared sensitivity that goes to the count of unclipped clients.
 
-def composed_epsilon(runs: Sequence[tuple[float, float, int]], delta: float) -> float:
-    """Of several runs together. Each has a client's chance of being in a round, its noise and its rounds."""
-    from dp_accounting import rdp
+        A client adds its clipped update times sqrt(1 - s), and beside it clip * sqrt(s), which is negative if it was
+        clipped. Together those have a norm of at most `clip`, so one Gaussian mechanism covers both.
+        """
+        return 0.0 if self.clip_quantile is None else _COUNT_SHARE
 
-    each = [(*_divergences(chance, noise), rounds) for chance, noise, rounds in runs]
-    return float(rdp.compute_epsilon(each[0][0], sum(rounds * one_round for _, one_round, rounds in each), delta)[0])
-
-
-@functools.cache
-def _divergences(chance: float, noise: float) -> tuple[Any, Any]:
-    import dp_accounting
-
-    # It warns of each order that it has to leave out, which only loosens the bound.
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    accountant = dp_accounting.rdp.RdpAccountant()
-    accountant.compose(dp_accounting.PoissonSampledDpEvent(chance, dp_accounting.GaussianDpEvent(noise)))
-    return accountant.orders, accountant.rdp
+    def next_clip(self, clip: float, unclipped_share: float) -> float:
+        """The geometric step of Andrew et al. (2021). The share has noise, so it may lie outside 0 to 1."""
+        if self.clip_quantile is None:
+            return clip
+        excess = min(max(unclipped_share - self.clip_quantile, -1.0), 1.0)
+        return min(max(clip * math.exp(-_CLIP_RATE * excess), _LEAST_CLIP), _MOST_CLIP)
 
 
 def secret_uniform(context: Context, count: int) -> NDArray[np.float64]:
@@ -116,7 +127,7 @@ class ClipAndNoise(Stage):
     count: int
 
     name: ClassVar[str] = "privacy"
-    # Its state is the key.
+    # Its state is the key and the bound.
     outlasts_shape: ClassVar[bool] = True
 
     def receiver(self, context: Context, model: Weights) -> Receiver:
@@ -126,18 +137,30 @@ class ClipAndNoise(Stage):
 class _ClipAndNoiseReceiver(Receiver):
     def __init__(self, stage: ClipAndNoise, context: Context, model: Weights) -> None:
         super().__init__()
-        self._clip, self._context, self._model = stage.settings.clip, context, model
-        self._deviation = (stage.settings.noise or 0.0) * self._clip / stage.count
+        self._settings, self._count, self._context, self._model = stage.settings, stage.count, context, model
+        self._clip: float = context.state.get(CLIP, stage.settings.clip)
+        #: The clients that were within the bound, less those that were not.
+        self._lead = 0
 
     def updates(self, chunks: Iterable[Updates]) -> Iterator[Updates]:
         for chunk in chunks:
-            deltas = chunk.deltas()
-            yield chunk.with_deltas(deltas * clipping_factors(deltas, self._clip)[:, None])
+            factors = clipping_factors(deltas := chunk.deltas(), self._clip)
+            self._lead += 2 * int((factors == 1).sum()) - len(factors)
+            yield chunk.with_deltas(deltas * factors[:, None])
 
     def finish(self, delta: Tensor | None) -> Tensor:
         """A round with no updates gets its noise too, or the model would show that it had none."""
         import torch
 
-        draws = secret_uniform(self._context, len(self._model.vector))
-        noise: Tensor = torch.special.ndtri(torch.from_numpy(draws)) * self._deviation
+        settings, share = self._settings, self._settings.count_share
+        assert settings.noise is not None
+        draws = secret_uniform(self._context, len(self._model.vector) + 1)
+        normal: Tensor = torch.special.ndtri(torch.from_numpy(draws))
+        if share:
+            lead = self._lead + float(normal[-1]) * settings.noise / math.sqrt(share)
+            self._context.state[CLIP] = settings.next_clip(self._clip, 0.5 + lead / (2 * self._count))
+        noise = normal[:-1] * (settings.noise * self._clip / self._count / math.sqrt(1 - share))
         return (noise if delta is None else noise + delta.cpu()).to(self._model.vector)
+
+    def measures(self) -> dict[str, Any]:
+        return {"clip": self._clip}

@@ -131,7 +131,7 @@ def _preparation_key(e: Experiment) -> str:
     """
     settings = {key: value for key, value in flattened(e.table()).items() if not f"{key}.".startswith(_UNPREPARED)}
     # What little matters of those that are left out.
-    others = e.privacy.max_epsilon and e.rounds, e.train.step_copies, e.strategy.clustering.label_noise is None
+    others = e.privacy.most_epsilon and e.rounds, e.train.step_copies, e.strategy.clustering.label_noise is None
     return repr((settings, others, e.strategy.transform.narrowing and any(compatibility.with_narrow_models(e))))
 
 

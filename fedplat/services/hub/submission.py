@@ -18,6 +18,7 @@ from fedplat.config.experiment import Experiment
 from fedplat.config.inputs import files_of, is_code, rewritten
 from fedplat.config.load import Layer, resolve
 from fedplat.config.merge import is_path
+from fedplat.config.noise import at_noise, with_noise
 from fedplat.config.toml_files import Table
 from fedplat.core import hub_names, run_format, usercode
 from fedplat.core.errors import InputError, suggest
@@ -122,7 +123,9 @@ def for_sites(experiment: Experiment, sites: int, kind: JobKind, test_data: Path
         table["data"]["preprocessing"], table["evaluate"] = NONE, {"holdout": 0.0}
         table = {key: table[key] for key in ("data", "labels", "evaluate", "deploy", "clients_per_round")}
         table["task"] = {"kind": experiment.task.kind}
-    return resolve([Layer.of(table)])
+    job = resolve([Layer.of(table)])
+    # Sites work out what a job costs from its noise.
+    return at_noise(job, noise) if (noise := with_noise(job.counted(sites)).privacy.noise) else job
 
 
 def _table(experiment: Experiment) -> Table:

@@ -11,7 +11,7 @@ from fedplat.core.files import write_atomically
 from fedplat.core.run_format import check_format
 from fedplat.services.site.offered import Terms
 from fedplat.services.site.settings import SitePrivacy
-from fedplat.strategies.privacy import composed_epsilon
+from fedplat.strategies.accounting import composed_epsilon
 
 BUDGET, BUDGET_FORMAT = "budget.json", 1
 
@@ -34,7 +34,7 @@ class _Ledger(BaseModel):
 
 
 def epsilon_of(charges: list[Charge], delta: float) -> float:
-    return composed_epsilon([(own.chance, own.noise, own.rounds) for own in charges], delta) if charges else 0.0
+    return composed_epsilon([(own.chance, own.noise, own.rounds) for own in charges], delta)
 
 
 class Budget:

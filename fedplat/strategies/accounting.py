@@ -1,0 +1,46 @@
+"""What Gaussian noise on Poisson samples costs in privacy, and how much noise a given cost needs."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Any
+
+LEAST_NOISE, MOST_NOISE = 1e-3, 1e6
+#: A noise that is worked out has four digits, so that it reads well and is the same on every machine.
+_PER_DECADE, _DECADES = 9000, 9
+
+
+def composed_epsilon(runs: Sequence[tuple[float, float, int]], delta: float) -> float:
+    """Of several runs together. Each has the chance of being in a sample, its noise and its number of samples."""
+    from dp_accounting import rdp
+
+    each = [(*_divergences(chance, noise), rounds) for chance, noise, rounds in runs if rounds]
+    if not each:
+        return 0.0
+    return float(rdp.compute_epsilon(each[0][0], sum(rounds * one_round for _, one_round, rounds in each), delta)[0])
+
+
+def least_noise(epsilon_at: Callable[[float], float], target: float) -> float | None:
+    """The least noise that spends at most `target`, by bisection. None if even the most spends more."""
+    places = range(_PER_DECADE * _DECADES + 1)
+    place = bisect_left(places, True, key=lambda place: epsilon_at(_noise_at(place)) <= target)
+    return _noise_at(place) if place in places else None
+
+
+def _noise_at(place: int) -> float:
+    decade, digits = divmod(place, _PER_DECADE)
+    return float(f"{1000 + digits}e{decade - 6}")
+
+
+@functools.cache
+def _divergences(chance: float, noise: float) -> tuple[Any, Any]:
+    import dp_accounting
+
+    # It warns of each order that it has to leave out, which only loosens the bound.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    accountant = dp_accounting.rdp.RdpAccountant()
+    accountant.compose(dp_accounting.PoissonSampledDpEvent(chance, dp_accounting.GaussianDpEvent(noise)))
+    return accountant.orders, accountant.rdp
