@@ -137,6 +137,7 @@ class RoundRecord:
     busy_s: float = 0.0
     wasted_s: float = 0.0
     epsilon: float | None = None
+    #: Only the lines of a private run have it.
     clip: float | None = None
     metrics: dict[str, float | None] | None = None
     #: Whether all but the `PUBLIC` values are left out. They are then 0 here, and null in the file.
@@ -158,7 +159,9 @@ class RoundRecord:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
         values = [(name, None if self.is_withheld and name not in PUBLIC else getattr(self, name)) for name in _KEYS]
         return {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in values
+            if value is not None or name != "clip"
         }
 
 
