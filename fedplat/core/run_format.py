@@ -94,7 +94,7 @@ class Status(StrEnum):
 
 
 #: What a private run may publish of a round. The rest shows how many clients took part, and has no noise.
-PUBLIC = ("round", "lr", "accuracy", "loss", "metrics", "epsilon")
+PUBLIC = ("round", "lr", "accuracy", "loss", "metrics", "epsilon", "clip")
 _NOT_PUBLIC_IN_SUMMARY = (
     *("clock_s", "wall_s", "up_bytes", "down_bytes", "idle_share", "wasted_share", "selected", "aggregated", "late"),
     *("dropped", "refused", "time_to_target_s", "up_bytes_to_target", "down_bytes_to_target"),
@@ -137,6 +137,8 @@ class RoundRecord:
     busy_s: float = 0.0
     wasted_s: float = 0.0
     epsilon: float | None = None
+    #: Only the lines of a private run have it.
+    clip: float | None = None
     metrics: dict[str, float | None] | None = None
     #: Whether all but the `PUBLIC` values are left out. They are then 0 here, and null in the file.
     is_withheld: bool = False
@@ -157,7 +159,9 @@ class RoundRecord:
         """The line's values. JSON has no word for a diverged loss, so that is None."""
         values = [(name, None if self.is_withheld and name not in PUBLIC else getattr(self, name)) for name in _KEYS]
         return {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in values
+            if value is not None or name != "clip"
         }
 
 
