@@ -36,7 +36,7 @@ from fedplat.config.merge import flattened, parse_assignments
 PEERS = {
     "loop": ("plain_loop", [1]),
     "pfl": ("pfl_research", [1]),
-    "flower": ("flower_simulation", [2]),
+    "flower": ("flower_simulation", [1, 2]),
     "blazefl": ("blaze_fl", [1, 2]),
 }
 
