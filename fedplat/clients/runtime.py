@@ -8,7 +8,7 @@ from functools import cached_property
 
 from fedplat.clients.algorithms.base import Start
 from fedplat.clients.algorithms.stage import AlgorithmStage
-from fedplat.clients.engines.base import Engine, LocalTraining, no_starts
+from fedplat.clients.engines.base import Engine, LocalTraining, StepRule, no_starts
 from fedplat.clients.personal.state import Own
 from fedplat.clients.personal.training import PersonalTraining
 from fedplat.clients.reporting import Reporter
@@ -45,6 +45,8 @@ class ClientRuntime:
                 started[client] = start
             return start
 
+        rule, asked = self.local.step_rule, work
+        work = [rule.admitted(one, self.store.ledger) for one in work] if rule else work
         starts = start_of if has_own_steps or algorithm.defines("offset") else no_starts
         trained: Iterator[tuple[Updates, list[Own]]] = (
             self.personal.train(work, model, self.store.kept, starts)
@@ -53,6 +55,8 @@ class ClientRuntime:
         )
         for updates, ends in trained:
             clients = [one.client for one in updates.work]
+            if rule:
+                self._charge(rule, updates.work, asked)
             states = [
                 stage.trained(self.store.kept(c), started.pop(c)) if c in started else self.store.kept(c)
                 for c in clients
@@ -65,6 +69,16 @@ class ClientRuntime:
                 if pending:
                     self.store.put_pending(client, pending)
             yield chunk
+
+    def _charge(self, rule: StepRule, done: Sequence[Work], asked: Sequence[Work]) -> None:
+        """Before any stage sees the updates. A simulated client's reply holds the work that it was asked for."""
+        epsilons = {one.client: rule.charge(one, self.store.ledger) for one in done}
+        for one in (*done, *asked):
+            one.epsilon, one.secret = epsilons.get(one.client, one.epsilon), b""
+
+    def objection(self, work: Work) -> str | None:
+        """Why its client would decline the work."""
+        return self.local.step_rule.objection(work, self.store.ledger) if self.local.step_rule else None
 
     def answer(self, task: Task) -> Upload:
         """A further message about the update that a client has just sent."""

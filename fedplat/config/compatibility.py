@@ -71,7 +71,7 @@ def check_flower_app(experiment: Experiment) -> None:
     check_steady(experiment, "a Flower app")
     if experiment.engine.ray:
         raise InputError("engine.ray: a Flower app trains by itself, in this process. Set it to none.")
-    if experiment.privacy.is_on or experiment.attack.is_on or experiment.baseline != "none":
+    if experiment.privacy.is_asked_for or experiment.attack.is_on or experiment.baseline != "none":
         raise InputError(
             "a Flower app trains and aggregates by itself, so [privacy], [attack] and a baseline do not apply."
         )

@@ -111,7 +111,7 @@ class Experiment(Settings):
         """With the defaults that follow from other settings."""
         strategy, evaluate = self.strategy.for_run(self.rounds), self.evaluate
         wants_own_scores = (
-            self.baseline == "local" or self.is_personal or not (self.privacy.is_on or self.data.has_test)
+            self.baseline == "local" or self.is_personal or not (self.privacy.is_asked_for or self.data.has_test)
         )
         if wants_own_scores and "holdout" not in evaluate.model_fields_set:
             evaluate = evaluate.model_copy(update={"holdout": _HOLDOUT})

@@ -21,7 +21,7 @@ def epsilon_after(experiment: Experiment, rounds: int) -> float:
 
 def with_noise(experiment: Experiment) -> Experiment:
     """With the least noise that meets its target, unless it has a noise. Its number of clients must be known."""
-    if experiment.privacy.noise is not None or (target := experiment.privacy.target_epsilon) is None:
+    if (privacy := experiment.privacy).noise is not None or not privacy.is_on or not (target := privacy.target_epsilon):
         return experiment
     extras.require("privacy", "privacy", "dp_accounting")
     if (noise := least_noise(lambda noise: epsilon_at(experiment, noise, experiment.rounds), target)) is None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from fedplat.config.experiment import Experiment
+from fedplat.config.record_clashes import with_record_privacy
 from fedplat.data.tables.source import Table
 from fedplat.strategies.privacy import Privacy
 
@@ -28,6 +29,8 @@ def with_privacy(experiment: Experiment) -> Iterator[tuple[str, str]]:
     if (privacy := experiment.privacy).is_on:
         for key, reason in _voiding(experiment):
             yield key, f"it would void the privacy guarantee: {reason}."
+    elif privacy.is_per_record:
+        yield from with_record_privacy(experiment)
     elif privacy != Privacy(keep_records=privacy.keep_records):
         yield "privacy.noise", "it is not set, nor is privacy.target_epsilon, so the run would not be private."
 

@@ -20,7 +20,8 @@ LOCK = ".lock"
 _PARTIAL = ".partial"
 #: In a site's state folder.
 STATE, SITE_LOG, OWN_MODEL = "state.safetensors", "client.log", "own-model"
-_SITE_FILES = (LOCK, STATE, SITE_LOG, OWN_MODEL, PREPROCESSING, STATUS)
+LEDGER = "privacy.json"
+_SITE_FILES = (LOCK, STATE, LEDGER, SITE_LOG, OWN_MODEL, PREPROCESSING, STATUS)
 
 
 def write_atomically(

@@ -6,7 +6,7 @@ A client passes over its samples in batches. The last batch of a pass holds what
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -146,6 +146,10 @@ class Work:
     width: float = 1.0
     #: What the selector has it count for in place of its samples.
     weight: float | None = None
+    #: Under privacy for each record: all that its client has spent, once this work is charged.
+    epsilon: float | None = None
+    #: What its batches and its noise are then drawn from. Only the engine sees it.
+    secret: bytes = field(default=b"", repr=False)
 
     @property
     def counts_for(self) -> float:

@@ -35,6 +35,8 @@ class SiteConfig:
     is_long_lived: bool = True
     #: Whether it scores a model on all of its samples, as an evaluation asks, and not on those that it holds out.
     scores_all: bool = False
+    #: Whether its job is charged to a budget once and in full, and so may take no more private steps than that.
+    is_charged: bool = False
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ def _job_of(experiment: Experiment, for_edges: bool, has_partitions: bool) -> Jo
         if has_tag(key, *tags) and (shares_data or not key.startswith("data."))
     }
     settings["data.augment"] = list(map(usercode.without_folder, experiment.data.augment_names))
+    if experiment.privacy.is_per_record:
+        # A site goes by its own, and the server would plan for other steps, or report epsilon at another delta.
+        settings |= {"train.batch_size": experiment.train.batch_size, "train.epochs": experiment.train.epochs}
+        settings["privacy.delta"] = experiment.privacy.delta
     return JobSpec(settings=settings, labels=_label_settings(experiment))
 
 
@@ -52,7 +56,7 @@ def policy_of(experiment: Experiment, has_partition: bool, is_edge: bool = False
 
 def _privacy_offer(experiment: Experiment) -> PrivacyOffer | None:
     experiment = with_noise(experiment)
-    if (noise := experiment.privacy.noise) is None:
+    if (noise := experiment.privacy.noise) is None or not experiment.privacy.is_on:
         return None
     return PrivacyOffer(
         noise=noise,

@@ -37,7 +37,7 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("data", ""): {"augment": [], "lazy": "auto"},
     ("task", ""): {"per_label": False},
     ("evaluate", ""): {"metric": "accuracy", "target": "none", "lower_is_better": "none"},
-    ("privacy", ""): {"keep_records": False, "target_epsilon": "none", "clip_quantile": "none"},
+    ("privacy", ""): {"keep_records": False, "target_epsilon": "none", "clip_quantile": "none", "unit": "client"},
     ("train", ""): {"clip_norm": "none", "cosine_rounds": "none", "cosine_floor": 0.0, "local": "none"},
     ("strategy", ""): {"local": []},
     ("engine", ""): {"ray": "none", "ray_workers": "none"},
@@ -61,6 +61,7 @@ def _without_added(name: str, table: Any) -> Any:
 def identity_then(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored run's identity, with the settings that did not exist then, so that a resume cannot add one."""
     added = {f"{name}.{key}": value for name in ("train", "strategy") for key, value in _ADDED[name, ""].items()}
+    added["privacy.unit"] = "client"
     return added | {"privacy.clip_quantile": "none", "data.augment": [], "the list of edges": []} | stored
 
 

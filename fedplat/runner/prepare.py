@@ -40,6 +40,7 @@ from fedplat.runner import privacy, task
 from fedplat.runner.batches import as_the_module_takes, augmentation_of
 from fedplat.runner.folder import DATA_HASH, identity_of
 from fedplat.runner.narrow import with_narrower
+from fedplat.runner.record_privacy import with_step_rule
 from fedplat.runner.variants import Variant, variants_of
 from fedplat.simulation.population import Load, SimulatedPopulation
 from fedplat.simulation.tie import label_scores
@@ -142,6 +143,7 @@ def local_training(
     examples: Samples,
     device: torch.device,
     is_client: bool = False,
+    ends_with_run: bool = False,
 ) -> tuple[LocalTraining, ModelCost]:
     """Build the model, and try it on four `examples`. A client needs the first weights only for what is never sent."""
     seed, train, known = experiment.seed, experiment.train, data.preprocessing
@@ -181,6 +183,7 @@ def local_training(
     layout, view = algorithm.with_extras(Layout.of(module, names)), client_view(experiment, data).to(device)
     _try_codecs(experiment, layout)
     local = LocalTraining(module, layout, view, train, algorithm, seed, device, smallest, evaluator)
+    local = with_step_rule(experiment, local, examples, ends_with_run)
     return replace(
         local, augmentation=augmentation_of(experiment, local, examples), length_cost=model_cost.by_length
     ), model_cost

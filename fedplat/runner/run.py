@@ -27,6 +27,7 @@ from fedplat.runner.baselines import Baseline
 from fedplat.runner.population import write_population
 from fedplat.runner.prepare import LoadData, PassedModel, Prepared, prepare
 from fedplat.runner.privacy import PrivateRecords, as_begun
+from fedplat.runner.record_privacy import SiteRecords
 from fedplat.runner.simulated import Simulator
 from fedplat.server import writer
 from fedplat.server.checkpoint import Checkpoint
@@ -136,7 +137,7 @@ def _runner(
         if on_round is not None:
             on_round(info)
 
-    is_dry = mode is Mode.DRY_RUN
+    is_dry, private = mode is Mode.DRY_RUN, SiteRecords if experiment.privacy.is_per_record else PrivateRecords
     return RoundRunner(
         server=connected.server(local, state),
         state=state,
@@ -152,7 +153,7 @@ def _runner(
         on_round=after_round,
         labels=pooled_labels if connected.has_labels and prepared.local.data.class_names else None,
         estimated=connected.facts.get("up_bytes_estimated", False),
-        filters=[*connected.filters, *([PrivateRecords(experiment, is_dry)] if experiment.privacy.is_on else [])],
+        filters=[*connected.filters, *([private(experiment, is_dry)] if experiment.privacy.is_asked_for else [])],
         check_replies=connected.check_replies,
         gather=connected.gather,
         recall=connected.recall,

@@ -27,6 +27,7 @@ from fedplat.runner.narrow import untrained_channels
 from fedplat.runner.own_models import write_own_models
 from fedplat.runner.placement import runtimes_for
 from fedplat.runner.prepare import fleet_of
+from fedplat.runner.record_privacy import check_smallest
 from fedplat.runner.runtimes import reporter_of
 from fedplat.runner.strategy import server_of, with_edges
 from fedplat.runner.variants import Variant
@@ -136,6 +137,7 @@ def _clients(
 
 def _fleet_facts(start: RunStart) -> dict[str, Any]:
     experiment, data = start.experiment, start.prepared.local.data
+    check_smallest(start.prepared.local)
     population = fleet_of(experiment, data.sizes, start.prepared.variants[WHOLE])
     if (asked := experiment.strategy.schedule.cohort_size(experiment.wanted)) > (able := len(population.able)):
         log.warning("A round would select %d clients, but only %d can train, so it takes them all.", asked, able)

@@ -27,6 +27,7 @@ from fedplat.models.checks import check_fit
 from fedplat.runner.job import policy_of
 from fedplat.runner.prepare import all_variants, local_training
 from fedplat.runner.real_clients import ClientMaker
+from fedplat.runner.record_privacy import check_smallest
 from fedplat.runner.site_data import held
 
 if TYPE_CHECKING:
@@ -103,7 +104,11 @@ class ExperimentSite:
         examples = examples.under(known)
         if own.known and known.outputs < own.known.outputs and (data.is_lazy or known.is_spread):
             raise InputError(f"its data has {own.known.outputs} classes, and the server's has {known.outputs}")
-        local, cost = local_training(experiment, self.config.model, data, examples, self._device, is_client=True)
+        model, is_charged = self.config.model, self.config.is_charged
+        local, cost = local_training(
+            experiment, model, data, examples, self._device, is_client=True, ends_with_run=is_charged
+        )
+        check_smallest(local)
         if own.known and known.outputs < own.known.outputs:
             criterion = replace(local.evaluator.criterion, outputs=own.known.outputs)
             try:

@@ -58,6 +58,9 @@ class RoundResult:
         )
         for key in {key for measures in self.account.measures for key in measures}:
             setattr(record, key, mean_of(measures.get(key) for measures in self.account.measures))
+        # Under privacy for each record, each reply says what its client has spent.
+        spent = (previous and previous.epsilon, *(reply.work.epsilon for reply in self.account.replies))
+        record.epsilon = max((own for own in spent if isinstance(own, float)), default=None)
         if (relayed := self.account.root_bytes) or (previous and previous.root_down_bytes is not None):
             record.root_up_bytes = total("root_up_bytes", sum(up for up, _ in relayed))
             record.root_down_bytes = total("root_down_bytes", sum(down for _, down in relayed))

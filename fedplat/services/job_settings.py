@@ -14,7 +14,7 @@ _ALSO = (
     "rounds",
     "clients_per_round",
     "train",
-    *(f"privacy.{key}" for key in ("noise", "clip", "delta", "keep_records")),
+    *(f"privacy.{key}" for key in ("noise", "clip", "delta", "keep_records", "target_epsilon", "max_epsilon")),
 )
 
 

@@ -64,6 +64,7 @@ class SimulatedTransport:
         self._order, self._round = itertools.count(), 1
         #: The first reply of each client that has encoded an update, until its task is committed.
         self._encoded: dict[int, Reply] = {}
+        self._declined: set[int] = set()
         self.switch(variant)
 
     def switch(self, variant: str) -> None:
@@ -177,10 +178,15 @@ class SimulatedTransport:
         if device.drops_at is not None:
             left_at_s = task.sent_s + device.drops_at * timing.busy_s
             return Failure(task, left_at_s + self._fleet.detect_s, left_at_s)
+        if objection := self._runtime.objection(work := task.work(samples, timing.batch_size, timing.steps)):
+            if task.client not in self._declined:
+                self._declined.add(task.client)
+                log.warning("Round %d: client %d declines, since %s.", task.round, task.client, objection)
+            return Failure(task, at_s := task.sent_s + timing.download_s, at_s, objection)
         return Reply(
             task=task,
             at_s=task.sent_s + timing.busy_s,
-            work=task.work(samples, timing.batch_size, timing.steps),
+            work=work,
             download_s=timing.download_s,
             probe_s=timing.probe_s,
             compute_s=timing.compute_s,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,17 +31,37 @@ def least_noise(epsilon_at: Callable[[float], float], target: float) -> float | 
     return _noise_at(place) if place in places else None
 
 
+@functools.cache
+def least_step_noise(chance: float, steps: int, delta: float, target: float) -> float | None:
+    """The same for one run of steps. Each site needs its own, so it tries a few Rényi orders in place of all."""
+    return least_noise(lambda noise: _epsilon_at_best_order(chance, noise, steps, delta), target)
+
+
+def _epsilon_at_best_order(chance: float, noise: float, steps: int, delta: float) -> float:
+    """Epsilon falls with the order, and then rises. Any order gives a true bound, so a miss could only add noise."""
+    from dp_accounting import rdp
+
+    orders = rdp.rdp_privacy_accountant.DEFAULT_RDP_ORDERS
+
+    @functools.cache
+    def at(place: int) -> float:
+        order, one_step = _divergences(chance, noise, (orders[place],))
+        return float(rdp.compute_epsilon(order, steps * one_step, delta)[0])
+
+    return at(bisect_left(range(len(orders) - 1), True, key=lambda n: at(n) < math.inf and at(n) <= at(n + 1)))
+
+
 def _noise_at(place: int) -> float:
     decade, digits = divmod(place, _PER_DECADE)
     return float(f"{1000 + digits}e{decade - 6}")
 
 
 @functools.cache
-def _divergences(chance: float, noise: float) -> tuple[Any, Any]:
+def _divergences(chance: float, noise: float, orders: tuple[float, ...] | None = None) -> tuple[Any, Any]:
     import dp_accounting
 
     # It warns of each order that it has to leave out, which only loosens the bound.
     logging.getLogger("absl").setLevel(logging.ERROR)
-    accountant = dp_accounting.rdp.RdpAccountant()
+    accountant = dp_accounting.rdp.RdpAccountant(orders)
     accountant.compose(dp_accounting.PoissonSampledDpEvent(chance, dp_accounting.GaussianDpEvent(noise)))
     return accountant.orders, accountant.rdp

@@ -10,14 +10,14 @@ import math
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from fedplat.core.context import Context
-from fedplat.core.settings import FreeOnResume, Settings
+from fedplat.core.settings import FreeOnResume, SentToClients, Settings
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
 from fedplat.pipeline.base import Receiver, Stage
@@ -37,21 +37,26 @@ _COUNT_SHARE, _CLIP_RATE = 0.05, 0.2
 
 
 class Privacy(Settings):
-    """Client-level differential privacy. It is on once `noise` or `target_epsilon` is set."""
+    """Differential privacy. It is on once `noise` or `target_epsilon` is set."""
 
+    unit: SentToClients[Literal["client", "record"]] = Field(
+        "client", description="what is hidden: all of a client's data, or any one record, by DP-SGD at each site"
+    )
     noise: float | None = Field(
         None, ge=LEAST_NOISE, le=MOST_NOISE, description="the noise's deviation over the clipping norm"
     )
     target_epsilon: FreeOnResume[float | None] = Field(
         None, gt=0, description="use the least noise that spends at most this; with noise, it is only a limit"
     )
-    clip: float = Field(1.0, ge=_LEAST_CLIP, le=_MOST_CLIP, description="the largest norm of a client's update")
+    clip: float = Field(
+        1.0, ge=_LEAST_CLIP, le=_MOST_CLIP, description="the largest norm of a client's update, or a record's gradient"
+    )
     clip_quantile: float | None = Field(
         None, gt=0, lt=1, description="adapt the bound, from clip on, until this share of the updates is within it"
     )
-    delta: float = Field(1e-5, ge=1e-30, lt=1, description="keep it well below 1 / clients")
+    delta: float = Field(1e-5, ge=1e-30, lt=1, description="keep it well below 1 / clients, or 1 / a site's records")
     max_epsilon: FreeOnResume[float | None] = Field(
-        None, gt=0, description="refuse a run whose rounds would spend more"
+        None, gt=0, description="refuse a run, or under record a task, that would spend more"
     )
     keep_records: FreeOnResume[bool] = Field(
         False, description="keep counts, bytes and times, which have no noise, when the run ends"
@@ -59,7 +64,17 @@ class Privacy(Settings):
 
     @property
     def is_on(self) -> bool:
-        return self.noise is not None or self.target_epsilon is not None
+        """For each client. Privacy for each record is a matter of local training, and has no part on the server."""
+        return not self.is_per_record and (self.noise is not None or self.target_epsilon is not None)
+
+    @property
+    def is_per_record(self) -> bool:
+        return self.unit == "record"
+
+    @property
+    def is_asked_for(self) -> bool:
+        """For either unit."""
+        return self.is_on or self.is_per_record
 
     @property
     def withholds_records(self) -> bool:

@@ -62,7 +62,7 @@ class RunNamer:
         self._digests: dict[str, str] = {}
 
     def name(self, experiment: Experiment, is_dry: bool) -> str:
-        digest = self._private_digest if experiment.privacy.is_on else self._digest
+        digest = self._private_digest if experiment.privacy.is_asked_for else self._digest
         table = dict(_without(_with_idle_settings_off(rewritten(experiment.table(), digest), experiment), ""))
         return hashlib.sha256(json.dumps([table, is_dry], sort_keys=True).encode()).hexdigest()[:16]
 

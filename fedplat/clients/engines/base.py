@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedplat.clients.algorithms.base import Algorithm, Phase, Start
+from fedplat.clients.state.ledger import Ledger
 from fedplat.core import seeding
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Layout, Weights
@@ -22,6 +23,37 @@ from fedplat.data.federated import FederatedData, Samples
 from fedplat.data.views import in_round
 from fedplat.models.cost import LengthCost
 from fedplat.models.evaluation import Evaluator
+from fedplat.models.losses import Criterion
+
+#: It is given each step's batch size, and passes on those of the steps to take.
+Pacing = Callable[[list[int]], Iterator[int]]
+
+
+class StepRule(Protocol):
+    """Takes the place of shuffled batches and their gradients, and has a say in how many steps a client may take.
+
+    The algorithm and the optimiser get its gradients as they would any others. No loss is reported.
+    """
+
+    def gradients(
+        self,
+        local: LocalTraining,
+        work: Work,
+        module: nn.Module,
+        parameters: Mapping[str, Tensor],
+        criterion: Criterion,
+        pace: Pacing,
+    ) -> Iterator[dict[str, Tensor]]:
+        """For each step, by parameter."""
+
+    def objection(self, work: Work, ledger: Ledger) -> str | None:
+        """Why the client declines the work; None if it does not."""
+
+    def admitted(self, work: Work, ledger: Ledger) -> Work:
+        """As the engine is to get it. It raises any objection."""
+
+    def charge(self, work: Work, ledger: Ledger) -> float:
+        """Enter work that was done, and give the client's epsilon."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +75,8 @@ class LocalTraining:
     augmentation: Augmentation = field(default_factory=Augmentation)
     #: None unless a sample's FLOPs depend on its size.
     length_cost: LengthCost | None = None
+    #: None for ordinary steps.
+    step_rule: StepRule | None = None
 
     @cached_property
     def runs_data_code(self) -> bool:
@@ -88,7 +122,8 @@ class LocalTraining:
 
     def flop_shares(self, work: Sequence[Work]) -> list[float]:
         """For each task, the FLOPs of its real batches over those of as many of the largest samples."""
-        pool, shards = self.shards(work) if self.length_cost else (None, [])
+        # A rule's batches are secret, and must not show on the clock.
+        pool, shards = self.shards(work) if self.length_cost and not self.step_rule else (None, [])
         if self.length_cost is None or pool is None or pool.lengths is None:
             return [1.0] * len(work)
         batches = draw_batches(self.seed, work, shards)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedplat.clients.algorithms.base import Start
 from fedplat.clients.algorithms.stage import offset_of
-from fedplat.clients.engines.base import LocalTraining, draw_batches
+from fedplat.clients.engines.base import LocalTraining, Pacing, StepRule, draw_batches
 from fedplat.clients.engines.feed import Feed
 from fedplat.clients.engines.replica import Replica
 from fedplat.core.errors import RunError
@@ -18,9 +18,6 @@ from fedplat.core.trees import Batch, Tree
 from fedplat.core.weights import Weights, assign, extras_in
 from fedplat.core.work import Work, clip_factor
 from fedplat.models.clone import copy_of
-
-#: It is given each step's batch size, and passes on those of the steps to take.
-Pacing = Callable[[list[int]], Iterator[int]]
 
 
 class SequentialTask:
@@ -55,6 +52,8 @@ class SequentialTask:
 
     def run(self) -> Tensor:
         """Have the algorithm take its steps. Returns its mean loss, by samples."""
+        if self._local.step_rule:
+            return self._follow(self._local.step_rule)
         losses, total, samples = self._local.algorithm.train(self), self._model.vector.new_zeros(1), 0
         for loss in losses if isinstance(losses, Iterator) else ():
             if not (isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)):
@@ -64,6 +63,14 @@ class SequentialTask:
         if not samples:
             raise RunError("strategy.objective: its train should go through task.batches(), and yield each one's loss.")
         return total / samples
+
+    def _follow(self, rule: StepRule) -> Tensor:
+        parameters, criterion = self._replica.parameters, self._replica.criterion
+        for gradients in rule.gradients(self._local, self.work, self.module, parameters, criterion, self._pace):
+            self.steps += 1
+            # This sum has just those gradients.
+            self.step(torch.stack([(parameters[name] * own).sum() for name, own in gradients.items()]).sum())
+        return self._model.vector.new_zeros(1)
 
     def batches(self) -> Iterator[Batch]:
         return self._batches

@@ -74,6 +74,8 @@ def _engine(
         return Choice("sequential")
     if local.algorithm.defines("train"):
         return _sequential(settings, "the client algorithm takes its own steps")
+    if local.step_rule:
+        return _sequential(settings, "each record's gradient is clipped alone")
 
     is_cpu, cohort = local.device.type == "cpu", _typical_cohort(local, clients)
     step_flops = cost.sample_flops * np.median([one.batch_size for one in cohort])

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from fedplat.clients.algorithms.base import Start
 from fedplat.clients.algorithms.stage import unchanged
-from fedplat.clients.engines.base import LocalTraining, OwnValues, Starts, no_starts
-from fedplat.clients.engines.local_task import Pacing, SequentialTask
+from fedplat.clients.engines.base import LocalTraining, OwnValues, Pacing, Starts, no_starts
+from fedplat.clients.engines.local_task import SequentialTask
 from fedplat.clients.engines.replica import Replica
 from fedplat.core import seeding
 from fedplat.core.updates import DenseDeltas, Updates

@@ -18,6 +18,7 @@ from fedplat.clients.spread.messages import Job, Outcome, RawTensor, RawWeights,
 from fedplat.clients.spread.packing import Packed, unpack
 from fedplat.clients.spread.trials import DRAWS, Watch
 from fedplat.clients.state.base import StateStore
+from fedplat.clients.state.ledger import Ledger
 from fedplat.core import logs
 from fedplat.core.errors import FedplatError, InputError, RunError, describe
 from fedplat.core.updates import Updates
@@ -43,6 +44,10 @@ class HeldStates:
         self._kept: dict[int, State] = {}
         #: The oldest first.
         self.pending: dict[int, State] = {}
+
+    @property
+    def ledger(self) -> Ledger:
+        raise RunError("engine.ray: a worker does not have the clients' privacy accounts.")
 
     def kept(self, client: int) -> State:
         return self._kept.get(client, {})

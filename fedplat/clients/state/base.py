@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Protocol
 
+from fedplat.clients.state.ledger import Ledger
 from fedplat.pipeline.base import State
 
 #: The version of a file of clients' state.
@@ -19,6 +20,9 @@ def from_format_1(state: Mapping[str, object]) -> State:
 
 class StateStore(Protocol):
     """For each client, the state that it has kept, and the state that is pending until its update is used or not."""
+
+    @property
+    def ledger(self) -> Ledger: ...
 
     def kept(self, client: int) -> State:
         """It is not to be changed."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fedplat.clients.state.base import STATE_FORMAT, from_format_1
+from fedplat.clients.state.ledger import SiteLedger
 from fedplat.core.errors import RunError
 from fedplat.core.files import STATE
 from fedplat.core.serialization import load_values, save_values
@@ -50,7 +51,7 @@ class SiteStore:
     """The `StateStore` of one real client, with its copy of the model. It can go back by one round."""
 
     def __init__(self, file: StateFile) -> None:
-        self.file = file
+        self.file, self.ledger = file, SiteLedger(file.folder)
 
     @property
     def _job(self) -> dict[str, Any]:

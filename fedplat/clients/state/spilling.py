@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from fedplat.clients.state.base import STATE_FORMAT, from_format_1
+from fedplat.clients.state.ledger import SimulatedLedger
 from fedplat.core.errors import InputError, RunError
 from fedplat.core.run_format import CHECKPOINT
 from fedplat.core.serialization import load_values, save_values
@@ -58,6 +59,7 @@ class SpillingStore:
         self._fresh: set[Key] = set()
         self._superseded: list[Key] = []
         self._round, self._saved_digest = round, saved.get("digest", 0)
+        self.ledger = SimulatedLedger(saved)
 
     def _path(self, key: Key) -> Path:
         return self._folder / str(key[0] // _CLIENTS_A_FOLDER) / f"{key[0]}-{key[1]}.safetensors"
@@ -124,7 +126,7 @@ class SpillingStore:
             with self._path(key).open("ab") as file:
                 os.fsync(file.fileno())
             self._fresh.remove(key)
-        yield {"digest": self._digest, "floor": self._floor}
+        yield {"digest": self._digest, "floor": self._floor} | self.ledger.saved()
         while self._superseded:
             self._path(self._superseded.pop()).unlink(missing_ok=True)
 

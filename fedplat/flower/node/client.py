@@ -124,9 +124,10 @@ class ClientHandler(Handler):
         done = client.train(task, model, request.used, request.max_loss, began_s, withdrawn)
         work, upload = done.work, done.upload
         self.tasks += 1
+        figure = ("loss", upload.loss) if work.epsilon is None else ("epsilon so far", work.epsilon)
         events.info(
-            "Round %d: %d steps of %d in %s, loss %.3g.",
-            *(task.round, work.steps, work.batch_size, units.duration(done.compute_s), upload.loss),
+            "Round %d: %d steps of %d in %s, %s %.3g.",
+            *(task.round, work.steps, work.batch_size, units.duration(done.compute_s), *figure),
         )
         result = Result(
             client=client.number,
@@ -143,5 +144,6 @@ class ClientHandler(Handler):
             select_s=upload.select_s,
             label_counts=client.label_counts(task.round),
             residual_norm=upload.residual_norm,
+            epsilon=work.epsilon,
         )
         return pack(result, Payload(upload.payload))

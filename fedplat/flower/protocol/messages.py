@@ -145,6 +145,8 @@ class Result(Answer):
     compute_s: Seconds
     select_s: Seconds | None
     label_counts: LabelCounts
+    #: Under privacy for each record: all that the client has spent.
+    epsilon: Annotated[float, Field(ge=0)] | None = None
 
 
 class EvaluateRequest(Request):

@@ -40,6 +40,7 @@ def read_reply(answer: Body, sent: Sent, now_s: float, max_loss: float) -> tuple
     result, payload = unpack(answer, Result)
     _check(result, sent, max_loss)
     work = task.work(sent.counted_samples, result.batch_size, result.steps)
+    work.epsilon = result.epsilon
     upload = Upload(payload, math.nan if result.loss is None else result.loss, result.select_s, result.residual_norm)
     return _timed(sent, now_s, work, upload, result.download_s, result.probe_s, result.compute_s), result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -20,10 +21,14 @@ class Charge(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
     chance: float = Field(gt=0, le=1)
     noise: float = Field(gt=0)
+    #: Under the unit record, these are the site's own steps.
     rounds: int = Field(ge=1)
+    unit: Literal["client", "record"] = "client"
 
     @classmethod
     def of(cls, terms: Terms) -> Charge | None:
+        if steps := terms.steps:
+            return cls(chance=steps.chance, noise=steps.noise, rounds=steps.steps, unit="record")
         return terms.privacy and cls(noise=terms.privacy[0], chance=terms.privacy[1], rounds=terms.rounds)
 
 
@@ -51,20 +56,28 @@ class Budget:
         check_format(ledger.format, self._path, BUDGET_FORMAT)
         self.charges = ledger.jobs
 
-    def spent(self, delta: float) -> float:
-        return epsilon_of(list(self.charges.values()), delta)
+    def spent(self, rule: SitePrivacy, *more: Charge) -> float:
+        return epsilon_of([own for own in (*self.charges.values(), *more) if own.unit == rule.unit], rule.delta)
 
     def check(self, job: str, terms: Terms, rule: SitePrivacy | None) -> None:
         """The site does its own accounting, from the job's noise, cohorts and rounds."""
+        charge, is_per_record = Charge.of(terms), terms.unit == "record"
+        if terms.steps and self.charges.get(job, charge) != charge:
+            raise RuleBroken("data", "the number of its records has changed since the job was charged")
         if rule is None:
             return
-        if (charge := Charge.of(terms)) is None or terms.sends != {"updates"}:
-            raise RuleBroken("policy.privacy", "it takes only training with privacy.noise")
-        if terms.keeps_records:
+        if not (charge or is_per_record) or terms.sends != {"updates"}:
+            raise RuleBroken("policy.privacy", "it takes only training with privacy.noise or privacy.target_epsilon")
+        if terms.unit != rule.unit:
+            raise RuleBroken("policy.privacy.unit", f"the job's privacy.unit is {terms.unit}, and not {rule.unit}")
+        if charge is None:
+            # It is checked again once its steps are known, which is before anything leaves.
+            return
+        if terms.keeps_records and not is_per_record:
             raise RuleBroken("policy.privacy", "the job keeps records that have no noise, by privacy.keep_records")
         if (own := epsilon_of([charge], rule.delta)) > rule.epsilon:
             raise RuleBroken("policy.privacy.epsilon", f"the job costs {own:.3g}, and the most is {rule.epsilon:g}")
-        if job not in self.charges and (total := epsilon_of([*self.charges.values(), charge], rule.delta)) > rule.total:
+        if job not in self.charges and (total := self.spent(rule, charge)) > rule.total:
             reason = f"with this job the site would have spent {total:.3g}, and the most is {rule.total:g}"
             raise RuleBroken("policy.privacy.budget", reason)
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedplat.clients.private.accountant import Accountant
 from fedplat.clients.real import RealClient
 from fedplat.core import seeding, usercode
 from fedplat.core.errors import InputError, MessageError, RuleBroken, describe
@@ -48,7 +50,12 @@ class _GuardedSite(ExperimentSite):
         scores_all = offer.kind == "evaluation" and not experiment.evaluate.holdout
         device = site.device
         config = SiteConfig(
-            number=client, state=state, data=self._own(experiment.seed), device=device, scores_all=scores_all
+            number=client,
+            state=state,
+            data=self._own(experiment.seed),
+            device=device,
+            scores_all=scores_all,
+            is_charged=True,
         )
         super().__init__(experiment, config)
 
@@ -91,6 +98,8 @@ class _GuardedSite(ExperimentSite):
             raise RuleBroken("policy.sends", "the job needs metrics")
         whole = getattr(client.local.data, "whole", client.local.data)
         self._check_rows(client.samples, int(whole.sizes[client.number]) * ("scores" in self.terms.sends))
+        if isinstance(rule := client.local.step_rule, Accountant) and client.samples and "updates" in self.terms.sends:
+            self.terms = replace(self.terms, steps=rule.of_run(client.samples))
         return opened
 
     def _check_rows(self, training: int, rows: int) -> None:

@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from fedplat.clients.state.ledger import NoisySteps
 from fedplat.config import compatibility
 from fedplat.config.experiment import SLOTS, Experiment
 from fedplat.config.inputs import rewritten
@@ -47,6 +48,10 @@ class Terms:
     keeps_records: bool
     #: For the person who is to approve it.
     description: str
+    #: What its privacy hides. Each unit has a budget of its own.
+    unit: Literal["client", "record"] = "client"
+    #: Under privacy for each record: all of its steps. They follow from the data, so only the job's process can tell.
+    steps: NoisySteps | None = None
 
 
 def experiment_of(offer: Offer, site: SiteFile) -> Experiment:
@@ -91,9 +96,10 @@ def terms_of(offer: Offer, experiment: Experiment) -> Terms:
     return Terms(
         frozenset(sends),
         experiment.rounds,
-        (privacy.noise, chance) if privacy.noise is not None and is_training else None,
+        (privacy.noise, chance) if privacy.noise is not None and privacy.is_on and is_training else None,
         privacy.keep_records,
         printable(f"{description}. It sends {', '.join(sends) or 'nothing'}"),
+        privacy.unit,
     )
 
 

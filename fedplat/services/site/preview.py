@@ -39,6 +39,7 @@ from fedplat.services.site.jobs import SiteJobs
 from fedplat.services.site.offered import Terms
 from fedplat.services.site.settings import SiteFile
 from fedplat.services.traffic import kind_of
+from fedplat.strategies.privacy import Privacy
 
 _NODE = 1
 
@@ -71,6 +72,9 @@ def _try(offer: Offer, client: int, site: SiteFile, scratch: Path, found: dict[s
                 raise
             except FedplatError as error:
                 found["note"] = f"The trial stopped here: {str(error).rstrip('.')}."
+            if (terms := handler.site.terms).steps and (charge := Charge.of(terms)):
+                found["epsilon"] = epsilon_of([charge], (site.policy.privacy or handler.site.experiment.privacy).delta)
+                Budget(site.folder).check(offer.id, terms, site.policy.privacy)
     except RuleBroken as error:
         return refusal(error)
     return None
@@ -95,7 +99,7 @@ def _play(offer: Offer, handler: GuardedHandler, link: _OwnLink, folder: Path) -
     # One round, in which this site is sure to be selected. Noise is the hub's to add, so it changes no message.
     trial = {"rounds": 1, "output": experiment.output.model_copy(update={"report": False})}
     link.job_fields = {"privacy": offered_job(experiment).model_dump()["privacy"]}
-    served = experiment.model_copy(update=trial | {"privacy": type(experiment.privacy)()})
+    served = experiment.model_copy(update=trial | {"privacy": Privacy()} if experiment.privacy.is_on else trial)
     backend = Deployment(link, StatusFile(1, 1), has_partitions=load is None, names=[""])
     run_experiment(served, folder, load_data=load, backend=backend)
     shapes = handler.site.opened.clients[WHOLE].local.layout

@@ -85,6 +85,7 @@ class DataSet(Settings):
 class SitePrivacy(Settings):
     """With this table, the site takes only jobs that train with differential privacy."""
 
+    unit: Literal["client", "record"] = Field("client", description="the privacy.unit that a job must have")
     epsilon: float = Field(gt=0, description="the most that one job may cost")
     budget: float | None = Field(None, gt=0, description="the most that all jobs may cost together; none: epsilon")
     delta: float = Field(1e-5, ge=1e-30, lt=1, description="the delta at which both are reckoned")

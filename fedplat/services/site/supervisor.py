@@ -10,9 +10,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from pydantic import TypeAdapter, ValidationError
 
+from fedplat.clients.state.ledger import NoisySteps
 from fedplat.core.errors import MessageError, Withdrawn, printable
 from fedplat.core.status import JobStatus, SiteStatus
 from fedplat.deployment.audit import AuditLog
@@ -57,6 +59,8 @@ class Supervisor(Responder):
         self._site: SiteFile | None = None
         #: By job: what it asks for, or a refusal that holds until the site's file changes.
         self._terms: dict[str, Terms | Decision] = {}
+        #: By job: the steps that its process last said it may take, under privacy for each record.
+        self._steps: dict[str, NoisySteps | None] = {}
         self._crashes, self._changes, self._head = Counter[str](), 0, ""
         self._worker: Worker | None = None
 
@@ -83,7 +87,7 @@ class Supervisor(Responder):
             address=str(self._credentials.server),
             is_connected=self.is_connected,
             metrics=metrics,
-            epsilon=privacy and self._budget.spent(privacy.delta),
+            epsilon=privacy and self._budget.spent(privacy),
             budget=privacy and privacy.total,
             jobs=[job.status("running" if key == running else None) for key, job in self._jobs.copy().items()],
         )
@@ -153,7 +157,7 @@ class Supervisor(Responder):
         self.audit.note("ended", job=job.offer.number)
         job.has_ended = True
         self._store.save(job)
-        for known in (self._jobs, self._terms, self._crashes):
+        for known in (self._jobs, self._terms, self._steps, self._crashes):
             known.pop(key, None)
         events.info("It has ended.", extra={"job": job.offer.number})
 
@@ -170,10 +174,14 @@ class Supervisor(Responder):
             if job.has_ended:
                 decisions.append(Decision.against("refused", "", "the job has ended at this site"))
                 continue
-            terms = self._terms[key := job.offer.id]
+            terms = self._terms_of(key := job.offer.id)
             job.description = terms.description if isinstance(terms, Terms) else job.description
             decisions.append(self._record(job, decide(key, terms, site, self._budget, self._store.answer_to(key))))
         return decisions
+
+    def _terms_of(self, key: str) -> Terms | Decision:
+        terms = self._terms[key]
+        return replace(terms, steps=self._steps.get(key)) if isinstance(terms, Terms) else terms
 
     def _record(self, job: SiteJob, decision: Decision) -> Decision:
         number, is_new, is_first = job.offer.number, decision != job.decision, job.decision is None
@@ -223,6 +231,7 @@ class Supervisor(Responder):
             return Error(ErrorCode.NODE_UNAVAILABLE, "the job's process ended at its site")
         if done.refusal:
             return self._refuse(job, done.refusal)
+        self._steps[key] = done.steps or self._steps.get(key)
         if done.body is None:
             raise Withdrawn
         if message.kind == messages.TRAIN:
@@ -236,7 +245,7 @@ class Supervisor(Responder):
 
     def _charge(self, job: SiteJob) -> None:
         """Whether or not the policy asks for privacy now, since it may later."""
-        terms, key = self._terms[job.offer.id], job.offer.id
+        terms, key = self._terms_of(job.offer.id), job.offer.id
         if isinstance(terms, Terms) and (charge := Charge.of(terms)) and key not in self._budget.charges:
             cost = {}
             if privacy := self._file.site.policy.privacy:

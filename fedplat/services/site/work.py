@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fedplat.clients.state.ledger import NoisySteps
 from fedplat.core import units
 from fedplat.deployment.offers import Decision, Offer
 from fedplat.flower.protocol.content import Body, Message
@@ -40,6 +41,8 @@ class Done(NamedTuple):
     body: Body | None
     #: Why the site cannot go on with the job.
     refusal: Decision | None = None
+    #: Under privacy for each record: all that the job may take.
+    steps: NoisySteps | None = None
 
 
 class Crashed(Exception):

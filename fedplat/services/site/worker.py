@@ -36,7 +36,9 @@ def main(order: Order, connect: Connect) -> None:
                 work, withdrawn = waiting.get()
                 try:
                     body = handler.answer(work.message, work.began_s, withdrawn)
-                    channel.send(Done(body, refusal(handler.broken) if handler.broken else None))
+                    channel.send(
+                        Done(body, refusal(handler.broken) if handler.broken else None, handler.site.terms.steps)
+                    )
                 except Withdrawn:
                     channel.send(Done(None))
                 # A large update is not to be held while the next is made.

@@ -1,0 +1,1 @@
+"""Privacy for each record: DP-SGD at a site, and the site's own accountant."""

@@ -1,0 +1,32 @@
+"""Random numbers that nobody can repeat without a secret."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class SecretDraws:
+    """One ChaCha20 stream. A secret serves one task."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._stream = Cipher(algorithms.ChaCha20(secret, bytes(16)), None).encryptor()
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        """In (0, 1)."""
+        bits = np.frombuffer(self._stream.update(bytes(8 * count)), "<u8") >> np.uint64(12)
+        return np.asarray((bits.view(np.int64) + 0.5) * 2.0**-52)
+
+    def normal(self, shape: torch.Size) -> Tensor:
+        values: Tensor = torch.special.ndtri(torch.from_numpy(self.uniform(shape.numel())))
+        return values.view(shape)
+
+    def poisson(self, rows: NDArray[np.int64], chance: float) -> NDArray[np.int64]:
+        """Each of the rows by its own coin, so there may be none."""
+        return rows[self.uniform(len(rows)) < chance]
+
+    def seed(self) -> int:
+        return int.from_bytes(self._stream.update(bytes(16)), "little")
