@@ -72,9 +72,8 @@ def main() -> None:
             ip("hub", "ip link set to-b up")
             if round == max(CUTS_S) - 1:
                 until(lambda: sum(entry.get("kind") == "update" for entry in entries(log)) >= len(SITES) * round)  # noqa: B023
-                print(
-                    f"after two cuts of 8 s, the cut link has moved {moved_mb('b'):.1f} MB, and another {moved_mb('c'):.1f} MB"
-                )
+                cut, whole = moved_mb("b"), moved_mb("c")
+                print(f"after two cuts of 8 s, the cut link has moved {cut:.1f} MB, and another {whole:.1f} MB")
         until(lambda: fedplat.jobs(own.hub)[0]["state"] not in ("queued", "running"))
         run = fedplat.load_run(own.hub / "runs" / str(job))
         resumes = sum(entry["event"] == "resumed" for entry in entries(log))

@@ -22,8 +22,7 @@ def write_clinic(name, rows=60):
     rng, path = np.random.default_rng(list(name.encode())), Path("clinics", f"{name}.csv").absolute()
     ages = rng.integers(20, 90, rows)
     lines = [
-        f"{age},{'north south'.split()[n % 2]},{age * 1.5},{'ill' if age > 55 else 'well'}"
-        for n, age in enumerate(ages)
+        f"{age},{['north', 'south'][n % 2]},{age * 1.5},{'ill' if age > 55 else 'well'}" for n, age in enumerate(ages)
     ]
     path.parent.mkdir(exist_ok=True)
     path.write_text("\n".join(["age,ward,secret,outcome", *lines]) + "\n")

@@ -205,7 +205,8 @@ def test_played_sites_give_the_simulators_model(federation):
 
 def test_a_large_model_and_a_sites_own_loader(federation):
     Path("own.py").write_text(
-        "import torch\ndef load():\n    x = torch.randn(40, 8, generator=torch.manual_seed(1))\n    return x, (x[:, 0] > 0).long()\n"
+        "import torch\ndef load():\n"
+        "    x = torch.randn(40, 8, generator=torch.manual_seed(1))\n    return x, (x[:, 0] > 0).long()\n"
     )
     federation.add("a", data={"scans": {"loader": "own.py:load"}})
     settings = {"model": {"kind": "mlp", "hidden": [300, 300]}, "evaluate.holdout": 0.25}

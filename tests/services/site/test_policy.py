@@ -26,7 +26,10 @@ from tests.federation import COLUMNS, TABLE, write_site
 
 #: Importing it leaves a mark.
 TRAP = "from pathlib import Path\nfrom torch.nn import Linear\nPath({!r}).touch()\n"
-NET = "from torch import nn\ndef net(input_shape, classes, width=4, name=''):\n    return nn.Sequential(nn.Linear(*input_shape, width), nn.Linear(width, classes))\n"
+NET = (
+    "from torch import nn\ndef net(input_shape, classes, width=4, name=''):\n"
+    "    return nn.Sequential(nn.Linear(*input_shape, width), nn.Linear(width, classes))\n"
+)
 
 
 def offer(overrides=None, kind="training"):
