@@ -180,6 +180,18 @@ def test_a_budget_lasts_across_jobs_and_restarts(federation):
     assert [entry["epsilon"] for entry in federation.log("a", event="charged")] == [pytest.approx(cost)]
 
 
+def test_a_site_can_require_privacy_for_each_record_and_charges_its_own_steps(federation):
+    private = {"data": {"kind": "digits"}, "privacy": {"unit": "record", "target_epsilon": 3}, "train.batch_size": 500}
+    federation.add("a", policy={"privacy": {"unit": "record", "epsilon": 3.0, "budget": 4.0}}, **DIGITS)
+    with pytest.raises(fedplat.RunError, match=r"policy\.privacy\.unit: the job's privacy.unit is client"):
+        federation.run(private | {"privacy": {"noise": 9.0}})
+    cost = federation.run(private).summary["epsilon"]
+    with pytest.raises(fedplat.RunError, match=r"policy\.privacy\.budget: with this job the site would have spent 4\."):
+        federation.run(private)
+    assert [entry["epsilon"] for entry in federation.log("a", event="charged")] == [pytest.approx(cost)]
+    assert 2.9 < cost <= 3
+
+
 def test_a_job_that_is_malformed_too_large_or_broken_leaves_both_sides_up(federation):
     federation.add("a", limits={"memory_mb": 1})
     (bad := federation.hub / "jobs" / "1").mkdir(parents=True)
