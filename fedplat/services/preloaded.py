@@ -5,7 +5,7 @@ import importlib
 
 for _name in (
     *("fedplat.services.hub.running", "fedplat.services.site.worker", "fedplat.data.tables.loading"),
-    *("torch.fx.experimental.symbolic_shapes", "matplotlib.figure"),
+    *("torch.fx.experimental.symbolic_shapes", "matplotlib.figure", "sklearn.datasets"),
 ):
     importlib.import_module(_name)
 
