@@ -20,7 +20,7 @@ from fedplat.deployment.offers import JobKind
 from fedplat.services.hub import listing
 from fedplat.services.hub.folder import HubFolder
 
-_POLL_S = 0.1
+_POLL_S, _POLL_SHARE = 0.1, 0.02
 
 
 def hub(
@@ -131,12 +131,14 @@ def submit(
 
 
 def wait_for(folder: HubFolder, number: int, on_change: Callable[[JobStatus], object] = lambda job: None) -> None:
-    last = None
+    last, began_s = None, time.thread_time()
     while (job := listing.job_status(folder, number, listing.live_status(folder))).state in ("queued", "running"):
         if (now := (job.state, job.note, job.round or 0)) != last:
             on_change(job)
             last = now
-        time.sleep(_POLL_S)
+        # A look at a job with a thousand sites is dear, and takes its time from the hub on the same machine.
+        time.sleep(max(_POLL_S, (time.thread_time() - began_s) / _POLL_SHARE))
+        began_s = time.thread_time()
     if job.state != "finished":
         raise RunError(
             f"job {number} was cancelled." if job.state == "cancelled" else f"job {number} failed: {job.note}"
