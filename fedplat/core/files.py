@@ -8,12 +8,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
 
-from fedplat.core.errors import InputError
-from fedplat.core.run_format import PREPROCESSING, STATUS
+from fedplat.core.errors import InputError, RunError, unreadable
+from fedplat.core.run_format import PREPROCESSING, STATUS, check_format
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
@@ -55,6 +57,38 @@ def write_atomically(
 
 def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failure to write ends the run, with its cause."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"could not write {path}: {error.strerror}.") from error
+
+
+class StoredLedger(BaseModel):
+    """An account that must never be taken for empty when it is only damaged."""
+
+    format: int
+
+
+L = TypeVar("L", bound=StoredLedger)
+
+
+def read_ledger(path: Path, kind: type[L], known_format: int, loss: str) -> L | None:
+    """None if there is no file yet. `loss` completes "the file is damaged, so ..."."""
+    try:
+        ledger = kind.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except ValidationError:
+        raise InputError(f"{path} is damaged, so {loss}. Restore it.") from None
+    check_format(ledger.format, path, known_format)
+    return ledger
 
 
 def is_vacant(folder: Path, but: str = "") -> bool:

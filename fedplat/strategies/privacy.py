@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedplat.core.context import Context
+from fedplat.core.secret_draws import SecretDraws
 from fedplat.core.settings import FreeOnResume, SentToClients, Settings
 from fedplat.core.updates import Updates
 from fedplat.core.weights import Weights
@@ -101,14 +102,9 @@ class Privacy(Settings):
         return min(max(clip * math.exp(-_CLIP_RATE * excess), _LEAST_CLIP), _MOST_CLIP)
 
 
-def secret_uniform(context: Context, count: int) -> NDArray[np.float64]:
-    """Draws in (0, 1) from ChaCha20, under a key that only the part's state holds, with the round as the nonce."""
-    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
-
-    key = context.state.setdefault("key", secrets.token_bytes(32))
-    stream = Cipher(algorithms.ChaCha20(key, bytes(8) + context.round.to_bytes(8, "little")), None).encryptor()
-    bits = np.frombuffer(stream.update(bytes(8 * count)), "<u8") >> np.uint64(12)
-    return np.asarray((bits + 0.5) * 2.0**-52)
+def round_draws(context: Context) -> SecretDraws:
+    """Under a key that only the part's state holds, with the round as the nonce."""
+    return SecretDraws(context.state.setdefault("key", secrets.token_bytes(32)), context.round)
 
 
 class PoissonSelector(Selector):
@@ -118,7 +114,7 @@ class PoissonSelector(Selector):
     clients: int
 
     def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
-        cohort: list[int] = available[secret_uniform(context, self.clients)[available] < self.chance].tolist()
+        cohort: list[int] = available[round_draws(context).uniform(self.clients)[available] < self.chance].tolist()
         return cohort
 
 
@@ -165,12 +161,9 @@ class _ClipAndNoiseReceiver(Receiver):
 
     def finish(self, delta: Tensor | None) -> Tensor:
         """A round with no updates gets its noise too, or the model would show that it had none."""
-        import torch
-
         settings, share = self._settings, self._settings.count_share
         assert settings.noise is not None
-        draws = secret_uniform(self._context, len(self._model.vector) + 1)
-        normal: Tensor = torch.special.ndtri(torch.from_numpy(draws))
+        normal = round_draws(self._context).normal((len(self._model.vector) + 1,))
         if share:
             lead = self._lead + float(normal[-1]) * settings.noise / math.sqrt(share)
             self._context.state[CLIP] = settings.next_clip(self._clip, 0.5 + lead / (2 * self._count))

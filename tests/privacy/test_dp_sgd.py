@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedplat.clients.private.accountant import Accountant
-from fedplat.clients.private.draws import SecretDraws
+from fedplat.core.secret_draws import SecretDraws
 from fedplat.core.work import Training
 from fedplat.strategies.accounting import composed_epsilon
 from fedplat.strategies.privacy import Privacy

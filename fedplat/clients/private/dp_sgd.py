@@ -20,9 +20,9 @@ from torch import Tensor, nn
 
 from fedplat.clients.engines.base import LocalTraining, Pacing
 from fedplat.clients.private.accountant import Accountant
-from fedplat.clients.private.draws import SecretDraws
 from fedplat.clients.private.gradients import ClippedGradients
 from fedplat.core import seeding
+from fedplat.core.secret_draws import SecretDraws
 from fedplat.core.trees import Batch
 from fedplat.core.work import Work
 from fedplat.data.federated import Samples

@@ -8,11 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Protocol
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
-from fedplat.core.errors import InputError, RunError, unreadable
-from fedplat.core.files import LEDGER, write_atomically
-from fedplat.core.run_format import check_format
+from fedplat.core.files import LEDGER, StoredLedger, read_ledger, write_atomically, writing
 
 LEDGER_FORMAT = 1
 
@@ -39,7 +37,7 @@ class Ledger(Protocol):
         """The 32 bytes that the client's next steps draw from."""
 
 
-class _Stored(BaseModel):
+class _Stored(StoredLedger):
     model_config = ConfigDict(allow_inf_nan=False)
     format: int = LEDGER_FORMAT
     spent: list[NoisySteps]
@@ -52,24 +50,14 @@ class SiteLedger:
         self._path = folder / LEDGER
 
     def spent(self, client: int) -> Sequence[NoisySteps]:
-        try:
-            stored = _Stored.model_validate_json(self._path.read_bytes())
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise unreadable(self._path, error) from error
-        except ValidationError:
-            raise InputError(f"{self._path} is damaged, so the privacy that is spent is unknown. Restore it.") from None
-        check_format(stored.format, self._path, LEDGER_FORMAT)
-        return stored.spent
+        stored = read_ledger(self._path, _Stored, LEDGER_FORMAT, "the privacy that is spent is unknown")
+        return stored.spent if stored else []
 
     def charge(self, client: int, steps: NoisySteps) -> None:
         text = _Stored(spent=joined(self.spent(client), steps)).model_dump_json() + "\n"
-        try:
+        with writing(self._path):
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             write_atomically(self._path, text, secret=True)
-        except OSError as error:
-            raise RunError(f"could not write {self._path}: {error.strerror}.") from error
 
     def secret(self, client: int, steps: NoisySteps) -> bytes:
         """Never the same twice, since a server may send a round again with another model."""

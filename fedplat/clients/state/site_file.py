@@ -9,8 +9,7 @@ import torch
 
 from fedplat.clients.state.base import STATE_FORMAT, from_format_1
 from fedplat.clients.state.ledger import SiteLedger
-from fedplat.core.errors import RunError
-from fedplat.core.files import STATE
+from fedplat.core.files import STATE, writing
 from fedplat.core.serialization import load_values, save_values
 from fedplat.core.weights import Weights
 from fedplat.pipeline.base import State
@@ -30,11 +29,9 @@ class StateFile:
             self.values = stored["values"] if stored.get("identity") == identity else {}
 
     def save(self) -> None:
-        try:
+        with writing(self._path):
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             save_values(self._path, {"identity": self._identity, "values": self.values}, STATE_FORMAT, secret=True)
-        except OSError as error:
-            raise RunError(f"could not write {self._path}: {error.strerror}.") from error
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from fedplat.core.errors import InputError, RuleBroken, unreadable
-from fedplat.core.files import write_atomically
-from fedplat.core.run_format import check_format
+from fedplat.core.errors import RuleBroken
+from fedplat.core.files import StoredLedger, read_ledger, write_atomically
 from fedplat.services.site.offered import Terms
 from fedplat.services.site.settings import SitePrivacy
 from fedplat.strategies.accounting import composed_epsilon
@@ -32,7 +31,7 @@ class Charge(BaseModel):
         return terms.privacy and cls(noise=terms.privacy[0], chance=terms.privacy[1], rounds=terms.rounds)
 
 
-class _Ledger(BaseModel):
+class _Ledger(StoredLedger):
     format: int = BUDGET_FORMAT
     #: By the job's id.
     jobs: dict[str, Charge]
@@ -44,17 +43,9 @@ def epsilon_of(charges: list[Charge], delta: float) -> float:
 
 class Budget:
     def __init__(self, folder: Path) -> None:
-        self._path, self.charges = folder / BUDGET, dict[str, Charge]()
-        try:
-            ledger = _Ledger.model_validate_json(self._path.read_bytes())
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            raise unreadable(self._path, error) from error
-        except ValidationError:
-            raise InputError(f"{self._path} is damaged, so the privacy that is spent is unknown. Restore it.") from None
-        check_format(ledger.format, self._path, BUDGET_FORMAT)
-        self.charges = ledger.jobs
+        self._path = folder / BUDGET
+        ledger = read_ledger(self._path, _Ledger, BUDGET_FORMAT, "the privacy that is spent is unknown")
+        self.charges = ledger.jobs if ledger else {}
 
     def spent(self, rule: SitePrivacy, *more: Charge) -> float:
         return epsilon_of([own for own in (*self.charges.values(), *more) if own.unit == rule.unit], rule.delta)
