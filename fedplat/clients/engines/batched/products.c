@@ -13,7 +13,7 @@ enum { WIDEST = 2 };
 /* A panel is read so deep at once, to stay in the cache. Copying it together pays once so many rows read it. */
 enum { DEEPEST = 256, MANY_ROWS = 32, DOT_ROWS = 5, COPIED_ROWS = 48, RUN = 8, SUMS_A_LINE = 64, ROWS_AHEAD = 10 };
 /* A b with no more floats than this is likely to be in the cache. */
-enum { CACHED = 1 << 15 };
+enum { CACHED = 1 << 15, BLOCK_OF_A = 1 << 16 };
 /* How a tile finds the entries of a. A narrow panel has so many rows that their pointers take all the registers, unless
  * the entries lie in runs, along the depth or across the rows, that one pointer reaches. */
 enum { STRIDED, TABLED, RUNS_OF_STEPS, RUNS_OF_ROWS };
@@ -197,35 +197,45 @@ static void dots(const Product *given) {
 static Coming coming_at(const Product *p, int64_t k, int64_t j, int64_t deep) {
     int64_t depth = least(deep, p->depth - k), columns = least(WIDEST * LANES, p->columns - j);
     const float *first = p->b + k * p->b_down + j * p->b_across;
-    if (columns <= 0) return (Coming){0};
+    if (columns <= 0 || depth <= 0) return (Coming){0};
     return p->b_across == 1 ? (Coming){first, depth, columns, p->b_down} : (Coming){first, columns, depth, p->b_across};
+}
+
+/* The rows of b from `k` on, at most `deep` of them, a panel at a time. */
+static void panels(const Product *p, int64_t k, int64_t deep) {
+    float packed[DEEPEST * WIDEST * LANES] __attribute__((aligned(64)));
+    for (int64_t j = 0, vectors, left = padded_to(p->columns, LANES) / LANES; left; j += vectors * LANES, left -= vectors) {
+        /* A last panel of one vector would be slow. */
+        vectors = left == WIDEST + 1 && WIDEST > 2 ? WIDEST - 1 : least(left, WIDEST);
+        Product part = *p;
+        part.columns = least(vectors * LANES, p->columns - j), part.depth = least(deep, p->depth - k);
+        part.b += k * p->b_down + j * p->b_across, part.out += j;
+        part.add |= k > 0, part.bias = p->bias && !k ? p->bias + j : NULL;
+        if (p->a_steps) part.a_steps += k;
+        else part.a += k * p->a_step;
+        if (p->b_across != 1 || (p->rows > MANY_ROWS && p->b_down > vectors * LANES)) pack(&part, packed, vectors * LANES);
+        Coming coming;
+        if (part.b == packed && p->rows > MANY_ROWS && p->depth * p->columns > CACHED) {
+            coming = left > vectors ? coming_at(p, k, j + vectors * LANES, deep) : coming_at(p, k + deep, 0, deep);
+            part.coming = &coming;
+        }
+        (p->a_row == 1 && p->a_step && p->a_step % 128 == 0 && part.depth > 64 ? panel_of_copies : panel)(&part, vectors);
+    }
 }
 
 /* The rows or the columns of b lie together, and only where its rows do may there be tables. */
 void multiply(const Product *p) {
     int is_thin = p->rows <= 4 * DOT_ROWS || 2 * p->columns <= LANES;
     if (p->b_across != 1 && p->a_step == 1 && is_thin && p->depth >= 3 * LANES) return dots(p);
-    float packed[DEEPEST * WIDEST * LANES] __attribute__((aligned(64)));
-    int64_t left = padded_to(p->columns, LANES) / LANES, blocks = padded_to(p->depth, DEEPEST) / DEEPEST;
+    int64_t blocks = padded_to(p->depth, DEEPEST) / DEEPEST;
     int64_t deep = blocks > 1 ? padded_to(padded_to(p->depth, blocks) / blocks, LANES) : DEEPEST;
-    for (int64_t j = 0, vectors; left; j += vectors * LANES, left -= vectors) {
-        /* A last panel of one vector would be slow. */
-        vectors = left == WIDEST + 1 && WIDEST > 2 ? WIDEST - 1 : least(left, WIDEST);
-        for (int64_t k = 0; !k || k < p->depth; k += deep) {
-            Product part = *p;
-            part.columns = least(vectors * LANES, p->columns - j), part.depth = least(deep, p->depth - k);
-            part.b += k * p->b_down + j * p->b_across, part.out += j;
-            part.add |= k > 0, part.bias = p->bias && !k ? p->bias + j : NULL;
-            if (p->a_steps) part.a_steps += k;
-            else part.a += k * p->a_step;
-            if (p->b_across != 1 || (p->rows > MANY_ROWS && p->b_down > vectors * LANES)) pack(&part, packed, vectors * LANES);
-            Coming coming;
-            if (part.b == packed && p->rows > MANY_ROWS && p->depth * p->columns > CACHED) {
-                coming = k + deep < p->depth ? coming_at(p, k + deep, j, deep) : coming_at(p, 0, j + vectors * LANES, deep);
-                part.coming = &coming;
-            }
-            (p->a_row == 1 && p->a_step && p->a_step % 128 == 0 && part.depth > 64 ? panel_of_copies : panel)(&part, vectors);
-        }
+    /* Every panel reads the same block of a, which should still be in the cache. */
+    int64_t shares = p->a_rows || p->out_rows || p->columns <= WIDEST * LANES ? 1 : p->rows * least(deep, p->depth) / BLOCK_OF_A + 1;
+    int64_t tall = padded_to(padded_to(p->rows, shares) / shares, 30);
+    for (int64_t i = 0; i < p->rows; i += tall) {
+        Product block = *p;
+        block.rows = least(tall, p->rows - i), block.a += i * p->a_row, block.out += i * p->out_row;
+        for (int64_t k = 0; !k || k < p->depth; k += deep) panels(&block, k, deep);
     }
 }
 

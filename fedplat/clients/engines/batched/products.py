@@ -18,6 +18,8 @@ PRODUCT = struct.Struct("13q40x")
 _PRODUCTS = struct.Struct(PRODUCT.format + "5q")
 #: Once a product's thinnest side is longer, a BLAS library gains by its threads and by bfloat16.
 _THIN = 48
+#: From so many inputs on, a frozen layer's product costs far more than a look at its errors.
+_WIDE_LAYER = 128
 
 
 def is_exact() -> bool:
@@ -73,7 +75,14 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, errors: Tensor) -> tuple[Tensor, None, None, None]:
-        return product(ctx.kernels, errors, ctx.weight[None]), None, None, None
+        weight, rows = ctx.weight[None], errors.shape[1]
+        if weight.shape[2] >= _WIDE_LAYER:
+            # Padding gets no error, nor does a last layer's token that the head does not read.
+            used = errors[0].abs().sum(1).nonzero()[:, 0]
+            if len(used) < 0.9 * rows:
+                passed = product(ctx.kernels, errors.index_select(1, used), weight)
+                return passed.new_zeros(1, rows, weight.shape[2]).index_copy_(1, used, passed), None, None, None
+        return product(ctx.kernels, errors, weight), None, None, None
 
 
 def frozen_linear(kernels: Kernels, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

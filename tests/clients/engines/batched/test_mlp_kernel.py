@@ -15,7 +15,7 @@ from fedplat.clients.engines.batched import native
 from fedplat.clients.engines.batched.engine import BatchedEngine
 from fedplat.clients.engines.batched.mlp_detect import mlp_layers
 from fedplat.clients.engines.batched.mlp_kernel import MLPTrainer
-from fedplat.clients.engines.batched.products import product, take
+from fedplat.clients.engines.batched.products import frozen_linear, product, take
 from fedplat.data.federated import Samples
 from tests import zoo
 from tests.engines import NATIVE, OPTIMIZERS, PLANS, RAGGED, assert_engines_agree, kernels_of, work_of
@@ -40,6 +40,26 @@ def test_a_product_is_torchs_and_writes_nowhere_else(lanes, sizes, flips):
     product(kernels_of(lanes), a, b, whole[:, 1:, 1:-1])
     assert torch.equal(whole, expected)
     assert torch.equal(product(kernels_of(lanes), a, b, bias=whole[:, 0, 2:]), a @ b + whole[:, :1, 2:])
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("is_flipped", [False, True])
+def test_a_product_too_tall_for_the_cache_is_made_in_blocks_of_rows(lanes, is_flipped):
+    generator = torch.Generator().manual_seed(0)
+    a, b, bias = (torch.randint(-3, 4, size, generator=generator).float() for size in ((701, 300), (300, 83), (83,)))
+    a = a.mT.contiguous().mT if is_flipped else a
+    assert torch.equal(product(kernels_of(lanes), a[None], b[None], bias=bias[None])[0], a @ b + bias)
+
+
+@pytest.mark.parametrize("without_error", [0, 5, 12])
+def test_a_frozen_layer_passes_back_torchs_errors_when_some_rows_have_none(without_error):
+    generator = torch.Generator().manual_seed(0)
+    weight, errors = (torch.randint(-3, 4, size, generator=generator).float() for size in ((9, 128), (12, 9)))
+    errors[0, :2] = torch.tensor([1.0, torch.nan])
+    errors[torch.randperm(12, generator=generator)[:without_error]] = 0
+    inputs = torch.ones(3, 4, 128, requires_grad=True)
+    frozen_linear(native.kernels(), inputs, weight, None).backward(errors.view(3, 4, 9))
+    torch.testing.assert_close(inputs.grad.view(12, 128), errors @ weight, rtol=0, atol=0, equal_nan=True)
 
 
 def test_bytes_are_gathered_as_torch_does():
