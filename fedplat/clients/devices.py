@@ -37,6 +37,7 @@ class Device(Settings):
     latency_ms: float = Field(0.0, ge=0, le=1e9, description="delay of each message, one way")
     jitter: float = Field(0.0, ge=0, le=5, description="deviation of ln(time), drawn for each task")
     dropout: float = Field(0.0, ge=0, le=1, description="chance that a task is never answered")
+    later_dropout: float = Field(0.0, ge=0, le=1, description="the same for each later exchange of a round")
     hot_after_s: float | None = Field(None, ge=0, description="training time in a task after which it throttles")
     hot_factor: float = Field(2.0, ge=1, le=1e6, description="how many times as long its steps then take")
     speed_spread: float = Field(0.0, ge=0, le=5, description="deviation of ln(step time), drawn once for each client")
@@ -88,6 +89,8 @@ class Conditions(NamedTuple):
     encode_value_s: float = 0.0
     decode_value_s: float = 0.0
     values: int = 0
+    #: The first of the later exchanges that it does not answer; None if it answers all.
+    leaves_in: int | None = None
 
     def with_flops(self, share: float) -> Conditions:
         """For a task whose samples have this share of the FLOPs."""
@@ -104,9 +107,10 @@ class Conditions(NamedTuple):
         coded = 0 if task.catch_up is None else max(self.values, task.down_bytes)
         return self.download_s(task.down_bytes) + coded * self.decode_value_s
 
-    def send_s(self, task: Task, size: int) -> float:
-        """An upload, with its encoding."""
-        return self.upload_s(size) + (0.0 if task.exchange or task.is_lossless else self.encode_value_s * self.values)
+    def send_s(self, task: Task, size: int, effort: float = 0.0) -> float:
+        """An upload, with its encoding. That of a later exchange is as `Upload.effort` says."""
+        encode_s = 0.0 if task.exchange or task.is_lossless else self.encode_value_s * self.values
+        return self.upload_s(size) + encode_s + effort * self.decode_value_s
 
     def play(self, task: Task, samples: int, max_batch: int, up_bytes: int, overhead_s: float = 0.0) -> Timing:
         """The task's course on this device. Each transfer bears half of the protocol's overhead."""

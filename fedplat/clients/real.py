@@ -58,6 +58,8 @@ class Done:
     download_s: float
     probe_s: float
     compute_s: float
+    #: For the site's own log. A stage may keep it out of the upload.
+    loss: float
 
 
 class DroppedOut(Exception):
@@ -151,8 +153,8 @@ class RealClient:
         if not upload.loss <= max_loss:
             # The server will refuse this update, which must not come back through the residual.
             self._runtime.discard(self.number)
-        self._upload(task, upload, withdrawn)
-        return Done(chunk.updates.work[0], upload, download_s, probe_s, compute_s)
+        self._upload(task, upload, withdrawn, self.store.has_state)
+        return Done(chunk.updates.work[0], upload, download_s, probe_s, compute_s, float(chunk.updates.losses[0]))
 
     def discard(self) -> None:
         """Leave its state as it was before the last task, whose update is not sent."""
@@ -179,7 +181,11 @@ class RealClient:
         download_s = self._download(task, began_s, withdrawn)
         if self.store.last != (task.round, task.inner):
             raise MessageError("it was asked about an update that it no longer has")
-        self._upload(task, upload := self._runtime.answer(task), withdrawn)
+        if self.emulation and self.emulation.conditions(task.stream).leaves_in == task.exchange:
+            wait_until(began_s + self.emulation.detect_s, withdrawn)
+            raise DroppedOut
+        before, upload = self.store.pending(), self._runtime.answer(task)
+        self._upload(task, upload, withdrawn, self.store.pending() is not before)
         return upload, download_s
 
     def _train_in_memory(
@@ -239,11 +245,11 @@ class RealClient:
             wait_until(time.monotonic() + self.emulation.conditions(task.stream).receive_s(task), withdrawn)
         return time.monotonic() - began_s
 
-    def _upload(self, task: Task, upload: Upload, withdrawn: threading.Event) -> None:
-        if self.store.has_state:
+    def _upload(self, task: Task, upload: Upload, withdrawn: threading.Event, has_new_state: bool) -> None:
+        if has_new_state:
             self.file.save()
         if self.emulation:
-            upload_s = self.emulation.conditions(task.stream).send_s(task, len(upload.payload))
+            upload_s = self.emulation.conditions(task.stream).send_s(task, len(upload.payload), upload.effort)
             wait_until(time.monotonic() + upload_s, withdrawn)
 
 

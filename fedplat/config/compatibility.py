@@ -8,6 +8,7 @@ from fedplat.clients.algorithms.base import Phase
 from fedplat.config.edge_clashes import with_fleets_edges
 from fedplat.config.experiment import Experiment
 from fedplat.config.privacy_clashes import with_privacy
+from fedplat.config.secure_clashes import with_secure
 from fedplat.config.toml_files import located
 from fedplat.core.errors import InputError, describe
 from fedplat.core.traits import StrategyPart
@@ -71,6 +72,8 @@ def check_flower_app(experiment: Experiment) -> None:
     check_steady(experiment, "a Flower app")
     if experiment.engine.ray:
         raise InputError("engine.ray: a Flower app trains by itself, in this process. Set it to none.")
+    if experiment.strategy.secure.is_on:
+        raise InputError("strategy.secure: a Flower app's clients send their updates as they are. Set it to none.")
     if experiment.privacy.is_asked_for or experiment.attack.is_on or experiment.baseline != "none":
         raise InputError(
             "a Flower app trains and aggregates by itself, so [privacy], [attack] and a baseline do not apply."
@@ -205,4 +208,5 @@ def _with_settings(experiment: Experiment) -> Clashes:
         yield "baseline", "a baseline has no server to attack. Set attack.kind to none."
     if experiment.baseline != "none" and experiment.engine.ray:
         yield "baseline", "a baseline trains in one process, and not on Ray's workers. Set engine.ray to none."
+    yield from with_secure(experiment)
     yield from with_privacy(experiment)

@@ -144,7 +144,11 @@ class Experiment(Settings):
     def clients_keep_state(self) -> bool:
         strategy = self.strategy
         keeps_own = bool(self.local_layers[1]) or len(strategy.objective.phases()) > 1
-        return keeps_own or strategy.codec.keeps_state or strategy.objective.keeps_state
+        return keeps_own or any(part.keeps_state for part in (strategy.codec, strategy.objective, strategy.secure))
+
+    def turns(self, rounds: int) -> int:
+        """The most of so many rounds that one client is in, where clients take turns."""
+        return -(-rounds * self.wanted // self.data.clients)
 
     @property
     def reading(self) -> LoadOptions:

@@ -53,6 +53,8 @@ def tidy(value: Any, folder: Path, key: str = "", depth: int = 0) -> Any:
         value = value.tolist()
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if isinstance(value, bool) and key == "strategy.secure":
+        value = "masks" if value else "none"
     if isinstance(value, str) and (key in SLOTS or key in PRESET_SECTIONS):
         value = {"kind" if key in SLOTS else "preset": value}
     if isinstance(value, Mapping) and key in keys_with(Tag.USERS_KEYS):

@@ -136,6 +136,8 @@ class Upload:
     loss: float
     select_s: float | None = None
     residual_norm: float | None = None
+    #: The work of making a later exchange's message, as so many values to encode. Only a clock reads it.
+    effort: float = 0.0
 
 
 @dataclass(slots=True, kw_only=True)

@@ -140,6 +140,9 @@ class RoundRecord:
     #: Only the lines of a private run have it.
     clip: float | None = None
     metrics: dict[str, float | None] | None = None
+    #: Under secure aggregation: the bits of each value that was sent, and the share of the round's sums that were void.
+    bits: float | None = None
+    void: float | None = None
     #: Whether all but the `PUBLIC` values are left out. They are then 0 here, and null in the file.
     is_withheld: bool = False
 

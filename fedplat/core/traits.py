@@ -23,6 +23,10 @@ class StrategyPart(Part):
     needs_whole_model: ClassVar[bool] = False
     #: It weighs clients in its own way, whatever weights a selector gives them.
     weighs_clients: ClassVar[bool] = False
+    #: It looks at single clients' updates, losses or labels, which secure aggregation hides.
+    needs_single_updates: ClassVar[bool] = False
+    #: It gives clients different rates, or weighs them by anything but their samples.
+    sets_shares: ClassVar[bool] = False
     #: Its effect on the clock depends on what training gives, so a dry run cannot have it.
     needs_training: ClassVar[bool] = False
     #: Clients must train by SGD.

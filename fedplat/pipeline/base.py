@@ -51,6 +51,8 @@ class Receiver:
     def __init__(self) -> None:
         #: Why a client's message could not be used.
         self.refused: dict[int, str] = {}
+        #: Why none of the updates can be used, through no fault of any one client.
+        self.void = ""
 
     def prepare(self, tasks: Sequence[Task]) -> None:
         """Add to tasks whatever the stage tells their clients."""
@@ -137,6 +139,10 @@ class Uplink:
     @property
     def refused(self) -> dict[int, str]:
         return {client: cause for receiver in self._receivers for client, cause in receiver.refused.items()}
+
+    @property
+    def void(self) -> str:
+        return next((receiver.void for receiver in self._receivers if receiver.void), "")
 
     def prepare(self, tasks: Sequence[Task]) -> None:
         for receiver in self._receivers:

@@ -29,7 +29,7 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("fleet", ""): {"tie": {"speed": 0.0, "link": 0.0, "availability": 0.0}}
     | {"edges": [], "edge_links": {"reach": "none", "hop_ms": 0.0, "spread": 0.0}},
     ("availability", ""): {"never": 0.0},
-    ("devices", ""): {"codec_ns": 0.0},
+    ("devices", ""): {"codec_ns": 0.0, "later_dropout": 0.0},
     ("data", "table"): {"categories": {}, "not_identifiers": []},
     ("data", "text"): {"header": True, "unlabelled": "refuse"}
     | dict.fromkeys(("encoding", "label", "classes", "columns", "missing", "decimal", "separator", "sheet"), "none"),
@@ -39,8 +39,8 @@ _ADDED: dict[tuple[str, str], dict[str, Any]] = {
     ("evaluate", ""): {"metric": "accuracy", "target": "none", "lower_is_better": "none"},
     ("privacy", ""): {"keep_records": False, "target_epsilon": "none", "clip_quantile": "none", "unit": "client"},
     ("train", ""): {"clip_norm": "none", "cosine_rounds": "none", "cosine_floor": 0.0, "local": "none"},
-    ("strategy", ""): {"local": []},
-    ("engine", ""): {"ray": "none", "ray_workers": "none"},
+    ("strategy", ""): {"local": [], "secure": {"kind": "none"}},
+    ("engine", ""): {"ray": "none", "ray_workers": "none", "full_masks": False},
 }
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".md", ".json")
 

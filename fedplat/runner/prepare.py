@@ -20,6 +20,7 @@ from fedplat.clients.personal.layers import local_names
 from fedplat.compression.base import Codec
 from fedplat.config.experiment import Experiment
 from fedplat.config.noise import with_noise
+from fedplat.config.secure_clashes import too_few
 from fedplat.core import provenance, seeding
 from fedplat.core.errors import InputError, RunError, describe
 from fedplat.core.run_format import PREPROCESSING, RUN_FORMAT, SETUP
@@ -121,6 +122,8 @@ def prepare(experiment: Experiment, model: PassedModel | None = None, load_data:
         log.warning("The server lacks the local layers and evaluate.holdout is 0, so the model is not evaluated.")
     examples = example(data, 4)
     local, model_cost = local_training(experiment, model, data, examples, device)
+    if problem := too_few(experiment):
+        raise InputError(f"strategy.secure.min_clients: {problem}")
     if experiment.privacy.is_on:
         privacy.check(experiment, local.layout)
     identity = identity_of(experiment) | {DATA_HASH: local.data.fingerprint(), "the model": structure(local.module)}

@@ -20,7 +20,8 @@ from fedplat.runner.folder import DATA_HASH
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.record_filters import RecordFilter, Records
 from fedplat.server.state import Server
-from fedplat.strategies.privacy import CLIP, ClipAndNoise, FixedCountMean, PoissonSelector
+from fedplat.strategies.privacy import CLIP, ClipAndNoise, FixedCountMean, InTurns, PoissonSelector
+from fedplat.strategies.selectors import Selector
 
 #: The entries of setup.json that say nothing of any client. The others are left out, or blank.
 _PUBLIC_SETUP = {
@@ -57,8 +58,11 @@ def check(experiment: Experiment, layout: Layout) -> None:
 
 
 def private_server(server: Server) -> Server:
-    """A round waits for everyone whose coin came up, however many that is."""
-    selector = PoissonSelector(chance=server.clients_per_round / server.clients, clients=server.clients)
+    """A round waits for everyone whose coin came up or whose turn it is, however many that is."""
+    clients, wanted = server.clients, server.clients_per_round
+    selector: Selector = PoissonSelector(chance=wanted / clients, clients=clients)
+    if server.strategy.secure.is_on:
+        selector = InTurns(clients=clients, each_round=wanted)
     parts = {"selector": selector, "aggregator": FixedCountMean(count=server.clients_per_round)}
     return replace(server, strategy=server.strategy.model_copy(update=parts), clients_per_round=server.clients)
 

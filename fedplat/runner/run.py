@@ -32,7 +32,7 @@ from fedplat.runner.simulated import Simulator
 from fedplat.server import writer
 from fedplat.server.checkpoint import Checkpoint
 from fedplat.server.evaluation import GlobalModel
-from fedplat.server.record_filters import RecordFilter
+from fedplat.server.record_filters import PooledLosses, RecordFilter
 from fedplat.server.run import Round, RoundRunner
 from fedplat.server.state import Server, ServerState
 from fedplat.server.stopping import Evaluation
@@ -153,7 +153,11 @@ def _runner(
         on_round=after_round,
         labels=pooled_labels if connected.has_labels and prepared.local.data.class_names else None,
         estimated=connected.facts.get("up_bytes_estimated", False),
-        filters=[*connected.filters, *([private(experiment, is_dry)] if experiment.privacy.is_asked_for else [])],
+        filters=[
+            *connected.filters,
+            *([PooledLosses()] if experiment.strategy_at_work.secure.is_on else []),
+            *([private(experiment, is_dry)] if experiment.privacy.is_asked_for else []),
+        ],
         check_replies=connected.check_replies,
         gather=connected.gather,
         recall=connected.recall,

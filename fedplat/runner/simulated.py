@@ -29,7 +29,7 @@ from fedplat.runner.placement import runtimes_for
 from fedplat.runner.prepare import fleet_of
 from fedplat.runner.record_privacy import check_smallest
 from fedplat.runner.runtimes import reporter_of
-from fedplat.runner.strategy import server_of, with_edges
+from fedplat.runner.strategy import server_of, upload_bytes, with_edges
 from fedplat.runner.variants import Variant
 from fedplat.server.client_scores import scored
 from fedplat.server.record_filters import Untrained
@@ -125,7 +125,7 @@ def _clients(
     experiment: Experiment, variant: Variant, runtime_of: Callable[[float], ClientRuntime], meets_budgets: bool
 ) -> SimulatedClients:
     """A width's runtime is built when it is first needed. With `meets_budgets`, a task's budget caps its upload."""
-    lengths = {width: experiment.strategy.codec.upload_bytes(own.local.layout) for width, own in variant.widths.items()}
+    lengths = {width: upload_bytes(experiment, own.local.layout) for width, own in variant.widths.items()}
     runtime = cache(runtime_of)
 
     def up_bytes(task: Task) -> int:

@@ -11,14 +11,18 @@ from fedplat.clients.personal.state import OwnStage
 from fedplat.compression.loops import PORTABLE
 from fedplat.config.experiment import Experiment
 from fedplat.core.transport import Transport
+from fedplat.core.weights import Layout
 from fedplat.data.views import View
 from fedplat.models.windows import Windows
 from fedplat.pipeline.attack import Tamper
 from fedplat.pipeline.base import Pipeline, Stage
 from fedplat.pipeline.encode import Encode
 from fedplat.pipeline.move_residual import MoveResidual
+from fedplat.runner import secure
 from fedplat.runner.privacy import private_server
 from fedplat.runner.variants import Variant
+from fedplat.secure.protocol.messages import KEYS_BYTES
+from fedplat.secure.protocol.participant import Trust
 from fedplat.server.edges import EdgeTransport, RelayTime, as_root
 from fedplat.server.state import Server, ServerState, Shape
 from fedplat.simulation.edges import SimulatedEdges
@@ -27,7 +31,11 @@ from fedplat.strategies.privacy import ClipAndNoise
 
 
 def pipeline_of(
-    experiment: Experiment, local: LocalTraining, is_simulated: bool = False, windows: Windows | None = None
+    experiment: Experiment,
+    local: LocalTraining,
+    is_simulated: bool = False,
+    windows: Windows | None = None,
+    trust: Trust | None = None,
 ) -> Pipeline:
     """The stages, in the order in which a client runs them."""
     codec, algorithm, data = experiment.strategy_at_work.codec, local.algorithm, local.data
@@ -36,6 +44,9 @@ def pipeline_of(
         stages.append(Tamper(data.attackers))
     if algorithm.defines("finish") or algorithm.defines("train") or local.layout.extras:
         stages.append(AlgorithmStage(algorithm, local.settings))
+    if experiment.strategy_at_work.secure.is_on:
+        # It clips, adds noise and encodes by itself.
+        return Pipeline([*stages, secure.stage_of(experiment, local, is_simulated, trust)])
     if experiment.privacy.is_on:
         stages.append(ClipAndNoise(experiment.privacy, experiment.wanted))
     if windows and codec.feedback:
@@ -46,6 +57,12 @@ def pipeline_of(
         loops = codec_loops.quickest() if is_simulated and experiment.engine.kernels != "portable" else PORTABLE
         stages.append(Encode(codec, local.layout.sizes, local.seed, loops, is_simulated))
     return Pipeline(stages)
+
+
+def upload_bytes(experiment: Experiment, layout: Layout) -> int:
+    """About how long the reply to a task is. Under secure aggregation the update follows in a later exchange."""
+    strategy = experiment.strategy_at_work
+    return KEYS_BYTES if strategy.secure.is_on else strategy.codec.upload_bytes(layout)
 
 
 def server_of(
@@ -69,7 +86,7 @@ def server_of(
         seed=experiment.seed,
         clients=experiment.data.clients,
         clients_per_round=experiment.wanted,
-        up_bytes=strategy.codec.upload_bytes(local.layout),
+        up_bytes=upload_bytes(experiment, local.layout),
         narrower=narrower,
         windows=whole.windows if whole else None,
     )

@@ -106,6 +106,10 @@ class Uplinks:
     def refused(self) -> dict[int, str]:
         return {client: cause for uplink in self._uplinks.values() for client, cause in uplink.refused.items()}
 
+    @property
+    def void(self) -> str:
+        return self._uplinks[_WHOLE].void
+
     def prepare(self, tasks: Sequence[Task]) -> None:
         for cut, own in self._by_cut(tasks, lambda task: task).items():
             self._uplinks[cut].prepare(own)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,7 @@ class _Assigned(Selector, Planner):
     """On an edge, the root has already selected and planned."""
 
     plans: dict[int, Any]
+    sets_shares: ClassVar[bool] = True
 
     def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
         return list(self.plans)

@@ -64,6 +64,7 @@ class Exchanges:
         number, now_s = len(self._exchanges), self._transport.now()
         asked = [task for task in self.tasks if task.client in requests]
         self._open([task.follow_up(number, stage, requests[task.client], now_s) for task in asked], len(asked))
+        self._exchanges[-1].patience_s = self._exchanges[0].end_s - self._exchanges[0].start_s
         yield from Exchanges.wait(self)
 
     def dense_updates(self, replies: Sequence[Reply]) -> Iterator[Updates]:
@@ -83,7 +84,7 @@ class Exchanges:
         outcomes = Outcomes(
             self._round.number, self._round.start_s, self._group.cluster, version, losses, used, refused, contributions
         )
-        account = account_of(self._exchanges, outcomes, self._transport.population)
+        account = account_of(self._exchanges, outcomes._replace(void=self._uplink.void), self._transport.population)
         account.measures.append(self._uplink.measures())
         return account
 

@@ -35,6 +35,13 @@ class RecordFilter:
         """Make the checkpoint of a run that has ended fit to share."""
 
 
+class PooledLosses(RecordFilter):
+    """Under secure aggregation a task's loss is that of its whole sum, which is not to pass for its own."""
+
+    def round(self, record: RoundRecord, tasks: list[TaskRecord]) -> Records:
+        return record, [replace(task, loss=None) for task in tasks]
+
+
 class Untrained(RecordFilter):
     """A dry run has no losses and no updates."""
 

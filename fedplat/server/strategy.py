@@ -25,6 +25,7 @@ from fedplat.core.settings import (
 from fedplat.core.traits import StrategyPart
 from fedplat.models.transforms.base import NoTransform, Transform
 from fedplat.models.transforms.registry import TRANSFORMS
+from fedplat.secure.settings import SECURE, Secure
 from fedplat.strategies.aggregators import Aggregator, Mean
 from fedplat.strategies.clustering.base import Clustering, NoClustering
 from fedplat.strategies.optimizers import Optimizer, Sgd
@@ -38,6 +39,7 @@ SLOTS: tuple[Slot[Any], ...] = (
     PLANNERS,
     ALGORITHMS,
     CODECS,
+    SECURE,
     DOWNLINKS,
     TRANSFORMS,
     AGGREGATORS,
@@ -60,6 +62,7 @@ class Strategy(Settings):
     planner: Annotated[Planner, PLANNERS] = Fixed()
     objective: SentToClients[Annotated[Algorithm, ALGORITHMS]] = Plain()
     codec: SentToClients[Annotated[Codec, CODECS]] = Dense()
+    secure: SentToClients[Annotated[Secure, SECURE]] = Secure()
     downlink: SentToClients[Annotated[Codec, DOWNLINKS]] = Dense()
     transform: KindSentToClients[Annotated[Transform, TRANSFORMS]] = NoTransform()
     aggregator: SentToEdges[Annotated[Aggregator, AGGREGATORS]] = Mean()

@@ -27,6 +27,8 @@ class Outcomes(NamedTuple):
     used: Collection[int]
     refused: Mapping[int, str]
     contributions: Contributions | None = None
+    #: Why no update could be used.
+    void: str = ""
 
 
 @dataclass(slots=True)
@@ -119,6 +121,9 @@ def _record(first: _Share, further: Sequence[_Share], samples: int, device: str,
 def _outcome(last: _Share, outcomes: Outcomes) -> tuple[Outcome, str]:
     client, exchange = last.task.client, last.task.exchange
     where = "" if not exchange else "in the second exchange" if exchange == 1 else f"in exchange {exchange + 1}"
+    if client in outcomes.used:
+        # A secure sum holds its update, even if it missed the last exchange.
+        return Outcome.AGGREGATED, ""
     if last.failure:
         cause = ", ".join(filter(None, (where, last.failure.cause)))
         return Outcome.REFUSED if last.failure.refused else Outcome.DROPPED, cause
@@ -126,7 +131,7 @@ def _outcome(last: _Share, outcomes: Outcomes) -> tuple[Outcome, str]:
         return Outcome.LATE, where
     if client in outcomes.refused:
         return Outcome.REFUSED, outcomes.refused[client]
-    return Outcome.AGGREGATED if client in outcomes.used else Outcome.UNUSED, ""
+    return Outcome.UNUSED, outcomes.void
 
 
 def _relayed(share: _Share, population: Population) -> Account:

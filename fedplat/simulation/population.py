@@ -47,6 +47,10 @@ class Load:
         return next((own for own in options if own[1] >= least), options[-1])
 
 
+#: A client may drop out in so many of a round's later exchanges. No built-in stage has more.
+_LATER_EXCHANGES = 3
+
+
 class SimulatedPopulation:
     def __init__(
         self,
@@ -82,7 +86,9 @@ class SimulatedPopulation:
             width: np.array([_step_times(device, cost, load.effort) for device in devices])
             for width, cost in self._models.items()
         }
-        self._chances = np.array([(d.jitter, d.dropout, d.speed_spread, d.link_spread) for d in devices])
+        self._chances = np.array(
+            [(d.jitter, d.dropout, d.later_dropout, d.speed_spread, d.link_spread) for d in devices]
+        )
         self._heat = np.array([(math.inf if d.hot_after_s is None else d.hot_after_s, d.hot_factor) for d in devices])
         pins = sorted((client, place) for place, device in enumerate(devices) for client in device.clients or ())
         self._pins = np.array([*pins, (2**62, 0)]).T
@@ -172,7 +178,7 @@ class SimulatedPopulation:
         seed, ids = self._seed, np.asarray(clients)
         classes = self.classes(ids)
         (down_s, up_s, latency_s), ties = self._links[classes].T, self._ties
-        jitter, dropout, speed_spread, link_spread = self._chances[classes].T
+        jitter, dropout, later_dropout, speed_spread, link_spread = self._chances[classes].T
         # What would be multiplied by zero is not drawn.
         lasting = passing = np.zeros((3, 1))
         if speed_spread.any() or link_spread.any():
@@ -186,6 +192,10 @@ class SimulatedPopulation:
         if dropout.any():
             chance, moment = seeding.uniform(seed, "dropout", round, ids, np.arange(2)[:, None])
             drops_at = np.where(chance < dropout, moment, drops_at)
+        leaves_in = np.full(len(ids), None)
+        if later_dropout.any():
+            chances = seeding.uniform(seed, "later dropout", round, ids, np.arange(_LATER_EXCHANGES)[:, None])
+            leaves_in = np.where((leaves := chances < later_dropout).any(0), leaves.argmax(0) + 1, leaves_in)
         down_s, up_s = (
             seconds.clip(min=self._root_byte_s * max(self._sharing, len(ids)))
             for seconds in (down_s * down_factor, up_s * up_factor)
@@ -194,7 +204,7 @@ class SimulatedPopulation:
         costs = map(StepCost, *(column.tolist() for column in (fixed_s, sample_s, *self._heat[classes].T)))
         columns = (down_s, up_s, latency_s, drops_at, flops_s, value_s * self._load.encodes, value_s)
         values = [self._models[width].trainable] * len(ids)
-        return list(map(Conditions, costs, *(column.tolist() for column in columns), values))
+        return list(map(Conditions, costs, *(column.tolist() for column in columns), values, leaves_in.tolist()))
 
     def _slowdown(self, clients: NDArray[np.int64], round: int) -> NDArray[np.float64]:
         factors = np.ones(len(clients))

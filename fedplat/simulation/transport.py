@@ -215,6 +215,8 @@ class SimulatedTransport:
         self._encoded |= replies
 
     def _answer(self, task: Task, device: Conditions) -> Event:
+        if device.leaves_in == task.exchange:
+            return Failure(task, task.sent_s + self._fleet.detect_s, task.sent_s)
         download_s = device.download_s(task.down_bytes) + self._fleet.overhead_ms / 2e3
         reply = replace(self._encoded[task.client], task=task, download_s=download_s, probe_s=0.0, compute_s=0.0)
         self._attach(reply, self._runtime_of(task).answer(task), device)
@@ -222,7 +224,7 @@ class SimulatedTransport:
 
     def _attach(self, reply: Reply, upload: Upload, device: Conditions) -> None:
         reply.upload, reply.up_bytes = upload, len(upload.payload)
-        reply.upload_s = device.send_s(reply.task, reply.up_bytes) + self._fleet.overhead_ms / 2e3
+        reply.upload_s = device.send_s(reply.task, reply.up_bytes, upload.effort) + self._fleet.overhead_ms / 2e3
         reply.at_s = reply.task.sent_s + (reply.download_s + reply.probe_s + reply.compute_s + reply.upload_s)
 
     def _cut_off(self, events: list[Event]) -> list[Event]:

@@ -12,6 +12,8 @@ from typing import Any
 LEAST_NOISE, MOST_NOISE = 1e-3, 1e6
 #: A noise that is worked out has four digits, so that it reads well and is the same on every machine.
 _PER_DECADE, _DECADES = 9000, 9
+#: Whole-numbered noise has a deviation of at least so many steps. It then costs hardly more than a Gaussian.
+LEAST_SKELLAM_DEVIATION = 64.0
 
 
 def composed_epsilon(runs: Sequence[tuple[float, float, int]], delta: float) -> float:
@@ -22,6 +24,18 @@ def composed_epsilon(runs: Sequence[tuple[float, float, int]], delta: float) -> 
     if not each:
         return 0.0
     return float(rdp.compute_epsilon(each[0][0], sum(rounds * one_round for _, one_round, rounds in each), delta)[0])
+
+
+def skellam_epsilon(noise: float, sums: int, delta: float) -> float:
+    """For a client that is in so many sums, by Corollary 3.6 of Agarwal, Kairouz and Liu (2021).
+
+    That holds for whole orders. The integers' L1 norm is bounded here by the square of their L2 norm.
+    """
+    from dp_accounting import rdp
+
+    orders = [*range(2, 257), 384, 512, 1024]
+    each = [order / 2 + (2 * order + 5) / (4 * LEAST_SKELLAM_DEVIATION**2) for order in orders]
+    return float(rdp.compute_epsilon(orders, [sums * one / noise**2 for one in each], delta)[0]) if sums else 0.0
 
 
 def least_noise(epsilon_at: Callable[[float], float], target: float) -> float | None:

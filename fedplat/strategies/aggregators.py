@@ -24,6 +24,7 @@ class Aggregator(StrategyPart):
     #: An aggregator that takes narrow models averages each entry over the chunks that `held` it.
     needs_whole_model: ClassVar[bool] = True
     weighs_clients: ClassVar[bool] = True
+    needs_single_updates: ClassVar[bool] = True
 
     @abstractmethod
     def combine(self, context: Context, chunks: Iterable[Updates]) -> Tensor | None:
@@ -43,6 +44,15 @@ class Mean(Aggregator):
     def weighs_clients(self) -> bool:  # type: ignore[override]
         """A selector's weights stand in for samples, so they have no place in another weighting."""
         return self.weighting != "samples"
+
+    @property
+    def needs_single_updates(self) -> bool:  # type: ignore[override]
+        """A secure sum can have any `weight` and `effort`, but does not know what else a `combine` would do."""
+        return type(self).combine not in (Mean.combine, Fair.combine)
+
+    @property
+    def sets_shares(self) -> bool:  # type: ignore[override]
+        return type(self) is not Mean or self.weighting != "samples"
 
     def weight(self, work: Work) -> float:
         if self.weighting == "processed":

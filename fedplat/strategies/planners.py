@@ -17,6 +17,7 @@ class Planner(StrategyPart):
 
     #: The kind of aggregator that goes with it, where the strategy names none.
     aggregator: ClassVar[str] = "mean"
+    sets_shares: ClassVar[bool] = True
 
     @abstractmethod
     def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:
@@ -34,6 +35,10 @@ class Fixed(Planner):
 
     kind: str = "fixed"
     dp_safe: ClassVar[bool] = True
+
+    @property
+    def sets_shares(self) -> bool:  # type: ignore[override]
+        return type(self).plan is not Fixed.plan
 
     def plan(self, context: Context, cohort: Sequence[int]) -> Sequence[Plan]:
         train, lr = context.train, context.lr

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedplat.core import seeding
 from fedplat.core.context import Context
 from fedplat.core.secret_draws import SecretDraws
 from fedplat.core.settings import FreeOnResume, SentToClients, Settings
@@ -115,6 +116,19 @@ class PoissonSelector(Selector):
 
     def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
         cohort: list[int] = available[round_draws(context).uniform(self.clients)[available] < self.chance].tolist()
+        return cohort
+
+
+class InTurns(Selector):
+    """Clients take turns in one shuffled order, so each is in as few rounds as can be. Nothing about it is secret."""
+
+    clients: int
+    each_round: int
+
+    def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
+        places = seeding.generator(context.seed, "turns").permutation(self.clients)[available]
+        is_due = (places - (context.round - 1) * self.each_round) % self.clients < self.each_round
+        cohort: list[int] = available[is_due].tolist()
         return cohort
 
 

@@ -34,6 +34,8 @@ class Exchange:
     end_s: float = math.inf
     #: Whether it waits for every answer, whatever the schedule.
     is_patient: bool = False
+    #: A grace lasts at least this long. A round's later exchange gets as long as its first took.
+    patience_s: float = 0.0
 
     def __post_init__(self) -> None:
         self.unanswered = {task.client: task for task in self.tasks}
@@ -64,7 +66,7 @@ class Exchange:
 
     @cached_property
     def least_wait_s(self) -> float:
-        return max((task.plan.wait_s for task in self.tasks), default=0.0)
+        return max((self.patience_s, *(task.plan.wait_s for task in self.tasks)))
 
 
 class Schedule(StrategyPart):

@@ -33,6 +33,14 @@ class Selector(StrategyPart):
     def needs_training(self) -> bool:  # type: ignore[override]
         return type(self).observe_losses is not Selector.observe_losses
 
+    @property
+    def needs_single_updates(self) -> bool:  # type: ignore[override]
+        return type(self).observe_losses is not Selector.observe_losses
+
+    @property
+    def sets_shares(self) -> bool:  # type: ignore[override]
+        return self.gives_weights
+
     @abstractmethod
     def select(self, context: Context, available: NDArray[np.int64], count: int) -> Sequence[int]:
         """At most `count` different clients out of `available`."""

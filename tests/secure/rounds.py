@@ -30,7 +30,10 @@ class Round:
 
     def participant(self, client, subject=SUBJECT, trust=None):
         trust = trust or self.trusts[client]
-        return Participant(client, trust, self.tolerance, subject, lambda setup: Vector(FORM, self.values[client]))
+        return Participant(client, trust, self.tolerance, subject)
+
+    def answer(self, client, step, request):
+        return self.participants[client].answer(step, request, lambda setup: Vector(FORM, self.values[client]))
 
     def run(self, leaves=None, alter=lambda step, answers: None, until=None):
         """`leaves` has the first step that a client does not answer. It returns the requests of the step `until`."""
@@ -40,7 +43,7 @@ class Round:
             if step == until or not requests:
                 break
             self.answers[step] = {
-                client: self.participants[client].answer(step, request) if step else self.participants[client].keys
+                client: self.answer(client, step, request) if step else self.participants[client].keys
                 for client, request in requests.items()
                 if step < (leaves or {}).get(client, len(Step))
             }

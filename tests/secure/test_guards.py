@@ -18,7 +18,7 @@ ASKED = [Step.SHARES, Step.MASKED, Step.UNMASK]
 
 def refuses(one, step, request, words):
     with pytest.raises(MessageError, match=words):
-        one.participants[one.clients[0]].answer(step, request)
+        one.answer(one.clients[0], step, request)
 
 
 def setup_of(one, cohort):
@@ -68,7 +68,7 @@ def test_other_terms_than_the_neighbours_got():
     one = Round(4)
     requests, first = one.run(until=Step.SHARES), one.clients[0]
     requests[first] = Setup.unpacked(requests[first])._replace(terms=b"a scale for it alone").packed()
-    boxes = {client: one.participants[client].answer(Step.SHARES, own) for client, own in requests.items()}
+    boxes = {client: one.answer(client, Step.SHARES, own) for client, own in requests.items()}
     refuses(one, Step.MASKED, one.collector.requests(boxes)[first], "another cohort or other terms")
 
 
@@ -102,7 +102,7 @@ def test_a_request_for_a_neighbours_other_secret():
 def test_any_step_a_second_time_and_all_after_that(step):
     one = Round(4)
     request = one.run(until=step)[one.clients[0]]
-    one.participants[one.clients[0]].answer(step, request)
+    one.answer(one.clients[0], step, request)
     for again in (step, step + 1):
         refuses(one, again, request, "a second time, or out of turn")
 

@@ -60,6 +60,9 @@ class EngineSettings(Settings):
     ray_workers: int | None = Field(
         None, ge=1, le=10**4, description="none: one for each GPU, or else as many as the cluster's CPUs allow"
     )
+    full_masks: bool = Field(
+        False, description="under secure aggregation, run the cryptography too; results are the same"
+    )
 
     @field_validator("ray")
     @classmethod

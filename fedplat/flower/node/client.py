@@ -124,7 +124,7 @@ class ClientHandler(Handler):
         done = client.train(task, model, request.used, request.max_loss, began_s, withdrawn)
         work, upload = done.work, done.upload
         self.tasks += 1
-        figure = ("loss", upload.loss) if work.epsilon is None else ("epsilon so far", work.epsilon)
+        figure = ("loss", done.loss) if work.epsilon is None else ("epsilon so far", work.epsilon)
         events.info(
             "Round %d: %d steps of %d in %s, %s %.3g.",
             *(task.round, work.steps, work.batch_size, units.duration(done.compute_s), *figure),

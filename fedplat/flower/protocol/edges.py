@@ -107,7 +107,7 @@ class Report(Header):
     lines: list[Line]
     #: The clients whose tasks raised an exception.
     raised: list[Count]
-    measures: list[dict[Literal["density", "union", "residual_norm", "select_wall_s"], Amount | None]]
+    measures: list[dict[Literal["density", "union", "residual_norm", "select_wall_s", "bits", "void"], Amount | None]]
 
 
 def pack_report(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from fedplat.core.errors import MessageError
+from fedplat.core.spool import Bytes
 from fedplat.secure.protocol import shamir
 from fedplat.secure.protocol.ciphers import KeyPair, commitment_to, own_mask_key
 from fedplat.secure.protocol.graph import Graph, Tolerance
@@ -13,6 +14,7 @@ from fedplat.secure.protocol.messages import BOX_BYTES, Keys, Setup, Step, Subje
 from fedplat.secure.protocol.ring import Form, Vector
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Bytes)
 #: Given the cohort, the terms that all its clients are told, and the form of their vectors.
 Describe = Callable[[Sequence[int]], tuple[bytes, Form]]
 
@@ -33,19 +35,25 @@ class Collector:
         #: Why a client's message could not be used. From then on it counts as dropped.
         self.refused: dict[int, str] = {}
         self._asked: Collection[int] | None = None
+        self._trial = KeyPair(shamir.new_secret())
 
-    def requests(self, answers: Mapping[int, bytes]) -> dict[int, bytes]:
+    def requests(self, answers: Mapping[int, Bytes]) -> dict[int, bytes]:
         """Given one step's answers, the requests of the next. There are none at the end."""
         if self.void or self.total is not None:
             return {}
         try:
-            requests = (self._setups, self._forwarded, self._lists, self._unmask)[self.step](answers)
+            if self.step == Step.MASKED:
+                # These are large, and may lie on the disk.
+                requests = self._lists(answers)
+            else:
+                take = {Step.KEYS: self._setups, Step.SHARES: self._forwarded, Step.UNMASK: self._unmask}[self.step]
+                requests = take({client: bytes(own) for client, own in answers.items()})
         except _Void as cause:
             self.void, requests = str(cause), {}
         self._asked, self.step = set(requests), Step(min(self.step + 1, Step.UNMASK))
         return requests
 
-    def _usable(self, answers: Mapping[int, bytes], read: Callable[[int, bytes], T]) -> Iterator[tuple[int, T]]:
+    def _usable(self, answers: Mapping[int, B], read: Callable[[int, B], T]) -> Iterator[tuple[int, T]]:
         """Whoever missed one step is not heard in the next, so a late vector stays under its own mask."""
         for client in sorted(answers):
             if self._asked is None or client in self._asked:
@@ -54,15 +62,18 @@ class Collector:
                 except MessageError as error:
                     self.refused[client] = str(error)
 
+    def _checked(self, client: int, packed: bytes) -> Keys:
+        """Keys that its neighbours would refuse would cost all of them the round."""
+        keys = Keys.verified(packed, client, self._subject)
+        for public in (keys.channel, keys.mask):
+            self._trial.agreed(public, "trial", b"")
+        return keys
+
     def _setups(self, answers: Mapping[int, bytes]) -> dict[int, bytes]:
-        trial, identities = KeyPair(shamir.new_secret()), set[bytes]()
+        identities = set[bytes]()
 
         def read(client: int, packed: bytes) -> Keys:
-            """Keys that its neighbours would refuse would cost all of them the round."""
-            keys = Keys.verified(packed, client, self._subject)
-            for public in (keys.channel, keys.mask):
-                trial.agreed(public, "trial", b"")
-            if keys.identity in identities:
+            if (keys := self._checked(client, packed)).identity in identities:
                 raise MessageError("another client has the same key")
             identities.add(keys.identity)
             return keys
@@ -88,7 +99,7 @@ class Collector:
             for client, holders in self._holders.items()
         }
 
-    def _lists(self, answers: Mapping[int, bytes]) -> dict[int, bytes]:
+    def _lists(self, answers: Mapping[int, Bytes]) -> dict[int, bytes]:
         self._came = set[int]()
         for client, vector in self._usable(answers, lambda _, own: Vector.unpacked(self._sum.form, own)):
             self._sum.add(vector)
@@ -100,11 +111,15 @@ class Collector:
         length = shamir.SECRET_BYTES
         shares = dict(self._usable(answers, lambda client, own: pieces(own, self._holders[client], length, "shares")))
         self._check_enough(self._holders, shares, "helped to unmask the sum")
+        self._remove_masks(shares)
+        self.total, self.included = self._sum, sorted(self._came)
+        return {}
+
+    def _remove_masks(self, shares: Mapping[int, Mapping[int, bytes]]) -> None:
+        """`shares` are by their holder, and then by their owner."""
         for owner, holders in self._holders.items():
             helpers = [holder for holder in holders if holder in shares][: self._graph.threshold]
             self._sum.add_masks(self._undoing(owner, shamir.combine({one: shares[one][owner] for one in helpers})))
-        self.total, self.included = self._sum, sorted(self._came)
-        return {}
 
     def _undoing(self, owner: int, secret: bytes) -> list[tuple[bytes, int]]:
         """The masks that cancel those which this secret left in the sum."""

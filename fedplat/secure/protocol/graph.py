@@ -24,6 +24,12 @@ class Tolerance:
     #: A server chooses the cohort, so by trying many it can put its colluders beside one client. This prevents that.
     all_neighbours: bool = False
 
+    def dropouts_among(self, clients: int) -> int:
+        return math.floor(self.dropouts * clients + 1e-9)
+
+    def colluders_among(self, clients: int) -> int:
+        return math.floor(self.colluders * clients + 1e-9)
+
 
 @functools.cache
 def degree_and_threshold(clients: int, tolerance: Tolerance) -> tuple[int, int] | None:
@@ -33,7 +39,7 @@ def degree_and_threshold(clients: int, tolerance: Tolerance) -> tuple[int, int] 
     one secret and the rest for the other, while colluders give both. So twice the threshold must be more than the
     holders and the colluders among them together.
     """
-    dropouts, colluders = (math.floor(share * clients + 1e-9) for share in (tolerance.dropouts, tolerance.colluders))
+    dropouts, colluders = tolerance.dropouts_among(clients), tolerance.colluders_among(clients)
     for degree in () if tolerance.all_neighbours else range(2, clients - 1, 2):
         threshold = max(degree - _most_among(degree, dropouts, clients - 1, LOST / clients), 0)
         # The ring falls apart only where half a neighbourhood in a row is gone or colludes.
@@ -64,13 +70,14 @@ class Graph:
         self.degree, self.threshold = degree, threshold
         self._ring = sorted(cohort, key=lambda client: hashlib.sha256(seed + client.to_bytes(4, "little")).digest())
         self._places = {client: place for place, client in enumerate(self._ring)}
+        self.holders = functools.cache(self._holders)
 
     @classmethod
     def of(cls, cohort: Sequence[int], tolerance: Tolerance, seed: bytes) -> Graph | None:
         found = degree_and_threshold(len(cohort), tolerance)
         return found and cls(cohort, *found, seed)
 
-    def holders(self, client: int) -> list[int]:
+    def _holders(self, client: int) -> list[int]:
         """The client and its neighbours, by number. It holds a share of each one's secrets, and they of its."""
         count, place, reach = len(self._ring), self._places[client], (self.degree + 1) // 2
         return sorted({self._ring[(place + offset) % count] for offset in range(-reach, reach + 1)})

@@ -34,12 +34,9 @@ class Participant:
     Its secrets are never stored. So after a restart a client has no share to give, and counts as dropped.
     """
 
-    def __init__(
-        self, client: int, trust: Trust, tolerance: Tolerance, subject: Subject, contribute: Callable[[Setup], Vector]
-    ) -> None:
+    def __init__(self, client: int, trust: Trust, tolerance: Tolerance, subject: Subject) -> None:
         trust.ledger.check(subject)
         self._client, self._trust, self._tolerance, self._subject = client, trust, tolerance, subject
-        self._contribute = contribute
         self._seed, self._pair_secret = shamir.new_secret(), shamir.new_secret()
         self._channel, self._mask = KeyPair(shamir.new_secret()), KeyPair(self._pair_secret)
         self._identity = trust.key.public_key().public_bytes_raw()
@@ -47,13 +44,13 @@ class Participant:
         self.keys = own.signed(trust.key, client, subject)
         self._due: int | None = Step.SHARES
 
-    def answer(self, step: int, request: bytes) -> bytes:
+    def answer(self, step: int, request: bytes, contribute: Callable[[Setup], Vector]) -> bytes:
         due, self._due = self._due, None
         if step != due:
             raise MessageError("it asks for a step of the secure sum a second time, or out of turn")
         if step == Step.UNMASK:
             return self._unmasking_shares(request)
-        answer = self._boxes(Setup.unpacked(request)) if step == Step.SHARES else self._masked(request)
+        answer = self._boxes(Setup.unpacked(request)) if step == Step.SHARES else self._masked(request, contribute)
         self._due = step + 1
         return answer
 
@@ -88,12 +85,12 @@ class Participant:
             raise MessageError("one site stands in its cohort under two numbers")
         return neighbours
 
-    def _masked(self, request: bytes) -> bytes:
+    def _masked(self, request: bytes, contribute: Callable[[Setup], Vector]) -> bytes:
         senders, rest = flagged(list(self._neighbours), request)
         self._check_enough(len(senders) + 1)
         for other, box in pieces(rest, senders, BOX_BYTES, "shares").items():
             self._held[other] = opened(self._channels[other], other, box)
-        vector = self._contribute(self._setup)
+        vector = contribute(self._setup)
         pairs = [(self._mask.mask_key(self._neighbours[one].mask, self._view), one - self._client) for one in senders]
         vector.add_masks([(own_mask_key(self._seed), 1), *pairs])
         self._trust.ledger.enter(self._subject)

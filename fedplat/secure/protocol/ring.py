@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from fedplat.core.errors import MessageError
+from fedplat.core.spool import Bytes
 
 #: A piece of a mask is this long, so that it stays in the cache until it is added.
 _PIECE_BYTES = 2**17
@@ -75,7 +76,7 @@ class Vector:
         return b"".join(plane.tobytes() for plane in planes)
 
     @classmethod
-    def unpacked(cls, form: Form, packed: bytes) -> Vector:
+    def unpacked(cls, form: Form, packed: Bytes) -> Vector:
         if len(packed) != (expected := sum(section.packed_bytes for section in form)):
             raise MessageError(f"its masked vector has {len(packed):,} bytes, and not {expected:,}")
         vector, rest = cls(form), np.frombuffer(packed, np.uint8)

@@ -77,6 +77,7 @@ class Clustering(StrategyPart):
 
     needs_cohort: ClassVar[bool] = True
     needs_training: ClassVar[bool] = True
+    needs_single_updates: ClassVar[bool] = True
     needs_whole_model: ClassVar[bool] = True
     weighs_clients: ClassVar[bool] = True
     #: Whether each cluster has a model of its own.
@@ -167,6 +168,7 @@ class NoClustering(Clustering):
     kind: str = "none"
     needs_cohort: ClassVar[bool] = False
     needs_training: ClassVar[bool] = False
+    needs_single_updates: ClassVar[bool] = False
     needs_whole_model: ClassVar[bool] = False
     weighs_clients: ClassVar[bool] = False
     has_own_models: ClassVar[bool] = False

@@ -23,6 +23,10 @@ class Tiers(Clustering):
     has_own_models: ClassVar[bool] = False
     has_edges: ClassVar[bool] = True
 
+    @property
+    def needs_single_updates(self) -> bool:  # type: ignore[override]
+        return self.in_sequence or self.label_noise is not None
+
     def groups(self, context: ClusterContext, cohort: Sequence[int]) -> list[Group]:
         members = dict(sorted(self.members(context, cohort).items()))
         if context.network is not None and cohort:
