@@ -8,7 +8,7 @@ from .api.flower_grid import flower_grid
 from .api.hub import cancel, hub, invite, jobs, load_test, submit
 from .api.inspect import inspect
 from .api.join import join
-from .api.keys import make_keys, revoke
+from .api.keys import make_identity, make_keys, revoke
 from .api.predict import evaluate, predict
 from .api.profile import profile
 from .api.report import report
@@ -53,6 +53,7 @@ __all__ = [
     "load_run",
     "load_suite",
     "load_test",
+    "make_identity",
     "make_keys",
     "predict",
     "preview",

@@ -29,6 +29,10 @@ SMALL = {
 
 def site_of(stack, number, overrides=None, model=None, data=None, emulate=None, state=None):
     experiment = resolve([Layer.of(SMALL), *passed_layers(overrides, model)[0]])
+    if experiment.strategy.secure.is_on and not experiment.deploy.roster:
+        Path("roster").write_text("\n".join(fedplat.make_identity(f"identity-{n}") for n in range(8)))
+        own = experiment.deploy.model_copy(update={"identity": f"identity-{number}", "roster": "roster"})
+        experiment = experiment.model_copy(update={"deploy": own})
     fleet, state = emulated_fleet(experiment, emulate), Path(state or f"state-{number}")
     config = SiteConfig(number=number, state=state, data=data, model=model, emulated=fleet)
     return ClientHandler(stack.enter_context(open_site(experiment, config)))

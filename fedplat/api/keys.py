@@ -1,4 +1,4 @@
-"""`fedplat.make_keys` and `fedplat.revoke`, and how a client learns whom to dial and with what key."""
+"""`fedplat.make_keys`, `make_identity` and `revoke`, and how a client learns whom to dial and with what key."""
 
 from __future__ import annotations
 
@@ -13,6 +13,13 @@ from fedplat.deployment.certificates import new_key
 from fedplat.deployment.keys import Credentials, Keys
 from fedplat.deployment.routes import MOST_EDGES, Route
 from fedplat.services.hub.folder import HubFolder
+
+
+def make_identity(file: PathLike) -> str:
+    """Make a site's key for secure aggregation in `file`, unless it is there. Returns its line for the roster."""
+    from fedplat.secure.identities import roster_line
+
+    return roster_line(user_path(file))
 
 
 def _check_number(key: str, number: object) -> int:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedplat.api.keys import make_identity
 from fedplat.config import compatibility
 from fedplat.config.edge_clashes import check_emulated
 from fedplat.config.experiment import Experiment
@@ -19,7 +20,7 @@ from fedplat.config.load import Source
 from fedplat.config.tags import has_tag
 from fedplat.core import provenance, run_format
 from fedplat.core.errors import InputError
-from fedplat.core.files import PathLike, user_path
+from fedplat.core.files import PathLike, user_path, write_atomically
 from fedplat.core.settings import PASSED, Part, Tag
 from fedplat.core.usercode import UNNAMED
 from fedplat.data.file_sources import Files
@@ -238,9 +239,17 @@ def _clients(emulate: bool, start: RunStart, endpoint: Endpoint) -> Iterator[Che
                 )
             addresses = [clients.address_of(edge, experiment.deploy.wait_s) for edge in edges]
             servers, clients.fail_over = _edge_options(experiment, tiers, addresses), tiers.moves_clients
-        for client, server in enumerate(servers):
-            clients.start("client", client, [file, *server, *["--emulate", "fleet"] * emulate], environment)
+        secrecy = _secrecy_options(home, count) if experiment.strategy.secure.is_on else [[]] * count
+        for client, (server, own) in enumerate(zip(servers, secrecy, strict=True)):
+            clients.start("client", client, [file, *server, *own, *["--emulate", "fleet"] * emulate], environment)
         yield clients.check
+
+
+def _secrecy_options(home: Path, count: int) -> list[list[str]]:
+    """Launched clients are all this user's, so their identities and their roster are made for them."""
+    identities, roster = [(home / str(client) / "identity").absolute() for client in range(count)], home / "roster"
+    write_atomically(roster, "".join(f"{make_identity(path)}\n" for path in identities))
+    return [["--set", f"deploy.identity={path}", "--set", f"deploy.roster={roster.absolute()}"] for path in identities]
 
 
 def _edge_options(experiment: Experiment, tiers: Tiers, addresses: Sequence[str]) -> list[list[str]]:

@@ -207,6 +207,15 @@ def status(
     say(found.model_dump_json(indent=2)) if as_json else show_status(found)
 
 
+def identity(
+    file: Annotated[Path, typer.Argument(help="Where this site keeps its key. One that is there is left as it is.")],
+) -> None:
+    """Make a site's key for secure aggregation, and print its line for the roster."""
+    from fedplat.api.keys import make_identity
+
+    typer.echo(make_identity(file))
+
+
 def keys(
     folder: KeysFolder,
     server: Annotated[
@@ -250,4 +259,4 @@ def revoke(
         say(f"Revoked {name}. To let it back in: fedplat invite {place} {name}")
 
 
-COMMANDS: tuple[Callable[..., None], ...] = (server, client, edge, launch, status, keys, revoke)
+COMMANDS: tuple[Callable[..., None], ...] = (server, client, edge, launch, status, keys, revoke, identity)

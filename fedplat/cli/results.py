@@ -11,7 +11,16 @@ from fedplat.core import run_format, units
 from fedplat.core.errors import printable
 from fedplat.reports.group_tables import by_group
 from fedplat.reports.run import Run
-from fedplat.reports.tables import TextTable, by_label, is_real, metrics_text, shown, time_to_target, uploaded
+from fedplat.reports.tables import (
+    TextTable,
+    by_label,
+    is_real,
+    metrics_text,
+    secure_sums,
+    shown,
+    time_to_target,
+    uploaded,
+)
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_NAMES = 20, 60, 8
 #: Reading more tasks than this for the speed groups would hold up the terminal.
@@ -104,6 +113,7 @@ def show_run(run: Run) -> None:
     lines["metrics"] = metrics_text(summary["metrics"])
     if summary["epsilon"] is not None:
         lines["privacy"] = f"epsilon {summary['epsilon']:.3g} at delta {run.experiment['privacy']['delta']:g}"
+    lines["secure"] = secure_sums(run)
     lines["target"] = time_to_target(summary)
     if summary["selected"] is not None:
         lines |= {

@@ -5,14 +5,16 @@ from __future__ import annotations
 from fedplat.config.experiment import Experiment
 from fedplat.core import extras
 from fedplat.core.errors import InputError
-from fedplat.strategies.accounting import composed_epsilon, least_noise, skellam_epsilon
+from fedplat.strategies.accounting import SKELLAM_WORTH, composed_epsilon, least_noise
 
 
 def epsilon_at(experiment: Experiment, noise: float, rounds: int) -> float:
     """By Rényi accounting of the Poisson-sampled Gaussian, for adding or removing one client."""
     if experiment.strategy.secure.is_on:
         # The server knows who takes part, so sampling hides nothing from it.
-        return skellam_epsilon(noise, experiment.turns(rounds), experiment.privacy.delta)
+        return composed_epsilon(
+            [(1.0, noise * SKELLAM_WORTH, experiment.turns(rounds))], experiment.privacy.delta, True
+        )
     return composed_epsilon([(experiment.wanted / experiment.data.clients, noise, rounds)], experiment.privacy.delta)
 
 

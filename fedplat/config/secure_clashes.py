@@ -39,8 +39,6 @@ def with_secure(experiment: Experiment) -> Iterator[tuple[str, str]]:
         yield "strategy.secure.rank", "clients add their noise to the whole update, so it must be none under privacy."
     if experiment.engine.full_masks and experiment.engine.ray:
         yield "engine.full_masks", "a client's secrets stay in one process, and cannot follow it among Ray's workers."
-    if problem := too_few(experiment):
-        yield "strategy.secure.min_clients", problem
 
 
 def too_few(experiment: Experiment) -> str | None:

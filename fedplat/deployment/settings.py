@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from fedplat.core.settings import Settings
+from fedplat.core.settings import InputPath, Settings
 from fedplat.deployment.routes import MOST_EDGES, Route
 
 
@@ -25,6 +25,10 @@ class Deploy(Settings):
     score_s: float = Field(120.0, gt=0, le=1e9, description="longest wait for a client to score its held-out samples")
     max_samples: int | None = Field(None, ge=1, description="most samples that a client's own data counts for")
     min_rows: int = Field(10, ge=1, description="on a site: the rows that must stand behind anything that it sends")
+    identity: InputPath[str | None] = Field(
+        None, description="on a site, for secure aggregation: its key from `fedplat identity`"
+    )
+    roster: InputPath[str | None] = Field(None, description="the same: the file that lists all the sites' keys")
     data: str | None = Field(
         None, max_length=100, description="on a hub: the sites' name for the data; none: data.path's name, or the kind"
     )

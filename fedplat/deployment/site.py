@@ -14,6 +14,8 @@ from fedplat.simulation.fleet import Fleet
 if TYPE_CHECKING:
     from fedplat.clients.real import RealClient
     from fedplat.data.tables.summaries import Summary
+    from fedplat.secure.protocol.participant import Trust
+    from fedplat.secure.side_sums import Rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,8 @@ class Site(Protocol):
     """Each method first puts the job to the site's policy, which may raise `JobRefused`."""
 
     config: SiteConfig
+    #: Under secure aggregation: what it agrees on with the others, and what it holds for itself.
+    secrecy: tuple[Rules, Trust] | None
 
     def summary(self, job: JobSpec) -> Summary:
         """The statistics of its table."""

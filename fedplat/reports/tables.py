@@ -89,11 +89,20 @@ def uploaded(summary: Mapping[str, Any]) -> str:
     return units.size(summary["up_bytes"]) + (" (estimated)" if summary["up_bytes_estimated"] else "")
 
 
+def secure_sums(run: Run) -> str:
+    """Empty for a run with no secure aggregation. A private one's records do not say which sums were void."""
+    if run.experiment["strategy"].get("secure", {}).get("kind", "none") == "none":
+        return ""
+    void = [record["void"] for record in run.rounds if record.get("void") is not None]
+    return f"on; a void sum in {sum(map(bool, void)):,} of {len(void):,} rounds" if void else "on"
+
+
 def overview(runs: Mapping[str, Run]) -> TextTable:
-    return TextTable.of([_overview_row(name, run.summary) for name, run in runs.items()])
+    return TextTable.of([_overview_row(name, run) for name, run in runs.items()])
 
 
-def _overview_row(name: str, summary: Mapping[str, Any]) -> dict[str, str]:
+def _overview_row(name: str, run: Run) -> dict[str, str]:
+    summary = run.summary
     used = units.MISSING if summary["selected"] is None else f"{summary['aggregated']:,} of {summary['selected']:,}"
     return {
         "run": name,
@@ -102,6 +111,7 @@ def _overview_row(name: str, summary: Mapping[str, Any]) -> dict[str, str]:
         "accuracy": units.percent(summary["accuracy"]),
         "metrics": metrics_text(summary["metrics"]),
         "epsilon": shown(summary["epsilon"], ".3g"),
+        "secure aggregation": secure_sums(run),
         "target": time_to_target(summary),
         "clock": units.duration(summary["clock_s"]) + (" (real)" if is_real(summary) else ""),
         "idle": units.percent(summary["idle_share"]),

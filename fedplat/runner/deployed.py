@@ -24,11 +24,13 @@ from fedplat.flower.server.edges import TreeTransport
 from fedplat.flower.server.link import Link
 from fedplat.flower.server.messenger import Messenger
 from fedplat.flower.server.roster import Expectation, Roster
+from fedplat.flower.server.side_sums import SideSums
 from fedplat.flower.server.status import StatusFile
 from fedplat.flower.server.transport import FlowerTransport
 from fedplat.flower.server.watch import listed
 from fedplat.reports.run import load_run
 from fedplat.runner import folder as folders
+from fedplat.runner import secure
 from fedplat.runner.backend import Connected, RunStart
 from fedplat.runner.job import offered_job
 from fedplat.runner.narrow import untrained_channels
@@ -175,6 +177,8 @@ def _expectation(prepared: Prepared, has_partitions: bool, for_edges: bool = Fal
 def _messenger(link: Link, prepared: Prepared, codec: Codec) -> Messenger:
     local = prepared.local
     upload_bytes = codec.most_bytes(local.layout.size) + local.layout.buffer_bytes
+    if prepared.experiment.strategy.secure.is_on:
+        upload_bytes = max(upload_bytes, secure.most_bytes(prepared.experiment, local))
     return Messenger(link, max(upload_bytes, 8 * local.evaluator.tally_size) + _SPARE_BYTES)
 
 
@@ -185,7 +189,10 @@ def clients_transport(
     messenger = _messenger(link, prepared, experiment.strategy.codec)
     roster = Roster(messenger, _expectation(prepared, has_partitions))
     is_dense = not pipeline_of(experiment, prepared.local).encodes
-    return kind(messenger, roster, experiment.deploy, experiment.train, experiment.evaluate.max_loss, is_dense)
+    transport = kind(messenger, roster, experiment.deploy, experiment.train, experiment.evaluate.max_loss, is_dense)
+    if experiment.strategy.secure.is_on:
+        transport.sums = SideSums(messenger, secure.rules_of(experiment), experiment.deploy.score_s)
+    return transport
 
 
 def _tree_transport(link: Link, prepared: Prepared, has_partitions: bool) -> FlowerTransport:

@@ -10,7 +10,7 @@ from fedplat.config.noise import epsilon_after, with_noise
 from fedplat.config.tags import has_tag
 from fedplat.core import usercode
 from fedplat.core.names import folded
-from fedplat.core.settings import Tag
+from fedplat.core.settings import NONE, Tag
 from fedplat.data.readers.text import Text
 from fedplat.data.tables.source import Table
 from fedplat.deployment.job import JobSpec, PrivacyOffer
@@ -35,6 +35,13 @@ def _job_of(experiment: Experiment, for_edges: bool, has_partitions: bool) -> Jo
         # A site goes by its own, and the server would plan for other steps, or report epsilon at another delta.
         settings |= {"train.batch_size": experiment.train.batch_size, "train.epochs": experiment.train.epochs}
         settings["privacy.delta"] = experiment.privacy.delta
+    if experiment.strategy.secure.is_on:
+        # The clients add any noise, and each goes by its own file.
+        privacy = with_noise(experiment).privacy
+        settings["privacy.noise"] = privacy.noise if privacy.is_on else NONE
+        if privacy.is_on:
+            settings["privacy.clip_quantile"] = privacy.clip_quantile or NONE
+            settings["rounds for each client"] = experiment.turns(experiment.rounds)
     return JobSpec(settings=settings, labels=_label_settings(experiment))
 
 

@@ -29,8 +29,9 @@ from fedplat.deployment.job import ModelSignature
 from fedplat.deployment.site import SiteConfig
 from fedplat.runner.own_models import write_site_model
 from fedplat.runner.prepare import fleet_of
-from fedplat.runner.strategy import pipeline_of
+from fedplat.runner.strategy import pipeline_of, upload_bytes
 from fedplat.runner.variants import Variant
+from fedplat.secure.protocol.participant import Trust
 
 if TYPE_CHECKING:
     pass
@@ -45,6 +46,7 @@ class ClientMaker:
     has_own_data: bool
     #: The rows that must stand behind a score or a count.
     min_rows: int
+    trust: Trust | None
 
     def clients(self, variants: Mapping[str, Variant], signature: ModelSignature) -> dict[str, RealClient]:
         device = variants[WHOLE].local.device
@@ -58,12 +60,12 @@ class ClientMaker:
             width: RealClient(
                 number=self.config.number,
                 local=own.local,
-                pipeline=pipeline_of(self.experiment, own.local, windows=variant.windows),
+                pipeline=pipeline_of(self.experiment, own.local, windows=variant.windows, trust=self.trust),
                 reporter=reporter,
                 file=file,
                 # The model's steps are the whole one's.
                 down_codec=strategy.downlink if width == 1 else Dense(),
-                up_bytes=strategy.codec.upload_bytes(own.local.layout),
+                up_bytes=upload_bytes(self.experiment, own.local.layout),
                 emulation=self._emulation(variant, width),
                 keep_model=partial(self._keep_model, variant),
             )

@@ -81,6 +81,7 @@ def _from_tables(
     reading: LoadOptions,
 ) -> FederatedData:
     from fedplat.flower.server.table_statistics import combined, survey
+    from fedplat.runner import secure
     from fedplat.runner.job import offered_job
 
     if test is not None and not test.exists():
@@ -95,8 +96,9 @@ def _from_tables(
                 "`fedplat inspect --save` here, on the server and on each edge."
             )
         wanted = deploy.min_clients or clients
+        rules = secure.rules_of(experiment) if experiment.strategy.secure.is_on else None
         tally = combined(
-            survey(asking.link, offered_job(experiment), clients, wanted, deploy.wait_s, asking.status_file)
+            survey(asking.link, offered_job(experiment), clients, wanted, deploy.wait_s, asking.status_file, rules)
         )
         known = tally.preprocessing(reading.task == "regression", table)
     return stand_in(known, table.new_samples(test, known, True, True)[0] if test else None)

@@ -24,6 +24,7 @@ from fedplat.deployment.job import JobSpec
 from fedplat.deployment.signature import signature_of
 from fedplat.deployment.site import MissingPreprocessing, OpenJob, Site, SiteConfig
 from fedplat.models.checks import check_fit
+from fedplat.runner import secure
 from fedplat.runner.job import policy_of
 from fedplat.runner.prepare import all_variants, local_training
 from fedplat.runner.real_clients import ClientMaker
@@ -55,6 +56,7 @@ class ExperimentSite:
         #: The one job that is open, under its classes and the hash of its preprocessing.
         self._open: dict[tuple[int | None, str], OpenJob] = {}
         make_private(config.state)
+        self.secrecy = secure.secrecy_of(self.experiment, config)
         if known := self.held.known:
             # Its best guess, so that a fault shows before any server is there. It may not have seen every class.
             guess = self._prepare(known)
@@ -119,7 +121,9 @@ class ExperimentSite:
                     f"has labels up to {known.outputs - 1}"
                 ) from None
         signature = signature_of(local)
-        maker = ClientMaker(experiment, self.config, own.partition is None, self._min_rows)
+        maker = ClientMaker(
+            experiment, self.config, own.partition is None, self._min_rows, self.secrecy[1] if self.secrecy else None
+        )
         clients = maker.clients(all_variants(experiment, local, cost, examples), signature)
         return OpenJob(clients, signature, own.partition)
 

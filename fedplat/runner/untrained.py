@@ -25,6 +25,7 @@ from fedplat.flower.server.link import Link
 from fedplat.flower.server.status import StatusFile
 from fedplat.flower.server.table_statistics import combined, survey
 from fedplat.runner import folder as folders
+from fedplat.runner import secure
 from fedplat.runner.deployed import clients_transport
 from fedplat.runner.job import offered_job
 from fedplat.runner.plain_run import write_plain_run
@@ -69,8 +70,9 @@ def run_statistics(experiment: Experiment, folder: Path, link: Link, names: Sequ
     table, status_file = experiment.data, StatusFile(0, len(names))
     assert isinstance(table, Table)
     with folders.claimed(folder, resume=True, is_ours=lambda folder: True):
-        summaries = survey(link, offered_job(experiment), len(names), len(names), experiment.deploy.wait_s, status_file)
-        sites = {names[client]: _readable(summary) for client, summary in summaries.items()}
+        rules, count = secure.rules_of(experiment) if experiment.strategy.secure.is_on else None, len(names)
+        summaries = survey(link, offered_job(experiment), count, count, experiment.deploy.wait_s, status_file, rules)
+        sites = {} if rules else {names[client]: _readable(summary) for client, summary in summaries.items()}
         try:
             tally = combined(summaries)
         except InputError as error:
@@ -84,7 +86,11 @@ def run_statistics(experiment: Experiment, folder: Path, link: Link, names: Sequ
                 write_atomically(folder / run_format.PREPROCESSING, known.as_json())
         except InputError as error:
             log.warning("These statistics make no preprocessing: %s", error)
-        facts = {"clients": len(sites), "samples": sum(own.rows for own in summaries.values()), "client_names": names}
+        facts = {
+            "clients": len(status_file.summed_up),
+            "samples": sum(own.rows for own in summaries.values()),
+            "client_names": names,
+        }
         write_plain_run(folder, experiment, Mode.STATISTICS, facts)
 
 

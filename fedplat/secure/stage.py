@@ -48,10 +48,8 @@ class SecureSum(Stage):
 
     def subject(self, task: Task, model: Weights) -> Subject:
         """Neighbours go on only if they have the same. A rate of 0 for all but one would single that one out."""
-        digest = hashlib.sha256(repr(None if self.is_planned else task.plan.lr).encode())
-        for tensor in (model.vector, *(model.buffers[name] for name in sorted(model.buffers))):
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        return Subject(self.job, (task.round << 16) + task.inner, digest.digest())
+        rate = repr(None if self.is_planned else task.plan.lr).encode()
+        return Subject(self.job, (task.round << 16) + task.inner, model_hash(model) + rate)
 
     def send(self, chunk: Outgoing) -> None:
         """A client holds its update back, and sends its keys. One whose update is not finite sends nothing."""
@@ -124,6 +122,13 @@ class PrivateSum(SecureSum):
 
     name: ClassVar[str] = "privacy"
     outlasts_shape: ClassVar[bool] = True
+
+
+def model_hash(model: Weights) -> bytes:
+    digest = hashlib.sha256()
+    for tensor in (model.vector, *(model.buffers[name] for name in sorted(model.buffers))):
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 def _effort(task: Task, sent: int, values: int) -> float:

@@ -45,6 +45,12 @@ def score_clients(
     scores = {client: score for client, score in scores.items() if score.loss_sum <= settings.max_loss * score.samples}
     if not scores:
         return {}
+    pooled, metrics = evaluator.finish(sum(tallies, np.zeros(evaluator.tally_size)))
+    if server.strategy.secure.is_on:
+        # Real clients' scores come as sums, so a simulation shows no more.
+        count, right, loss_sum = np.sum([score[:3] for score in scores.values()], 0).tolist()
+        share = {"accuracy": right / count if pooled is None else pooled} if evaluator.criterion.has_accuracy else {}
+        return {"loss": loss_sum / count, "metrics": metrics} | share
     text = io.StringIO()
     cluster_of = partial(server.strategy.clustering.cluster_of, RoundContext(server, state).cluster_context())
     has_classes = evaluator.criterion.has_accuracy
@@ -63,7 +69,6 @@ def score_clients(
         np.sort(correct / samples),
         samples.clip(max=(trained + 1) * (settings.holdout / (1 - settings.holdout) or 1) + 1),
     )
-    pooled, metrics = evaluator.finish(sum(tallies, np.zeros(evaluator.tally_size)))
     figures = {"loss": float(np.average(losses / samples, weights=weights)), "metrics": metrics}
     if not has_classes:
         return figures

@@ -15,6 +15,7 @@ _ALSO = (
     "clients_per_round",
     "train",
     *(f"privacy.{key}" for key in ("noise", "clip", "delta", "keep_records", "target_epsilon", "max_epsilon")),
+    "privacy.clip_quantile",
 )
 
 

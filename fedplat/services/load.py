@@ -36,6 +36,8 @@ from fedplat.flower.protocol import messages
 from fedplat.flower.protocol.content import REFUSED, Body, Content, Error, Message, pack, unpack
 from fedplat.runner.prepare import Prepared, prepare
 from fedplat.runner.real_clients import ClientMaker
+from fedplat.secure.protocol.participant import Trust
+from fedplat.secure.side_sums import Rules
 from fedplat.services.site.decisions import refusal
 from fedplat.services.site.offered import experiment_of
 from fedplat.services.site.settings import DataSet, SiteFile
@@ -71,10 +73,12 @@ class _Jobs:
 class _Partition:
     """A `Site` with one job."""
 
+    secrecy: tuple[Rules, Trust] | None = None
+
     def __init__(self, prepared: Prepared, config: SiteConfig) -> None:
         self.config, local = config, prepared.local
         signature = signature_of(local)
-        clients = ClientMaker(prepared.experiment, config, False, 1).clients(prepared.variants, signature)
+        clients = ClientMaker(prepared.experiment, config, False, 1, None).clients(prepared.variants, signature)
         self._opened = OpenJob(clients, signature, partition_hash(local.data, config.number))
 
     def summary(self, job: JobSpec) -> Summary:

@@ -19,6 +19,7 @@ KINDS = {
     messages.TRAIN: ("task", "update"),
     messages.FOLLOW_UP: ("follow-up", "follow-up answer"),
     messages.EVALUATE: ("scores request", "scores"),
+    messages.SUM: ("secure sum request", "secure sum answer"),
     messages.FAREWELL: ("farewell", "farewell answer"),
 }
 

@@ -12,30 +12,22 @@ from typing import Any
 LEAST_NOISE, MOST_NOISE = 1e-3, 1e6
 #: A noise that is worked out has four digits, so that it reads well and is the same on every machine.
 _PER_DECADE, _DECADES = 9000, 9
-#: Whole-numbered noise has a deviation of at least so many steps. It then costs hardly more than a Gaussian.
-LEAST_SKELLAM_DEVIATION = 64.0
+#: Skellam noise has a deviation d of at least so many steps. By Corollary 3.6 of Agarwal, Kairouz and Liu (2021), with
+#: the integers' L1 norm bounded by their squared L2 norm, its divergence of a whole order a is then at most
+#: 1 + (2 a + 5) / (2 a d^2) times a Gaussian's. So it is accounted as a Gaussian that is this much smaller.
+LEAST_SKELLAM_DEVIATION, SKELLAM_WORTH = 64.0, 0.9997
+_WHOLE_ORDERS = (*range(2, 65), 96, 128, 256, 512, 1024)
 
 
-def composed_epsilon(runs: Sequence[tuple[float, float, int]], delta: float) -> float:
+def composed_epsilon(runs: Sequence[tuple[float, float, int]], delta: float, has_skellam: bool = False) -> float:
     """Of several runs together. Each has the chance of being in a sample, its noise and its number of samples."""
     from dp_accounting import rdp
 
-    each = [(*_divergences(chance, noise), rounds) for chance, noise, rounds in runs if rounds]
+    orders = _WHOLE_ORDERS if has_skellam else None
+    each = [(*_divergences(chance, noise, orders), rounds) for chance, noise, rounds in runs if rounds]
     if not each:
         return 0.0
     return float(rdp.compute_epsilon(each[0][0], sum(rounds * one_round for _, one_round, rounds in each), delta)[0])
-
-
-def skellam_epsilon(noise: float, sums: int, delta: float) -> float:
-    """For a client that is in so many sums, by Corollary 3.6 of Agarwal, Kairouz and Liu (2021).
-
-    That holds for whole orders. The integers' L1 norm is bounded here by the square of their L2 norm.
-    """
-    from dp_accounting import rdp
-
-    orders = [*range(2, 257), 384, 512, 1024]
-    each = [order / 2 + (2 * order + 5) / (4 * LEAST_SKELLAM_DEVIATION**2) for order in orders]
-    return float(rdp.compute_epsilon(orders, [sums * one / noise**2 for one in each], delta)[0]) if sums else 0.0
 
 
 def least_noise(epsilon_at: Callable[[float], float], target: float) -> float | None:

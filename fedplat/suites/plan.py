@@ -150,6 +150,8 @@ def _best_by(suite: Suite, experiments: Sequence[Experiment], document: Document
         problem = f"a private run records no {best_by}. If the data is public, set privacy.keep_records in the base."
     elif best_by in ("client_accuracy", "worst_tenth") and not all(e.evaluate.holdout for e in experiments):
         problem = f"{best_by} needs clients' own samples. Set evaluate.holdout in the base."
+    elif best_by in ("client_accuracy", "worst_tenth") and any(e.strategy.secure.is_on for e in experiments):
+        problem = f"{best_by} needs single clients' scores, which secure aggregation hides."
     else:
         return best_by
     raise InputError(located(document.place("best_by"), "best_by", problem))

@@ -19,6 +19,7 @@ from fedplat.core.weights import WHOLE, Weights
 from fedplat.deployment.job import JobSpec
 from fedplat.deployment.site import Site
 from fedplat.flower.node.handler import Handler
+from fedplat.flower.node.side_sums import SideSums
 from fedplat.flower.protocol import messages
 from fedplat.flower.protocol.content import (
     Body,
@@ -51,6 +52,7 @@ class ClientHandler(Handler):
     def __init__(self, site: Site) -> None:
         super().__init__(site.config.number, site.config.state)
         self._site = site
+        self._sums = SideSums(site.config.number, *site.secrecy) if site.secrecy else None
 
     def _introduce(self, job: JobSpec, preprocessing: bytes) -> Introduction:
         opened = self._site.open(job, preprocessing)
@@ -71,6 +73,11 @@ class ClientHandler(Handler):
         kind = message.kind
         if kind == messages.SURVEY:
             return self._summary(unpack(message.content, JobSpec)[0])
+        if kind == messages.SUM and self._sums:
+            asked, payload = unpack(message.content, messages.SumRequest)
+            return pack(
+                Surveyed(client=self.client), Payload(self._sums.answer(asked.topic, asked.step, bytes(payload)))
+            )
         if kind not in _HEADERS:
             raise MessageError("it was sent a kind of message that a fedplat client does not take")
         request, payload = unpack(message.content, _HEADERS[kind])
@@ -79,10 +86,10 @@ class ClientHandler(Handler):
         if (client := self._site.open(request.job).clients.get(request.variant)) is None:
             raise MessageError("it was sent a variant of the model that its experiment does not have")
         client.store.open(request.state_key)
+        if self._sums:
+            self._sums.begin(request.job.id)
         if isinstance(request, EvaluateRequest):
-            model = dense.decode(payload, client.first)
-            train = client.local.settings.model_copy(update=request.model_dump(include={"batch_size", "epochs", "lr"}))
-            return messages.pack_scores(client.evaluate(model, request.round, request.used, train, request.is_final))
+            return self._evaluate(client, request, dense.decode(payload, client.first))
         assert isinstance(request, TrainRequest | FollowUpRequest)
         client = client.at_width(request.width)
         if isinstance(request, FollowUpRequest):
@@ -96,7 +103,18 @@ class ClientHandler(Handler):
     def _summary(self, job: JobSpec) -> Content:
         from fedplat.flower.protocol.summaries import SUMMARY
 
-        return pack(Surveyed(client=self.client), Payload(SUMMARY.dump_json(self._site.summary(job))))
+        summary = self._site.summary(job)
+        told = self._sums.hold_summary(summary) if self._sums else summary
+        return pack(Surveyed(client=self.client), Payload(SUMMARY.dump_json(told)))
+
+    def _evaluate(self, client: RealClient, request: EvaluateRequest, model: Weights) -> Content:
+        train = client.local.settings.model_copy(update=request.model_dump(include={"batch_size", "epochs", "lr"}))
+        scores = client.evaluate(model, request.round, request.used, train, request.is_final)
+        if self._sums:
+            self._sums.hold_score(
+                scores.pop(client.number, None), request.round, model, client.local.evaluator.tally_size
+            )
+        return messages.pack_scores(scores)
 
     def _follow_up(
         self, client: RealClient, request: FollowUpRequest, payload: Bytes, began_s: float, withdrawn: threading.Event

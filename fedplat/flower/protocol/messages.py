@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -21,6 +21,8 @@ HELLO = "query.hello"
 TRAIN, FOLLOW_UP, EVALUATE, FAREWELL = "train", "train.again", "evaluate", "query.farewell"
 #: Asks a client to sum up its table. Its header is the `JobSpec` too.
 SURVEY = "query.survey"
+#: One exchange of a secure sum of scores or of statistics.
+SUM = "query.sum"
 #: A hub lists a site's jobs, and hears its decisions.
 OFFERS = "query.offers"
 #: What only an edge is sent.
@@ -32,9 +34,16 @@ LabelCounts = list[Annotated[float, Field(ge=0, le=1e12)]] | None
 
 
 class Surveyed(Header):
-    """Its payload is the summary, as JSON."""
+    """Its payload is the summary, as JSON, or the answer to a `SumRequest`."""
 
     client: Count
+
+
+class SumRequest(Header):
+    """Its payload is the protocol's request."""
+
+    topic: Literal["scores", "moments", "words"]
+    step: Count
 
 
 class Introduction(Header):

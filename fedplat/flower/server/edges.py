@@ -271,7 +271,7 @@ class TreeTransport(FlowerTransport):
     def _limit_s(self, task: Task) -> float:
         """An edge gives up on each of its own exchanges in time, so this is only for one that is stuck."""
         assert isinstance(task, EdgeTask)
-        exchanges = 2 * self._tiers.rounds * (len(task.plans) if self._tiers.in_sequence else 1)
+        exchanges = 4 * self._tiers.rounds * (len(task.plans) if self._tiers.in_sequence else 1)
         return (exchanges + 1) * self._settings.task_s
 
     def _read(self, answer: Body, sent: Sent) -> Reply:

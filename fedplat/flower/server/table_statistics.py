@@ -23,17 +23,29 @@ from fedplat.flower.protocol.messages import Farewell
 from fedplat.flower.protocol.summaries import read_summary
 from fedplat.flower.server.link import Link
 from fedplat.flower.server.messenger import Envelope, Messenger
+from fedplat.flower.server.side_sums import SideSums
 from fedplat.flower.server.status import StatusFile
 from fedplat.flower.server.watch import listed
+from fedplat.secure.code import VoidSum
+from fedplat.secure.side_sums import Rules
 
 events = logging.getLogger("fedplat.events")
 _MOST_BYTES = 2**24
 
 
 def survey(
-    link: Link, job: JobSpec, clients: int, wanted: int, wait_s: float, status_file: StatusFile
+    link: Link,
+    job: JobSpec,
+    clients: int,
+    wanted: int,
+    wait_s: float,
+    status_file: StatusFile,
+    rules: Rules | None = None,
 ) -> dict[int, Summary]:
-    """Wait until `wanted` of the clients have answered. One that comes later takes the others' statistics."""
+    """Wait until `wanted` of the clients have answered. One that comes later takes the others' statistics.
+
+    With `rules`, there is one summary, of all their rows, which a secure sum gives.
+    """
     messenger, summaries = Messenger(link, _MOST_BYTES), dict[int, Summary]()
     holders: dict[int, int] = {}
     asked, refusals, until_s = set[int](), list[str](), time.monotonic() + wait_s
@@ -57,7 +69,7 @@ def survey(
             return
         summaries[client], holders[client] = summary, node
         status_file.summed_up[client] = summary.rows
-        events.info("Client %d summed up its %s training rows.", client, f"{summary.rows:,}")
+        events.info("Client %d summed up its %straining rows.", client, "" if rules else f"{summary.rows:,} ")
 
     status_file.clients = clients
     events.info(
@@ -73,7 +85,16 @@ def survey(
         messenger.send([Envelope(node, messages.SURVEY, pack(job), partial(hear, node)) for node in newcomers])
         messenger.link.wait(min(until_s - time.monotonic(), 0.2))
         messenger.deliver()
-    return dict(sorted(summaries.items()))
+    summaries = dict(sorted(summaries.items()))
+    return {min(summaries): _pooled(SideSums(messenger, rules, wait_s), holders, summaries)} if rules else summaries
+
+
+def _pooled(sums: SideSums, nodes: Mapping[int, int], outlines: Mapping[int, Summary]) -> Summary:
+    outline = combined(outlines).summary()
+    try:
+        return sums.summary(nodes, outline, next(iter(outlines.values())).columns() - outline.columns())
+    except VoidSum as cause:
+        raise RunError(f"the tables' statistics have no secure sum, since {cause}.") from None
 
 
 def combined(summaries: Mapping[int, Summary]) -> CombinedSummary:

@@ -44,6 +44,7 @@ from fedplat.flower.protocol.payload import Payload
 from fedplat.flower.protocol.validation import Sent, read_follow_up, read_reply, read_scores, take_dense
 from fedplat.flower.server.messenger import Envelope, Messenger
 from fedplat.flower.server.roster import Member, Roster
+from fedplat.flower.server.side_sums import SideSums
 from fedplat.flower.server.watch import ReplyWatch, listed
 
 events = logging.getLogger("fedplat.events")
@@ -58,6 +59,8 @@ class FlowerTransport:
         self.roster, self.watch = roster, ReplyWatch()
         #: Set when whoever asked for the round in hand no longer wants it.
         self.withdrawn = threading.Event()
+        #: Under secure aggregation, what sums the clients' scores.
+        self.sums: SideSums | None = None
         self._messenger, self._settings, self._max_loss, self._is_dense = messenger, settings, max_loss, is_dense
         self._clients, self._score_s = roster.expected.clients, settings.score_s
         self._variant, self._fitting = WHOLE, train.model_dump(include={"batch_size", "epochs", "lr"})
@@ -250,6 +253,10 @@ class FlowerTransport:
                     request = EvaluateRequest(**fields, clients=own, used=used, is_final=is_final)
                     asked[member.node], contents[member.node] = own, pack(request, payload)
             answers = self._messenger.ask(messages.EVALUATE, contents, self._score_s)
+            if self.sums and not is_final:
+                nodes = {own[0]: node for node, own in asked.items() if node in answers}
+                scores |= self.sums.score(nodes, round, weights, self.roster.expected.tally_size)
+                continue
             for node, own in asked.items():
                 try:
                     scores |= read_scores(answers.get(node), own, self._max_loss, self.roster.expected.tally_size)

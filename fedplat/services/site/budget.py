@@ -11,7 +11,7 @@ from fedplat.core.errors import RuleBroken
 from fedplat.core.files import StoredLedger, read_ledger, write_atomically
 from fedplat.services.site.offered import Terms
 from fedplat.services.site.settings import SitePrivacy
-from fedplat.strategies.accounting import composed_epsilon
+from fedplat.strategies.accounting import SKELLAM_WORTH, composed_epsilon
 
 BUDGET, BUDGET_FORMAT = "budget.json", 1
 
@@ -23,11 +23,15 @@ class Charge(BaseModel):
     #: Under the unit record, these are the site's own steps.
     rounds: int = Field(ge=1)
     unit: Literal["client", "record"] = "client"
+    #: Whether the sites add the noise, inside a secure sum. The rounds are then this site's own.
+    is_skellam: bool = False
 
     @classmethod
     def of(cls, terms: Terms) -> Charge | None:
         if steps := terms.steps:
             return cls(chance=steps.chance, noise=steps.noise, rounds=steps.steps, unit="record")
+        if terms.privacy and terms.turns:
+            return cls(noise=terms.privacy[0] * SKELLAM_WORTH, chance=1.0, rounds=terms.turns, is_skellam=True)
         return terms.privacy and cls(noise=terms.privacy[0], chance=terms.privacy[1], rounds=terms.rounds)
 
 
@@ -38,7 +42,9 @@ class _Ledger(StoredLedger):
 
 
 def epsilon_of(charges: list[Charge], delta: float) -> float:
-    return composed_epsilon([(own.chance, own.noise, own.rounds) for own in charges], delta)
+    return composed_epsilon(
+        [(own.chance, own.noise, own.rounds) for own in charges], delta, any(own.is_skellam for own in charges)
+    )
 
 
 class Budget:

@@ -124,6 +124,7 @@ class GuardedHandler(ClientHandler):
             messages.HELLO: offer.kind != "statistics",
             messages.TRAIN: "updates" in own.terms.sends,
             messages.FOLLOW_UP: "updates" in own.terms.sends,
+            messages.SUM: not own.terms.sends.isdisjoint(("statistics", "scores")),
             # With no rows held out it has no score to give, and only stores its own model.
             messages.EVALUATE: offer.kind != "statistics",
         }

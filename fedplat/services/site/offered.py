@@ -27,6 +27,7 @@ from fedplat.core.settings import NONE, PASSED
 from fedplat.data.readers.text import Text
 from fedplat.data.tables.source import Table as TableSource
 from fedplat.deployment.offers import INSTALLED, Offer
+from fedplat.secure.settings import Masks, Secure
 from fedplat.services.installed import hash_of, title_of
 from fedplat.services.job_settings import is_offered, leaves
 from fedplat.services.site.settings import FILE_KINDS, PUBLIC_KINDS, DataSet, Release, SiteFile
@@ -52,6 +53,8 @@ class Terms:
     unit: Literal["client", "record"] = "client"
     #: Under privacy for each record: all of its steps. They follow from the data, so only the job's process can tell.
     steps: NoisySteps | None = None
+    #: Where the sites add the noise: the most rounds that one site is in.
+    turns: int | None = None
 
 
 def experiment_of(offer: Offer, site: SiteFile) -> Experiment:
@@ -62,8 +65,10 @@ def experiment_of(offer: Offer, site: SiteFile) -> Experiment:
         table = _checked(offer, site)
         _check_kind(table.get("data", {}), data, offer.data)
         own = {"strategy.preset": NONE, "engine.threads": site.limits.most_threads, "data": _reading(table, data, site)}
+        own |= {"deploy.identity": site.identity or NONE, "deploy.roster": site.roster or NONE}
         experiment = resolve([Layer(table, lambda key: ""), Layer.of(own | {"deploy.min_rows": site.policy.min_group})])
         compatibility.check_real(experiment)
+        _check_secrecy(experiment.strategy.secure, site)
     except RuleBroken:
         raise
     except (InputError, TypeError, AttributeError, RecursionError) as error:
@@ -98,9 +103,29 @@ def terms_of(offer: Offer, experiment: Experiment) -> Terms:
         experiment.rounds,
         (privacy.noise, chance) if privacy.noise is not None and privacy.is_on and is_training else None,
         privacy.keep_records,
-        printable(f"{description}. It sends {', '.join(sends) or 'nothing'}"),
+        printable(f"{description}. It sends {', '.join(sends) or 'nothing'}{_hidden(experiment.strategy.secure)}"),
         privacy.unit,
+        turns=experiment.turns(experiment.rounds) if experiment.strategy.secure.is_on else None,
     )
+
+
+def _hidden(secure: Secure) -> str:
+    if not isinstance(secure, Masks):
+        return ""
+    return f", in secure sums of {secure.min_clients} sites or more" + ", which the hub weighs" * bool(secure.planned)
+
+
+def _check_secrecy(secure: Secure, site: SiteFile) -> None:
+    policy = site.policy
+    if not isinstance(secure, Masks):
+        if policy.secure:
+            raise RuleBroken("policy.secure", "it takes only jobs with secure aggregation")
+    elif not (site.identity and site.roster):
+        raise RuleBroken("roster", "the job has secure aggregation, and the site has no identity and roster for it")
+    elif secure.min_clients < policy.min_sites:
+        raise RuleBroken("policy.min_sites", f"it is only in secure sums of at least {policy.min_sites} sites")
+    elif secure.planned and policy.secure and not policy.planned:
+        raise RuleBroken("policy.planned", "it does not let the hub set each site's rate and weight in a secure sum")
 
 
 def _checked(offer: Offer, site: SiteFile) -> Table:

@@ -42,6 +42,9 @@ from fedplat.services.traffic import kind_of
 from fedplat.strategies.privacy import Privacy
 
 _NODE = 1
+_SECURE = (
+    "A secure sum takes other sites, so the trial stops at this site's keys. Shares and a masked vector would follow."
+)
 
 
 def preview_of(offer: Offer, client: int, site: SiteFile) -> dict[str, Any]:
@@ -72,6 +75,8 @@ def _try(offer: Offer, client: int, site: SiteFile, scratch: Path, found: dict[s
                 raise
             except FedplatError as error:
                 found["note"] = f"The trial stopped here: {str(error).rstrip('.')}."
+            if handler.site.secrecy and not found["note"]:
+                found["note"] = _SECURE
             if (terms := handler.site.terms).steps and (charge := Charge.of(terms)):
                 found["epsilon"] = epsilon_of([charge], (site.policy.privacy or handler.site.experiment.privacy).delta)
                 Budget(site.folder).check(offer.id, terms, site.policy.privacy)
@@ -82,6 +87,7 @@ def _try(offer: Offer, client: int, site: SiteFile, scratch: Path, found: dict[s
 
 def _play(offer: Offer, handler: GuardedHandler, link: _OwnLink, folder: Path) -> None:
     experiment = handler.site.experiment
+    is_secure = experiment.strategy.secure.is_on
     if "statistics" in handler.site.terms.sends:
         survey(link, offered_job(experiment), experiment.data.clients, 1, 1.0, StatusFile(1, 1))
     if offer.kind == "statistics":
@@ -99,9 +105,16 @@ def _play(offer: Offer, handler: GuardedHandler, link: _OwnLink, folder: Path) -
     # One round, in which this site is sure to be selected. Noise is the hub's to add, so it changes no message.
     trial = {"rounds": 1, "output": experiment.output.model_copy(update={"report": False})}
     link.job_fields = {"privacy": offered_job(experiment).model_dump()["privacy"]}
-    served = experiment.model_copy(update=trial | {"privacy": Privacy()} if experiment.privacy.is_on else trial)
+    if is_secure:
+        link.job_fields["settings"] = offered_job(experiment, load is None).settings
+        trial["clients_per_round"] = experiment.data.clients
+    elif experiment.privacy.is_on:
+        trial["privacy"] = Privacy()
+    served = experiment.model_copy(update=trial)
     backend = Deployment(link, StatusFile(1, 1), has_partitions=load is None, names=[""])
     run_experiment(served, folder, load_data=load, backend=backend)
+    if is_secure:
+        return
     shapes = handler.site.opened.clients[WHOLE].local.layout
     for message in (message for message in link.sent if message["kind"] == kind_of(messages.TRAIN, Content())):
         message["tensors"] = {name: list(shape) for name, shape in shapes.shapes.items()}

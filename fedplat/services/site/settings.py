@@ -102,6 +102,9 @@ class SitePolicy(Settings):
     min_rows: int = Field(20, ge=1, description="the fewest rows to train on with which the site takes part")
     min_group: int = Field(10, ge=1, description="the fewest rows behind any name, statistic, score or update")
     sends: list[Release] = Field(["updates", "statistics", "scores"], description="what may leave the site")
+    secure: bool = Field(False, description="take only jobs with secure aggregation")
+    min_sites: int = Field(3, ge=2, description="the fewest sites in a secure sum that it joins")
+    planned: bool = Field(False, description="with secure: take jobs in which the hub sets each site's rate and weight")
     privacy: SitePrivacy | None = None
 
 
@@ -151,6 +154,8 @@ class SiteFile(Settings):
     hub: str | None = Field(None, description="the hub's address; none: the one in the key's file")
     key: str | None = Field(None, description="its key from `fedplat enrol`, or a bundle; none: NAME-key.toml")
     state: str | None = Field(None, description="the folder for its audit log, budget and jobs; none: NAME-state")
+    identity: str | None = Field(None, description="for secure aggregation: its key from `fedplat identity`")
+    roster: str | None = Field(None, description="for secure aggregation: the file that lists all the sites' keys")
     device: str = Field("auto", description="auto, cpu, cuda, cuda:N or mps")
     metrics: str | int | None = Field(
         None, description="HOST:PORT for Prometheus, or a port on loopback; none: no port"
@@ -184,13 +189,14 @@ class SiteFile(Settings):
         try:
             data = {name: _placed(own, folder, f"data.{name}", document) for name, own in site.data.items()}
             installed = [own.model_copy(update={"name": relocated(own.name, folder)}) for own in site.installed]
+            secrecy = {name: _absolute(own, folder) for name in ("identity", "roster") if (own := getattr(site, name))}
             key = _absolute(site.key or f"{document.path.stem}-key.toml", folder)
             state = _absolute(site.state or f"{document.path.stem}-state", folder)
         except InputError:
             raise
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"{document.path} has a path that cannot be used ({error}).") from None
-        return site.model_copy(update={"data": data, "installed": installed, "key": key, "state": state})
+        return site.model_copy(update={"data": data, "installed": installed, "key": key, "state": state} | secrecy)
 
     @property
     def folder(self) -> Path:

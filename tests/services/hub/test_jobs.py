@@ -225,3 +225,18 @@ def test_a_large_model_and_a_sites_own_loader(federation):
     run = federation.run(settings | {"data": {"kind": "own", "shape": [8]}}, data="scans")
     alone = fedplat.simulate(TABLE, overrides=settings, data=[usercode.load("own.py:load")()], out="simulated")
     assert (weight_gap(run, alone), run.summary["up_bytes"] > 2**19) == (0, True)
+
+
+def test_a_hub_gets_only_sums_from_sites_that_require_them(federation):
+    names = ("hill", "harbour", "heath")
+    Path("roster").write_text("\n".join(fedplat.make_identity(f"{name}-identity") for name in names))
+    for name in names:
+        federation.add(name, identity=f"{name}-identity", roster="roster", **{"policy.secure": True})
+    run = federation.run({"strategy": "secure"})
+    assert weight_gap(run, fedplat.simulate(TABLE, overrides={"strategy": "secure"}, out="simulated")) < 1e-4
+    assert run.rounds[-1]["aggregated"] == 3
+    assert run.rounds[-1]["accuracy"] is not None
+
+    found = json.loads((federation.run({"strategy": "secure"}, statistics=True).path / "statistics.json").read_text())
+    assert (found["sites"], found["all"]["rows"], found["all"]["categories"]) == ({}, 180, {"ward": ["north", "south"]})
+    assert federation.run({"strategy": "secure"}, evaluate=run.path).rounds[0]["accuracy"] is not None

@@ -22,6 +22,7 @@ from fedplat.services.site.guards import guarded
 from fedplat.services.site.hours import Window
 from fedplat.services.site.settings import SiteFile
 from fedplat.services.site.splits import Split, check_split
+from fedplat.strategies.accounting import composed_epsilon
 from tests.federation import COLUMNS, TABLE, write_site
 
 #: Importing it leaves a mark.
@@ -207,3 +208,36 @@ def test_a_bad_file_is_refused_with_its_cause(text, message):
     write_site("a").write_text(text)
     with pytest.raises(fedplat.InputError, match=message):
         fedplat.site("a.toml")
+
+
+SECURE = {"strategy.secure": True, "data.clients": 3}
+
+
+@pytest.mark.parametrize(
+    ("job", "site", "rule"),
+    [
+        ({}, {"policy.secure": True}, "policy.secure"),
+        (SECURE, {"roster": "none"}, "roster"),
+        (SECURE, {"policy.min_sites": 4}, "policy.min_sites"),
+        (SECURE | {"strategy.planner": "amble"}, {"policy.secure": True}, "policy.planned"),
+        (SECURE | {"strategy.planner": "amble"}, {"policy.secure": True, "policy.planned": True}, None),
+        (SECURE, {"policy.secure": True}, None),
+    ],
+)
+def test_a_site_sets_its_terms_for_secure_aggregation(job, site, rule):
+    Path("roster").write_text("\n".join(map(fedplat.make_identity, "ijk")))
+    found = fedplat.preview(write_site("a", **{"identity": "i", "roster": "roster"} | site), TABLE, overrides=job)
+    assert (found["rule"] or None) == rule
+    if rule is None:
+        assert "stops at this site's keys" in found["note"]
+        assert [one["payload_bytes"] for one in found["messages"] if one["kind"] == "update"] == [192]
+
+
+def test_noise_that_the_sites_add_is_charged_for_the_sites_own_turns():
+    Path("roster").write_text("\n".join(map(fedplat.make_identity, "ijk")))
+    site = write_site("a", identity="i", roster="roster")
+    fedplat.inspect(TABLE, save="known.json")
+    job = {"data.clients": 6, "clients_per_round": 3, "rounds": 4, "evaluate.holdout": 0, "privacy.noise": 3.0}
+    found = fedplat.preview(site, TABLE, overrides=SECURE | job | {"data.preprocessing": "known.json"})
+    assert "stops at this site's keys" in found["note"]
+    assert found["epsilon"] == pytest.approx(composed_epsilon([(1.0, 3.0, 2)], 1e-5), rel=0.01)
