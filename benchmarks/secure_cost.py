@@ -10,6 +10,7 @@ checked against the true one.
 from __future__ import annotations
 
 import argparse
+import copy
 import logging
 import os
 import time
@@ -38,7 +39,7 @@ from fedplat.secure.settings import Masks
 from fedplat.secure.stage import SecureSum
 from fedplat.strategies.aggregators import Mean
 
-SERVER, SAMPLES = -1, 60
+SERVER, NETWORK, SAMPLES = -1, -2, 60
 
 
 class Costs:
@@ -120,8 +121,10 @@ def with_flower(deltas: np.ndarray, leavers: set[int], degree: int, threshold: i
             client = nodes[node := message.metadata.dst_node_id]
             if client in leavers and message.content["secaggplus_configs"]["stage"] == "collect_masked_vectors":
                 continue
+            with costs.of(NETWORK):
+                own = copy.deepcopy(message)
             with costs.of(client):
-                found.append(app(message, contexts[node]))
+                found.append(app(own, contexts[node]))
             costs.sent[client] += sum(record.count_bytes() for record in found[-1].content.values())
         return found
 
@@ -134,7 +137,7 @@ def with_flower(deltas: np.ndarray, leavers: set[int], degree: int, threshold: i
     def timed(*arguments: object) -> None:
         with costs.of(SERVER):
             secure(*arguments)
-        costs.seconds[SERVER] -= sum(costs.seconds[client] for client in nodes.values())
+        costs.seconds[SERVER] -= sum(costs.seconds[who] for who in (NETWORK, *nodes.values()))
 
     DefaultWorkflow(fit_workflow=timed)(grid, context)
     return costs, context.state.array_records["parameters"].to_numpy_ndarrays()[0]
@@ -167,7 +170,7 @@ def main() -> None:
             raise SystemExit(f"{name}: its mean is off by {error:.0%}")
         sent = fmean(costs.sent[one] for one in stayers) / 1e6
         print(
-            f"{name}: a client {client_s * 1e3:,.0f} ms and {sent:.2f} MB; the server {server_s:.2f} s; error {error:.2%}"
+            f"{name}: a client {client_s * 1e3:,.0f} ms and {sent:.2f} MB; server {server_s:.2f} s; error {error:.2%}"
         )
     client, server = np.divide(found["Flower"], found["fedplat"])
     print(f"Flower takes {client:.1f}x as long on a client, and {server:.1f}x on the server.")

@@ -231,7 +231,7 @@ def test_a_hub_gets_only_sums_from_sites_that_require_them(federation):
     names = ("hill", "harbour", "heath")
     Path("roster").write_text("\n".join(fedplat.make_identity(f"{name}-identity") for name in names))
     for name in names:
-        federation.add(name, identity=f"{name}-identity", roster="roster", **{"policy.secure": True})
+        federation.add(name, identity=f"{name}-identity", roster="roster", policy={"secure": True, "approve": False})
     run = federation.run({"strategy": "secure"})
     assert weight_gap(run, fedplat.simulate(TABLE, overrides={"strategy": "secure"}, out="simulated")) < 1e-4
     assert run.rounds[-1]["aggregated"] == 3
@@ -239,4 +239,4 @@ def test_a_hub_gets_only_sums_from_sites_that_require_them(federation):
 
     found = json.loads((federation.run({"strategy": "secure"}, statistics=True).path / "statistics.json").read_text())
     assert (found["sites"], found["all"]["rows"], found["all"]["categories"]) == ({}, 180, {"ward": ["north", "south"]})
-    assert federation.run({"strategy": "secure"}, evaluate=run.path).rounds[0]["accuracy"] is not None
+    assert federation.run(evaluate=run.path).rounds[0]["accuracy"] is not None

@@ -216,12 +216,12 @@ SECURE = {"strategy.secure": True, "data.clients": 3}
 @pytest.mark.parametrize(
     ("job", "site", "rule"),
     [
-        ({}, {"policy.secure": True}, "policy.secure"),
+        ({}, {"policy": {"secure": True}}, "policy.secure"),
         (SECURE, {"roster": "none"}, "roster"),
-        (SECURE, {"policy.min_sites": 4}, "policy.min_sites"),
-        (SECURE | {"strategy.planner": "amble"}, {"policy.secure": True}, "policy.planned"),
-        (SECURE | {"strategy.planner": "amble"}, {"policy.secure": True, "policy.planned": True}, None),
-        (SECURE, {"policy.secure": True}, None),
+        (SECURE, {"policy": {"min_sites": 4}}, "policy.min_sites"),
+        (SECURE | {"strategy.planner": "amble"}, {"policy": {"secure": True}}, "policy.planned"),
+        (SECURE | {"strategy.planner": "amble"}, {"policy": {"secure": True, "planned": True}}, None),
+        (SECURE, {"policy": {"secure": True}}, None),
     ],
 )
 def test_a_site_sets_its_terms_for_secure_aggregation(job, site, rule):
@@ -235,7 +235,7 @@ def test_a_site_sets_its_terms_for_secure_aggregation(job, site, rule):
 
 def test_noise_that_the_sites_add_is_charged_for_the_sites_own_turns():
     Path("roster").write_text("\n".join(map(fedplat.make_identity, "ijk")))
-    site = write_site("a", identity="i", roster="roster")
+    site = write_site("a", identity="i", roster="roster", policy={"privacy": {"epsilon": 3.0}})
     fedplat.inspect(TABLE, save="known.json")
     job = {"data.clients": 6, "clients_per_round": 3, "rounds": 4, "evaluate.holdout": 0, "privacy.noise": 3.0}
     found = fedplat.preview(site, TABLE, overrides=SECURE | job | {"data.preprocessing": "known.json"})
