@@ -26,6 +26,7 @@ nav:
       - guides/edges.md
       - guides/personal-models.md
       - guides/privacy.md
+      - guides/secure-aggregation.md
       - guides/differential-privacy.md
       - guides/suites.md
       - guides/deployment.md

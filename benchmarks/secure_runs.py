@@ -58,7 +58,7 @@ def stragglers(pool) -> None:
     """Each variant takes the best of three rates, on another seed."""
     sketched = {"kind": "masks", "rank": 4, "bits": 8}
     variants = {
-        "fedavg": {},
+        "fedavg": {"strategy.preset": "fedavg"},
         "amble": {"strategy.preset": "amble"},
         "amble, secure": {"strategy.preset": "amble", "strategy.secure": True},
         "amble, secure and compressed": {"strategy.preset": "amble", "strategy.secure": sketched},
@@ -76,7 +76,7 @@ def stragglers(pool) -> None:
 
 
 def privacy(pool) -> None:
-    """A linear model on 500 clients, to an epsilon of 4. Each way takes the best of three bounds, on another seed."""
+    """A linear model on 500 clients, to an epsilon of 4. Each way takes the best of five bounds, on another seed."""
     common = {"data.clients": 500, "model": {"kind": "linear"}, "privacy.target_epsilon": 4.0, "fleet": "uniform"}
     common |= {"evaluate.stop_at_target": False}
     for cohort, rounds in ((500, 10), (100, 50)):
@@ -88,7 +88,7 @@ def privacy(pool) -> None:
             settings = common | {"clients_per_round": cohort, "rounds": rounds, "strategy.secure": secure}
             tried = {
                 clip: pool.submit(run, "bytes.toml", settings | {"privacy.clip": clip}, *TUNING_SEEDS)
-                for clip in (0.25, 0.5, 1.0)
+                for clip in (0.25, 0.5, 1.0, 2.0, 4.0)
             }
             clip = max(tried, key=lambda clip: tried[clip].result().summary["accuracy"])
             own = runs(pool, "bytes.toml", settings | {"privacy.clip": clip})

@@ -13,6 +13,7 @@ from fedplat.core.errors import InputError
 from fedplat.core.run_format import Mode, Status
 from fedplat.deployment.settings import Deploy
 from fedplat.reports.run import load_run
+from fedplat.services.hub.submission import only_secure
 
 
 def evaluation_of(folder: Path, layers: Sequence[Layer]) -> Experiment:
@@ -26,7 +27,7 @@ def evaluation_of(folder: Path, layers: Sequence[Layer]) -> Experiment:
         key: run.experiment[key] for key in ("seed", "data", "labels", "model", "task") if key in run.experiment
     }
     table["train"] = {"batch_size": run.experiment["train"]["batch_size"], "start_from": str(run.path)}
-    table["evaluate"] = {"holdout": 0.0, "clients": 10**7}
+    table["evaluate"], table["strategy"] = {"holdout": 0.0, "clients": 10**7}, only_secure(run.experiment)
     table["deploy"] = {"data": run.experiment.get("deploy", {}).get("data", "none"), "score_s": Deploy().task_s}
     if table["data"]["kind"] == "table":
         table["data"] = table["data"] | {"preprocessing": str(run.path / run_format.PREPROCESSING)}

@@ -122,13 +122,13 @@ def for_sites(experiment: Experiment, sites: int, kind: JobKind, test_data: Path
     if kind == "statistics":
         table["data"]["preprocessing"], table["evaluate"] = NONE, {"holdout": 0.0}
         table = {key: table[key] for key in ("data", "labels", "evaluate", "deploy", "clients_per_round")}
-        table["task"], table["strategy"] = {"kind": experiment.task.kind}, _only_secure(experiment.table())
+        table["task"], table["strategy"] = {"kind": experiment.task.kind}, only_secure(experiment.table())
     job = resolve([Layer.of(table)])
     # Sites work out what a job costs from its noise.
     return at_noise(job, noise) if (noise := with_noise(job.counted(sites)).privacy.noise) else job
 
 
-def _only_secure(table: Table) -> Table:
+def only_secure(table: Table) -> Table:
     """The strategy of a job that trains nothing. What was asked for in secure sums stays in them."""
     secure = table["strategy"].get("secure", {})
     return {"secure": secure | {"planned": False}} if secure.get("kind") == "masks" else {}
