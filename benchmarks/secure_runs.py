@@ -36,7 +36,7 @@ def mean(found: list[fedplat.Run], key: str) -> float:
 
 def voids(found: list[fedplat.Run]) -> str:
     rounds = [record for one in found for record in one.rounds]
-    return f"{sum(bool(record['void']) for record in rounds)} of {len(rounds)} rounds void"
+    return f"{sum(bool(record.get('void')) for record in rounds)} of {len(rounds)} rounds void"
 
 
 def bytes(pool) -> None:

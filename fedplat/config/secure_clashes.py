@@ -17,20 +17,20 @@ def with_secure(experiment: Experiment) -> Iterator[tuple[str, str]]:
     if not strategy.codec.is_plain:
         yield (
             "strategy.codec",
-            f"{strategy.codec.kind} codes each update in its own way, and masked updates add up only in a code that "
-            "all clients share. Use dense, and compress with strategy.secure.rank and strategy.secure.bits.",
+            f"{strategy.codec.kind} codes each update in its own way, and under masks updates add up only in a code "
+            "that all clients share. Use dense, and compress with strategy.secure.rank and strategy.secure.bits.",
         )
     if not (strategy.downlink.is_plain or strategy.downlink.sends_steps):
         yield (
             "strategy.downlink",
-            f"{strategy.downlink.kind} may round the model differently for each client, and under secure aggregation "
+            f"{strategy.downlink.kind} may round the model differently for each client, and under masks "
             "neighbours check that they have the same. Use dense, or one that sends the model's steps.",
         )
     for name, part in strategy.parts.items():
         if part.needs_single_updates:
             yield (
                 f"strategy.{name}",
-                f"{part.kind} needs single clients' updates, losses or labels, and secure aggregation gives the server "
+                f"{part.kind} needs single clients' updates, losses or labels, and under masks the server has "
                 "only their sum. Choose another.",
             )
         if part.sets_shares and not secure.planned:

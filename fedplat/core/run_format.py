@@ -164,7 +164,7 @@ class RoundRecord:
         return {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in values
-            if value is not None or name != "clip"
+            if value is not None or name not in ("clip", "bits", "void")
         }
 
 

@@ -22,6 +22,10 @@ def clashes(one, other):
     """By the traits, so that a new kind needs no entry here."""
     (key, kind), (other_key, other_kind) = one, other
     part, other_part = PARTS[key, kind], PARTS[other_key, other_kind]
+    if other_key == "strategy.secure" and other_part.is_on:
+        if key in ("strategy.codec", "strategy.downlink"):
+            return not (part.is_plain or (key == "strategy.downlink" and part.sends_steps))
+        return part.needs_single_updates
     if other_key == "strategy.schedule":
         return other_part.beside([part]).is_asynchronous and part.needs_cohort and key != "strategy.downlink"
     if other_key == "strategy.transform" and other_part.narrowing:
@@ -84,6 +88,8 @@ def test_it_trains_and_resumes(simulate, parts):
     settings |= {"strategy.clustering.warmup": 0} if parts["strategy.clustering"] == "similar" else {}
     if PARTS["strategy.objective", parts["strategy.objective"]].needs_local_layers:
         settings["train.local"] = ["@last"] * (parts["strategy.transform"] == "none")
+    if parts["strategy.secure"] == "masks":
+        settings["clients_per_round"] = 12
     # The median of very sparse updates is zero.
     if parts["strategy.aggregator"] == "median" and hasattr(
         PARTS["strategy.codec", parts["strategy.codec"]], "density"

@@ -82,7 +82,10 @@ def test_it_trains_on_both_engines_and_resumes(simulate, key, kind):
     assert whole.summary["engine"] == "batched"
     assert whole.rounds[-1]["loss"] < whole.rounds[0]["loss"]
     assert_same_run(resumed, whole)
-    torch.testing.assert_close(simulate(settings | {"engine.kind": "sequential"}).state_dict(), whole.state_dict())
+    # A last bit can tip a value onto the next step of a secure sum's grid.
+    slack = {"rtol": 0, "atol": 2e-3} if whole.rounds[0].get("bits") else {}
+    sequential = simulate(settings | {"engine.kind": "sequential"})
+    torch.testing.assert_close(sequential.state_dict(), whole.state_dict(), **slack)
 
 
 def test_a_users_part_has_validated_settings(simulate):

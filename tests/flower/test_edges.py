@@ -13,6 +13,8 @@ import fedplat
 from fedplat.api.keys import credentials_for
 from fedplat.flower.node import edge
 from fedplat.flower.node.loop import run_node
+from fedplat.flower.protocol.content import Content
+from fedplat.flower.protocol.payload import Payload
 from tests.helpers import clients_of, weight_gap
 from tests.processes import status_of, until
 from tests.threads import SMALL, deploy, site_of
@@ -113,9 +115,8 @@ def test_a_bad_report_costs_only_that_edges_share(monkeypatch, caplog):
     def pack_report(task, *rest):
         content = honest(task, *rest)
         if task.client == 1:
-            record = content["fedplat"]
-            header, record["payload"] = bad[task.round - 1][0](json.loads(record["header"]), record["payload"])
-            record["header"] = json.dumps(header)
+            header, payload = bad[task.round - 1][0](json.loads(content.header), bytes(content.payload.data))
+            return Content(json.dumps(header), Payload(payload))
         return content
 
     monkeypatch.setattr(edge, "pack_report", pack_report)

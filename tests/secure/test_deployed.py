@@ -161,3 +161,14 @@ def test_a_roster_is_read_as_people_save_it_or_refused(arrange, said):
     else:
         with pytest.raises(InputError, match=said):
             site_trust(Path("a"), Path("roster"), SumLedger(), 3)
+
+
+@pytest.mark.slow
+def test_launched_edges_each_sum_their_own_clients():
+    tree = {"data.clients": 6, "strategy.clustering": {"kind": "edges", "clusters": 2, "rounds": 2}, "rounds": 2}
+    settings = tree | {"strategy.secure": True, "evaluate.holdout": 0.2}
+    real = fedplat.launch(SMALL, overrides=settings | {"deploy.edges": True}, out="real")
+    simulated = fedplat.simulate(SMALL, overrides=settings | {"engine.kind": "sequential"}, out="simulated")
+    torch.testing.assert_close(vector_of(real), vector_of(simulated), rtol=0, atol=1e-5)
+    assert (column(real, "aggregated"), column(real, "void")) == ([12, 12], [0, 0])
+    assert real.rounds[-1]["loss"] == pytest.approx(simulated.rounds[-1]["loss"], rel=1e-4)

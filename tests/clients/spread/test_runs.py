@@ -377,3 +377,9 @@ def test_every_recipe_gives_its_own_result_though_workers_die(cluster, case):
     spread = fedplat.simulate(recorded.BASE, overrides=case | RAY, out="spread")
     assert_alike(spread, fedplat.simulate(recorded.BASE, overrides=case, out="alone"))
     assert cluster.jobs()
+
+
+def test_secure_sums_are_the_same_on_workers(run, cluster):
+    settings = {"strategy": "secure-compressed", "strategy.secure": {"rank": 1, "bits": 24}}
+    assert_alike(found := run(settings | RAY), run(settings))
+    assert all(line["aggregated"] for line in found.rounds)

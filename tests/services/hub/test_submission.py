@@ -70,7 +70,8 @@ def test_a_bad_job_is_refused_and_leaves_nothing(hub, options, message):
 @pytest.mark.parametrize("recipe", presets.RECIPES.names())
 def test_a_site_makes_of_an_offer_the_job_that_the_hub_sends(recipe):
     experiment = for_sites(resolve([Layer.of({"strategy": recipe})]), 4, "training", None)
-    own = experiment_of(offer_of(experiment, "", "training"), SiteFile(data={"digits": DataSet(kind="digits")}))
+    site = SiteFile(data={"digits": DataSet(kind="digits")}, identity="identity", roster="roster")
+    own = experiment_of(offer_of(experiment, "", "training"), site)
     assert policy_of(own, has_partition=True).own == offered_job(experiment, has_partitions=True)
 
 
