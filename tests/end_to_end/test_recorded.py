@@ -14,7 +14,7 @@ def test_a_run_gives_what_it_gave_when_it_was_recorded(name):
     run = recorded.run(name, "run")
     found, expected = recorded.record_of(run), EXPECTED[name]
     # Another processor rounds otherwise. A lossy codec may then send another entry, in a few bytes more or less.
-    is_lossy = expected["up_bytes"] > 0 and run.rounds[-1]["density"] is not None
+    is_lossy = expected["up_bytes"] > 0 and (run.rounds[-1]["density"] is not None or "bits" in run.rounds[-1])
     margin = 0.01 if is_lossy else 1e-9
     assert found["cohorts"] == expected["cohorts"]
     for key in ("clock_s", "up_bytes", "down_bytes"):
