@@ -37,6 +37,8 @@ def with_secure(experiment: Experiment) -> Iterator[tuple[str, str]]:
             yield "strategy.secure.planned", f"it is false, but the {name} {part.kind} sets clients' rates or weights."
     if experiment.privacy.is_on and secure.rank is not None:
         yield "strategy.secure.rank", "clients add their noise to the whole update, so it must be none under privacy."
+    if experiment.evaluate.clients < secure.min_clients:
+        yield "evaluate.clients", f"scores come as a secure sum, which needs {secure.min_clients} clients."
     if experiment.engine.full_masks and experiment.engine.ray:
         yield "engine.full_masks", "a client's secrets stay in one process, and cannot follow it among Ray's workers."
 

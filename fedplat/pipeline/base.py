@@ -53,6 +53,8 @@ class Receiver:
         self.refused: dict[int, str] = {}
         #: Why none of the updates can be used, through no fault of any one client.
         self.void = ""
+        #: With fewer answers to its last requests, no update could be used. No schedule stops waiting for so many.
+        self.quorum = 0
 
     def prepare(self, tasks: Sequence[Task]) -> None:
         """Add to tasks whatever the stage tells their clients."""
@@ -143,6 +145,10 @@ class Uplink:
     @property
     def void(self) -> str:
         return next((receiver.void for receiver in self._receivers if receiver.void), "")
+
+    @property
+    def quorum(self) -> int:
+        return max((receiver.quorum for receiver in self._unfinished.values()), default=0)
 
     def prepare(self, tasks: Sequence[Task]) -> None:
         for receiver in self._receivers:

@@ -23,6 +23,7 @@ from fedplat.runner.privacy import private_server
 from fedplat.runner.variants import Variant
 from fedplat.secure.protocol.messages import KEYS_BYTES
 from fedplat.secure.protocol.participant import Trust
+from fedplat.secure.settings import Masks
 from fedplat.server.edges import EdgeTransport, RelayTime, as_root
 from fedplat.server.state import Server, ServerState, Shape
 from fedplat.simulation.edges import SimulatedEdges
@@ -89,6 +90,8 @@ def server_of(
         up_bytes=upload_bytes(experiment, local.layout),
         narrower=narrower,
         windows=whole.windows if whole else None,
+        # Real clients' scores come as one, from a sum that has seen to this.
+        least_scores=strategy.secure.min_clients if is_simulated and isinstance(strategy.secure, Masks) else 1,
     )
     return private_server(server) if experiment.privacy.is_on else server
 

@@ -59,6 +59,7 @@ class SumReceiver(Receiver):
                 self.refused[client] = NOT_FINITE
         requests = collector.requests(answers)
         self.refused |= collector.refused
+        self.quorum = collector.quorum
         if not requests:
             self._read(collector)
         return requests

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from fedplat.core.errors import MessageError
 from fedplat.core.messages import Score
@@ -25,6 +26,7 @@ Topic = Literal["scores", "moments", "words"]
 Contribution = Callable[[bytes], Vector]
 #: A table of words then has 15 MB.
 MOST_PIECES = 58_000
+_COLUMNS = TypeAdapter(list[str])
 
 
 class Rules(NamedTuple):
@@ -62,33 +64,37 @@ def score_in(total: Vector) -> Score:
 
 
 def outline(summary: Summary) -> Summary:
-    """All that a site tells in the open: its columns' names and kinds."""
+    """All that a site tells in the open: its columns' names, and which of them have numbers, words or nothing."""
     from fedplat.data.tables.summaries import NO_VALUES, Summary
 
-    numbers, label = dict.fromkeys(summary.numbers, NO_VALUES), None if summary.label is None else NO_VALUES
-    return Summary(0, numbers, {name: [] for name in summary.categories}, summary.blank, summary.withheld, [], label)
+    numbers = {name: NO_VALUES for name, moments in summary.numbers.items() if moments[0]}
+    categories: dict[str, list[str]] = {name: [] for name, words in summary.categories.items() if words}
+    blank = sorted(summary.columns() - {*numbers, *categories, *summary.withheld})
+    return Summary(0, numbers, categories, blank, summary.withheld, [], None if summary.label is None else NO_VALUES)
 
 
-def _words_of(summary: Summary) -> list[str]:
+def _columns_in(terms: bytes) -> list[str]:
+    try:
+        return _COLUMNS.validate_json(terms)
+    except ValidationError:
+        raise MessageError("the terms of its sum are not a list of columns") from None
+
+
+def _words_of(summary: Summary, columns: Iterable[str]) -> list[str]:
     """Each with its column, or with None if it is a class."""
-    columns: list[tuple[str | None, list[str]]] = [*summary.categories.items(), (None, summary.classes)]
-    return [json.dumps([name, word]) for name, words in columns for word in words]
+    own = [*((name, summary.categories.get(name, [])) for name in columns), (None, summary.classes)]
+    return [json.dumps([name, word]) for name, words in own for word in words]
 
 
-def moments_terms(columns: Iterable[str]) -> tuple[bytes, Form]:
-    return json.dumps(names := sorted(columns)).encode(), exact_form(2 + 3 * (1 + len(names)))
+def moments_terms(columns: Sequence[str]) -> tuple[bytes, Form]:
+    return _COLUMNS.dump_json(list(columns)), exact_form(2 + 3 * (1 + len(columns)))
 
 
 def moments_vector(summary: Summary, terms: bytes) -> Vector:
     """Its rows and its pieces of words. Then for the label and each column: a count, a sum and a sum of squares."""
-    from pydantic import TypeAdapter, ValidationError
-
-    try:
-        names = TypeAdapter(list[str]).validate_json(terms)
-    except ValidationError:
-        raise MessageError("the terms of its sum are not a list of columns") from None
-    numbers: list[exact.Number] = [summary.rows, sum(1 for _ in set_union.pieces_of(_words_of(summary)))]
-    for moments in (summary.label, *map(summary.numbers.get, names)):
+    columns = _columns_in(terms)
+    numbers: list[exact.Number] = [summary.rows, sum(1 for _ in set_union.pieces_of(_words_of(summary, columns)))]
+    for moments in (summary.label, *map(summary.numbers.get, columns)):
         count, mean, squares = map(Fraction, moments or (0, 0, 0))
         numbers += [count, count * mean, squares + count * mean**2]
     return _exact_vector(numbers)
@@ -107,19 +113,18 @@ def moments_in(total: Vector) -> tuple[int, int, list[Moments]]:
     return int(rows), int(pieces), moments
 
 
-def words_terms(pieces: int) -> tuple[bytes, Form]:
+def words_terms(pieces: int, columns: Sequence[str]) -> tuple[bytes, Form]:
     pieces = min(pieces, MOST_PIECES)
-    return pieces.to_bytes(4), [Section(set_union.cells_for(pieces) * set_union.WORDS, 64)]
+    form = [Section(set_union.cells_for(pieces) * set_union.WORDS, 64)]
+    return pieces.to_bytes(4) + _COLUMNS.dump_json(list(columns)), form
 
 
 def words_vector(summary: Summary, terms: bytes) -> Vector:
-    _, form = words_terms(int.from_bytes(terms[:4]))
-    return Vector(form, [set_union.table_of(_words_of(summary), form[0].size // set_union.WORDS)])
+    _, form = words_terms(int.from_bytes(terms[:4]), columns := _columns_in(terms[4:]))
+    return Vector(form, [set_union.table_of(_words_of(summary, columns), form[0].size // set_union.WORDS)])
 
 
 def words_in(total: Vector) -> dict[str | None, list[str]]:
-    from pydantic import TypeAdapter, ValidationError
-
     if (union := set_union.union_in(*total.signed())) is None:
         raise VoidSum("the sites have too many different words, or a client's vector was damaged")
     found, pair = dict[str | None, list[str]](), TypeAdapter(tuple[str | None, str])

@@ -43,7 +43,7 @@ def score_clients(
     scores = dict(sorted(server.transport.evaluate(asked, state.round).items()))
     tallies = [score.tallies for score in scores.values() if score.tallies is not None]
     scores = {client: score for client, score in scores.items() if score.loss_sum <= settings.max_loss * score.samples}
-    if not scores:
+    if len(scores) < server.least_scores:
         return {}
     pooled, metrics = evaluator.finish(sum(tallies, np.zeros(evaluator.tally_size)))
     if server.strategy.secure.is_on:

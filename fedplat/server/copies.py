@@ -110,6 +110,10 @@ class Uplinks:
     def void(self) -> str:
         return self._uplinks[_WHOLE].void
 
+    @property
+    def quorum(self) -> int:
+        return self._uplinks[_WHOLE].quorum
+
     def prepare(self, tasks: Sequence[Task]) -> None:
         for cut, own in self._by_cut(tasks, lambda task: task).items():
             self._uplinks[cut].prepare(own)

@@ -121,7 +121,7 @@ class Exchanges:
     def _closes_at(self, exchange: Exchange) -> float | None:
         if not exchange.unanswered:
             return None
-        if exchange.is_patient:
+        if exchange.is_patient or 0 < self._uplink.quorum - len(exchange.replies) <= len(exchange.unanswered):
             return math.inf
         until_s = self._schedule.closes_at(exchange)
         return None if until_s is None else min(until_s, exchange.start_s + self._schedule.longest_s)

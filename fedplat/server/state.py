@@ -46,6 +46,8 @@ class Server:
     #: The narrow models by their widths, from the widest down, and where they lie in the whole one.
     narrower: Mapping[float, Shape] = field(default_factory=dict)
     windows: Windows | None = None
+    #: With fewer scores from clients than this, a round has none.
+    least_scores: int = 1
     #: On a root: its edges, if they are processes or the fleet lists them.
     network: EdgeNetwork | None = None
 

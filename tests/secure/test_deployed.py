@@ -10,13 +10,12 @@ import pytest
 import torch
 
 import fedplat
-from fedplat.core.errors import InputError, MessageError
+from fedplat.core.errors import InputError, RunError
 from fedplat.deployment.policy import JobRefused
 from fedplat.flower.protocol import messages
 from fedplat.runner.job import offered_job
 from fedplat.secure.identities import read_roster, site_trust
 from fedplat.secure.protocol.ledger import SumLedger
-from fedplat.secure.protocol.messages import Subject
 from tests.secure.test_runs import column, vector_of
 from tests.threads import SMALL, deploy, site_of
 
@@ -63,22 +62,24 @@ def test_tables_statistics_and_scores_come_as_sums():
         frame = pd.DataFrame(
             {"age": rng.normal(40 + 10 * site, 5, 80), "town": towns, "ill": rng.choice(["y", "n"], 80)}
         )
+        frame["lab"], frame["ward"] = (rng.normal(size=80), "only-at-ward") if site == 0 else (None, None)
         frame.to_csv(path := Path(f"site-{site}.csv"), index=False)
         files.append(path)
     table = {"data": {"kind": "table", "label": "ill", "clients": 3}, "evaluate.holdout": 0.25, "rounds": 1}
     heard = []
-    plain = deploy(table, own=files)
+    plain = deploy(table | {"data.ignore": ["lab", "ward"]}, own=files)
     secure = deploy(table | {"strategy.secure": True}, own=files, alter=overhear(heard))
     expected, found = (json.loads((run.path / "preprocessing.json").read_text()) for run in (plain, secure))
     assert found["classes"] == expected["classes"]
-    assert found["columns"][1] == expected["columns"][1]
+    assert found["columns"][2] == expected["columns"][1]
+    # One site alone has these, so any sum of them would be its own.
+    assert [(own.get("scale"), own["categories"]) for own in found["columns"][1::2]] == [(None, [])] * 2
     assert found["columns"][0]["scale"] == pytest.approx(expected["columns"][0]["scale"])
     assert secure.rounds[0]["loss"] == pytest.approx(plain.rounds[0]["loss"], rel=1e-4)
     assert secure.rounds[0]["metrics"] == plain.rounds[0]["metrics"]
     assert not secure.client_scores()
     outlines = [json.loads(payload) for kind, _, payload in heard if kind == messages.SURVEY]
-    assert outlines == [outlines[0]] * 3
-    assert outlines[0]["numbers"] == {"age": [0, 0, 0]}
+    assert {(own["rows"], *own["numbers"]["age"], *own["categories"]["town"]) for own in outlines} == {(0, 0, 0, 0)}
     assert not any(b"only-at" in payload for _, _, payload in heard)
 
 
@@ -111,11 +112,12 @@ def test_clients_add_the_noise_and_count_their_own_turns():
     run = deploy(FOUR | {"privacy": {"target_epsilon": 5.0, "keep_records": True}})
     assert column(run, "aggregated") == [4] * 3
     assert 4.9 < run.rounds[-1]["epsilon"] <= 5
-    ((key, (_, count)),) = json.loads(Path("state-0/sums.json").read_text())["last"].items()
-    ledger = SumLedger(Path("state-0/sums.json"), most=3)
-    ledger.run, job = key.split(":")
-    with pytest.raises(MessageError, match=f"has been in {count} sums, which is all that its privacy allows"):
-        ledger.check(Subject(bytes.fromhex(job), 2**40, b""))
+    with pytest.raises(RunError, match="has been in 3 sums of this experiment, which is all that its privacy allows"):
+        deploy(FOUR | {"privacy": {"target_epsilon": 5.0, "keep_records": True}})
+
+
+def test_a_second_run_that_is_not_private_is_taken():
+    assert [column(deploy(FOUR | {"rounds": 1}), "aggregated") for _ in range(2)] == [[4], [4]]
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,22 @@ def test_a_late_client_is_left_out_and_the_round_goes_on(simulate):
     }
 
 
+@pytest.mark.parametrize("schedule", [{"kind": "deadline", "deadline_s": 1.0}, {"kind": "barrier", "grace": 1.1}])
+def test_no_schedule_cuts_off_more_slow_uploads_than_a_sum_can_lose(simulate, schedule):
+    devices = [{"name": "quick"}, {"name": "slow", "up_mbps": 0.005, "clients": [0, 1, 2, 3, 4], "share": 1e-9}]
+    run = simulate(SECURE | {"clients_per_round": 12, "fleet.devices": devices, "strategy.schedule": schedule})
+    assert column(run, "void") == [0] * 3
+
+
+def test_a_simulation_has_no_score_where_too_few_clients_hold_samples_out(simulate):
+    data = [(torch.randn(rows, 4), torch.arange(rows) % 2) for rows in (40, 40, 1, 1)]
+    plain, secure = (
+        fedplat.simulate({"rounds": 1, "evaluate.holdout": 0.2} | more, data=data, model=nn.Linear(4, 2), out=name)
+        for name, more in (("plain", {}), ("secure", SECURE))
+    )
+    assert (plain.rounds[0]["loss"] is None, secure.rounds[0]["loss"] is None) == (False, True)
+
+
 def test_the_folder_has_no_clients_own_loss_norm_or_score(simulate):
     plain, secure = (simulate(more | {"evaluate.holdout": 0.2}) for more in ({}, SECURE))
     assert plain.client_scores()
@@ -180,6 +196,7 @@ def test_an_update_that_is_not_finite_stays_out_of_the_sum(simulate, monkeypatch
         ({"strategy.preset": "fedbuff"}, "masks needs a cohort that trains together"),
         ({"strategy.transform": "narrow"}, "masks needs updates of the whole model"),
         ({"strategy.preset": "amble", "strategy.secure.planned": False}, "sets clients' rates or weights"),
+        ({"evaluate.clients": 2}, "scores come as a secure sum"),
         ({"clients_per_round": 2}, "needs 3 clients, and a round has 2"),
         ({"strategy.clustering": {"kind": "edges", "clusters": 4}}, "each of the 4 edges would have 2"),
         ({"strategy.secure.dropouts": 0.49}, "must be less than 1"),

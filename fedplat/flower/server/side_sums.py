@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fedplat.core.errors import MessageError
+from fedplat.core.errors import MessageError, printable
 from fedplat.core.messages import Score
 from fedplat.core.spool import Bytes
 from fedplat.core.weights import Weights
@@ -47,25 +48,50 @@ class SideSums:
             events.warning("Round %d: there is no score, since in its secure sum %s.", round, cause)
             return {}
 
-    def summary(self, nodes: Mapping[int, int], outline: Summary, blank: set[str]) -> Summary:
-        """Of all these clients' rows, given the columns that their outlines have. It may raise `VoidSum`."""
+    def summary(self, nodes: Mapping[int, int], outlines: Mapping[int, Summary]) -> Summary:
+        """Of all these clients' rows. A column that too few of them fill counts as blank. It may raise `VoidSum`."""
         from fedplat.data.tables.summaries import Summary
 
-        terms = side_sums.moments_terms(outline.numbers)
-        total, included = self._sum("moments", self.rules.subject("moments"), nodes, *terms)
+        least, every = self.rules.tolerance.min_clients, {name for own in outlines.values() for name in own.columns()}
+        withheld = {name for own in outlines.values() for name in own.withheld}
+
+        def filled(clients: Iterable[int]) -> Counter[str]:
+            return Counter(name for one in clients for name in {*outlines[one].numbers, *outlines[one].categories})
+
+        counts = filled(nodes)
+        columns = sorted(name for name, count in counts.items() if count >= least and name not in withheld)
+        for name in sorted(counts.keys() - {*columns, *withheld}):
+            events.warning("Fewer than %d sites fill the column %r, so no sum would hide them.", least, printable(name))
+
+        def check(clients: Iterable[int]) -> None:
+            left = filled(clients)
+            if min((left[name] for name in columns), default=0) < least:
+                raise VoidSum(f"fewer than {least} of the sites that answered have values in a column")
+
+        subject, terms = self.rules.subject, side_sums.moments_terms(columns)
+        total, included = self._sum("moments", subject("moments"), nodes, *terms, check)
         rows, pieces, (label, *moments) = side_sums.moments_in(total)
-        terms, nodes = side_sums.words_terms(pieces), {client: nodes[client] for client in included}
-        words = side_sums.words_in(self._sum("words", self.rules.subject("words"), nodes, *terms)[0])
-        numbers = dict(zip(sorted(outline.numbers), moments, strict=True))
-        categories = {name: words.get(name, []) for name in outline.categories}
-        return Summary(rows, numbers, categories, sorted(blank), outline.withheld, words.get(None, []), label)
+        terms, nodes = side_sums.words_terms(pieces, columns), {client: nodes[client] for client in included}
+        words = side_sums.words_in(self._sum("words", subject("words"), nodes, *terms, check)[0])
+        numbers = {name: own for name, own in zip(columns, moments, strict=True) if own[0]}
+        categories = {name: words[name] for name in columns if name in words and name not in numbers}
+        blank = sorted(every - {*numbers, *categories, *withheld})
+        return Summary(rows, numbers, categories, blank, sorted(withheld), words.get(None, []), label)
 
     def _sum(
-        self, topic: Topic, subject: Subject, nodes: Mapping[int, int], terms: bytes, form: Form
+        self,
+        topic: Topic,
+        subject: Subject,
+        nodes: Mapping[int, int],
+        terms: bytes,
+        form: Form,
+        check: Callable[[Iterable[int]], None] = lambda clients: None,
     ) -> tuple[Vector, list[int]]:
+        """`check` is given those who are left before each exchange, and so before the sum is unmasked."""
         collector = Collector(self.rules.tolerance, subject, lambda cohort: (terms, form))
         requests = dict.fromkeys(nodes, b"")
         while requests:
+            check(requests)
             header, answers = SumRequest(topic=topic, step=int(collector.step)), dict[int, Bytes]()
             contents = {nodes[client]: pack(header, Payload(request)) for client, request in requests.items()}
             heard = self.messenger.ask(messages.SUM, contents, self.most_s)

@@ -90,9 +90,10 @@ def survey(
 
 
 def _pooled(sums: SideSums, nodes: Mapping[int, int], outlines: Mapping[int, Summary]) -> Summary:
-    outline = combined(outlines).summary()
+    # This names a site whose columns do not go with the others'.
+    combined(outlines)
     try:
-        return sums.summary(nodes, outline, next(iter(outlines.values())).columns() - outline.columns())
+        return sums.summary(nodes, outlines)
     except VoidSum as cause:
         raise RunError(f"the tables' statistics have no secure sum, since {cause}.") from None
 

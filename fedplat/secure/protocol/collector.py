@@ -32,6 +32,8 @@ class Collector:
         self.total: Vector | None = None
         self.included: list[int] = []
         self.void = ""
+        #: How many of the cohort are left when as many have dropped out as the tolerance allows.
+        self.quorum = 0
         #: Why a client's message could not be used. From then on it counts as dropped.
         self.refused: dict[int, str] = {}
         self._asked: Collection[int] | None = None
@@ -84,6 +86,7 @@ class Collector:
             self._sum, self._view = Vector(form), Setup(cohort, terms, b"").view(self._subject)
             if graph := Graph.of(cohort, self._tolerance, self._view):
                 self._graph = graph
+                self.quorum = max(len(cohort) - self._tolerance.dropouts_among(len(cohort)), graph.threshold)
                 keys = (b"".join(answers[other] for other in graph.neighbours(client)) for client in cohort)
                 return {client: Setup(cohort, terms, own).packed() for client, own in zip(cohort, keys, strict=True)}
         raise _Void(f"only {len(cohort)} clients sent their keys, which is too few to hide an update")
