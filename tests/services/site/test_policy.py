@@ -129,8 +129,8 @@ def test_an_offer_can_name_no_code_no_path_and_no_setting_of_the_sites(settings,
 
 
 def test_code_is_taken_by_its_hash_and_with_harmless_arguments():
-    Path("net.py").write_text("from layers import net\n")
-    Path("layers.py").write_text(NET)
+    Path("net.py").write_text("from site_layers import net\n")
+    Path("site_layers.py").write_text(NET)
     file, own = write_site("a"), {"model": {"kind": "net.py:net", "width": 3, "name": "a.b-c"}}
     assert fedplat.preview(file, TABLE, overrides=own)["rule"] == "installed"
     assert fedplat.allow(file, "net.py:net") == fedplat.allow(file, "net.py:net")
@@ -139,7 +139,7 @@ def test_code_is_taken_by_its_hash_and_with_harmless_arguments():
     for name in ("/etc/passwd", "../a-key.toml", "..", "~", ["x", {"y": "a/b"}]):
         assert "could be a path" in fedplat.preview(file, TABLE, overrides=own | {"model.name": name})["reason"]
     listed = offer(own)
-    Path("layers.py").write_text(NET + "# edited\n")
+    Path("site_layers.py").write_text(NET + "# edited\n")
     assert vet(listed, SiteFile.read(file)).reason == "its copy of net.py:net is missing or has changed"
 
 
