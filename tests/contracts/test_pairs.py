@@ -62,7 +62,9 @@ def strategies():
         covers = [(set(itertools.combinations(parts.items(), 2)), parts) for parts in tries]
         pairs, parts = max(covers, key=lambda c: len(c[0] & left.keys()))
         left = {pair: None for pair in left if pair not in pairs}
-        yield pytest.param(parts, id="-".join(parts.values()))
+        # The first strategies hold most of the pairs, and each of the last only a few more.
+        marks = [pytest.mark.slow] if len(left) < len(PAIRS) / 10 else []
+        yield pytest.param(parts, id="-".join(parts.values()), marks=marks)
 
 
 def test_the_built_in_parts_declare_what_they_need():

@@ -141,6 +141,8 @@ def test_a_job_outlasts_a_new_key_a_restart_of_the_hub_and_the_crash_of_a_worker
     assert (Path("b-key.toml").read_text() != old_key, federation.log(event="disconnected")) == (True, [])
     federation.stop("hub")
     federation.start("hub")
+    # A crash before this would be mended by the same resume as the restart.
+    until(lambda: federation.log(event="resumed"))
     Path("held-b").unlink()
     hold("b")
     Path("order-b").unlink(missing_ok=True)
