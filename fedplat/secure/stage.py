@@ -27,8 +27,8 @@ from fedplat.secure.receiver import SumReceiver
 
 #: A state has the residual, and while a sum lasts, all that is under the prefix.
 _RESIDUAL, _OPEN = "secure_residual", "secure_sum."
-#: For the clock, in values coded: a neighbour's keys and shares, and one byte of one mask.
-_NEIGHBOUR_EFFORT, _MASK_EFFORT = 30_000, 0.03
+#: For the clock, in values coded, as timed on an AMD EPYC: a neighbour's keys and shares, and one byte of one mask.
+_NEIGHBOUR_EFFORT, _MASK_EFFORT = 12_000, 0.016
 
 
 @dataclass
