@@ -12,7 +12,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization as formats
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from fedplat.core.errors import InputError
+from fedplat.core.errors import InputError, unreadable
 from fedplat.core.files import write_atomically, writing
 from fedplat.core.text import text_lines
 from fedplat.secure.protocol.ledger import SumLedger
@@ -23,7 +23,7 @@ def _text(path: Path) -> str:
     try:
         return "".join(text_lines(path))
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        raise unreadable(path, error) from error
 
 
 def roster_line(path: Path) -> str:
